@@ -1,0 +1,31 @@
+PYTHON ?= python3
+BIN := .venv/bin
+export ORT_DISABLE_TELEMETRY := 1
+
+.PHONY: install demo test lint bench soak
+
+install: .venv/installed
+
+.venv/installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --editable '.[dev]'
+	touch $@
+
+demo: install
+	@PATH="$(CURDIR)/$(BIN):$$PATH" benchfleet demo
+	@echo "To have benchfleet on your PATH: . $(BIN)/activate"
+
+test: install
+	$(BIN)/pytest -q -n 3
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: install
+	$(BIN)/python benchmarks/overhead.py
+
+soak: install
+	$(BIN)/python tests/soak.py

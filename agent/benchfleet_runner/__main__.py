@@ -1,0 +1,60 @@
+"""The runner's entry point. Runs on Python 3.5 with the standard library alone.
+
+    python __main__.py probe FD    writes what this interpreter can run to the descriptor FD
+    python __main__.py run FD      reads a request, one JSON line, from stdin and writes records to FD
+
+Records have a descriptor of their own because vendor libraries print to stdout.
+"""
+
+import errno
+import faulthandler
+import importlib.util
+import json
+import os
+import platform
+import sys
+import traceback
+
+
+def load_package() -> None:
+    """Imports this package by path. Its parent stays off sys.path: it may hold another Python's packages."""
+    folder = os.path.dirname(os.path.realpath(__file__))
+    sys.path[:] = [entry for entry in sys.path if os.path.realpath(entry) != folder]
+    spec = importlib.util.spec_from_file_location("benchfleet_runner", os.path.join(folder, "__init__.py"))
+    assert spec and spec.loader
+    sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(sys.modules[spec.name])
+
+
+def main(action: str, descriptor: int) -> int:
+    from benchfleet_runner import engines
+    from benchfleet_runner.recorder import Fault, Recorder
+
+    os.set_inheritable(descriptor, False)
+    recorder = Recorder(os.fdopen(descriptor, "wb"), sys.stdin.buffer)
+    if action == "probe":
+        recorder.write("probe", python=platform.python_version(), path=sys.path, engines=engines.probe())
+        return 0
+    try:
+        request = json.loads(sys.stdin.buffer.readline().decode("utf-8"))
+        recorder.conditions(python=platform.python_version())
+        engines.load(request["engine"]).run(request, recorder)
+    except Fault as error:
+        recorder.write("error", fault=error.fault, message=str(error)[:4000])
+    except MemoryError as error:
+        recorder.write("error", fault="job", message="the runner ran out of memory: {}".format(error))
+    except Exception as error:
+        traceback.print_exc()
+        fault = "lab" if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EIO) else "job"
+        recorder.write("error", fault=fault, message="{}: {}".format(type(error).__name__, error)[:4000])
+    else:
+        recorder.write("done")
+        return 0
+    return 1
+
+
+if __name__ == "__main__":
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    faulthandler.enable()
+    load_package()
+    sys.exit(main(sys.argv[1], int(sys.argv[2])))

@@ -1,0 +1,197 @@
+"""The ONNX Runtime engine. Each pass has a session of its own, since profiling and dumping change what is run."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import shutil
+import time
+from typing import Any, Callable, Iterator
+
+import onnxruntime as ort
+
+from .. import inputs, timing
+from ..recorder import Fault, Recorder, Tensor
+from . import ort_profile, ort_values
+
+CPU = "CPUExecutionProvider"
+LEVELS = {
+    "none": "ORT_DISABLE_ALL",
+    "basic": "ORT_ENABLE_BASIC",
+    "extended": "ORT_ENABLE_EXTENDED",
+    "all": "ORT_ENABLE_ALL",
+}
+PROFILE_S = 1.0
+PROFILE_EVENTS = 100_000  # the profiler holds each in about 1 KB, and drops all past a million
+
+
+def probe() -> dict[str, Any]:
+    return {"version": ort.__version__, "devices": ["cpu"]}
+
+
+def run(request: dict[str, Any], recorder: Recorder) -> None:
+    settings = request["settings"]
+    settings["threads"] = settings["threads"] or request["cores"]
+    recorder.begin("load")
+    recorder.conditions(engine_version=ort.__version__, threads=settings["threads"])
+    feed, tensors = ort_values.make_feed(settings["inputs"], settings["seed"])
+    inputs.record(tensors, recorder, always="dump" in settings)
+
+    if settings["provider"] != CPU:
+        _check_placement(settings, feed, recorder)
+    iterations = _time(settings, feed, recorder)
+    if settings["profile"]:
+        _profile(settings, feed, iterations, recorder)
+    if "dump" in settings:
+        _dump(settings, feed, recorder)
+
+
+def _time(settings: dict[str, Any], feed: dict[str, Any], recorder: Recorder) -> int:
+    started = time.perf_counter()
+    session = open_session(settings["model"], settings)
+    recorder.metric("load_s", time.perf_counter() - started, "s")
+    call = Call(session, feed, settings)
+    recorder.conditions(call="run_with_iobinding" if call.binding else "run")
+    with recorder.quiet("timing"), _inference_errors():
+        iterations = timing.measure(call.step, settings["timing"], recorder)
+    timing.record_peak_memory(recorder)
+    for name, tensor in call.outputs(_output_names(session)):
+        recorder.tensor("output", name, tensor)
+    return iterations
+
+
+def _profile(settings: dict[str, Any], feed: dict[str, Any], timed: int, recorder: Recorder) -> None:
+    session = open_session(settings["model"], settings, profile=True)
+    step = Call(session, feed, settings).step
+    most = max(PROFILE_EVENTS // (settings["nodes"] + 2), 4)
+    with recorder.quiet("profile"), _inference_errors():
+        warmup = _repeat(step, settings["timing"]["warmup_s"], 1, most // 4)
+        _repeat(step, PROFILE_S, min(timed, 3), min(timed, most - warmup))
+    ort_profile.record(session.end_profiling(), warmup, recorder)
+
+
+def _dump(settings: dict[str, Any], feed: dict[str, Any], recorder: Recorder) -> None:
+    recorder.begin("dump")
+    # Concatenated protobuf messages merge, so appending the extra outputs needs no ONNX library here.
+    exposed = settings["model"] + ".exposed"
+    with open(exposed, "wb") as out:
+        for part in settings["model"], settings["dump"]["outputs"]:
+            with open(part, "rb") as source:
+                shutil.copyfileobj(source, out)
+    session = open_session(exposed, settings)
+    call = Call(session, feed, settings)
+    with _inference_errors():
+        call.step()
+    for name, tensor in call.outputs(_output_names(session)[settings["dump"]["first"] :]):
+        recorder.tensor("layer", name, tensor)
+
+
+def open_session(model: str, settings: dict[str, Any], profile: bool = False) -> Any:
+    provider = _find_provider(settings["provider"])
+    options = ort.SessionOptions()
+    options.intra_op_num_threads = settings["threads"]  # always set: the default pool ignores CPU affinity
+    options.graph_optimization_level = getattr(ort.GraphOptimizationLevel, LEVELS[settings["optimization"]])
+    options.enable_profiling = profile
+    try:
+        session = ort.InferenceSession(
+            model, options, [provider], [settings["provider_options"]], enable_fallback=False
+        )
+    except Exception as error:
+        raise _fault("ONNX Runtime cannot load the model", error) from error
+    session.disable_fallback()  # older releases ignore the argument
+    if provider not in session.get_providers():
+        raise Fault(f"{provider} failed to start, and the CPU would have run the model; its log says what is missing")
+    return session
+
+
+def _find_provider(wanted: str) -> str:
+    available: list[str] = ort.get_available_providers()
+    for provider in available:
+        if provider.lower() == wanted.lower():
+            return provider
+    raise Fault(
+        f"this ONNX Runtime has no {wanted}, only {', '.join(available)}; "
+        "install a build that has it and name it as an environment in agent.toml"
+    )
+
+
+def _check_placement(settings: dict[str, Any], feed: dict[str, Any], recorder: Recorder) -> None:
+    """A provider that takes no node is no error to ONNX Runtime. A profile tells, in every release."""
+    provider = _find_provider(settings["provider"])
+    trial = open_session(settings["model"], settings, profile=True)
+    with _inference_errors():
+        Call(trial, feed, settings).step()
+    ort_profile.check_placement(trial.end_profiling(), provider, recorder)
+
+
+class Call:
+    """One inference, ready to repeat: `step` runs it and `outputs` reads what the last one gave."""
+
+    def __init__(self, session: Any, feed: dict[str, Any], settings: dict[str, Any]) -> None:
+        self._session, self._feed = session, feed
+        self._names = _output_names(session)
+        self._results: list[Any] = []
+        self.binding: Any = None
+        self.step: Callable[[], object] = self._run
+        if not all(ort_values.bindable(port.type) for port in session.get_inputs() + session.get_outputs()):
+            return
+        self.binding = session.io_binding()
+        self._bind()
+        if settings["provider"] == CPU and not settings["random"]:
+            self.step = functools.partial(session.run_with_iobinding, self.binding)
+        else:
+            self.step = self._bind_and_run
+
+    def _bind(self) -> None:
+        for name, value in self._feed.items():
+            if isinstance(value, ort.OrtValue):
+                self.binding.bind_ortvalue_input(name, value)
+            else:
+                self.binding.bind_cpu_input(name, value)
+        for name in self._names:
+            self.binding.bind_output(name)
+
+    def _bind_and_run(self) -> None:
+        # Binding is what copies inputs to an accelerator, and what lets an output change shape between calls.
+        self._bind()
+        self._session.run_with_iobinding(self.binding)
+        self.binding.synchronize_outputs()
+
+    def _run(self) -> None:
+        self._results = self._session.run(self._names, self._feed)
+
+    def outputs(self, names: list[str]) -> Iterator[tuple[str, Tensor]]:
+        values = dict(zip(self._names, self.binding.get_outputs() if self.binding else self._results))
+        for name in names:
+            yield from ort_values.flatten(name, values[name])
+
+
+def _output_names(session: Any) -> list[str]:
+    return [output.name for output in session.get_outputs()]
+
+
+def _repeat(step: Callable[[], object], duration_s: float, least: int, most: int) -> int:
+    deadline, count = time.perf_counter() + duration_s, 0
+    while count < least or (count < most and time.perf_counter() < deadline):
+        step()
+        count += 1
+    return count
+
+
+@contextlib.contextmanager
+def _inference_errors() -> Iterator[None]:
+    try:
+        yield
+    except (Fault, MemoryError, OSError):
+        raise
+    except Exception as error:
+        raise _fault("inference failed", error) from error
+
+
+def _fault(what: str, error: Exception) -> Fault:
+    text = " ".join(str(error).replace(os.getcwd(), ".").split())
+    if "bad_alloc" in text or "Failed to allocate memory" in text:
+        return Fault(f"the runner ran out of memory: {text}")
+    hint = "; set inputs.NAME.range or inputs.NAME.file" if "out of data bounds" in text else ""
+    return Fault(f"{what}: {text}{hint}")

@@ -1,0 +1,85 @@
+"""Reduces the file that ONNX Runtime's profiler writes to a time per layer and iteration."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections import Counter
+from typing import Iterator, NamedTuple
+
+import numpy as np
+
+from ..recorder import Fault, Recorder
+
+LAYERS_PER_RECORD = 8
+_SUFFIX = "_kernel_time"
+
+
+class Kernel(NamedTuple):
+    node: str
+    name: str
+    type: str
+    provider: str
+    start_us: int
+    duration_us: int
+
+
+def iterations(path: str) -> Iterator[tuple[int, list[Kernel]]]:
+    """Each complete inference's microseconds and top-level kernels. Events come one to a line, as they end."""
+    kernels: list[Kernel] = []
+    subgraph_ended = False
+    with open(path, encoding="utf-8", errors="replace") as lines:
+        for line in lines:
+            if not line.startswith("{"):
+                continue
+            event = json.loads(line.rstrip().rstrip(","), strict=False)
+            name = event["name"]
+            if event["cat"] == "Node" and name.endswith(_SUFFIX):
+                # A Loop, If or Scan ends right after its subgraph, whose kernels its own time includes.
+                while subgraph_ended and kernels and kernels[-1].start_us >= event["ts"]:
+                    kernels.pop()
+                args = event["args"]
+                layer = args.get("node_index", ""), name[: -len(_SUFFIX)], args["op_name"], args["provider"]
+                kernels.append(Kernel(*layer, event["ts"], event["dur"]))
+            elif name == "model_run":
+                yield event["dur"], kernels
+                kernels = []
+            subgraph_ended = name == "SequentialExecutor::Execute"
+
+
+def record(path: str, warmup: int, recorder: Recorder) -> None:
+    measured = list(iterations(path))[warmup:]
+    os.remove(path)
+    if not measured:
+        raise Fault(
+            "ONNX Runtime's profiler filled up before the warm-up ended; set timing.warmup = 0 or drop --profile"
+        )
+    recorder.metric("profile_latency_ms", sum(duration for duration, _ in measured) / len(measured) / 1000, "ms")
+    times: dict[tuple[str, ...], list[int]] = {}
+    for row, (_, kernels) in enumerate(measured):
+        for kernel in kernels:
+            if kernel[:4] not in times:
+                times[kernel[:4]] = [0] * len(measured)
+            times[kernel[:4]][row] += kernel.duration_us * 1000
+    layers = list(times)
+    for first in range(0, len(layers), LAYERS_PER_RECORD):
+        batch = layers[first : first + LAYERS_PER_RECORD]
+        body = np.array([times[layer] for layer in batch], "<i8").tobytes()
+        described = [{"name": name, "type": op, "provider": provider} for _, name, op, provider in batch]
+        recorder.write("profile", body, layers=described, rows=len(measured))
+
+
+def check_placement(path: str, provider: str, recorder: Recorder) -> None:
+    """Fails if `provider` ran no node, and warns of the nodes that it left."""
+    _, kernels = next(iterations(path))
+    os.remove(path)
+    left = Counter(kernel.type for kernel in kernels if kernel.provider == "CPUExecutionProvider")
+    on_cpu = sum(left.values())
+    if not any(kernel.provider == provider for kernel in kernels):
+        raise Fault(f"{provider} took none of the model's {len(kernels)} nodes, so the figures would not be its own")
+    if on_cpu:
+        types = ", ".join(f"{count} {op}" for op, count in left.most_common(5))
+        recorder.warning(
+            "nodes_on_cpu",
+            f"{provider} left {on_cpu} of {len(kernels)} nodes on the CPU ({types}). --profile shows their cost.",
+        )

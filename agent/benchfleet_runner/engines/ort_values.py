@@ -1,0 +1,79 @@
+"""Between tensors as benchfleet records them and values as ONNX Runtime takes and gives them."""
+
+from __future__ import annotations
+
+import ctypes
+from typing import Any, Iterator
+
+import numpy as np
+import onnxruntime as ort
+
+from .. import inputs
+from ..recorder import Fault, Tensor
+
+# ONNX's numbers for the types that numpy lacks. They cross as raw bytes.
+RAW_TYPES = {
+    "bfloat16": 16,
+    "float8_e4m3fn": 17,
+    "float8_e4m3fnuz": 18,
+    "float8_e5m2": 19,
+    "float8_e5m2fnuz": 20,
+    "uint4": 21,
+    "int4": 22,
+    "float4_e2m1fn": 23,
+    "float8_e8m0fnu": 24,
+    "uint2": 25,
+    "int2": 26,
+}
+_RAW_NAMES = {number: name for name, number in RAW_TYPES.items()}
+
+
+def bindable(port_type: str) -> bool:
+    """I/O binding takes neither strings nor sequences, maps or optionals from Python."""
+    return port_type.startswith("tensor(") and port_type != "tensor(string)"
+
+
+def make_feed(described: dict[str, Any], seed: int) -> tuple[dict[str, Any], dict[str, Tensor]]:
+    """The values to feed, and the same as tensors. A list is a sequence, and None an empty optional."""
+    tensors: dict[str, Tensor] = {}
+
+    def value(name: str, entry: Any) -> Any:
+        if entry is None:
+            return None
+        if isinstance(entry, list):
+            return [value(f"{name}[{index}]", item) for index, item in enumerate(entry)]
+        tensor = tensors[name] = inputs.make(name, entry, seed)
+        return _to_ort(tensor) if tensor.dtype in RAW_TYPES else inputs.to_array(tensor)
+
+    return {name: value(name, entry) for name, entry in described.items()}, tensors
+
+
+def flatten(name: str, value: Any) -> Iterator[tuple[str, Tensor]]:
+    """An output as tensors: a sequence gives `name[0]`, `name[1]`, ..., and a map `name.keys` and `name.values`."""
+    if isinstance(value, list):
+        for index, item in enumerate(value):
+            yield from flatten(f"{name}[{index}]", item)
+    elif isinstance(value, dict):
+        yield f"{name}.keys", inputs.from_array(np.array(list(value)))
+        yield f"{name}.values", inputs.from_array(np.array(list(value.values()), np.float32))
+    elif isinstance(value, np.ndarray):
+        yield name, inputs.from_array(value)
+    elif isinstance(value, ort.OrtValue):
+        raw_type = _RAW_NAMES.get(value.element_type())
+        yield name, Tensor(raw_type, value.shape(), _memory(value)) if raw_type else inputs.from_array(value.numpy())
+    elif value is not None:
+        raise Fault(f"the output {name!r} is a {type(value).__name__}, which cannot be recorded")
+
+
+def _to_ort(tensor: Tensor) -> Any:
+    value = ort.OrtValue.ortvalue_from_shape_and_type(list(tensor.shape), RAW_TYPES[tensor.dtype])
+    _memory(value)[:] = tensor.data
+    return value
+
+
+def _memory(value: Any) -> memoryview:
+    """A CPU value's own bytes, valid while it lives."""
+    size = value.tensor_size_in_bytes()
+    if not size:
+        return memoryview(bytearray())
+    return memoryview((ctypes.c_uint8 * size).from_address(value.data_ptr())).cast("B")

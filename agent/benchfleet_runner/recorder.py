@@ -1,0 +1,57 @@
+"""What a runner tells its agent, one method to a kind of record. Runs on Python 3.5."""
+
+import contextlib
+from typing import IO, Any, Iterator, NamedTuple, Sequence
+
+from . import records
+
+PIECE = 1 << 20
+
+# `data` is the raw little-endian values; for the type "string" it is a JSON list.
+Tensor = NamedTuple("Tensor", [("dtype", str), ("shape", Sequence[int]), ("data", memoryview)])
+
+
+class Fault(Exception):
+    """Ends the run with a message for the user. `fault` says whose it is: the "job" or the "lab"."""
+
+    def __init__(self, message: str, fault: str = "job") -> None:
+        super().__init__(message)
+        self.fault = fault
+
+
+class Recorder:
+    def __init__(self, pipe: IO[bytes], agent: IO[bytes]) -> None:
+        self._pipe = pipe
+        self._agent = agent
+
+    def write(self, kind: str, body: bytes = b"", **fields: Any) -> None:
+        self._pipe.write(records.encode(dict(fields, kind=kind), body))
+        self._pipe.flush()
+
+    def begin(self, name: str) -> None:
+        self.write("pass", name=name, quiet=False)
+
+    @contextlib.contextmanager
+    def quiet(self, name: str) -> Iterator[None]:
+        """A pass that measures time. It starts once the agent has stopped moving bulk data."""
+        self.write("pass", name=name, quiet=True)
+        if not self._agent.readline():
+            raise Fault("the agent has gone", "lab")
+        yield
+        self.begin("collect")
+
+    def conditions(self, **values: Any) -> None:
+        self.write("conditions", values=values)
+
+    def metric(self, name: str, value: float, unit: str, better: str = "lower") -> None:
+        self.write("metric", name=name, value=value, unit=unit, better=better)
+
+    def warning(self, code: str, message: str) -> None:
+        self.write("warning", code=code, message=message)
+
+    def tensor(self, role: str, name: str, tensor: Tensor, sample: int = 0) -> None:
+        """Writes an "input", an "output" or a "layer" in pieces, so that no reader need hold it whole."""
+        described = {"role": role, "name": name, "sample": sample, "dtype": tensor.dtype, "shape": list(tensor.shape)}
+        size = len(tensor.data)
+        for offset in range(0, max(size, 1), PIECE):
+            self.write("tensor", bytes(tensor.data[offset : offset + PIECE]), offset=offset, size=size, **described)

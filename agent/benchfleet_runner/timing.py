@@ -1,0 +1,86 @@
+"""The timing pass for engines whose call returns when the work is done."""
+
+from __future__ import annotations
+
+import gc
+import time
+from array import array
+from typing import Any, Callable
+
+import numpy as np
+
+from .recorder import Recorder
+
+BUFFER_ROWS = 1 << 16
+REPORT_EVERY_NS = 500_000_000
+
+
+def measure(step: Callable[[], object], timing: dict[str, Any], recorder: Recorder) -> int:
+    """Calls `step` through the warm-up and the measurement, writes the trace, and returns the iterations measured."""
+    loop = _Loop(step, timing["idle_s"], recorder)
+    gc.collect()
+    gc.disable()  # a collection would be charged to whichever iteration it hit
+    try:
+        loop.run(timing["warmup_s"], 0, warmup=True)
+        return loop.run(timing["duration_s"], timing["iterations"], warmup=False)
+    finally:
+        gc.enable()
+
+
+def fill(step: Callable[[], object], stamps: array[int], rows: int, deadline: int, idle_s: float) -> int:
+    """The hot loop: stamps up to `rows` calls, stopping after the one that passes `deadline`. Returns how many."""
+    clock = time.perf_counter_ns
+    for index in range(0, 2 * rows, 2):
+        if idle_s:
+            time.sleep(idle_s)
+        start = clock()
+        step()
+        end = clock()
+        stamps[index] = start
+        stamps[index + 1] = end
+        if end >= deadline:
+            return index // 2 + 1
+    return rows
+
+
+class _Loop:
+    """Fills a fixed buffer and writes it out in gaps, which are recorded so that throughput can leave them out."""
+
+    def __init__(self, step: Callable[[], object], idle_s: float, recorder: Recorder) -> None:
+        self._step, self._idle_s, self._recorder = step, idle_s, recorder
+        self._stamps = array("q", bytes(16 * BUFFER_ROWS))
+        self._origin = self._paused = time.perf_counter_ns()
+
+    def run(self, duration_s: float, iterations: int, warmup: bool) -> int:
+        """Goes on until both the duration and the number of iterations are met."""
+        left_ns, done, busy_ns = round(duration_s * 1e9), 0, 0
+        idle_s = 0.0 if warmup else self._idle_s
+        while left_ns > 0 or done < iterations:
+            rows, span_ns = (BUFFER_ROWS, left_ns) if left_ns > 0 else (iterations - done, REPORT_EVERY_NS)
+            resumed = time.perf_counter_ns()
+            gap = [self._paused - self._origin, resumed - self._paused]
+            rows = fill(
+                self._step, self._stamps, min(rows, BUFFER_ROWS), resumed + min(span_ns, REPORT_EVERY_NS), idle_s
+            )
+            self._paused = self._stamps[2 * rows - 1]
+            # The measurement's clock starts with its first call, as the summary's wall time does.
+            left_ns -= self._paused - (resumed if done else self._stamps[0])
+
+            starts, ends = np.frombuffer(self._stamps, np.int64, 2 * rows).reshape(rows, 2).T
+            body = np.concatenate([starts - self._origin, ends - starts]).astype("<i8").tobytes()
+            self._recorder.write("trace", body, phases=["compute"], rows=rows, warmup=warmup, gap=gap)
+            done += rows
+            busy_ns += int((ends - starts).sum())
+            if not warmup:
+                self._recorder.write("progress", iterations=done, mean_ms=busy_ns / done / 1e6)
+        return done
+
+
+def record_peak_memory(recorder: Recorder) -> None:
+    # Not getrusage: its maximum survives exec, so it would count the agent's memory.
+    try:
+        with open("/proc/self/status") as status:
+            kibibytes = next(int(line.split()[1]) for line in status if line.startswith("VmHWM:"))
+    except (OSError, StopIteration):
+        return
+    recorder.metric("peak_memory_mib", kibibytes / 1024, "MiB")

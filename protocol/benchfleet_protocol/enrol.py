@@ -1,0 +1,45 @@
+"""Trading an invitation for a key of one's own."""
+
+import contextlib
+import re
+from dataclasses import replace
+from pathlib import Path
+
+from .errors import AccessRefused, BadInput
+from .files import write_private
+from .keys import INVITATION, LOGIN, Credential, new_secret, public_key
+from .link import Link
+from .messages import NAME_PATTERN, Enrol, Welcome
+
+
+def saved_credential(path: Path) -> Credential | None:
+    return Credential.parse(path.read_text(), LOGIN, str(path)) if path.exists() else None
+
+
+def check_name(name: str) -> str:
+    if not re.fullmatch(NAME_PATTERN, name):
+        raise BadInput(f"the name {name!r} will not do: use up to 63 letters, digits and . _ @ -")
+    return name
+
+
+def enrol(token: str, name: str, agent: bool, path: Path) -> tuple[Credential, Welcome]:
+    """Enrols a new key and saves the credential at `path`."""
+    invitation = Credential.parse(token, INVITATION, "the invitation")
+    # The key is saved first. If the answer is lost, the next try offers the same key and spends no second use.
+    pending = path.with_suffix(".pending")
+    if not pending.exists():
+        write_private(pending, new_secret())
+    credential = replace(invitation, secret=pending.read_text())
+    try:
+        link = Link(invitation)
+    except AccessRefused:
+        raise AccessRefused("the invitation has expired or is not this coordinator's; ask for a new one") from None
+    with contextlib.closing(link):
+        try:
+            welcome = link.call(Enrol(public_key(credential.secret), check_name(name), agent), Welcome)
+        except AccessRefused:
+            pending.unlink()
+            raise
+    write_private(path, credential.token(LOGIN))
+    pending.unlink()
+    return credential, welcome

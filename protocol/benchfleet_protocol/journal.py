@@ -1,0 +1,88 @@
+"""Reading a journal: the append-only record of all that an attempt produced. docs/formats.md lists its records."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from benchfleet_runner.records import PREFIX, DamagedRecord, Decoder, Record, encode, lengths, parse_header
+
+from .files import read_range
+
+__all__ = ["FORMAT", "DamagedRecord", "Decoder", "Entry", "Journal", "Record", "encode", "intact_records"]
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A record's header and its place."""
+
+    header: dict[str, Any]
+    start: int
+    end: int
+
+
+class Journal:
+    """Headers at hand and bodies on demand, from a file or across the network."""
+
+    def __init__(self, entries: list[Entry], read: Callable[[int, int], Iterable[bytes]]) -> None:
+        self.entries = entries
+        self._read = read
+        if entries and entries[0].header.get("format", FORMAT) > FORMAT:
+            raise DamagedRecord(f"journal format {entries[0].header['format']} needs a newer benchfleet")
+
+    @staticmethod
+    def open(path: Path) -> "Journal":
+        """Indexes the whole records. A journal that is still arriving may end in part of one."""
+        entries, start = [], 0
+        with path.open("rb") as file:
+            size = os.fstat(file.fileno()).st_size
+            while start + PREFIX.size <= size:
+                header_size, body_size = lengths(file.read(PREFIX.size))
+                end = start + PREFIX.size + header_size + body_size
+                if end > size:
+                    break
+                entries.append(Entry(parse_header(file.read(header_size)), start, end))
+                start = file.seek(end)
+        return Journal(entries, lambda start, end: read_range(path, start, end))
+
+    def find(self, kind: str) -> list[Entry]:
+        return [entry for entry in self.entries if entry.header["kind"] == kind]
+
+    def headers(self, kind: str) -> list[dict[str, Any]]:
+        return [entry.header for entry in self.find(kind)]
+
+    def records(self, entries: list[Entry]) -> Iterator[Record]:
+        """These records, checked. Near neighbours are read in one go, which matters on a slow link."""
+        spans: list[list[int]] = []
+        for entry in entries:
+            if spans and 0 <= entry.start - spans[-1][1] <= 1 << 16:
+                spans[-1][1] = entry.end
+            else:
+                spans.append([entry.start, entry.end])
+        wanted = {entry.start for entry in entries}
+        for position, end in spans:
+            decoder = Decoder()
+            for data in self._read(position, end):
+                for record in decoder.feed(data):
+                    if position in wanted:
+                        yield record
+                    position += len(record.raw)
+            if position != end:
+                raise DamagedRecord("the journal is cut short")
+
+    def output(self) -> str:
+        """What the runner printed."""
+        return b"".join(record.body for record in self.records(self.find("output"))).decode(errors="replace")
+
+
+def intact_records(path: Path) -> Iterator[Record]:
+    """The records up to the first that is torn or damaged, as a power cut leaves them."""
+    decoder = Decoder()
+    try:
+        for data in read_range(path, 0, path.stat().st_size):
+            yield from decoder.feed(data)
+    except DamagedRecord:
+        return

@@ -1,0 +1,34 @@
+"""Logging through structlog, without touching the global configuration of a program that embeds us."""
+
+import contextlib
+from typing import IO, Any
+
+import structlog
+
+Log = structlog.typing.FilteringBoundLogger
+
+
+class _Sink:
+    """A full disk or a closed terminal must not stop the daemon that is trying to report it."""
+
+    def __init__(self, stream: IO[str]) -> None:
+        self._stream = stream
+
+    def write(self, line: str) -> None:
+        with contextlib.suppress(OSError, ValueError):
+            self._stream.write(line + "\n")
+            self._stream.flush()
+
+    debug = info = warning = error = critical = write
+
+
+def logger(stream: IO[str]) -> Log:
+    """Readable lines on a terminal, JSON lines anywhere else."""
+    processors: list[Any] = [
+        structlog.processors.add_log_level,
+        structlog.processors.TimeStamper(fmt="iso"),
+        structlog.processors.format_exc_info,
+        structlog.dev.ConsoleRenderer(repr_native_str=True) if stream.isatty() else structlog.processors.JSONRenderer(),
+    ]
+    log: Log = structlog.make_filtering_bound_logger(20)(_Sink(stream), processors, {})  # type: ignore[call-arg]
+    return log

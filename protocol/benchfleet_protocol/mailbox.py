@@ -1,0 +1,36 @@
+"""How other threads hand work to a loop that sleeps in poll."""
+
+import contextlib
+import socket
+from collections import deque
+from collections.abc import Iterator
+from typing import Generic, TypeVar
+
+T = TypeVar("T")
+
+
+class Mailbox(Generic[T]):
+    def __init__(self) -> None:
+        self._items: deque[T] = deque()
+        self._bell, self._ringer = socket.socketpair()
+        self._bell.setblocking(False)
+        self._ringer.setblocking(False)
+
+    def fileno(self) -> int:
+        return self._bell.fileno()
+
+    def put(self, item: T) -> None:
+        """Takes no lock, so a signal handler may call it."""
+        self._items.append(item)
+        with contextlib.suppress(OSError):  # already ringing, or closed
+            self._ringer.send(b"!")
+
+    def drain(self) -> Iterator[T]:
+        with contextlib.suppress(BlockingIOError):
+            self._bell.recv(1 << 16)
+        while self._items:
+            yield self._items.popleft()
+
+    def close(self) -> None:
+        self._bell.close()
+        self._ringer.close()

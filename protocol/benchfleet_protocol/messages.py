@@ -1,0 +1,220 @@
+"""The envelope, and the messages of agents and of file transfer. docs/protocol.md describes the conversations."""
+
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal
+
+import msgpack
+
+from . import typed
+from .errors import AccessRefused, BadInput, BenchfleetError, LabError
+from .typed import Malformed
+
+VERSION = 1
+MAX_MESSAGE = 1 << 20
+LOCAL = "local"  # an embedded agent's default name, which no enrolled agent may take
+NAME_PATTERN = r"[A-Za-z0-9][A-Za-z0-9._@-]{0,62}"
+
+# These become file names, so their form is checked on arrival.
+Id = Annotated[str, r"[0-9a-f]{8,64}"]
+Sha256 = Annotated[str, r"[0-9a-f]{64}"]
+RelativePath = Annotated[str, r"(?!(.*/)?\.\.?(/|$))[^/\x00\n]+(/[^/\x00\n]+)*"]
+Name = Annotated[str, NAME_PATTERN]
+DeviceName = Annotated[str, r"[a-z][a-z0-9]{0,15}(:[0-9]{1,3})?"]
+Role = Literal["agent", "viewer", "operator", "admin"]
+
+_TYPES: dict[str, type["Message"]] = {}
+
+
+class Message:
+    """A frozen dataclass whose class name is its `type` on the wire."""
+
+    def __init_subclass__(cls) -> None:
+        _TYPES[cls.__name__] = cls
+
+
+class Undecodable(Malformed):
+    def __init__(self, message: str, ref: int = 0, code: str = "malformed") -> None:
+        super().__init__(message)
+        self.ref, self.code = ref, code
+
+
+def encode(message: Message, ref: int = 0) -> bytes:
+    """`ref` numbers a request, and its answer carries the same."""
+    return msgpack.packb({"v": VERSION, "type": type(message).__name__, "ref": ref, **typed.dump(message)})
+
+
+def decode(data: bytes) -> tuple[Message, int]:
+    if len(data) > MAX_MESSAGE:
+        raise Undecodable(f"a message of {len(data)} bytes is past the limit of 1 MiB")
+    try:
+        fields = msgpack.unpackb(data, max_array_len=1 << 16, max_map_len=1 << 16, max_ext_len=0)
+    except (ValueError, TypeError) as error:
+        raise Undecodable(f"not a msgpack message: {error}") from None
+    if not isinstance(fields, dict) or type(fields.get("v")) is not int or type(fields.get("ref", 0)) is not int:
+        raise Undecodable("not a benchfleet message")
+    ref, name = fields.get("ref", 0), str(fields.get("type"))[:60]
+    if fields["v"] > VERSION and name != "Refused":
+        problem = f"protocol {fields['v']} is too new for a peer that speaks {VERSION}; upgrade the coordinator first"
+        raise Undecodable(problem, ref, "version")
+    if name not in _TYPES:
+        raise Undecodable(f"the message type {name!r} is unknown; upgrade the coordinator first", ref, "version")
+    try:
+        return typed.load(_TYPES[name], fields), ref
+    except Malformed as error:
+        raise Undecodable(f"malformed {name}: {error}", ref) from None
+
+
+@dataclass(frozen=True)
+class Refused(Message):
+    code: str
+    message: str
+
+    @staticmethod
+    def because(error: BenchfleetError) -> "Refused":
+        code = "input" if isinstance(error, BadInput) else "access" if isinstance(error, AccessRefused) else "lab"
+        return Refused(code, str(error))
+
+    def error(self) -> BenchfleetError:
+        return {"input": BadInput, "access": AccessRefused}.get(self.code, LabError)(self.message)
+
+
+@dataclass(frozen=True)
+class Blob:
+    sha256: Sha256
+    size: int
+
+
+@dataclass(frozen=True)
+class Task:
+    """All that an agent needs to run an attempt. `settings` is the engine's own business."""
+
+    engine: str
+    settings: dict[str, Any]
+    files: dict[RelativePath, Blob]
+    timeout_s: float
+    build_timeout_s: float
+    environment: str | None = None
+
+
+@dataclass(frozen=True)
+class Order:
+    attempt: Id
+    device: DeviceName
+    task: Task
+
+
+@dataclass(frozen=True)
+class DeviceOffer:
+    name: DeviceName
+    engines: dict[str, dict[str, str]]  # engine -> environment -> version
+    facts: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Offer:
+    devices: list[DeviceOffer]
+    labels: dict[str, str] = field(default_factory=dict)
+    problems: list[str] = field(default_factory=list)  # why an environment lacks an engine
+    slots: int = 1  # runs at a time on this host
+
+
+@dataclass(frozen=True)
+class Held:
+    attempt: Id
+    device: DeviceName
+    phase: str = "fetch"
+    progress: dict[str, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Status(Message):
+    """An agent's whole state. `life` is new at each start, and `seq` grows within it."""
+
+    life: Id
+    seq: int
+    held: list[Held]
+    offer: Offer | None = None  # sent until the coordinator answers
+    name: Name = LOCAL  # counts only for an embedded agent: any other is named by its key
+    leaving: bool = False
+    clock: float | None = None  # Unix time, only to report the offset
+
+
+@dataclass(frozen=True)
+class Orders(Message):
+    """What the coordinator wants of an agent, given its status number `seen`."""
+
+    life: Id
+    seen: int
+    start: list[Order]
+    stop: list[Id]
+    heartbeat_s: float
+
+
+@dataclass(frozen=True)
+class Put(Message):
+    kind: Literal["blob", "journal"]
+    id: Id  # a blob's hash, a journal's attempt
+    offset: int
+    data: bytes
+
+
+@dataclass(frozen=True)
+class Seal(Message):
+    kind: Literal["blob", "journal"]
+    id: Id
+    size: int
+    sha256: Sha256
+    fault: str | None = None  # a lab fault that the journal itself could not be made to hold
+
+
+@dataclass(frozen=True)
+class Have(Message):
+    """The receiver has synced this many bytes. Its offset always wins."""
+
+    offset: int
+    sealed: bool = False
+    damaged: bool = False
+
+
+@dataclass(frozen=True)
+class Get(Message):
+    kind: Literal["blob", "journal", "parked"]
+    id: Id
+    offset: int
+    length: int
+    attempt: Id | None = None  # what entitles an agent to the blob
+
+
+@dataclass(frozen=True)
+class Chunk(Message):
+    data: bytes
+
+
+@dataclass(frozen=True)
+class Enrol(Message):
+    """Sent under an invitation's key, to have `key` admitted in its place."""
+
+    key: str
+    name: Name
+    agent: bool
+
+
+@dataclass(frozen=True)
+class Ping(Message):
+    pass
+
+
+@dataclass(frozen=True)
+class Welcome(Message):
+    """Who the coordinator takes the sender to be."""
+
+    name: str
+    role: Role
+    labels: dict[str, str] = field(default_factory=dict)  # of the agent that this one replaces
+
+
+def choose_environment(offered: dict[str, str], wanted: str | None) -> str | None:
+    """Of the environments that have an engine: the one asked for, else `default`, else the only one."""
+    if wanted is None and "default" not in offered and len(offered) == 1:
+        return next(iter(offered))
+    return (wanted or "default") if (wanted or "default") in offered else None

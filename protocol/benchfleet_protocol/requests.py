@@ -1,0 +1,160 @@
+"""What a client may ask. Each request can be repeated safely, and is answered by a Reply or a Refused."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from .messages import Blob, Id, Message, Name, Role, Sha256, Task
+
+MAX_RUNS = 100_000
+
+
+@dataclass(frozen=True)
+class Reply(Message):
+    """A JSON text: here, or if it is too large for a message, parked for `Get` under the id `parked`."""
+
+    json: str = ""
+    parked: Id | None = None
+    size: int = 0
+
+
+@dataclass(frozen=True)
+class Point:
+    """One case at one point of its sweep, not yet given to devices."""
+
+    task: Task
+    on: list[str]
+    kind: str  # of device, where the selector names none
+    pick: str = "all"
+    wait_s: float = 600.0
+    repeats: int = 1
+    case: str | None = None
+    params: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A prepared spec. It travels as a JSON blob, because it may be larger than a message."""
+
+    name: str
+    points: list[Point]
+    spec: dict[str, Any]
+    tags: dict[str, str] = field(default_factory=dict)
+    priority: int = 0
+    health_check: bool = False
+
+
+@dataclass(frozen=True)
+class Claim(Message):
+    """Keeps blobs from being collected until `job` is submitted."""
+
+    job: Id
+    blobs: list[Sha256]
+
+
+@dataclass(frozen=True)
+class Submit(Message):
+    job: Id
+    plan: Blob
+    local: bool = False
+    dry_run: bool = False
+
+
+@dataclass(frozen=True)
+class Find(Message):
+    id: str
+
+
+@dataclass(frozen=True)
+class GetJob(Message):
+    job: Id
+
+
+@dataclass(frozen=True)
+class ListJobs(Message):
+    limit: int
+
+
+@dataclass(frozen=True)
+class Watch(Message):
+    """Answered with the job's progress once one of its runs changes, or after half a second."""
+
+    job: Id
+
+
+@dataclass(frozen=True)
+class Index(Message):
+    """Asks for the record headers of a run's newest journal."""
+
+    run: Id
+
+
+@dataclass(frozen=True)
+class Cancel(Message):
+    job: Id
+
+
+@dataclass(frozen=True)
+class Retry(Message):
+    job: Id
+
+
+@dataclass(frozen=True)
+class Pin(Message):
+    job: Id
+    alias: Name
+    remove: bool = False
+
+
+@dataclass(frozen=True)
+class ListDevices(Message):
+    selector: str = "all"
+    local: bool = False
+
+
+@dataclass(frozen=True)
+class ChangeHold(Message):
+    selector: str
+    action: Literal["drain", "resume", "reserve", "release"]
+    reason: str = ""
+    seconds: float = 0.0
+
+
+@dataclass(frozen=True)
+class Invite(Message):
+    """The admin makes the invitation's key pair, so the coordinator never holds its secret."""
+
+    key: str
+    role: Role
+    uses: int
+    seconds: float
+    replace: str | None = None
+
+
+@dataclass(frozen=True)
+class ListKeys(Message):
+    pass
+
+
+@dataclass(frozen=True)
+class Revoke(Message):
+    name: str
+
+
+@dataclass(frozen=True)
+class CheckStore(Message):
+    pass
+
+
+@dataclass(frozen=True)
+class Backup(Message):
+    """Starts a backup, which holds off collection until it is `done` or has read nothing for ten minutes."""
+
+    id: Id
+    done: bool = False
+
+
+@dataclass(frozen=True)
+class Collect(Message):
+    dumps_older_s: float
+    jobs_older_s: float | None
+    delete: bool

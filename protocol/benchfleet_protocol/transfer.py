@@ -1,0 +1,143 @@
+"""The one resumable, windowed transfer that blobs and journals share. The side that dialled drives it."""
+
+import os
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from .errors import LabError
+from .files import hash_file, sync
+from .link import ANSWER_S, Link
+from .messages import Chunk, Get, Have, Put, Seal
+
+WINDOW = 8
+MIN_CHUNK, MAX_CHUNK = 8 << 10, 512 << 10
+
+
+class DamagedInTransfer(LabError):
+    """A file failed its seal twice."""
+
+
+class _Window:
+    """Requests in flight. Chunks shrink on a slow link, so that heartbeats behind them still get through."""
+
+    def __init__(self, link: Link) -> None:
+        self.link = link
+        self.chunk = 2 * MIN_CHUNK
+        self.flying: deque[tuple[int, int, float]] = deque()
+
+    def send(self, message: Put | Get, end: int) -> None:
+        self.flying.append((self.link.send(message), end, time.monotonic()))
+
+    def land(self) -> tuple[int, int]:
+        """The oldest request's ref, and the offset at which its chunk ends."""
+        ref, end, sent = self.flying.popleft()
+        self.chunk = (
+            min(self.chunk * 2, MAX_CHUNK) if time.monotonic() - sent < 0.2 else max(self.chunk // 2, MIN_CHUNK)
+        )
+        return ref, end
+
+
+def _never() -> bool:
+    return False
+
+
+def upload(link: Link, put: Put, path: Path, size: int, interrupted: Callable[[], bool] = _never) -> int:
+    """Sends `path` from `put.offset` towards `size`, and returns the offset that the receiver has reached."""
+    window, sent, have = _Window(link), put.offset, put.offset
+    with path.open("rb") as file:
+        while True:
+            while sent < size and len(window.flying) < WINDOW and not interrupted():
+                data = os.pread(file.fileno(), min(window.chunk, size - sent), sent)
+                if not data:
+                    raise DamagedInTransfer(f"{path} shrank while it was being sent")
+                window.send(replace(put, offset=sent, data=data), sent + len(data))
+                sent += len(data)
+            if not window.flying:
+                return have
+            ref, end = window.land()
+            have = link.answer(ref, Have).offset
+            if not end <= have <= sent:
+                window.flying.clear()
+                sent = have
+
+
+class Delivery:
+    """Brings a whole file to the receiver and has it sealed, over as many links as that takes."""
+
+    def __init__(self, seal: Seal, path: Path) -> None:
+        self.seal, self._path = seal, path
+        self._failed_seals = 0
+
+    def ask(self, link: Link) -> Have:
+        # Before it answers, the receiver hashes the file, perhaps on a slow disk.
+        have = link.call(self.seal, Have, ANSWER_S + self.seal.size / 10e6)
+        self._failed_seals += have.damaged
+        if self._failed_seals > 1:
+            raise DamagedInTransfer(f"the {self.seal.kind} arrived damaged twice")
+        return have
+
+    def send(self, link: Link, offset: int, interrupted: Callable[[], bool] = _never) -> None:
+        upload(link, Put(self.seal.kind, self.seal.id, offset, b""), self._path, self.seal.size, interrupted)
+
+    def complete(self, link: Link) -> None:
+        while not (have := self.ask(link)).sealed:
+            self.send(link, have.offset)
+
+
+def download(link: Link, get: Get, interrupted: Callable[[], bool] = _never) -> Iterator[bytes]:
+    """The bytes that `get` describes, however many."""
+    window, asked, have, last = _Window(link), get.offset, get.offset, get.offset + get.length
+    while True:
+        while asked < last and len(window.flying) < WINDOW and not interrupted():
+            length = min(window.chunk, last - asked)
+            window.send(replace(get, offset=asked, length=length), asked + length)
+            asked += length
+        if not window.flying:
+            return
+        ref, end = window.land()
+        data = link.answer(ref, Chunk).data
+        have += len(data)
+        if have != end:
+            raise DamagedInTransfer(
+                f"the coordinator's {get.kind} {get.id[:12]} is cut short; run `benchfleet store check`"
+            )
+        yield data
+
+
+class Partial:
+    """The receiving end: a file that only grows, until it is sealed or thrown away."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+
+    @property
+    def size(self) -> int:
+        return self.path.stat().st_size if self.path.exists() else 0
+
+    def append(self, offset: int, data: bytes) -> None:
+        """Keeps what is new in `data`, and nothing if it would leave a hole."""
+        size = self.size
+        if 0 <= offset <= size:
+            with self.path.open("ab") as file:
+                file.write(memoryview(data)[size - offset :])
+
+    def synced_size(self) -> int:
+        if self.path.exists():
+            sync(self.path)
+            sync(self.path.parent)
+        return self.size
+
+    def seal(self, size: int, sha256: str, destination: Path) -> Have:
+        if self.size < size:
+            return Have(self.synced_size())
+        self.path.touch()
+        if self.size > size or hash_file(self.path) != sha256:
+            self.path.unlink()
+            return Have(0, damaged=True)
+        sync(self.path)
+        self.path.replace(destination)
+        sync(destination.parent)
+        return Have(size, sealed=True)
