@@ -1,0 +1,1 @@
+"""The daemon on a host: it offers devices, supervises runners and delivers their journals."""

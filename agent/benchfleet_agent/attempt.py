@@ -1,0 +1,191 @@
+"""One attempt from order to seal, in a thread of its own: fetch, lock, run, deliver."""
+
+import contextlib
+import shutil
+import threading
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from benchfleet_protocol import __version__, typed
+from benchfleet_protocol.errors import AccessRefused, BadInput, LabError, Unreachable
+from benchfleet_protocol.keys import Credential
+from benchfleet_protocol.link import Link
+from benchfleet_protocol.logs import Log
+from benchfleet_protocol.messages import Blob, Get, Have, Held, Order, Put, Seal, choose_environment
+from benchfleet_protocol.retry import retrying
+from benchfleet_protocol.transfer import DamagedInTransfer, Delivery, download, upload
+
+from .cache import Cache
+from .config import Config
+from .outcome import Failure
+from .process import RunnerProcess
+from .quiet import Quiet, lock_host
+from .spool import Spooled
+from .supervisor import Supervisor
+
+UPLOAD_EVERY_S = 1.0
+
+
+@dataclass(frozen=True)
+class Delivered:
+    attempt: str
+
+
+@dataclass(frozen=True)
+class Bench:
+    """What the attempts of one agent share."""
+
+    config: Config
+    credential: Credential
+    spool: Path
+    cache: Cache
+    quiet: Quiet
+    closed: threading.Event  # the agent is exiting: what is undelivered stays in the spool
+    tell: Callable[[Held | Delivered], None]
+    log: Log
+
+
+class Attempt:
+    def __init__(self, bench: Bench, held: Held) -> None:
+        self._bench, self._held = bench, held
+        self._log = bench.log.bind(attempt=held.attempt)
+        self._journal = Spooled(bench.spool, held, bench.config.spool_size)
+        self._stopped, self._why = threading.Event(), ""
+        self._link: Link | None = None
+
+    def stop(self, why: str) -> None:
+        self._why = self._why or why
+        self._stopped.set()
+
+    def run(self, order: Order, engines: dict[str, dict[str, str]], facts: dict[str, str]) -> None:
+        failure = None
+        try:
+            self._execute(order, engines, facts)
+        except Failure as error:
+            failure = error
+        except OSError as error:
+            failure = Failure("lab", f"on the agent: {error}")
+        except Exception as error:  # whatever went wrong, the coordinator must hear that the attempt is over
+            self._log.exception("attempt failed")
+            failure = Failure("lab", f"on the agent: {error}")
+        self._log.info("attempt ended", error=failure and str(failure))
+        self._deliver(self._journal.finish(failure))
+
+    def recover(self) -> None:
+        self._deliver(self._journal.recover())
+
+    def _report(self, phase: str, progress: dict[str, float]) -> None:
+        held = replace(self._held, phase=phase, progress=progress)
+        if held != self._held:
+            self._held = held
+            self._bench.tell(held)
+
+    def _check_stop(self) -> None:
+        if self._stopped.is_set():
+            raise Failure("lab", self._why)
+
+    def _execute(self, order: Order, engines: dict[str, dict[str, str]], facts: dict[str, str]) -> None:
+        bench, task = self._bench, order.task
+        name = choose_environment(engines.get(task.engine, {}), task.environment)
+        free = shutil.disk_usage(bench.spool).free >> 20
+        conditions = {**facts, "agent_version": __version__, "environment": name, "disk_free_mib": free}
+        self._journal.create(device=order.device, task=typed.dump(task), conditions=conditions)
+        if name is None:
+            raise Failure("lab", f"{order.device} no longer has {task.engine} in the environment asked for")
+        try:
+            with bench.quiet.bulk():
+                for trial in retrying(Unreachable, self._stopped):
+                    with trial:
+                        bench.cache.lay_out(task.files, self._journal.work, self._download)
+        except LabError as error:
+            self._check_stop()
+            raise Failure("lab", f"cannot fetch the run's files: {error}") from None
+
+        with lock_host(self._wait_for_lock) as lock, self._uploading():
+            self._check_stop()
+            process = RunnerProcess(bench.config.environments[name], "run", self._journal.work, [lock.fileno()])
+            self._log.info("runner started", pid=process.pid, device=order.device, engine=task.engine)
+            with contextlib.closing(process):
+                supervisor = Supervisor(task, self._journal, bench.quiet, bench.config.output_size, self._report)
+                supervisor.supervise(process, self._check_stop)
+
+    def _wait_for_lock(self, seconds: float) -> None:
+        self._report("lock", {})
+        self._stopped.wait(seconds)
+        self._check_stop()
+
+    @contextlib.contextmanager
+    def _bulk_link(self) -> Iterator[Link]:
+        """Opened on demand, and dropped at the first doubt."""
+        self._link = self._link or Link(self._bench.credential, self._bench.closed.is_set)
+        try:
+            yield self._link
+        except BaseException:
+            self._close_link()
+            raise
+
+    def _close_link(self) -> None:
+        if self._link:
+            self._link.close()
+        self._link = None
+
+    def _download(self, blob: Blob, offset: int) -> Iterator[bytes]:
+        self._check_stop()
+        with self._bulk_link() as link:
+            get = Get("blob", blob.sha256, offset, blob.size - offset, self._held.attempt)
+            yield from download(link, get, self._stopped.is_set)
+
+    @contextlib.contextmanager
+    def _uploading(self) -> Iterator[None]:
+        """Sends the journal as it grows, between the passes that measure. `_deliver` makes up for any failure."""
+        ended, quiet = threading.Event(), self._bench.quiet
+
+        def send_so_far() -> None:
+            # A link of its own, which gives way at once: a stalled network must not hold up a measurement.
+            with contextlib.closing(Link(self._bench.credential, lambda: quiet.wanted() or ended.is_set())) as link:
+                put = Put("journal", self._held.attempt, 0, b"")
+                put = replace(put, offset=link.call(put, Have).offset)
+                upload(link, put, self._journal.path, self._journal.synced_size(), quiet.wanted)
+
+        def keep_sending() -> None:
+            while not ended.wait(UPLOAD_EVERY_S):
+                with quiet.bulk(), contextlib.suppress(LabError, BadInput, OSError):
+                    send_so_far()
+
+        courier = threading.Thread(target=keep_sending, daemon=True)
+        courier.start()
+        try:
+            yield
+        finally:
+            ended.set()
+            courier.join()
+
+    def _deliver(self, seal: Seal) -> None:
+        self._report("upload", {})
+        try:
+            try:
+                self._send(seal)
+            except (DamagedInTransfer, OSError) as error:
+                self._send(self._journal.abandon(str(error)))
+        except BadInput as error:  # a coordinator restored from an older backup has no place for it
+            self._log.warning("journal discarded", reason=str(error))
+        except LabError:
+            return
+        finally:
+            self._close_link()
+        self._journal.delete()
+        self._bench.tell(Delivered(self._held.attempt))
+
+    def _send(self, seal: Seal) -> None:
+        """Tries until the journal is sealed or the agent exits: a full or absent coordinator costs no result."""
+        delivery = Delivery(seal, self._journal.path)
+        for trial in retrying(LabError, self._bench.closed, unless=DamagedInTransfer):
+            with trial, self._bench.quiet.bulk():
+                try:
+                    with self._bulk_link() as link:
+                        delivery.complete(link)
+                except LabError as error:
+                    if not isinstance(error, Unreachable | AccessRefused):  # the control link reports those
+                        self._log.warning("journal not delivered yet", reason=str(error))
+                    raise

@@ -1,0 +1,68 @@
+"""An agent's `agent.toml`."""
+
+import difflib
+import re
+import sys
+from dataclasses import dataclass, field, fields, replace
+from pathlib import Path
+from typing import Any
+
+from benchfleet_protocol import typed
+from benchfleet_protocol.errors import BadInput
+from benchfleet_protocol.files import read_toml
+
+_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
+
+
+@dataclass(frozen=True)
+class Environment:
+    python: str = sys.executable
+    env: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Config:
+    name: str | None = None
+    labels: dict[str, str] = field(default_factory=dict)
+    environments: dict[str, Environment] = field(default_factory=dict)
+    cache_size: int | None = None
+    spool_size: int = 32 << 30
+    output_size: int = 16 << 20
+
+
+def read_config(home: Path) -> Config:
+    path = home / "agent.toml"
+    table = read_toml(path) if path.exists() else {}
+    try:
+        for key in "cache_size", "spool_size", "output_size":
+            if key in table:
+                table[key] = _size(key, table[key])
+        if isinstance(table.get("labels"), dict):
+            table["labels"] = {key: _label(value) for key, value in table["labels"].items()}
+        _refuse_unknown(table, Config, "")
+        config = typed.load(Config, table)
+        for name, environment in table.get("environments", {}).items():
+            _refuse_unknown(environment, Environment, f"environments.{name}.")
+    except typed.Malformed as error:
+        raise BadInput(f"{path}: {error}") from None
+    return replace(config, environments={"default": Environment(), **config.environments})
+
+
+def _label(value: object) -> object:
+    return str(value).lower() if isinstance(value, int) else value  # rack = 3, fan = true
+
+
+def _size(key: str, value: object) -> int:
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([kmgt]i?)?b?", str(value).strip().lower())
+    if not match:
+        raise typed.Malformed(f'{key}: expected a size such as "800MB" or "2GiB", got {value!r}')
+    return int(float(match[1]) * _UNITS[match[2] or ""])
+
+
+def _refuse_unknown(table: dict[str, Any], kind: Any, prefix: str) -> None:
+    known = [each.name for each in fields(kind)]
+    for key in table:
+        if key not in known:
+            near = difflib.get_close_matches(key, known, 1)
+            hint = f"did you mean {near[0]}?" if near else f"the keys are {', '.join(known)}"
+            raise typed.Malformed(f"unknown key {prefix}{key}; {hint}")

@@ -1,0 +1,76 @@
+"""Finds what this host can offer, by asking a runner in each environment. Vendor libraries stay out of the agent."""
+
+import contextlib
+import json
+import os
+import time
+from pathlib import Path
+from typing import Any
+
+from benchfleet_protocol import __version__
+from benchfleet_protocol.files import replacing
+from benchfleet_protocol.journal import DamagedRecord, Decoder
+from benchfleet_protocol.messages import DeviceOffer, Offer
+
+from . import host
+from .config import Config, Environment
+from .process import ENTRY_POINT, RunnerProcess, describe_exit
+
+PROBE_S = 120.0
+
+
+def make_offer(config: Config, folder: Path, remember: bool) -> Offer:
+    """With `remember`, an environment is probed again only if it has changed, which saves a command its start-up."""
+    facts = {**host.facts(), "agent_version": __version__}
+    devices: dict[str, dict[str, dict[str, str]]] = {"cpu": {}}
+    problems = []
+    for number, (name, environment) in enumerate(config.environments.items()):
+        found = _remembered(environment, folder / f"probe-{number}.json") if remember else _probe(environment, folder)
+        if "problem" in found:
+            problems.append(f"environment {name}: {found['problem']}")
+        for engine, answer in found.get("engines", {}).items():
+            if "problem" in answer:
+                problems.append(f"environment {name} has no {engine}: {answer['problem']}")
+            for device in answer.get("devices", []):
+                devices.setdefault(device, {}).setdefault(engine, {})[name] = answer["version"]
+    return Offer([DeviceOffer(name, engines, facts) for name, engines in devices.items()], config.labels, problems)
+
+
+def _probe(environment: Environment, folder: Path) -> dict[str, Any]:
+    received = {"records": b"", "output": b""}
+    try:
+        with contextlib.closing(RunnerProcess(environment, "probe", folder)) as process:
+            deadline = time.monotonic() + PROBE_S
+            while not process.ended():
+                if time.monotonic() > deadline:
+                    return {"problem": f"its probe did not end within {PROBE_S:.0f} s"}
+                for pipe, data in process.read(0.1):
+                    received[pipe] = (received[pipe] + data)[-(1 << 20) :]
+            status = process.kill()
+            for pipe, data in process.rest():
+                received[pipe] += data
+    except OSError as error:
+        return {"problem": f"cannot start {environment.python}: {error.strerror}"}
+    with contextlib.suppress(DamagedRecord):
+        for record in Decoder().feed(received["records"]):
+            return record.header
+    return {
+        "problem": f"its probe {describe_exit(status)}: {received['output'][-300:].decode(errors='replace').strip()}"
+    }
+
+
+def _remembered(environment: Environment, path: Path) -> dict[str, Any]:
+    def fingerprint(found: dict[str, Any]) -> list[Any]:
+        folders = [str(ENTRY_POINT.parent / "engines"), *found["path"]]  # installing a package touches its folder
+        stamps = [[each, os.stat(each).st_mtime_ns] for each in folders if os.path.exists(each)]
+        return [environment.python, environment.env, os.environ.get("PYTHONPATH"), host.boot_id(), stamps]
+
+    with contextlib.suppress(OSError, ValueError, KeyError):
+        found: dict[str, Any] = json.loads(path.read_text())
+        if found["fingerprint"] == fingerprint(found):
+            return found
+    found = _probe(environment, path.parent)
+    if any("version" in answer for answer in found.get("engines", {}).values()):
+        with contextlib.suppress(OSError), replacing(path) as file:
+            file.write(json.dumps({**found, "fingerprint": fingerprint(found)}).encode())
+    return found
