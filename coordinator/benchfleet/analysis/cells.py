@@ -1,0 +1,42 @@
+"""Repeats folded into a median and a spread. The launch, not the iteration, is the unit of evidence."""
+
+import json
+from collections.abc import Callable
+from statistics import median
+
+from ..results import Cell, Run, Spread
+
+
+def spread(values: list[float | None]) -> Spread | None:
+    known = [value for value in values if value is not None]
+    if not known:
+        return None
+    middle, low, high = median(known), min(known), max(known)
+    return Spread(middle, low, high, 100 * (high - low) / middle if len(known) > 1 and middle else None)
+
+
+def point_of(run: Run | Cell) -> str:
+    return json.dumps([run.case, run.params], sort_keys=True)
+
+
+def cells(runs: list[Run], column: Callable[[Run], str | None] = lambda run: run.device) -> list[Cell]:
+    """A cell for each case, sweep point and `column`."""
+    groups: dict[tuple[str, str | None], list[Run]] = {}
+    for run in runs:
+        groups.setdefault((point_of(run), column(run)), []).append(run)
+    return [_fold(members, device) for (_, device), members in groups.items()]
+
+
+def _fold(runs: list[Run], device: str | None) -> Cell:
+    summaries = [run.summary for run in runs if run.state == "succeeded" and run.summary]
+    return Cell(
+        case=runs[0].case,
+        params=runs[0].params,
+        device=device,
+        runs=[run.id for run in runs],
+        succeeded=len(summaries),
+        latency_ms=spread([summary.latency_ms.median for summary in summaries]),
+        p99_ms=spread([summary.latency_ms.p99 for summary in summaries]),
+        throughput_qps=spread([summary.throughput_qps for summary in summaries]),
+        samples_per_s=spread([summary.samples_per_s for summary in summaries]),
+    )

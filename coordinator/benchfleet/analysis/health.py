@@ -1,0 +1,62 @@
+"""What a device's facts and a short run on it say of its fitness for measuring."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from ..results import Device, Run
+
+LOW_DISK_MIB, CLOCK_OFFSET_S, OTHER_LOAD_CORES = 1024, 60, 0.25
+
+
+@dataclass(frozen=True)
+class Finding:
+    check: str
+    level: Literal["ok", "warning", "failure"]
+    message: str
+    remedy: str | None = None
+
+
+def _judge(check: str, good: bool, message: str, remedy: str) -> Finding:
+    return Finding(check, "ok", message) if good else Finding(check, "warning", message, remedy)
+
+
+def findings(device: Device, runs: list[Run]) -> list[Finding]:
+    if device.state == "offline":
+        return [
+            Finding("agent", "failure", "offline", "Start benchfleet-agent on it, and read its log if it stays away.")
+        ]
+    found = [
+        Finding("agent", "warning", problem, "Mend or remove it in agent.toml, and restart the agent.")
+        for problem in device.problems
+    ]
+    if not runs:
+        found.append(
+            Finding("engine", "failure", "no engine", "Install one, or name a Python that has one in agent.toml.")
+        )
+    for run in runs:
+        if run.state == "succeeded":
+            found.append(
+                Finding("engine", "ok", f"{run.case} ({run.conditions['engine_version']}) gave the known output")
+            )
+        else:
+            cause = run.error.message if run.error else run.state
+            found.append(Finding("engine", "failure", f"{run.case}: {cause}", f"See `benchfleet logs {run.id[:8]}`."))
+
+    seen = {key: value for run in runs for key, value in run.conditions.items()}
+    if (free := seen.get("disk_free_mib")) is not None:
+        found.append(
+            _judge("disk", free >= LOW_DISK_MIB, f"{free:,} MiB free", "Free some, or lower cache_size in agent.toml.")
+        )
+    if (offset := device.clock_offset_s) is not None:
+        remedy = "Results do not depend on it, but its logs will mislead: set up NTP."
+        found.append(
+            _judge("clock", abs(offset) <= CLOCK_OFFSET_S, f"{offset + 0:+.1f} s from the coordinator's", remedy)
+        )
+    if runs and seen:
+        governor = seen.get("cpu_governor")
+        remedy = "The clock will change under a run: sudo cpupower frequency-set -g performance"
+        found.append(_judge("governor", governor in (None, "performance"), governor or "none exposed", remedy))
+    if (load := seen.get("other_load_cores")) is not None:
+        remedy = "Find it with top and stop it: it slows runs and makes them vary."
+        found.append(_judge("load", load <= OTHER_LOAD_CORES, f"other processes used {load:.2f} cores", remedy))
+    return found

@@ -1,0 +1,64 @@
+"""A trace's summary, by trtexec's formulas so that figures compare with published ones."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..results import LayerTime, Stats, Summary, Trace
+
+
+def percentile_rank(percent: float, count: int) -> int:
+    """trtexec's rank, in its float32: that puts p99 one higher than exact arithmetic when 100 divides the count."""
+    excluded = int((np.float32(1) - np.float32(percent) / np.float32(100)) * np.float32(count))
+    return max(count - 1 - excluded, 0)
+
+
+def stats(values: NDArray[np.float64]) -> Stats:
+    ordered, count = np.sort(values), len(values)
+    mean = float(ordered.mean())
+    median = float(ordered[(count - 1) // 2] + ordered[count // 2]) / 2
+    p90, p95, p99 = (float(ordered[percentile_rank(percent, count)]) for percent in (90, 95, 99))
+    cv_percent = 100 * float(ordered.std()) / mean if mean else None
+    return Stats(float(ordered[0]), float(ordered[-1]), mean, median, p90, p95, p99, cv_percent)
+
+
+def summarise(trace: Trace, batch: int | None = None) -> Summary:
+    def phase(name: str) -> Stats | None:
+        return stats(trace.duration_ns[name][trace.warmup :] / 1e6) if name in trace.duration_ns else None
+
+    first = "h2d" if "h2d" in trace.start_ns else "compute"
+    last = "d2h" if "d2h" in trace.start_ns else "compute"
+    starts = trace.start_ns[first][trace.warmup :]
+    ends = (trace.start_ns[last] + trace.duration_ns[last])[trace.warmup :]
+    paused_ns = sum(duration for start, duration in trace.gaps if starts[0] < start < ends[-1])
+    walltime_s = int(ends[-1] - starts[0] - paused_ns) / 1e9
+    throughput = len(starts) / walltime_s if walltime_s > 0 else None
+    compute = phase("compute")
+    assert compute
+    return Summary(
+        iterations=len(starts),
+        warmup_iterations=trace.warmup,
+        walltime_s=walltime_s,
+        throughput_qps=throughput,
+        samples_per_s=throughput * batch if throughput and batch else None,
+        total_compute_s=compute.mean * len(starts) / 1e3,
+        missed_deadlines=None,
+        latency_ms=stats(trace.latency_ms),
+        end_to_end_ms=stats((ends - starts) / 1e6),
+        response_ms=None,
+        enqueue_ms=phase("enqueue"),
+        h2d_ms=phase("h2d"),
+        compute_ms=compute,
+        d2h_ms=phase("d2h"),
+    )
+
+
+def layer_times(layers: list[dict[str, str]], times_ns: NDArray[np.int64]) -> list[LayerTime]:
+    """From a row per layer and a column per iteration."""
+    totals, medians = times_ns.sum(axis=1) / 1e6, np.median(times_ns, axis=1) / 1e6
+    whole, iterations = float(totals.sum()), times_ns.shape[1]
+    return [
+        LayerTime(
+            layer["name"], total, total / iterations, median, 100 * total / whole if whole else 0.0, layer["type"]
+        )
+        for layer, total, median in zip(layers, totals.tolist(), medians.tolist(), strict=True)
+    ]

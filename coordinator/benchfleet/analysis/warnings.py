@@ -1,0 +1,56 @@
+"""Reasons to doubt a summary. Each warning gives the observation and a next step."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from ..results import RunWarning, Summary, Trace
+
+UNSTABLE_ON_CPU, UNSTABLE_ON_ACCELERATOR = 5.0, 1.0
+WARMING_PERCENT = 5.0
+ITERATIONS_FOR_P99 = 299  # the fewest whose largest value bounds p99 with 95% confidence
+
+
+def timing_warnings(summary: Summary, trace: Trace, unstable_above: float) -> Iterator[RunWarning]:
+    compute = summary.compute_ms
+    if summary.enqueue_ms and summary.enqueue_ms.median > 0.8 * compute.median:
+        yield RunWarning(
+            "enqueue_bound",
+            f"Enqueueing takes {summary.enqueue_ms.median:.3g} ms against {compute.median:.3g} ms of compute, so the "
+            "host may limit throughput. Try a CUDA graph or a larger batch.",
+        )
+    for code, what, copy in ("h2d_bound", "inputs to", summary.h2d_ms), ("d2h_bound", "outputs from", summary.d2h_ms):
+        if copy and copy.median >= compute.median:
+            yield RunWarning(
+                code,
+                f"Copying {what} the device takes {copy.median:.3g} ms against {compute.median:.3g} ms of compute. "
+                "Use a smaller type, or turn transfers off to measure compute alone.",
+            )
+    if compute.cv_percent and compute.cv_percent > unstable_above:
+        yield RunWarning(
+            "unstable",
+            f"Compute time varies by {compute.cv_percent:.1f}% (the limit is {unstable_above:g}%). "
+            "Stop other load, fix the clocks, and use --repeats before trusting small differences.",
+        )
+    if summary.iterations >= 10:
+        first, second = (float(np.median(half)) for half in np.array_split(trace.latency_ms, 2))
+        if second and first > second * (1 + WARMING_PERCENT / 100):
+            yield RunWarning(
+                "warming_up",
+                f"The first half of the run was {100 * (first / second - 1):.0f}% slower than the second. "
+                "Try a longer --warmup.",
+            )
+    if summary.iterations < ITERATIONS_FOR_P99:
+        yield RunWarning(
+            "few_iterations",
+            f"p99 rests on {summary.iterations} iterations and needs {ITERATIONS_FOR_P99}. "
+            "Raise --iterations or --duration if the tail matters.",
+        )
+
+
+def non_finite_warning(name: str, bad: int, total: int) -> RunWarning:
+    return RunWarning(
+        "non_finite_output",
+        f"The output {name} has {bad} NaN or infinite values of {total}. "
+        "Give real inputs with --input, or find where they start with --dump-layers.",
+    )

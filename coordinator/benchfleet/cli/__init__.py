@@ -1,0 +1,67 @@
+"""The `benchfleet` command. Its modules import what they need late, so that `--help` is quick."""
+
+import contextlib
+import json
+import os
+import signal
+import sys
+from typing import Annotated
+
+import typer
+
+from benchfleet_protocol import __version__
+from benchfleet_protocol.errors import BadInput, BenchfleetError, LabError
+from benchfleet_protocol.journal import DamagedRecord
+
+from ..units import plain
+from . import fleet, measure, read
+from .common import CANCELLED
+
+app = typer.Typer(add_completion=False, rich_markup_mode=None, context_settings={"help_option_names": ["-h", "--help"]})
+for commands in measure.app, read.app, fleet.app:
+    app.add_typer(commands)
+app.add_typer(fleet.store, name="store")
+
+
+@app.callback(invoke_without_command=True)
+def _root(
+    context: typer.Context, version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False
+) -> None:
+    """Benchmark neural networks on real devices. Start with: benchfleet demo"""
+    if version or context.invoked_subcommand is None:
+        print(__version__ if version else context.get_help())
+        raise typer.Exit
+
+
+def _fail(message: str, status: int) -> int:
+    if "--json" in sys.argv:
+        print(json.dumps({"error": {"message": message}}))
+    print(f"error: {plain(message, keep=chr(10))}", file=sys.stderr)
+    return status
+
+
+def _run() -> int:
+    try:
+        return app(prog_name="benchfleet", standalone_mode=False) or 0
+    except BenchfleetError as error:
+        return _fail(str(error), error.exit_status)
+    except typer.TyperException as error:
+        return _fail(f"{error.format_message()}\nSee --help.", BadInput.exit_status)
+    except DamagedRecord as error:
+        return _fail(f"a stored journal cannot be read: {error}\nRun `benchfleet store check`.", LabError.exit_status)
+    except (KeyboardInterrupt, typer.Abort):
+        return _fail("interrupted", CANCELLED)
+    except OSError as error:
+        return _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error), LabError.exit_status)
+    except Exception as error:
+        if os.environ.get("BENCHFLEET_DEBUG"):
+            raise
+        return _fail(f"a bug in benchfleet: {error!r}\nSet BENCHFLEET_DEBUG=1 for the traceback.", LabError.exit_status)
+
+
+def main() -> None:
+    for number in signal.SIGTERM, signal.SIGINT:
+        signal.signal(number, signal.default_int_handler)
+    with contextlib.suppress(AttributeError):
+        sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    sys.exit(_run())

@@ -1,0 +1,82 @@
+"""What the commands share: options, the connection, printing and exit statuses."""
+
+import contextlib
+import json
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from benchfleet_protocol import typed
+from benchfleet_protocol.errors import BadInput, LabError
+from benchfleet_protocol.files import default_home
+
+from ..results import Job
+from ..units import parse_duration, plain
+
+if TYPE_CHECKING:
+    from ..client.api import Client
+    from ..client.connection import Connection
+
+JOB_FAULT, CANCELLED = 1, 130
+
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
+Local = Annotated[bool, typer.Option("--local", help="Use this machine, even when there is a fleet.")]
+Id = Annotated[str, typer.Argument(metavar="ID", help="A job's or run's id, the start of one, an alias, or `last`.")]
+
+
+def notify(message: str) -> None:
+    print(plain(message, keep="\n"), file=sys.stderr, flush=True)
+
+
+@contextlib.contextmanager
+def connected(local: bool = False, id: str | None = None) -> Iterator[tuple["Client", "Connection"]]:
+    from ..client.api import Client
+    from ..client.connection import Connection
+    from ..client.home import Home
+
+    home = Home(default_home())
+    last = home.last() if id == "last" else None
+    with contextlib.closing(Connection(home, local or bool(last and last[1]), notify)) as connection:
+        try:
+            yield Client(connection), connection
+        except KeyboardInterrupt:
+            raise typer.Abort from None  # typer would exit without a word, and --json promises a document
+
+
+def emit(as_json: bool, document: Any, view: Callable[[], Iterable[Any]]) -> None:
+    if as_json:
+        print(json.dumps(typed.dump(document), indent=2, allow_nan=False))
+        return
+    from ..report.text import console
+
+    terminal = console()
+    with terminal.capture() as captured:
+        for each in view():
+            terminal.print(each)
+    print("\n".join(line.rstrip() for line in captured.get().splitlines()))
+
+
+def say(as_json: bool, document: Any, line: str) -> None:
+    print(json.dumps(typed.dump(document), indent=2) if as_json else plain(line, keep="\n"))
+
+
+def exit_status(job: Job) -> int:
+    faults = {run.error.fault for run in job.runs if run.error}
+    return (
+        JOB_FAULT
+        if "job" in faults
+        else LabError.exit_status
+        if faults
+        else CANCELLED
+        if job.state == "cancelled"
+        else 0
+    )
+
+
+def seconds(flag: str, text: str) -> float:
+    try:
+        return parse_duration(text)
+    except ValueError as error:
+        raise BadInput(f"{flag}: {error}") from None

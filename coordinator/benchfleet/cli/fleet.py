@@ -1,0 +1,249 @@
+"""Commands that run a fleet: the coordinator, its keys, its devices and its store."""
+
+import getpass
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import typer
+
+from benchfleet_protocol import requests, typed
+from benchfleet_protocol.errors import BadInput, LabError
+from benchfleet_protocol.files import default_home
+from benchfleet_protocol.messages import Message
+
+from ..results import Device
+from .common import Id, Json, Local, connected, emit, say, seconds
+from .measure import follow
+
+app = typer.Typer()
+store = typer.Typer(help="Check, back up and clean the coordinator's store.")
+
+Selector = Annotated[str, typer.Argument(metavar="SELECTOR", help="Which devices, such as orin-* or class=orin-nx.")]
+Reason = Annotated[str, typer.Option(metavar="TEXT", help="Shown to whoever waits for the device.")]
+
+
+def _ask(request: Message, writes: bool = True) -> Any:
+    from ..client.connection import SLOW_S, Need
+
+    with connected() as (_, connection):
+        return connection.call(request, Need.CONTROL if writes else Need.READ, SLOW_S)
+
+
+@app.command()
+def serve(
+    listen: Annotated[
+        str, typer.Option(metavar="HOST:PORT", help="Use 0.0.0.0 to admit other hosts.")
+    ] = "127.0.0.1:7733",
+    advertise: Annotated[
+        str | None, typer.Option(metavar="HOST:PORT", help="The address to put in invitations.")
+    ] = None,
+) -> None:
+    """Run the coordinator of a fleet."""
+    from ..client import serving
+    from ..client.home import Home
+
+    serving.serve(Home(default_home()), listen, advertise)
+
+
+@app.command()
+def invite(
+    role: Annotated[
+        Literal["agent", "viewer", "operator", "admin"] | None, typer.Option(help="What the newcomer may do.")
+    ] = None,
+    uses: Annotated[int, typer.Option(metavar="N", min=1, max=10**6, help="How many may join with it.")] = 1,
+    expires: Annotated[str, typer.Option(metavar="TIME", help="How long it is good for.")] = "24h",
+    replace: Annotated[
+        str | None, typer.Option(metavar="AGENT", help="Take over this agent's name and labels.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Print an invitation for an agent or a person."""
+    from benchfleet_protocol.keys import INVITATION, Credential, new_secret, public_key
+
+    if not role and not replace:
+        raise BadInput("say whom the invitation is for: --role agent, viewer, operator or admin")
+    secret = new_secret()
+    server = _ask(
+        requests.Invite(public_key(secret), role or "agent", uses, seconds("--expires", expires), replace), writes=False
+    )
+    token = Credential(server["address"], server["server_key"], secret).token(INVITATION)
+    say(as_json, {"token": token}, token)
+
+
+@app.command()
+def login(
+    token: Annotated[str, typer.Argument(metavar="TOKEN", help="From `benchfleet invite`.")],
+    name: Annotated[str | None, typer.Option("--name", metavar="NAME", help="Default: USER@HOST.")] = None,
+    printed: Annotated[
+        bool, typer.Option("--print", help="Print the login for BENCHFLEET_LOGIN, and do not save it.")
+    ] = False,
+    as_json: Json = False,
+) -> None:
+    """Join a fleet as a person. Later commands go to its coordinator."""
+    import platform
+
+    from benchfleet_protocol.enrol import enrol
+    from benchfleet_protocol.keys import LOGIN
+
+    from ..client.home import Home
+
+    home = Home(default_home())
+    path = home.path / "printed-login" if printed else home.login_file
+    credential, welcome = enrol(
+        token, name or f"{getpass.getuser()}@{platform.node().partition('.')[0]}"[:63], False, path
+    )
+    joined = {"name": welcome.name, "role": welcome.role, "address": credential.address}
+    if printed:
+        path.unlink()
+        say(as_json, {**joined, "login": credential.token(LOGIN)}, credential.token(LOGIN))
+    else:
+        say(as_json, joined, f"Logged in to {credential.address} as {welcome.name}, with the role {welcome.role}.")
+
+
+@app.command()
+def keys(as_json: Json = False) -> None:
+    """List the enrolled keys and the open invitations."""
+    from ..report.listings import keys_view
+
+    found = _ask(requests.ListKeys(), writes=False)
+    emit(as_json, found, lambda: keys_view(found))
+
+
+@app.command()
+def revoke(
+    name: Annotated[str, typer.Argument(metavar="NAME", help="As `keys` lists it.")], as_json: Json = False
+) -> None:
+    """Shut a key or an invitation out, at once."""
+    _ask(requests.Revoke(name))
+    say(as_json, {"revoked": name}, f"Revoked {name}.")
+
+
+def _show_devices(as_json: bool, devices: list[Device]) -> None:
+    from ..report.listings import devices_view
+
+    emit(as_json, devices, lambda: devices_view(devices))
+
+
+@app.command()
+def devices(selector: Selector = "all", local: Local = False, as_json: Json = False) -> None:
+    """List devices with their state, engines and labels. --json adds the facts that selectors can use."""
+    with connected(local) as (client, _):
+        _show_devices(as_json, client.devices(selector))
+
+
+def _change_hold(as_json: bool, change: requests.ChangeHold) -> None:
+    _show_devices(as_json, [typed.load(Device, each) for each in _ask(change)])
+
+
+@app.command()
+def drain(selector: Selector, reason: Reason = "", as_json: Json = False) -> None:
+    """Give devices no new runs. A run under way finishes."""
+    _change_hold(as_json, requests.ChangeHold(selector, "drain", reason))
+
+
+@app.command()
+def resume(selector: Selector, as_json: Json = False) -> None:
+    """Undo a drain."""
+    _change_hold(as_json, requests.ChangeHold(selector, "resume"))
+
+
+@app.command()
+def reserve(
+    selector: Selector,
+    period: Annotated[str, typer.Option("--for", metavar="TIME", help="For how long.")] = "1h",
+    reason: Reason = "",
+    as_json: Json = False,
+) -> None:
+    """Borrow devices: until the time is up, they run your jobs only."""
+    _change_hold(as_json, requests.ChangeHold(selector, "reserve", reason, seconds("--for", period)))
+
+
+@app.command()
+def release(selector: Selector, as_json: Json = False) -> None:
+    """End a reservation."""
+    _change_hold(as_json, requests.ChangeHold(selector, "release"))
+
+
+@app.command()
+def doctor(
+    on: Annotated[
+        str | None, typer.Option(metavar="SELECTOR", help="Devices of the fleet. Default: this machine.")
+    ] = None,
+    as_json: Json = False,
+) -> int:
+    """Check that devices can measure, and measure well. Passing lifts a quarantine."""
+    from ..client.doctor import examine
+    from ..report.listings import doctor_view
+
+    with connected(local=on is None) as (client, connection):
+        examined = examine(connection, on or "all", lambda job: follow(client, job))
+    ok = bool(examined) and all(each.level != "failure" for findings in examined.values() for each in findings)
+    document = {"ok": ok, "devices": [{"name": name, "findings": findings} for name, findings in examined.items()]}
+    emit(as_json, document, lambda: doctor_view(examined))
+    return 0 if ok else LabError.exit_status
+
+
+@app.command()
+def pin(
+    id: Id,
+    alias: Annotated[str, typer.Argument(metavar="ALIAS", help="If another job has it, it moves.")],
+    remove: Annotated[bool, typer.Option("--remove", help="Take the alias away.")] = False,
+    local: Local = False,
+    as_json: Json = False,
+) -> None:
+    """Give a job an alias. `store gc` spares jobs that have one."""
+    from benchfleet_protocol.enrol import check_name
+
+    from ..client.connection import Need
+
+    with connected(local, id) as (client, connection):
+        job = client.job(id).id
+        connection.call(requests.Pin(job, check_name(alias), remove), Need.CONTROL)
+    say(as_json, {"job": job, "alias": alias}, f"Job {job[:8]} is {'no longer ' if remove else ''}pinned as {alias}.")
+
+
+@store.command()
+def check(as_json: Json = False) -> int:
+    """Verify the index, and the hash of every journal and blob."""
+    found = _ask(requests.CheckStore(), writes=False)
+    verdict = "no problems" if found["ok"] else f"{len(found['problems'])} problems"
+    say(
+        as_json,
+        found,
+        "\n".join([*found["problems"], f"Checked {found['journals']} journals and {found['blobs']} blobs: {verdict}."]),
+    )
+    return 0 if found["ok"] else LabError.exit_status
+
+
+@store.command()
+def backup(
+    folder: Annotated[Path, typer.Argument(metavar="DIR", help="New, or an earlier backup.")], as_json: Json = False
+) -> None:
+    """Copy the store, while it serves, to a folder that can be used as a home."""
+    from ..client.backup import back_up
+    from ..report.text import size
+
+    with connected() as (_, connection):
+        done = back_up(connection, folder)
+    say(
+        as_json,
+        done,
+        f"Backed up the index and {done['files']} files to {folder}; {size(done['copied_bytes'])} were copied.",
+    )
+
+
+@store.command()
+def gc(
+    dumps: Annotated[
+        str, typer.Option("--dumps-older-than", metavar="AGE", help="Jobs this old lose their layer dumps.")
+    ] = "30d",
+    whole: Annotated[str | None, typer.Option("--older-than", metavar="AGE", help="Jobs this old go whole.")] = None,
+    yes: Annotated[bool, typer.Option("--yes", help="Delete. Without it, only say what would go.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Free space. Pinned and unfinished jobs are spared."""
+    from ..report.listings import garbage_view
+
+    jobs_older_s = None if whole is None else seconds("--older-than", whole)
+    garbage = _ask(requests.Collect(seconds("--dumps-older-than", dumps), jobs_older_s, yes))
+    emit(as_json, garbage, lambda: garbage_view(garbage))

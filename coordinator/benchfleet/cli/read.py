@@ -1,0 +1,183 @@
+"""Commands that only read."""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from benchfleet_protocol import typed
+from benchfleet_protocol.errors import BadInput
+
+from ..results import Job, Run
+from ..units import plain, suggest
+from .common import Id, Json, Local, connected, emit, say
+
+if TYPE_CHECKING:
+    from ..client.api import Client
+
+app = typer.Typer()
+
+FORMATS = ["npz", "raw", "csv", "spec"]
+
+
+def _details(client: "Client", run: Run) -> Iterator[Any]:
+    from ..report.results import run_view
+
+    return run_view(run, client.trace(run.id) if run.state == "succeeded" else None)
+
+
+def job_report(client: "Client", job: Job, by: str | None = None, each_run: bool = False) -> Iterator[Any]:
+    """The job's table. On one device, the details of its first run follow."""
+    from ..report import results
+
+    yield from results.job_view(job, by, each_run)
+    first = next((run for run in job.runs if run.state == "succeeded"), None)
+    if first and not (by or each_run) and all(run.device == first.device for run in job.runs):
+        yield ""
+        yield from _details(client, first)
+
+
+def _named(client: "Client", id: str) -> tuple[Job, Run | None]:
+    job = client.job(id)
+    runs = [run for run in job.runs if run.id.startswith(id.lower()) and id not in job.aliases]
+    return job, runs[0] if runs else None
+
+
+@app.command()
+def jobs(
+    limit: Annotated[int, typer.Option(metavar="N", min=1, max=10**9, help="How many of the newest.")] = 50,
+    local: Local = False,
+    as_json: Json = False,
+) -> None:
+    """List jobs, the newest first."""
+    from ..report.listings import jobs_view
+
+    with connected(local) as (client, _):
+        found = client.jobs(limit)
+    listed = [{key: value for key, value in typed.dump(job).items() if key not in ("runs", "cells")} for job in found]
+    emit(as_json, listed, lambda: jobs_view(found))
+
+
+@app.command()
+def show(
+    id: Id,
+    by: Annotated[
+        str | None, typer.Option("--group-by", metavar="LABEL", help="Fold devices by a label or condition.")
+    ] = None,
+    each_run: Annotated[bool, typer.Option("--runs", help="A row for each run.")] = False,
+    local: Local = False,
+    as_json: Json = False,
+) -> None:
+    """Show a job's results, or one run in full."""
+    from ..analysis.cells import cells
+    from ..report import results
+
+    with connected(local, id) as (client, _):
+        job, run = _named(client, id)
+        if run:
+            emit(as_json, run, lambda: [*_details(client, run), *results.notes([run]), *results.conditions_view(run)])
+            return
+        document = typed.dump(job)
+        if by:
+            known = dict.fromkeys(key for each in job.runs for key in [*each.labels, *each.conditions])
+            if by not in known:
+                raise BadInput(f"--group-by: no run has a label or condition called {by}; {suggest(by, known)}")
+            groups = cells(job.runs, lambda each: results.group(each, by))
+            document["groups"] = [{"group": cell.device, **typed.dump(replace(cell, device=None))} for cell in groups]
+        emit(as_json, document, lambda: job_report(client, job, by, each_run))
+
+
+@app.command()
+def logs(id: Id, local: Local = False, as_json: Json = False) -> None:
+    """Print what the runner of a run, or of each of a job's runs, printed."""
+    with connected(local, id) as (client, _):
+        job, run = _named(client, id)
+        found = [(each, client.logs(each.id)) for each in ([run] if run else job.runs)]
+    lines = []
+    for each, output in found:
+        error = f"\n{each.error.fault} fault: {each.error.message}" if each.error else ""
+        lines.append(f"== run {each.id[:8]} on {each.device}: {each.state}\n{output.rstrip() or '(no output)'}{error}")
+    if as_json:
+        say(
+            as_json,
+            [{"run": each.id, "state": each.state, "output": output, "error": each.error} for each, output in found],
+            "",
+        )
+    else:
+        print(plain("\n".join(lines), keep="\n\t"))
+
+
+@app.command()
+def inspect(
+    model: Annotated[str, typer.Argument(metavar="MODEL", help="A model, or hf://OWNER/REPO/PATH.")],
+    engine: Annotated[str | None, typer.Option(metavar="NAME", help="Default: by the model's type.")] = None,
+    as_json: Json = False,
+) -> None:
+    """List a model's inputs, outputs and layers."""
+    from .. import engines
+    from ..engines.sources import locate
+    from ..report.listings import model_view
+
+    path, _ = locate(model, Path.cwd())
+    described = engines.load(engine or engines.for_model(model)).inspect(path)
+    emit(as_json, described, lambda: model_view(described))
+
+
+@app.command()
+def export(
+    id: Id,
+    format: Annotated[
+        str,
+        typer.Option(
+            "--format", metavar="F", help="npz or raw: a run's tensors. csv: a row to each run. spec: the job."
+        ),
+    ],
+    output: Annotated[
+        Path | None, typer.Option("-o", "--output", metavar="PATH", help="csv and spec can go to stdout.")
+    ] = None,
+    inputs: Annotated[
+        bool, typer.Option("--inputs", help="With npz or raw: the inputs, not the outputs and dumps.")
+    ] = False,
+    local: Local = False,
+    as_json: Json = False,
+) -> None:
+    """Write results in another format."""
+    from ..formats import exports
+    from ..formats.bodies import Tensors
+
+    if format not in FORMATS:
+        raise BadInput(f"--format: there is no format called {format}; {suggest(format, FORMATS)}")
+    of_tensors, output = format in ("npz", "raw"), None if output == Path("-") else output
+    if output is None and (of_tensors or as_json):
+        raise BadInput(f"say where to write the {format} export with -o PATH")
+    if inputs and not of_tensors:
+        raise BadInput("--inputs goes with the formats npz and raw")
+    with connected(local, id) as (client, _):
+        if of_tensors:
+            tensors = client.inputs(id) if inputs else client.tensors(id)
+            assert isinstance(tensors, Tensors) and output
+            if inputs and not tensors:
+                raise BadInput("this run's inputs were not kept: they are kept up to 1 MiB, or with --dump-layers")
+            with _writing(output):
+                (exports.write_npz if format == "npz" else exports.write_raw)(tensors, output)
+        else:
+            job, run = _named(client, id)
+            text = exports.spec_text(job) if format == "spec" else exports.csv_text([run] if run else job.runs)
+            if output is None:
+                sys.stdout.write(text)
+                return
+            with _writing(output), exports.destination(output) as file:
+                file.write(text.encode(errors="backslashreplace"))
+    say(as_json, {"format": format, "path": str(output)}, f"Wrote {output}")
+
+
+@contextlib.contextmanager
+def _writing(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise BadInput(f"cannot write {path}: {error.strerror}") from None

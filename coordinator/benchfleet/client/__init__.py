@@ -1,0 +1,1 @@
+"""The connection to a coordinator, embedded or remote, and the API on top of it."""

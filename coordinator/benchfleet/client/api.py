@@ -1,0 +1,172 @@
+"""The public Python API."""
+
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from benchfleet_protocol import requests, typed
+from benchfleet_protocol.errors import BadInput
+from benchfleet_protocol.files import default_home, new_id
+from benchfleet_protocol.journal import Entry, Journal
+from benchfleet_protocol.messages import Get
+
+from ..analysis.cells import cells
+from ..results import OPEN_STATES, Device, Job, Progress, Trace
+from ..spec import document
+from ..spec.document import Source
+from .connection import Connection, Need
+from .home import Home
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+Values = Mapping[str, Any]
+Sweep = Mapping[str, Sequence[Any]]
+
+
+def connect(
+    home: str | os.PathLike[str] | None = None, *, local: bool = False, notify: Callable[[str], None] | None = None
+) -> "Client":
+    """A client of the coordinator that `home` is logged in to or served by; failing both, of one of its own.
+
+    `local` sends jobs to this machine even when there is a fleet. `notify` hears of waits and omissions.
+    """
+    path = default_home() if home is None else Path(home).expanduser().absolute()
+    return Client(Connection(Home(path), local, notify or (lambda _: None)))
+
+
+class Client:
+    """Made by `connect`, for one thread. An `id` is a job's or run's id, the start of one, an alias, or "last"."""
+
+    def __init__(self, connection: Connection) -> None:
+        self._connection = connection
+
+    def __enter__(self) -> "Client":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Jobs on a fleet go on. Unfinished jobs on this machine are cancelled, since their agent is this client's."""
+        self._connection.close()
+
+    def submit(self, spec: Source, values: Values | None = None, *, sweep: Sweep | None = None) -> str:
+        """Checks and queues a spec file, a model or a table of spec keys. Returns the job's id.
+
+        `values` and `sweep` set and sweep dotted keys, as `--set` and `--sweep` do.
+        """
+        from . import submission
+
+        job = new_id()
+        with submission.prepared(self._connection, document.read(spec, values, sweep)) as (plan, sources):
+            try:
+                submission.send(self._connection, job, plan, sources)
+                self._connection.home.remember(job, self._connection.runs_locally)
+            except KeyboardInterrupt:
+                self._connection.try_once(requests.Cancel(job))
+                raise
+        return job
+
+    def wait(self, id: str, on_progress: Callable[[Progress], None] | None = None) -> Job:
+        """Returns the job once it has ended, whether or not its runs succeeded."""
+        job = self._find(id)[0]
+        while True:
+            progress = typed.load(Progress, self._connection.call(requests.Watch(job), Need.CONTROL))
+            if on_progress:
+                on_progress(progress)
+            if progress.state not in OPEN_STATES:
+                return self.job(job)
+
+    def run(self, spec: Source, values: Values | None = None, *, sweep: Sweep | None = None) -> Job:
+        """`submit`, then `wait`. Ctrl-C cancels the job."""
+        job = self.submit(spec, values, sweep=sweep)
+        try:
+            return self.wait(job)
+        except KeyboardInterrupt:
+            self.cancel(job)
+            raise
+
+    def cancel(self, id: str) -> None:
+        """Stops a job's open runs. Those that have finished are kept."""
+        self._connection.call(requests.Cancel(self._find(id)[0]), Need.CONTROL)
+
+    def retry(self, id: str) -> int:
+        """Queues a job's failed runs again, and returns how many."""
+        return int(self._connection.call(requests.Retry(self._find(id)[0]), Need.MEASURE))
+
+    def job(self, id: str) -> Job:
+        """The job, or the job of a run."""
+        job = typed.load(Job, self._connection.call(requests.GetJob(self._find(id)[0])))
+        return replace(job, cells=cells(job.runs))
+
+    def jobs(self, limit: int = 50) -> list[Job]:
+        """The newest first, without their runs."""
+        return [typed.load(Job, each) for each in self._connection.call(requests.ListJobs(limit))]
+
+    def devices(self, selector: str = "all") -> list[Device]:
+        local = self._connection.runs_locally
+        need = Need.MEASURE if local and self._connection.served else Need.CONTROL
+        return [typed.load(Device, each) for each in self._connection.call(requests.ListDevices(selector, local), need)]
+
+    def trace(self, id: str) -> Trace:
+        """A run's times per iteration. A job of one run stands for that run, here and below."""
+        from ..formats.bodies import read_trace
+
+        if trace := read_trace(self._result(id)):
+            return trace
+        raise BadInput(f"{id} has no trace; `benchfleet show {id}` says why")
+
+    def tensors(self, id: str) -> "Mapping[str, NDArray[Any]]":
+        """A run's dumped layers and outputs by name. Each is fetched when it is read, while this client is open."""
+        from ..formats.bodies import Tensors
+
+        return Tensors(self._result(id), ("layer", "output"))
+
+    def inputs(self, id: str) -> "Mapping[str, NDArray[Any]]":
+        """A run's inputs. They are kept when its layers are dumped, or they come to 1 MiB or less."""
+        from ..formats.bodies import Tensors
+
+        return Tensors(self._result(id), ("input",))
+
+    def logs(self, id: str) -> str:
+        """What the runner of a run's newest attempt printed."""
+        return self._journal(self._run_id(id))[0].output()
+
+    def _find(self, id: str) -> tuple[str, str | None]:
+        if id == "last":
+            if not (last := self._connection.home.last()):
+                raise BadInput("this client has not submitted a job yet; `benchfleet jobs` lists all jobs")
+            id = last[0]
+        found = self._connection.call(requests.Find(id))
+        return found["job"], found["run"]
+
+    def _run_id(self, id: str) -> str:
+        job, run = self._find(id)
+        if run:
+            return run
+        runs = self.job(job).runs
+        if len(runs) > 1:
+            some = ", ".join(each.id[:8] for each in runs[:6]) + (", ..." if runs[6:] else "")
+            raise BadInput(
+                f"job {job[:8]} has {len(runs)} runs; name one: {some}\n`benchfleet show {id} --runs` lists them."
+            )
+        return runs[0].id
+
+    def _journal(self, run: str) -> tuple[Journal, bool]:
+        index = self._connection.call(requests.Index(run))
+
+        def read(start: int, end: int) -> Iterator[bytes]:
+            return self._connection.download(Get("journal", index["id"], start, end - start))
+
+        return Journal([Entry(**entry) for entry in index["entries"]], read), index["succeeded"]
+
+    def _result(self, id: str) -> Journal:
+        journal, succeeded = self._journal(self._run_id(id))
+        if not succeeded:
+            raise BadInput(f"{id} has no complete result; `benchfleet show {id}` gives its state")
+        if journal.find("trimmed"):
+            self._connection.notify("This run's layer dumps were removed by `benchfleet store gc`.")
+        return journal

@@ -1,0 +1,82 @@
+"""A coordinator and an agent of a command's own: the same code as a fleet's, in threads, talking over ipc://."""
+
+import contextlib
+import threading
+import time
+from collections.abc import Callable, Iterator
+from typing import IO, TYPE_CHECKING
+
+from benchfleet_protocol.errors import LabError
+from benchfleet_protocol.files import try_lock
+from benchfleet_protocol.keys import Credential
+
+from ..server.interpreter import Interpreter
+from .home import Home, Serving
+
+if TYPE_CHECKING:
+    from benchfleet_protocol.logs import Log
+
+JOIN_S = 30.0
+MAX_LOG = 4 << 20
+
+
+@contextlib.contextmanager
+def _log(home: Home) -> Iterator["Log"]:
+    from benchfleet_protocol.logs import logger
+
+    path = home.path / "embedded.log"
+    stream = path.open("w" if path.exists() and path.stat().st_size > MAX_LOG else "a")
+    try:
+        yield logger(stream)
+    finally:
+        with contextlib.suppress(OSError):
+            stream.close()
+
+
+@contextlib.contextmanager
+def _in_thread(serve: Callable[[], None], stop: Callable[[], None]) -> Iterator[None]:
+    thread = threading.Thread(target=serve, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        stop()
+        thread.join()
+
+
+@contextlib.contextmanager
+def coordinator(home: Home, lock: IO[bytes] | None) -> Iterator[str]:
+    """Gives its endpoint. Without the home's lock it is good only for reading."""
+    with contextlib.ExitStack() as stack:
+        interpreter = stack.enter_context(contextlib.closing(Interpreter()))
+        if lock:
+            stack.enter_context(lock)
+            interpreter.start()  # first, so that it has loaded by the time that anything is measured
+        from ..server.coordinator import Coordinator
+        from ..store.queue import cancel_attached
+
+        server = stack.enter_context(
+            contextlib.closing(Coordinator(home.path, stack.enter_context(_log(home)), interpreter))
+        )
+        if lock:
+            cancel_attached(server.store)
+            stack.enter_context(home.announcing(Serving(server.endpoint, fleet=False)))
+        stack.enter_context(_in_thread(server.serve, server.stop))
+        yield server.endpoint
+
+
+@contextlib.contextmanager
+def agent(home: Home, endpoint: str, waiting: Callable[[], None]) -> Iterator[None]:
+    from benchfleet_agent.config import read_config
+    from benchfleet_agent.daemon import Agent
+
+    folder = home.path / "embedded-agent"
+    while not (lock := try_lock(folder / "lock")):
+        waiting()
+        time.sleep(0.1)
+    with lock, _log(home) as log:
+        own = Agent(folder, read_config(home.path), Credential(endpoint), log, embedded=True)
+        with _in_thread(own.run, own.stop):
+            if not own.joined.wait(JOIN_S):
+                raise LabError(f"this machine's agent did not start; see {home.path / 'embedded.log'}")
+            yield

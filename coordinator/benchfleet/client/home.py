@@ -1,0 +1,84 @@
+"""What a home's files say about its coordinator: who has the lock, where they serve, and whom we are logged in to."""
+
+import contextlib
+import json
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO
+
+from benchfleet_protocol.enrol import saved_credential
+from benchfleet_protocol.errors import LabError
+from benchfleet_protocol.files import replacing, try_lock, write_private
+from benchfleet_protocol.keys import LOGIN, Credential
+
+
+@dataclass(frozen=True)
+class Serving:
+    endpoint: str
+    fleet: bool  # `benchfleet serve`, not a command's embedded coordinator
+
+
+class Home:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.login_file = path / "login"
+        self._serving, self._last = path / "serving.json", path / "last.json"
+        try:
+            path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        except OSError as error:
+            raise LabError(f"cannot use {path} as benchfleet's home: {error.strerror}; set BENCHFLEET_HOME") from None
+
+    def login(self) -> Credential | None:
+        if token := os.environ.get("BENCHFLEET_LOGIN"):
+            return Credential.parse(token, LOGIN, "BENCHFLEET_LOGIN")
+        return saved_credential(self.login_file)
+
+    def announced(self) -> Serving | None:
+        """Who last said that they serve this home. They may have died since."""
+        try:
+            return Serving(**json.loads(self._serving.read_text()))
+        except (OSError, ValueError, TypeError):
+            return None
+
+    def serving(self) -> Serving | None:
+        if self.announced() and (lock := self.lock()):
+            lock.close()
+        return self.announced()
+
+    def lock(self) -> IO[bytes] | None:
+        """Takes the lock if it is free, and clears up after a last holder that was killed."""
+        lock = try_lock(self.path / "lock")
+        if lock and (dead := self.announced()):
+            from ..store.database import Store
+            from ..store.queue import cancel_attached
+
+            with contextlib.closing(Store(self.path)) as store:
+                cancel_attached(store)
+            with contextlib.suppress(OSError):
+                socket = Path(dead.endpoint.removeprefix("ipc://"))
+                socket.unlink()
+                socket.parent.rmdir()
+            self._serving.unlink()
+        return lock
+
+    @contextlib.contextmanager
+    def announcing(self, serving: Serving) -> Iterator[None]:
+        write_private(self._serving, json.dumps(vars(serving)))
+        try:
+            yield
+        finally:
+            self._serving.unlink(missing_ok=True)
+
+    def remember(self, job: str, local: bool) -> None:
+        with replacing(self._last) as file:
+            file.write(json.dumps([job, local]).encode())
+
+    def last(self) -> tuple[str, bool] | None:
+        """This client's last job, and whether it ran on this machine."""
+        try:
+            job, local = json.loads(self._last.read_text())
+        except (OSError, ValueError):
+            return None
+        return job, local

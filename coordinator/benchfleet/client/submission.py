@@ -1,0 +1,76 @@
+"""Preparing a spec on the client, and handing it to the coordinator."""
+
+import contextlib
+import json
+import tempfile
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from benchfleet_protocol import typed
+from benchfleet_protocol.errors import BadInput
+from benchfleet_protocol.files import new_id
+from benchfleet_protocol.requests import Claim, Plan, Point, Submit
+
+from ..engines.sources import Sources
+from ..spec.document import Spec
+from ..spec.plan import make_plan
+from .connection import Connection, Need
+
+LAUNCH_S = 0.5  # to start a runner and load a small model
+
+
+@contextlib.contextmanager
+def prepared(connection: Connection, spec: Spec) -> Iterator[tuple[Plan, Sources]]:
+    with tempfile.TemporaryDirectory(prefix="benchfleet-") as scratch:
+        sources = Sources(spec.base, connection.home.path / "cache", Path(scratch))
+        plan = make_plan(spec, sources)
+        if not connection.runs_locally and not all(point.on for point in plan.points):
+            raise BadInput(
+                "with a fleet, say where to run: --on SELECTOR (or the key `on`), or --local for this machine"
+            )
+        yield plan, sources
+
+
+def send(connection: Connection, job: str, plan: Plan, sources: Sources, dry_run: bool = False) -> Any:
+    """Uploads the blobs that the coordinator lacks, and submits."""
+    plan_blob = sources.blob_of(json.dumps(typed.dump(plan)).encode())
+    files = {} if dry_run else {blob: None for point in plan.points for blob in point.task.files.values()}
+    blobs = [*files, plan_blob]
+    for first in range(0, len(blobs), 10_000):
+        connection.call(Claim(job, [blob.sha256 for blob in blobs[first : first + 10_000]]), Need.MEASURE)
+    for blob in blobs:
+        connection.upload(blob, sources.paths[blob])
+    answer = connection.call(Submit(job, plan_blob, connection.runs_locally, dry_run), Need.MEASURE, timeout_s=300)
+    for note in answer["notes"]:
+        connection.notify(note)
+    return answer
+
+
+def dry_run(connection: Connection, spec: Spec) -> dict[str, Any]:
+    """The runs that a spec comes to, and the least time that they take on idle devices."""
+    with prepared(connection, spec) as (plan, sources):
+        placed = send(connection, new_id(), plan, sources, dry_run=True)["runs"]
+    runs = []
+    load: Counter[str] = Counter()
+    for run in placed:
+        point, devices = plan.points[run["point"]], run["devices"]
+        runs.append(
+            {
+                "case": point.case,
+                "params": point.params,
+                "engine": point.task.engine,
+                "devices": devices,
+                "repeat": run["repeat"],
+            }
+        )
+        load[min(devices, key=lambda device: load[device])] += _least_ms(point)
+    return {"name": plan.name, "runs": runs, "estimate_s": max(load.values()) / 1000}
+
+
+def _least_ms(point: Point) -> int:
+    timing = point.task.settings["timing"]
+    measured = max(timing["duration_s"], timing["iterations"] * timing["idle_s"])
+    profiled = LAUNCH_S + min(measured, 1) if point.task.settings["profile"] else 0
+    return round(1000 * float(LAUNCH_S + timing["warmup_s"] + measured + profiled))

@@ -1,0 +1,29 @@
+"""The coordinator's half of each engine. The other half is the module of the same name in the runner."""
+
+import importlib
+from pathlib import PurePath
+from typing import TYPE_CHECKING, cast
+
+from benchfleet_protocol.errors import BadInput
+
+from ..units import suggest
+
+if TYPE_CHECKING:
+    from .base import Engine
+
+NAMES = ["onnxruntime"]
+
+
+def load(name: str) -> "Engine":
+    if name not in NAMES:
+        raise BadInput(f"engine: there is no engine called {name}; {suggest(name, NAMES)}")
+    return cast("Engine", importlib.import_module(f".{name}", __name__))
+
+
+def for_model(model: str) -> str:
+    for name in NAMES:
+        if load(name).recognises(PurePath(model)):
+            return name
+    raise BadInput(
+        f"{model} is not an ONNX model (.onnx) or a spec (.toml); if it is a model, name its engine with --engine"
+    )

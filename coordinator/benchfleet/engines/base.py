@@ -1,0 +1,110 @@
+"""What an engine is given and what it must provide."""
+
+from dataclasses import dataclass, field
+from pathlib import Path, PurePath
+from typing import Annotated, Any, Protocol
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, FiniteFloat
+
+from benchfleet_protocol.journal import Journal
+from benchfleet_protocol.messages import Blob
+
+from ..results import Result, RunWarning
+from ..units import parse_duration, parse_percent, parse_shape
+from .sources import Sources
+
+Seconds = Annotated[float, BeforeValidator(parse_duration)]
+Count = Annotated[int, Field(ge=1, lt=2**53)]
+
+
+def _listed(value: object) -> object:
+    return [value] if isinstance(value, str) else value
+
+
+def _text(value: object) -> object:
+    return str(value) if type(value) in (int, float) else value
+
+
+Text = Annotated[str, BeforeValidator(_text)]
+Texts = Annotated[list[str], BeforeValidator(_listed)]
+
+
+class Table(BaseModel):
+    """A table in a spec. An unknown key is an error, and so is `true` for a number."""
+
+    model_config = ConfigDict(extra="forbid", strict=True, frozen=True, defer_build=True)
+
+
+class Timing(Table):
+    warmup: Seconds = 0.2
+    duration: Annotated[Seconds, Field(gt=0)] | None = None
+    iterations: Count | None = None
+    idle: Seconds = 0.0
+    streams: Count = 1
+    transfers: bool = True
+    cuda_graph: bool = False
+    spin_wait: bool = False
+    timeout: Annotated[Seconds, Field(gt=0)] | None = None
+    build_timeout: Annotated[Seconds, Field(gt=0)] | None = None
+    unstable_above: Annotated[float, BeforeValidator(parse_percent)] | None = None
+
+    def effective(self) -> dict[str, Any]:
+        """`iterations` alone means exactly that many, `duration` alone that long, and both mean both."""
+        unset = self.duration is None and self.iterations is None
+        duration, iterations = (3.0, 10) if unset else (self.duration or 0.0, self.iterations or 1)
+        return {"warmup_s": self.warmup, "duration_s": duration, "iterations": iterations, "idle_s": self.idle}
+
+
+class Input(Table):
+    shape: Annotated[list[int], BeforeValidator(parse_shape)] | None = None
+    file: str | None = None
+    range: Annotated[list[int | FiniteFloat], Field(min_length=2, max_length=2)] | None = None
+
+
+class Collect(Table):
+    profile: bool = False
+    layers: Annotated[
+        list[str],
+        BeforeValidator(lambda value: _listed({True: "*", False: []}[value] if isinstance(value, bool) else value)),
+    ] = []
+
+
+class Setup(Table):
+    """The keys of a spec that say what to measure, at one point of its sweep."""
+
+    model: str
+    seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
+    timing: Timing = Field(default_factory=Timing)
+    dims: dict[str, Count] = Field(default_factory=dict)
+    inputs: dict[str, Input] = Field(default_factory=dict)
+    options: dict[str, Any] = Field(default_factory=dict)
+    collect: Collect = Field(default_factory=Collect)
+
+
+@dataclass
+class Prepared:
+    """Files and plain settings for the runner, and what `interpret` will want to know."""
+
+    files: dict[str, Blob]
+    settings: dict[str, Any]
+    conditions: dict[str, Any]
+    batch: int | None = None
+    warnings: list[RunWarning] = field(default_factory=list)
+    dims: list[str] = field(default_factory=list)  # the symbolic dimensions that the model has
+    accelerated: bool = False
+
+
+class Engine(Protocol):
+    KIND: str  # the kind of device that a selector means unless it says otherwise
+    Options: type[Table]
+
+    def recognises(self, model: PurePath) -> bool: ...
+
+    def inspect(self, model: Path) -> dict[str, list[dict[str, Any]]]: ...
+
+    def prepare(self, setup: Setup, options: Any, sources: Sources) -> Prepared: ...
+
+    def interpret(self, journal: Journal) -> Result: ...
+
+    def health_check(self, folder: Path) -> tuple[dict[str, Any], dict[str, list[float]]]:
+        """A short spec, with its files written to `folder`, and the values that its outputs must have."""

@@ -1,0 +1,144 @@
+"""Fits a spec's dimensions, shapes and input files to the inputs that a model declares."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from benchfleet_protocol.errors import BadInput
+from benchfleet_protocol.messages import Blob
+
+from ..formats import input_files, tensors
+from ..formats.onnx_model import Port
+from ..results import RunWarning
+from ..units import format_shape, suggest
+from .base import Input, Setup
+from .sources import Sources
+
+MAX_INPUT = 64 << 30
+_UNSET = Input.model_construct()
+
+
+class Binding:
+    """`inputs` has the runner's description of each: a tensor, a list of them, or None for an empty optional."""
+
+    def __init__(self, ports: list[Port], setup: Setup, sources: Sources) -> None:
+        self._sources = sources
+        self._sizes = {symbol: (size, f"dims.{symbol}") for symbol, size in setup.dims.items()}
+        self.symbols = list(dict.fromkeys(size for port in ports for size in port.shape or [] if isinstance(size, str)))
+        self.files: dict[str, Blob] = {}
+        self.warnings: list[RunWarning] = []
+        names = [port.name for port in ports]
+        for name in setup.inputs:
+            if name not in names:
+                raise BadInput(f"inputs.{name}: {setup.model} has no such input; {suggest(name, names)}")
+
+        # Inputs that bring a shape go first, so that the symbols which they settle hold for the rest.
+        def brings_shape(port: Port) -> bool:
+            given = setup.inputs.get(port.name, _UNSET)
+            return given.shape is not None or bool(given.file and not input_files.is_raw(Path(given.file)))
+
+        self.inputs: dict[str, Any] = dict.fromkeys(names)
+        for port in sorted(ports, key=brings_shape, reverse=True):
+            try:
+                self.inputs[port.name] = self._bind(port, setup.inputs.get(port.name, _UNSET))
+            except BadInput as error:
+                raise BadInput(f"input {port.name} of {setup.model}: {error}") from None
+
+    @property
+    def batch(self) -> int | None:
+        leading = {
+            each["shape"][0] if isinstance(each, dict) and each["shape"] else None for each in self.inputs.values()
+        }
+        return leading.pop() if len(leading) == 1 else None
+
+    def _bind(self, port: Port, given: Input) -> Any:
+        if port.dtype == "unknown" or port.dtype.startswith(("complex", "float6")):
+            raise BadInput(f"a {port.container} of type {port.dtype} cannot be fed from Python")
+        if given.file and given.range:
+            raise BadInput("it has both a file and a range, and the range would have no effect")
+        path = self._sources.locate(given.file) if given.file else None
+        if "sequence" in port.container and not (path and path.suffix.lower() == ".pb"):
+            raise BadInput("a sequence cannot be generated; give it as an ONNX .pb file with --input")
+        if path is None or input_files.is_raw(path):
+            shape = self._default_shape(port) if given.shape is None else self._fit(port, given.shape, "its shape")
+            if tensors.byte_size(port.dtype, shape) > MAX_INPUT:
+                raise BadInput(f"{format_shape(shape)} values of {port.dtype} are past the limit of 64 GiB")
+            if path is None:
+                return {"dtype": port.dtype, "shape": shape, "range": _checked_range(port.dtype, given.range)}
+            raw = self._sources.once(
+                (path, port.dtype, *shape), lambda: self._ship(input_files.read_raw(path, port.dtype, shape))
+            )
+            return self._described(port, raw, path)
+
+        shipped = self._sources.once(
+            (path, port.name, port.container), lambda: self._ship(input_files.read(path, port))
+        )
+        if isinstance(shipped, list):
+            return [self._described(port, item, path) for item in shipped]
+        if shipped is not None:
+            if given.shape is not None and given.shape != shipped[1]:
+                raise BadInput(f"{path} has the shape {format_shape(shipped[1])}, not {format_shape(given.shape)}")
+            self._fit(port, shipped[1], str(path))
+        return shipped and self._described(port, shipped, path)
+
+    def _ship(self, value: Any) -> Any:
+        """An array's type, shape and blob."""
+        if isinstance(value, list):
+            return [self._ship(item) for item in value]
+        if value is None:
+            return None
+        return tensors.type_name(value), list(value.shape), self._sources.blob_of(tensors.encode(value))
+
+    def _described(self, port: Port, shipped: tuple[str, list[int], Blob], path: Path) -> dict[str, Any]:
+        dtype, shape, blob = shipped
+        if dtype != port.dtype:
+            raise BadInput(f"{path} holds {dtype} but the model takes {port.dtype}; convert it with astype")
+        name = f"inputs/{blob.sha256[:16]}.bin"
+        self.files[name] = blob
+        return {"dtype": dtype, "shape": shape, "file": name}
+
+    def _fit(self, port: Port, shape: list[int], origin: str) -> list[int]:
+        declared = [None] * len(shape) if port.shape is None else port.shape
+        fixed_differ = any(isinstance(want, int) and want != size for want, size in zip(declared, shape, strict=False))
+        if len(declared) != len(shape) or fixed_differ:
+            raise BadInput(f"{origin} is {format_shape(shape)}, but the model takes {format_shape(declared)}")
+        for symbol, size in zip(declared, shape, strict=True):
+            if isinstance(symbol, str):
+                settled, by = self._sizes.setdefault(symbol, (size, f"input {port.name}"))
+                if settled != size:
+                    raise BadInput(f"{origin} makes {symbol} {size}, but {by} makes it {settled}")
+        return shape
+
+    def _default_shape(self, port: Port) -> list[int]:
+        if port.shape is None:
+            raise BadInput(f"the model does not declare its shape; give one with --shape {port.name}=...")
+        for symbol in port.shape:
+            if isinstance(symbol, str) and symbol not in self._sizes:
+                self._sizes[symbol] = 1, "the default"
+                self._warn(f"The dimension {symbol} was not set, so it is 1. Set it with --dim {symbol}=N.")
+        shape = [self._sizes[size][0] if isinstance(size, str) else 1 if size is None else size for size in port.shape]
+        if None in port.shape:
+            self._warn(f"{port.name} has unnamed dimensions, so it is {format_shape(shape)}. Set it with --shape.")
+        return shape
+
+    def _warn(self, message: str) -> None:
+        self.warnings.append(RunWarning("dim_defaulted", message))
+
+
+def _checked_range(dtype: str, bounds: list[int | float] | None) -> list[int | float] | None:
+    if bounds is None:
+        return None
+    if dtype == "string" or (tensors.is_extended(dtype) and dtype != "bfloat16"):
+        raise BadInput(f"a range cannot be applied to {dtype}; give the values in a file")
+    low, high = bounds
+    if "float" in dtype:
+        most: float = float(np.finfo(np.float32 if dtype == "bfloat16" else dtype).max)
+        least = -most
+    else:
+        least, most = (0, 1) if dtype == "bool" else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+        if low != int(low) or high != int(high):
+            raise BadInput(f"the range of {dtype} values must be whole numbers, got {bounds}")
+    if not least <= low <= high <= most:
+        raise BadInput(f"the range {bounds} must run from low to high, within {dtype}'s {least:g} to {most:g}")
+    return bounds

@@ -1,0 +1,61 @@
+"""Reads the records that every engine with a timing loop writes."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from benchfleet_protocol.journal import Journal
+
+from ..analysis.summary import layer_times, summarise
+from ..analysis.warnings import non_finite_warning, timing_warnings
+from ..formats import tensors
+from ..formats.bodies import Tensors, read_profile, read_trace
+from ..results import Metric, Result, RunError, RunWarning
+
+
+def conditions(journal: Journal) -> dict[str, Any]:
+    attempt = journal.entries[0].header
+    found = {**attempt["conditions"], **attempt["task"]["settings"].get("conditions", {})}
+    for entry in journal.entries:
+        if entry.header["kind"] == "conditions" or entry.header.get("during") == "timing":
+            found.update(entry.header["values"])
+    return found
+
+
+def interpret(journal: Journal) -> Result:
+    settings, trace = journal.entries[0].header["task"]["settings"], read_trace(journal)
+    if trace is None or not len(trace.latency_ms):
+        return Result(error=RunError("job", "the runner measured nothing"))
+    summary, outputs = summarise(trace, settings["batch"]), Tensors(journal, ("output",))
+    for name, expected in settings.get("expected", {}).items():
+        if outputs[name].ravel().tolist() != expected:
+            return Result(error=RunError("job", f"the output {name} does not have its known values"))
+
+    metrics = {each["name"]: Metric(each["value"], each["unit"], each["better"]) for each in journal.headers("metric")}
+    warnings = [RunWarning(each["code"], each["message"]) for each in settings["warnings"] + journal.headers("warning")]
+    warnings += _check_outputs(outputs)
+    warnings += timing_warnings(summary, trace, settings["unstable_above"])
+    result = Result(summary=summary, metrics=metrics, warnings=warnings)
+    if not settings["profile"]:
+        return result
+    measured = read_profile(journal)
+    profile = layer_times(*measured) if measured else []
+    # Against the profile pass's own latency: the timing pass's differs by noise and by the profiler's cost.
+    unaccounted = metrics["profile_latency_ms"].value - sum(layer.mean_ms for layer in profile)
+    return replace(
+        result, profile=profile, metrics={**metrics, "profile_unaccounted_ms": Metric(unaccounted, "ms", "lower")}
+    )
+
+
+def _check_outputs(outputs: Tensors) -> list[RunWarning]:
+    warnings = []
+    for name in outputs:
+        dtype, bad, total = outputs.describe(name)["dtype"], 0, 0
+        if "float" in dtype and dtype not in tensors.PACKED_BITS:
+            for piece in outputs.pieces(name):
+                values = np.frombuffer(piece, tensors.numpy_type(dtype))
+                bad, total = bad + int((~np.isfinite(values)).sum()), total + len(values)
+        if bad:
+            warnings.append(non_finite_warning(name, bad, total))
+    return warnings[:10]

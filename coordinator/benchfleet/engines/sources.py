@@ -1,0 +1,78 @@
+"""The files that a spec names: where they are, their hashes, and what has been learnt of them before."""
+
+import contextlib
+import hashlib
+import json
+import os
+import posixpath
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+from benchfleet_protocol import __version__, typed
+from benchfleet_protocol.errors import BadInput
+from benchfleet_protocol.files import hash_file, replacing
+from benchfleet_protocol.messages import Blob
+
+from ..formats import hub
+
+T = TypeVar("T")
+
+
+def locate(reference: str, base: Path) -> tuple[Path, str]:
+    """The file, and a reference that names it from any folder and on any day."""
+    if reference.startswith(hub.PREFIX):
+        return hub.fetch(reference)
+    path = base / os.path.expanduser(reference)
+    if not os.path.isfile(path):
+        raise BadInput(f"{path}: {'not a file' if os.path.exists(path) else 'no such file'}")
+    if not os.access(path, os.R_OK):
+        raise BadInput(f"{path}: no permission to read it")
+    return path, str(path)
+
+
+class Sources:
+    def __init__(self, base: Path, cache: Path, scratch: Path) -> None:
+        self._base, self._cache, self._scratch = base, cache, scratch
+        self._memo: dict[object, Any] = {}
+        self.paths: dict[Blob, Path] = {}
+        self.pinned: dict[str, str] = {}
+
+    def once(self, key: object, compute: Callable[[], T]) -> T:
+        """A sweep asks the same of a file at each of its points."""
+        if key not in self._memo:
+            self._memo[key] = compute()
+        return cast(T, self._memo[key])
+
+    def locate(self, reference: str) -> Path:
+        path, self.pinned[reference] = self.once(reference, lambda: locate(reference, self._base))
+        return path
+
+    def beside(self, reference: str, name: str) -> Path:
+        return self.locate(posixpath.join(posixpath.dirname(self.pinned.get(reference, reference)), name))
+
+    def blob(self, path: Path) -> Blob:
+        blob = self.once(path, lambda: Blob(hash_file(path), path.stat().st_size))
+        self.paths[blob] = path
+        return blob
+
+    def blob_of(self, data: bytes) -> Blob:
+        blob = Blob(hashlib.sha256(data).hexdigest(), len(data))
+        if blob not in self.paths:
+            self.paths[blob] = self._scratch / blob.sha256
+            self.paths[blob].write_bytes(data)
+        return blob
+
+    def learn(self, path: Path, kind: type[T], read: Callable[[Path], T]) -> T:
+        """`read(path)`, kept on disk by the file's hash."""
+        cached = self._cache / f"{self.blob(path).sha256}-{kind.__name__}-{__version__}.json"
+
+        def recall() -> T:
+            with contextlib.suppress(OSError, ValueError):
+                return typed.load(kind, json.loads(cached.read_text()))
+            value = read(path)
+            with contextlib.suppress(OSError), replacing(cached) as file:
+                file.write(json.dumps(typed.dump(value)).encode())
+            return value
+
+        return self.once(cached, recall)

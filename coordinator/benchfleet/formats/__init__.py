@@ -1,0 +1,1 @@
+"""One module to each outside format, and the decoding of a journal's bodies."""

@@ -1,0 +1,74 @@
+"""The traces, profiles and tensors in a journal."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from benchfleet_protocol.journal import Entry, Journal
+
+from ..results import Trace
+from . import tensors
+
+
+def read_trace(journal: Journal) -> Trace | None:
+    entries = journal.find("trace")
+    if not entries:
+        return None
+    phases, row = entries[0].header["phases"], 0
+    columns = np.empty((2 * len(phases), sum(entry.header["rows"] for entry in entries)), np.int64)
+    for header, body, _ in journal.records(entries):
+        columns[:, row : row + header["rows"]] = np.frombuffer(body, "<i8").reshape(len(columns), -1)
+        row += header["rows"]
+    return Trace(
+        start_ns=dict(zip(phases, columns[0::2], strict=True)),
+        duration_ns=dict(zip(phases, columns[1::2], strict=True)),
+        warmup=sum(entry.header["rows"] for entry in entries if entry.header["warmup"]),
+        gaps=[(entry.header["gap"][0], entry.header["gap"][1]) for entry in entries],
+    )
+
+
+def read_profile(journal: Journal) -> tuple[list[dict[str, str]], NDArray[np.int64]] | None:
+    """The layers, and their times in nanoseconds with a column to each iteration."""
+    layers, rows = [], []
+    for header, body, _ in journal.records(journal.find("profile")):
+        layers += header["layers"]
+        rows.append(np.frombuffer(body, "<i8").reshape(-1, header["rows"]))
+    return (layers, np.concatenate(rows)) if rows else None
+
+
+class Tensors(Mapping[str, NDArray[Any]]):
+    """A run's tensors by name, in graph order. Each is read when asked for, so together they may exceed memory."""
+
+    def __init__(self, journal: Journal, roles: tuple[str, ...]) -> None:
+        self._journal = journal
+        self._pieces: dict[str, list[Entry]] = {}
+        for role in roles:
+            for entry in journal.find("tensor"):
+                if entry.header["role"] == role:
+                    pieces = self._pieces.setdefault(entry.header["name"], [])
+                    if not pieces or pieces[0].header["role"] == role:  # an input can be an output too
+                        pieces.append(entry)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._pieces)
+
+    def __len__(self) -> int:
+        return len(self._pieces)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._pieces
+
+    def __getitem__(self, name: str) -> NDArray[Any]:
+        data = bytearray()
+        for piece in self.pieces(name):
+            data += piece
+        described = self.describe(name)
+        return tensors.decode(described["dtype"], described["shape"], data)
+
+    def describe(self, name: str) -> dict[str, Any]:
+        return {key: self._pieces[name][0].header[key] for key in ("name", "role", "dtype", "shape")}
+
+    def pieces(self, name: str) -> Iterator[bytes]:
+        return (record.body for record in self._journal.records(self._pieces[name]))

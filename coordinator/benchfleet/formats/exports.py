@@ -1,0 +1,93 @@
+"""Results for other tools: tensors as npz or raw files, runs as CSV, and a job's spec."""
+
+import csv
+import io
+import json
+import re
+import zipfile
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+import tomli_w
+
+from benchfleet_protocol import typed
+from benchfleet_protocol.errors import BadInput
+from benchfleet_protocol.files import replacing
+
+from ..results import Job, Run
+from .bodies import Tensors
+from .tensors import is_extended
+
+
+def destination(path: Path) -> AbstractContextManager[IO[bytes]]:
+    """A failed export leaves no half of a file. A device, pipe or link, such as /dev/stdout, is written through."""
+    return path.open("wb") if path.is_symlink() or (path.exists() and not path.is_file()) else replacing(path)
+
+
+def write_npz(tensors: Tensors, path: Path) -> None:
+    """Keys are the tensors' own names. Types that .npy cannot name are widened, which loses nothing."""
+    with destination(path) as file, zipfile.ZipFile(file, "w") as archive:
+        for name, array in tensors.items():
+            dtype = tensors.describe(name)["dtype"]
+            if dtype == "string":
+                array = array.astype(str)
+            elif is_extended(dtype):
+                array = array.astype(np.float32 if "float" in dtype else np.int8)
+            with archive.open(name + ".npy", "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, array, allow_pickle=False)
+
+
+def write_raw(tensors: Tensors, folder: Path) -> None:
+    """A numbered file to each tensor. A name is never a path, so `index.json` says which is which."""
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise BadInput(f"{folder} exists and is not an empty folder; choose another, so that runs do not get mixed")
+    folder.mkdir(parents=True, exist_ok=True)
+    index = []
+    for number, name in enumerate(tensors):
+        described = tensors.describe(name)
+        stem = re.sub(r"[^A-Za-z0-9_-]+", "_", name).strip("_")[-80:]
+        file_name = f"{number:04d}_{stem}.{'json' if described['dtype'] == 'string' else 'bin'}"
+        with (folder / file_name).open("wb") as file:
+            file.writelines(tensors.pieces(name))
+        index.append({**described, "file": file_name})
+    (folder / "index.json").write_text(json.dumps(index, indent=1) + "\n")
+
+
+def csv_text(runs: list[Run]) -> str:
+    rows = [{_inert(key): _inert(value) for key, value in _row(run).items()} for run in runs]
+    text = io.StringIO()
+    writer = csv.DictWriter(text, list(dict.fromkeys(key for row in rows for key in row)), lineterminator="\n")
+    writer.writeheader()
+    writer.writerows(rows)
+    return text.getvalue()
+
+
+def _row(run: Run) -> dict[str, Any]:
+    row: dict[str, Any] = {"job": run.job, "run": run.id, "state": run.state, "case": run.case, "device": run.device}
+    row.update(engine=run.engine, environment=run.environment, repeat=run.repeat)
+    for key, value in run.params.items():
+        row[f"params.{key}" if key in row else key] = json.dumps(value) if isinstance(value, list | dict) else value
+    for key, value in (typed.dump(run.summary) or {}).items():
+        if isinstance(value, dict):
+            row.update({f"{key}.{name}": figure for name, figure in value.items()})
+        elif value is not None:
+            row[key] = value
+    row.update({name: metric.value for name, metric in run.metrics.items()})
+    row.update(warnings=" ".join(warning.code for warning in run.warnings), error=run.error and run.error.message)
+    return row
+
+
+def _inert(value: Any) -> Any:
+    """A spreadsheet would run text that starts like a formula."""
+    if not isinstance(value, str):
+        return value
+    text = re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", value)
+    return "'" + text if text.lstrip().startswith(("=", "+", "-", "@")) else text
+
+
+def spec_text(job: Job) -> str:
+    hashes = dict.fromkeys(run.conditions["model_sha256"] for run in job.runs if "model_sha256" in run.conditions)
+    notes = [f"The spec of job {job.id}.", *(f"It measured model_sha256 {each}" for each in hashes)]
+    return "".join(f"# {note}\n" for note in notes) + tomli_w.dumps(job.spec)

@@ -1,0 +1,77 @@
+"""Users' input tensors: .npy, .npz, ONNX .pb, or raw bytes."""
+
+import zipfile
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+from tokenize import TokenError
+from typing import Any
+
+import numpy as np
+
+from benchfleet_protocol.errors import BadInput
+
+from ..units import format_shape, suggest
+from . import tensors
+from .onnx_model import Port, refuse_placeholder
+
+
+def is_raw(path: Path) -> bool:
+    return path.suffix.lower() not in (".npy", ".npz", ".pb")
+
+
+def read(path: Path, port: Port) -> Any:
+    """An array; from a .pb file, also a list of them for a sequence, or None for an empty optional."""
+    refuse_placeholder(path)
+    reader: Callable[[Path, Port], Any] = _read_protobuf if path.suffix.lower() == ".pb" else _read_numpy
+    try:
+        return reader(path, port)
+    except (
+        ValueError,
+        TypeError,
+        KeyError,
+        EOFError,
+        SyntaxError,
+        TokenError,
+        zipfile.BadZipFile,
+        zlib.error,
+    ) as error:
+        cause = "it is not a numpy file, or holds Python objects" if "pickle" in str(error) else error
+        raise BadInput(f"cannot read {path}: {cause}") from None
+
+
+def read_raw(path: Path, dtype: str, shape: list[int]) -> Any:
+    refuse_placeholder(path)
+    if dtype == "string":
+        raise BadInput(f"{path}: strings need a .npy, .npz or .pb file")
+    size, needed = path.stat().st_size, tensors.byte_size(dtype, shape)
+    if size != needed:
+        raise BadInput(
+            f"{path} has {size:,} bytes, but {format_shape(shape)} values of {dtype} take {needed:,}; "
+            "a raw file has no shape of its own, so give one with --shape or --dim"
+        )
+    return tensors.decode(dtype, shape, path.read_bytes())
+
+
+def _read_numpy(path: Path, port: Port) -> Any:
+    with path.open("rb") as file:
+        loaded = np.load(file, allow_pickle=False)
+        if isinstance(loaded, np.ndarray):
+            return loaded
+        if port.name not in loaded.files and len(loaded.files) != 1:
+            raise BadInput(f"{path} has no array called {port.name}; {suggest(port.name, loaded.files)}")
+        return np.asarray(loaded[port.name if port.name in loaded.files else loaded.files[0]])
+
+
+def _read_protobuf(path: Path, port: Port) -> Any:
+    import onnx
+    from google.protobuf.message import DecodeError
+
+    try:
+        if port.container.startswith("optional"):
+            return onnx.numpy_helper.to_optional(onnx.OptionalProto.FromString(path.read_bytes()))
+        if port.container == "sequence":
+            return onnx.numpy_helper.to_list(onnx.SequenceProto.FromString(path.read_bytes()))
+        return onnx.numpy_helper.to_array(onnx.TensorProto.FromString(path.read_bytes()), str(path.parent))
+    except (DecodeError, onnx.checker.ValidationError):
+        raise ValueError(f"it is truncated, or is not an ONNX {port.container}") from None

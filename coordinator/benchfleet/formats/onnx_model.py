@@ -1,0 +1,158 @@
+"""What an ONNX file declares. Importing `onnx` takes a second, so callers cache the answers by the file's hash."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from benchfleet_protocol.errors import BadInput
+
+_RANDOM_OPS = ("Random", "Bernoulli", "Multinomial")
+
+
+@dataclass(frozen=True)
+class Port:
+    """An input or output. A size is a number, a symbol or None; `shape` is None if even the rank is unknown."""
+
+    name: str
+    dtype: str
+    shape: list[Any] | None
+    container: str = "tensor"  # or sequence, map, optional, "optional sequence", ...
+
+
+@dataclass(frozen=True)
+class Declared:
+    inputs: list[Port]
+    outputs: list[Port]
+    tensors: list[str]  # what the nodes compute, in graph order
+    nodes: int
+    weights: dict[str, int]  # external files, and the size that each must have at least
+    random: bool
+    single_row_indices: list[str]  # inputs that index a table of one row
+
+
+def refuse_placeholder(path: Path) -> None:
+    with path.open("rb") as file:
+        if file.read(64).startswith(b"version https://git-lfs"):
+            raise BadInput(f"{path} is a Git LFS pointer, not the file itself; run `git lfs pull`")
+
+
+def _load(path: Path) -> Any:
+    import onnx
+    from google.protobuf.message import DecodeError
+
+    refuse_placeholder(path)
+    size = path.stat().st_size
+    try:
+        model = onnx.load_model_from_string(path.read_bytes()) if size < 2**31 else None
+    except DecodeError:
+        model = None
+    if model is None or not (model.ir_version and model.graph.output and model.opset_import):
+        what = f"is truncated or is not an ONNX model ({size:,} bytes)" if size else "is empty"
+        raise BadInput(f"{path} {what}; export or copy it again")
+    return model
+
+
+def _port(value: Any) -> Port:
+    import onnx
+
+    kind, containers = value.type, []
+    while (which := kind.WhichOneof("value")) in ("sequence_type", "optional_type"):
+        containers.append(which.removesuffix("_type"))
+        kind = getattr(kind, which).elem_type
+    if which != "tensor_type" or kind.tensor_type.elem_type not in onnx.helper.get_all_tensor_dtypes():
+        return Port(value.name, "unknown", None, " ".join([*containers, (which or "tensor").removesuffix("_type")]))
+    dtype = onnx.helper.tensor_dtype_to_np_dtype(kind.tensor_type.elem_type).name
+    shape = [_size(dim) for dim in kind.tensor_type.shape.dim] if kind.tensor_type.HasField("shape") else None
+    return Port(value.name, "string" if dtype == "object" else dtype, shape, " ".join(containers) or "tensor")
+
+
+def _size(dim: Any) -> int | str | None:
+    if dim.HasField("dim_value") and dim.dim_value >= 0:
+        return int(dim.dim_value)
+    return None if dim.dim_param in ("", "?", "-1", "None") else str(dim.dim_param)  # exporters' words for "unknown"
+
+
+def _parts(message: Any) -> Iterator[Any]:
+    """Every node and tensor, however deep in subgraphs, attributes and functions."""
+    if message.DESCRIPTOR.name in ("NodeProto", "TensorProto"):
+        yield message
+    if message.DESCRIPTOR.name not in ("TensorProto", "ValueInfoProto"):
+        for descriptor, value in message.ListFields():
+            if descriptor.message_type:
+                for child in [value] if hasattr(value, "ListFields") else value:
+                    yield from _parts(child)
+
+
+def _inputs(graph: Any) -> list[Port]:
+    constant = {tensor.name for tensor in graph.initializer} | {each.values.name for each in graph.sparse_initializer}
+    return [_port(value) for value in graph.input if value.name not in constant]
+
+
+def declare(path: Path) -> Declared:
+    model = _load(path)
+    graph, parts = model.graph, list(_parts(model))
+    nodes = [part for part in parts if part.DESCRIPTOR.name == "NodeProto"]
+    weights: dict[str, int] = {}
+    for part in parts:
+        if part.DESCRIPTOR.name == "TensorProto" and part.data_location == part.EXTERNAL:
+            entry = {item.key: item.value for item in part.external_data}
+            try:
+                end = int(entry.get("offset") or 0) + int(entry.get("length") or 0)
+                weights[entry["location"]] = max(end, weights.get(entry["location"], 0))
+            except (KeyError, ValueError):
+                raise BadInput(f"{path}: the external data entry of {part.name} is damaged") from None
+    single_row = {tensor.name for tensor in graph.initializer if list(tensor.dims[:1]) == [1]}
+    gathers = [node for node in nodes if node.op_type == "Gather" and not any(each.i for each in node.attribute)]
+    declared = Declared(
+        inputs=_inputs(graph),
+        outputs=[_port(value) for value in graph.output],
+        tensors=[name for node in graph.node if node.op_type != "Constant" for name in node.output if name],
+        nodes=len(nodes),
+        weights=weights,
+        random=any(isinstance(node.op_type, str) and node.op_type.startswith(_RANDOM_OPS) for node in nodes),
+        single_row_indices=[node.input[-1] for node in gathers if single_row.intersection(node.input[:1])],
+    )
+    names = [port.name for port in declared.inputs + declared.outputs] + declared.tensors + list(weights)
+    if not all(isinstance(name, str) for name in names):  # protobuf gives bytes for what is not UTF-8
+        raise BadInput(f"{path} is damaged: a name in it is not text")
+    return declared
+
+
+def inspect(path: Path) -> dict[str, list[dict[str, Any]]]:
+    import onnx
+
+    declare(path)  # for its checks
+    model = _load(path)
+    try:
+        graph = onnx.shape_inference.infer_shapes(model, data_prop=True).graph
+    except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError):
+        graph = model.graph
+    shapes = {value.name: _port(value).shape for value in [*graph.value_info, *graph.output]}
+
+    def described(port: Port) -> dict[str, Any]:
+        return {"name": port.name, "dtype": port.dtype, "shape": port.shape, "container": port.container}
+
+    def layer(node: Any) -> dict[str, Any]:
+        first = next(iter(node.output), "")
+        return {"name": str(node.name or first), "type": str(node.op_type), "shape": shapes.get(first), "output": first}
+
+    return {
+        "inputs": [described(port) for port in _inputs(graph)],
+        "outputs": [described(_port(value)) for value in graph.output],
+        "layers": [layer(node) for node in graph.node if node.op_type != "Constant"],
+    }
+
+
+def extra_outputs(names: list[str]) -> bytes:
+    """Bytes that make these tensors outputs when appended to a model, since protobuf merges what is concatenated."""
+
+    def field(number: int, payload: bytes) -> bytes:
+        prefix, size = bytearray([number << 3 | 2]), len(payload)
+        while size > 127:
+            prefix.append(size & 127 | 128)
+            size >>= 7
+        return bytes([*prefix, size]) + payload
+
+    graph, output, name = 7, 12, 1  # field numbers in ModelProto, GraphProto and ValueInfoProto
+    return field(graph, b"".join(field(output, field(name, each.encode())) for each in names))

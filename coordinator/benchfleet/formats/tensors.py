@@ -1,0 +1,53 @@
+"""Tensors as raw bytes and as arrays. Types have numpy's names, or ml_dtypes' where numpy lacks them."""
+
+import json
+from collections.abc import Sequence
+from math import prod
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+PACKED_BITS = {"int4": 4, "uint4": 4, "float4_e2m1fn": 4, "int2": 2, "uint2": 2}  # first value in the low bits
+
+
+def is_extended(dtype: str) -> bool:
+    return dtype in PACKED_BITS or dtype.startswith(("bfloat", "float8", "float6"))
+
+
+def numpy_type(dtype: str) -> np.dtype[Any]:
+    if is_extended(dtype):
+        import ml_dtypes
+
+        extended: np.dtype[Any] = np.dtype(getattr(ml_dtypes, dtype))
+        return extended
+    return np.dtype(object if dtype == "string" else dtype)
+
+
+def type_name(array: NDArray[Any]) -> str:
+    return "string" if array.dtype.kind in "OUS" else array.dtype.name
+
+
+def byte_size(dtype: str, shape: Sequence[int]) -> int:
+    return (prod(shape) * PACKED_BITS.get(dtype, 8 * numpy_type(dtype).itemsize) + 7) // 8
+
+
+def decode(dtype: str, shape: Sequence[int], data: bytes | bytearray) -> NDArray[Any]:
+    if dtype == "string":
+        return np.array(json.loads(data), object).reshape(shape)
+    if dtype in PACKED_BITS:
+        bits = np.unpackbits(np.frombuffer(data, np.uint8), bitorder="little").reshape(-1, PACKED_BITS[dtype])
+        data = bytearray(np.packbits(bits, axis=1, bitorder="little")[: prod(shape)].tobytes())
+    return np.frombuffer(data, numpy_type(dtype)).reshape(shape)
+
+
+def encode(array: NDArray[Any]) -> bytes:
+    dtype = type_name(array)
+    if dtype == "string":
+        return json.dumps(
+            [item.decode() if isinstance(item, bytes) else item for item in array.ravel().tolist()]
+        ).encode()
+    if dtype in PACKED_BITS:
+        bits = np.unpackbits(array.reshape(-1, 1).view(np.uint8), axis=1, count=PACKED_BITS[dtype], bitorder="little")
+        return np.packbits(bits, bitorder="little").tobytes()
+    return array.astype(numpy_type(dtype), copy=False).tobytes()

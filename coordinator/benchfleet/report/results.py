@@ -1,0 +1,185 @@
+"""Jobs and runs on the terminal, within 80 columns."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+
+import numpy as np
+from rich.console import RenderableType
+from rich.text import Text
+
+from ..analysis.cells import cells
+from ..results import Cell, Job, Metric, Run, Trace
+from . import text as t
+
+Lines = Iterator[RenderableType]
+
+LAYERS_SHOWN, NOTES_SHOWN, BINS, BAR = 8, 12, 8, 36
+
+
+def job_view(job: Job, by: str | None = None, each_run: bool = False) -> Lines:
+    counts = ", ".join(f"{count:,} {state}" for state, count in job.counts.items() if len(job.counts) > 1)
+    devices = {run.device for run in job.runs if run.device}
+    where = f" on {min(devices) if len(devices) == 1 else t.count(len(devices), 'device')}" if devices else ""
+    about = t.text(f"  {t.count(len(job.runs), 'run')}{where}" + (f" ({counts})" if counts else ""))
+    yield Text.assemble(t.text(f"job {job.id[:8]}  {job.name}  ", "bold"), t.state(job.state), about)
+    yield ""
+    runs = {run.id: run for run in job.runs}
+    if each_run:
+        folded = [cell for run in job.runs for cell in cells([run])]
+    else:
+        folded = cells(job.runs, lambda run: group(run, by)) if by else job.cells
+    rows = (_row(cell, [runs[id] for id in cell.runs], bool(by) or len(devices) > 1) for cell in folded)
+    yield t.table(
+        ["point", by or "device", "run", ">median ms", ">spread", ">p99 ms", ">queries/s", ">samples/s"],
+        _trim(list(rows)),
+    )
+    yield from notes(job.runs)
+
+
+def group(run: Run, by: str) -> str:
+    value = run.labels.get(by, run.conditions.get(by))
+    return "(none)" if value is None else t.value(value)
+
+
+def _row(cell: Cell, runs: list[Run], with_device: bool) -> list[object]:
+    which = (
+        runs[0].id[:8]
+        if len(runs) == 1
+        else t.text(f"{cell.succeeded} of {len(runs)}", "" if cell.succeeded == len(runs) else "red")
+    )
+    head = [t.point(cell.case, cell.params), (cell.device or "(any)") if with_device else "", which]
+    if not cell.latency_ms:
+        return [*head, t.state(runs[0].state), "", "", "", ""]
+    spread = "" if cell.latency_ms.spread_percent is None else f"{cell.latency_ms.spread_percent:.1f}%"
+    rest = [t.number(each.median) if each else "" for each in (cell.p99_ms, cell.throughput_qps, cell.samples_per_s)]
+    return [*head, t.number(cell.latency_ms.median), spread, *rest]
+
+
+def _trim(rows: list[list[object]]) -> list[list[object]]:
+    """One throughput column is enough where they agree, or where room is short and all rows have samples a second."""
+    if all(row[-1] in ("", row[-2]) for row in rows):
+        return [[*row[:-1], ""] for row in rows]
+    if any(row[1] for row in rows) and all(row[-1] or not row[-2] for row in rows):
+        return [[*row[:-2], "", row[-1]] for row in rows]
+    return rows
+
+
+def notes(runs: list[Run]) -> Lines:
+    """Failures by cause, then warnings by kind."""
+    failures, warnings = defaultdict(list), defaultdict(list)
+    for run in runs:
+        if run.error:
+            failures[run.error].append(run)
+        for warning in run.warnings:
+            own_figures = warning.code not in ("dim_defaulted", "non_finite_output")
+            warnings[warning.code, "" if own_figures else warning.message].append((run, warning.message))
+    rows = [
+        (t.text(f"{error.fault} fault", "red"), _about(failed, runs) + error.message)
+        for error, failed in failures.items()
+    ][:NOTES_SHOWN]
+    if len(failures) > NOTES_SHOWN:
+        rows.append((Text(), f"... and {len(failures) - NOTES_SHOWN} other causes; --json has them all"))
+    for (code, _), found in list(warnings.items())[:NOTES_SHOWN]:
+        rows.append((t.text(code, "yellow"), _about([run for run, _ in found], runs) + found[0][1]))
+    if rows:
+        yield ""
+        yield t.table(["", ""], rows)
+
+
+def _about(some: list[Run], runs: list[Run]) -> str:
+    if len(runs) == 1:
+        return ""
+    device = some[0].device if any(run.device != runs[0].device for run in runs) else None
+    first = " ".join(filter(None, [some[0].id[:8], device, t.point(some[0].case, some[0].params)]))
+    return f"{first} and {t.count(len(some) - 1, 'other run')}: " if some[1:] else f"{first}: "
+
+
+def run_view(run: Run, trace: Trace | None) -> Lines:
+    about = "  ".join(filter(None, [t.point(run.case, run.params), run.device, _engine(run)]))
+    yield Text.assemble(t.text(f"run {run.id[:8]}  ", "bold"), t.state(run.state), t.text(f"  {about}"))
+    if summary := run.summary:
+        phases = {
+            "latency": summary.latency_ms,
+            "enqueue": summary.enqueue_ms,
+            "h2d": summary.h2d_ms,
+            "d2h": summary.d2h_ms,
+        }
+        if summary.compute_ms != summary.latency_ms:
+            phases["compute"] = summary.compute_ms
+        rows = [
+            [f"{name} ms", *map(t.number, (s.min, s.median, s.mean, s.p90, s.p95, s.p99, s.max))]
+            for name, s in phases.items()
+            if s
+        ]
+        yield ""
+        yield t.table(["", ">min", ">median", ">mean", ">p90", ">p95", ">p99", ">max"], rows)
+        samples = f", {t.number(summary.samples_per_s)} samples/s" if summary.samples_per_s else ""
+        rate = f"{t.number(summary.throughput_qps)} queries/s{samples}"
+        yield f"{t.count(summary.iterations, 'iteration')} in {summary.walltime_s:.3g} s: {rate}"
+        yield t.text(", ".join(_metric(*each) for each in run.metrics.items() if not each[0].startswith("profile_")))
+    if trace and len(trace.latency_ms) >= 10:
+        yield ""
+        yield _histogram(trace)
+    if run.profile:
+        yield ""
+        yield from _layers(run)
+
+
+def _engine(run: Run) -> str:
+    provider = str(run.conditions.get("provider", "")).removesuffix("ExecutionProvider")
+    return " ".join(filter(None, [run.engine, run.conditions.get("engine_version"), provider and f"({provider})"]))
+
+
+def _histogram(trace: Trace) -> RenderableType:
+    """The bins end at p99, so that a few spikes do not squeeze all the rest into one."""
+    values = trace.latency_ms
+    low, high = float(values.min()), float(np.quantile(values, 0.99, method="higher"))
+    counts, edges = np.histogram(values, BINS if high > low else 1, (low, max(high, low + 1e-9)))
+    bins = [(f"{t.number(edge)} ms", int(count)) for edge, count in zip(edges, counts, strict=False)]
+    if above := len(values) - int(counts.sum()):
+        bins.append((f"> {t.number(high)} ms", above))
+    bar = "█" if t.console().encoding.startswith("utf") else "#"
+    rows = [(label, f"{count:,}", t.text(bar * -(-BAR * count // int(counts.max())), "cyan")) for label, count in bins]
+    return t.table([">from", ">count", ""], rows)
+
+
+def _layers(run: Run) -> Lines:
+    layers = sorted(run.profile or [], key=lambda layer: -layer.mean_ms)
+    rows = [
+        (
+            each.name if len(each.name) <= 42 else "..." + each.name[-39:],
+            (each.type or "")[:18],
+            t.number(each.mean_ms),
+            f"{each.percent:.1f}%",
+        )
+        for each in layers[:LAYERS_SHOWN]
+    ]
+    yield t.table([f"slowest layers of {len(layers)}", "type", ">mean ms", ">share"], rows)
+    whole, rest = run.metrics["profile_latency_ms"].value, run.metrics["profile_unaccounted_ms"].value
+    yield f"A profiled inference took {t.number(whole)} ms; {100 * rest / (whole or 1):.1f}% of that is in no layer."
+
+
+def _metric(name: str, metric: Metric) -> str:
+    return f"{name.removesuffix('_' + metric.unit.lower()).replace('_', ' ')} {t.number(metric.value)} {metric.unit}"
+
+
+def conditions_view(run: Run) -> Lines:
+    def shown(value: object) -> str:
+        return (
+            ", ".join(f"{key}={t.value(item)}" for key, item in value.items())
+            if isinstance(value, dict)
+            else t.value(value)
+        )
+
+    rows = [(key, shown(value)) for key, value in run.conditions.items() if value not in (None, {})]
+    if len(run.attempt_log) > 1:
+        for number, each in enumerate(run.attempt_log, 1):
+            rows.append(
+                (
+                    f"attempt {number}",
+                    f"{each.state} on {each.device}" + (f": {each.error.message}" if each.error else ""),
+                )
+            )
+    if rows:
+        yield ""
+        yield t.table(["conditions", ""], rows)

@@ -1,0 +1,91 @@
+"""Small pieces of terminal text. Every name is data: it never reaches the terminal as markup or as an escape."""
+
+import json
+import math
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from ..units import format_shape, plain
+
+STATE_STYLES = {
+    "succeeded": "green",
+    "failed": "red",
+    "cancelled": "yellow",
+    "idle": "green",
+    "offline": "red",
+    "quarantined": "red",
+}
+
+
+def console(stderr: bool = False) -> Console:
+    return Console(stderr=stderr, markup=False, highlight=False, emoji=False)
+
+
+def text(value: object, style: str = "") -> Text:
+    return Text(plain(str(value)), style)
+
+
+def state(name: str) -> Text:
+    return text(name, STATE_STYLES.get(name, ""))
+
+
+def number(value: float | None) -> str:
+    """Four significant digits, never an exponent."""
+    if value is None:
+        return "-"
+    return f"{value:,.{min(max(3 - math.floor(math.log10(abs(value))), 0), 6) if value else 0}f}"
+
+
+def size(count: float) -> str:
+    return (
+        f"{count / 2**30:.1f} GiB"
+        if count >= 2**30
+        else f"{count / 2**20:.1f} MiB"
+        if count >= 2**20
+        else f"{count / 1024:.0f} KiB"
+    )
+
+
+def duration(seconds: float) -> str:
+    return (
+        f"{seconds / 3600:.1f} h"
+        if seconds >= 5400
+        else f"{seconds / 60:.0f} min"
+        if seconds >= 120
+        else f"{seconds:.0f} s"
+    )
+
+
+def count(how_many: int, noun: str) -> str:
+    return f"{how_many:,} {noun}{'' if how_many == 1 else 's'}"
+
+
+def value(item: Any) -> str:
+    if isinstance(item, list) and all(isinstance(each, int) for each in item):
+        return format_shape(item)
+    return item if isinstance(item, str) else json.dumps(item)
+
+
+def point(case: str | None, params: dict[str, Any]) -> str:
+    short = {re.sub(r"^(dims|options|timing|inputs)\.", "", key): item for key, item in params.items()}
+    return " ".join([*([case] if case else []), *(f"{key}={value(item)}" for key, item in short.items())])
+
+
+def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
+    """A heading that starts with ">" marks a column of figures, which never wraps. Empty columns are left out."""
+    cells = [[cell if isinstance(cell, Text) else text("" if cell is None else cell) for cell in row] for row in rows]
+    used = [index for index in range(len(headings)) if any(row[index].plain for row in cells)]
+    made = Table(box=None, pad_edge=False, header_style="bold", show_header=any(headings))
+    for index in used:
+        figures = headings[index].startswith(">")
+        narrow = max(len(row[index]) for row in cells) <= 12
+        heading = text(headings[index].lstrip(">"))
+        made.add_column(heading, justify="right" if figures else "left", no_wrap=figures or narrow, overflow="fold")
+    for row in cells:
+        made.add_row(*(row[index] for index in used))
+    return made

@@ -1,0 +1,219 @@
+"""What runs produced, as typed values. Field names are the keys of the JSON that commands print."""
+
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Literal
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+
+State = Literal["queued", "running", "succeeded", "failed", "cancelled"]
+OPEN_STATES = ("queued", "running")
+
+
+@dataclass(frozen=True)
+class Stats:
+    min: float
+    max: float
+    mean: float
+    median: float
+    p90: float
+    p95: float
+    p99: float
+    cv_percent: float | None
+
+
+@dataclass(frozen=True)
+class Summary:
+    """What was not measured is None."""
+
+    iterations: int
+    warmup_iterations: int
+    walltime_s: float
+    throughput_qps: float | None
+    samples_per_s: float | None
+    total_compute_s: float
+    missed_deadlines: int | None
+    latency_ms: Stats
+    end_to_end_ms: Stats | None
+    response_ms: Stats | None
+    enqueue_ms: Stats | None
+    h2d_ms: Stats | None
+    compute_ms: Stats
+    d2h_ms: Stats | None
+
+
+@dataclass(frozen=True)
+class Metric:
+    value: float
+    unit: str
+    better: str
+
+
+@dataclass(frozen=True)
+class RunWarning:
+    code: str
+    message: str
+
+
+@dataclass(frozen=True)
+class RunError:
+    fault: Literal["job", "lab"]
+    message: str
+
+
+@dataclass(frozen=True)
+class LayerTime:
+    name: str
+    total_ms: float
+    mean_ms: float
+    median_ms: float
+    percent: float
+    type: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    """What a journal comes to."""
+
+    error: RunError | None = None
+    summary: Summary | None = None
+    metrics: dict[str, Metric] = field(default_factory=dict)
+    conditions: dict[str, Any] = field(default_factory=dict)
+    warnings: list[RunWarning] = field(default_factory=list)
+    checks: list[dict[str, Any]] = field(default_factory=list)
+    profile: list[LayerTime] | None = None
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """One try at a run. Only one whose state is `counted` gives figures."""
+
+    id: str
+    device: str
+    state: str
+    error: RunError | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Run(Result):
+    id: str
+    job: str
+    state: State
+    case: str | None
+    device: str | None
+    engine: str
+    environment: str | None
+    params: dict[str, Any]
+    repeat: int
+    attempts: int
+    attempt_log: list[Attempt] = field(default_factory=list)
+    labels: dict[str, str] = field(default_factory=dict)  # the device's, when the run started
+
+
+@dataclass(frozen=True)
+class Spread:
+    """One figure over several runs. `spread_percent` is their range over their median."""
+
+    median: float
+    min: float
+    max: float
+    spread_percent: float | None
+
+
+@dataclass(frozen=True)
+class Cell:
+    """The runs that differ only by repeat."""
+
+    case: str | None
+    params: dict[str, Any]
+    device: str | None
+    runs: list[str]
+    succeeded: int
+    latency_ms: Spread | None  # of the runs' medians
+    p99_ms: Spread | None
+    throughput_qps: Spread | None
+    samples_per_s: Spread | None
+
+
+@dataclass(frozen=True)
+class Job:
+    id: str
+    name: str
+    owner: str
+    created_at: str
+    tags: dict[str, str]
+    spec: dict[str, Any]
+    state: State
+    counts: dict[str, int]  # runs by state
+    aliases: list[str] = field(default_factory=list)
+    runs: list[Run] = field(default_factory=list)
+    cells: list[Cell] = field(default_factory=list)
+
+
+def job_state(counts: dict[str, int]) -> State:
+    if any(counts.get(state) for state in OPEN_STATES):
+        return "queued" if counts.get("queued") == sum(counts.values()) else "running"
+    return "failed" if counts.get("failed") else "cancelled" if counts.get("cancelled") else "succeeded"
+
+
+@dataclass(frozen=True)
+class Activity:
+    """A run under way."""
+
+    run: str
+    device: str
+    case: str | None
+    params: dict[str, Any]
+    phase: str
+    progress: dict[str, float]
+
+
+@dataclass(frozen=True)
+class Progress:
+    state: State
+    counts: dict[str, int]
+    active: list[Activity]
+    waiting: list[str]  # for which devices, and why
+
+
+@dataclass(frozen=True)
+class Hold:
+    by: str
+    reason: str
+    until: str | None = None
+
+
+@dataclass(frozen=True)
+class Device:
+    name: str
+    state: str
+    engines: dict[str, dict[str, str]]  # engine -> environment -> version
+    labels: dict[str, str]
+    facts: dict[str, str]
+    hold: Hold | None = None
+    problems: list[str] = field(default_factory=list)
+    clock_offset_s: float | None = None
+
+
+@dataclass(frozen=True)
+class Trace:
+    """Times per iteration in nanoseconds, by phase: `compute`, and on an accelerator `enqueue`, `h2d` and `d2h`.
+
+    The first `warmup` rows are the warm-up. `gaps` are the (start, duration) of the pauses in which the runner wrote
+    the trace out.
+    """
+
+    start_ns: "dict[str, NDArray[np.int64]]"
+    duration_ns: "dict[str, NDArray[np.int64]]"
+    warmup: int = 0
+    gaps: list[tuple[int, int]] = field(default_factory=list)
+
+    @property
+    def latency_ms(self) -> "NDArray[np.float64]":
+        """Of each iteration after the warm-up: copy in, compute and copy out."""
+        total = self.duration_ns["compute"][self.warmup :]
+        for phase in "h2d", "d2h":
+            if phase in self.duration_ns:
+                total = total + self.duration_ns[phase][self.warmup :]
+        return total / 1e6

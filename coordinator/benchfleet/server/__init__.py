@@ -1,0 +1,1 @@
+"""The coordinator: bus loop, scheduler and access."""

@@ -1,0 +1,84 @@
+"""Who may send what. Every message is checked, so revoking a key takes effect on a live connection."""
+
+import getpass
+import os
+from dataclasses import dataclass
+
+from benchfleet_protocol import messages, requests
+from benchfleet_protocol.errors import AccessRefused
+from benchfleet_protocol.messages import Message
+
+from ..store import keys
+from ..store.database import Store
+
+_TRANSFER = {messages.Put, messages.Seal}
+_AGENT = {messages.Ping, messages.Get, messages.Status, *_TRANSFER}
+_VIEWER = {
+    messages.Ping,
+    messages.Get,
+    requests.Find,
+    requests.GetJob,
+    requests.ListJobs,
+    requests.Watch,
+    requests.Index,
+    requests.ListDevices,
+}
+_OPERATOR = (
+    _VIEWER
+    | _TRANSFER
+    | {requests.Claim, requests.Submit, requests.Cancel, requests.Retry, requests.Pin, requests.ChangeHold}
+)
+_ADMIN = _OPERATOR | {
+    requests.Invite,
+    requests.ListKeys,
+    requests.Revoke,
+    requests.CheckStore,
+    requests.Backup,
+    requests.Collect,
+}
+MAY_SEND: dict[str, set[type[Message]]] = {"agent": _AGENT, "viewer": _VIEWER, "operator": _OPERATOR, "admin": _ADMIN}
+
+
+@dataclass(frozen=True)
+class Caller:
+    name: str
+    role: str
+    owner: bool = False  # of the home, connected over ipc://; its embedded agent too
+
+
+def home_owner() -> Caller:
+    try:
+        return Caller(getpass.getuser(), "admin", owner=True)
+    except (KeyError, OSError):  # a container's user may have no name
+        return Caller(f"uid{os.getuid()}", "admin", owner=True)
+
+
+def identify(store: Store, key: str) -> Caller:
+    if holder := keys.holder(store, key):
+        return Caller(holder["name"], holder["role"])
+    raise AccessRefused(
+        "this key has been revoked or is not enrolled; ask the coordinator's admin for a new invitation"
+    )
+
+
+def authorise(caller: Caller, message: Message) -> None:
+    if isinstance(message, messages.Status) and caller.owner:
+        return
+    allowed = type(message) in MAY_SEND[caller.role]
+    if isinstance(message, messages.Put | messages.Seal):
+        allowed &= caller.owner or (message.kind == "journal") == (caller.role == "agent")
+    if isinstance(message, messages.Get):
+        allowed &= caller.role == "admin" or (message.kind == "blob") == (caller.role == "agent")
+    if not allowed:
+        able = next(
+            (role for role in ("operator", "admin") if type(message) in MAY_SEND[role] - MAY_SEND[caller.role]), None
+        )
+        need = f"; it needs the role {able}" if able else ""
+        raise AccessRefused(
+            f"{caller.name} has the role {caller.role}, which may not do this ({type(message).__name__}){need}"
+        )
+
+
+def check_attempt(caller: Caller, device: str) -> None:
+    if not caller.owner and device.partition("/")[0] != caller.name:
+        raise AccessRefused(f"the attempt is not {caller.name}'s")

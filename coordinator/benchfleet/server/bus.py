@@ -1,0 +1,123 @@
+"""The coordinator's sockets: a ROUTER over ipc:// for the home's owner, and one over TCP, with CURVE, for the rest."""
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import zmq
+from zmq.utils import z85
+
+from benchfleet_protocol import messages
+from benchfleet_protocol.errors import LabError
+from benchfleet_protocol.link import MAX_FRAME
+from benchfleet_protocol.mailbox import Mailbox
+from benchfleet_protocol.messages import Message, Refused
+
+TICK_S = 0.1
+
+
+@dataclass(frozen=True)
+class Route:
+    """One connection. `key` is the peer's public key, proven by the handshake; None over ipc://."""
+
+    id: bytes
+    key: str | None
+
+
+class Bus:
+    def __init__(self, endpoint: str) -> None:
+        self._context = zmq.Context()  # its own, because a context has one ZAP handler
+        self._outbox: Mailbox[tuple[Route, bytes] | None] = Mailbox()
+        self._stopping = False
+        self._owner = self._router()
+        self._owner.bind(endpoint)
+        self._tcp: zmq.Socket[bytes] | None = None
+        self._zap: zmq.Socket[bytes] | None = None
+
+    def _router(self) -> "zmq.Socket[bytes]":
+        socket: zmq.Socket[bytes] = self._context.socket(zmq.ROUTER)
+        socket.linger, socket.router_mandatory, socket.maxmsgsize, socket.rcvhwm = 0, True, MAX_FRAME, 64
+        return socket
+
+    def listen(self, address: str, secret: str) -> int:
+        """Returns the port."""
+        self._zap = self._context.socket(zmq.REP)
+        self._zap.bind("inproc://zeromq.zap.01")  # first: without a handler CURVE admits any key
+        self._tcp = tcp = self._router()
+        tcp.curve_secretkey, tcp.curve_server, tcp.zap_domain = secret.encode(), True, b"benchfleet"
+        tcp.backlog, tcp.ipv6 = 4096, "[" in address
+        tcp.heartbeat_ivl, tcp.heartbeat_timeout = 30_000, 180_000  # only to free the descriptors of vanished peers
+        try:
+            tcp.bind(f"tcp://{address}")
+        except zmq.ZMQError as error:
+            raise LabError(
+                f"cannot listen on {address}: {zmq.strerror(error.errno or 0)}; choose another with --listen"
+            ) from None
+        return int(tcp.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2])
+
+    def send(self, route: Route, message: Message, ref: int = 0) -> None:
+        """From any thread."""
+        self._outbox.put((route, messages.encode(message, ref)))
+
+    def stop(self) -> None:
+        self._stopping = True
+        self._outbox.put(None)
+
+    def serve(
+        self,
+        admits: Callable[[str], bool],
+        receive: Callable[[Route, Message, int], None],
+        unreachable: Callable[[Route], None],
+        tick: Callable[[], None],
+    ) -> None:
+        poller, next_tick = zmq.Poller(), 0.0
+        for source in self._owner, self._tcp, self._zap, self._outbox.fileno():
+            if source is not None:
+                poller.register(source, zmq.POLLIN)
+        while not self._stopping:
+            ready = dict(poller.poll(int(max(next_tick - time.monotonic(), 0) * 1000) + 1))
+            if time.monotonic() >= next_tick:
+                tick()
+                next_tick = time.monotonic() + TICK_S
+            if self._zap in ready:
+                self._authenticate(admits)
+            for socket in self._owner, self._tcp:
+                if socket is not None and socket in ready:
+                    self._read(socket, receive)
+            for route, data in filter(None, self._outbox.drain()):
+                self._write(route, data, unreachable)
+
+    def _authenticate(self, admits: Callable[[str], bool]) -> None:
+        assert self._zap
+        version, request, _, _, _, mechanism, *credentials = self._zap.recv_multipart()
+        key = z85.encode(credentials[0]) if mechanism == b"CURVE" else b""
+        self._zap.send_multipart([version, request, b"200" if key and admits(key.decode()) else b"400", b"", key, b""])
+
+    def _read(self, socket: "zmq.Socket[bytes]", receive: Callable[[Route, Message, int], None]) -> None:
+        for _ in range(64):  # then the other sockets get a turn
+            try:
+                frames = socket.recv_multipart(zmq.DONTWAIT, copy=False)
+            except zmq.Again:
+                return
+            route = Route(frames[0].bytes, str(frames[1].get("User-Id")) if socket is self._tcp else None)
+            try:
+                if len(frames) != 2:
+                    raise messages.Undecodable("a message has one frame")
+                message, ref = messages.decode(frames[1].bytes)
+            except messages.Undecodable as error:
+                self.send(route, Refused(error.code, str(error)), error.ref)
+            else:
+                receive(route, message, ref)
+
+    def _write(self, route: Route, data: bytes, unreachable: Callable[[Route], None]) -> None:
+        socket = self._tcp if route.key and self._tcp else self._owner
+        try:
+            socket.send_multipart([route.id, data], zmq.DONTWAIT, copy=False)
+        except zmq.Again:
+            pass  # a peer that does not read will ask again
+        except zmq.ZMQError:
+            unreachable(route)
+
+    def close(self) -> None:
+        self._context.destroy(0)
+        self._outbox.close()

@@ -1,0 +1,171 @@
+"""A coordinator on one home: it takes each message from the bus to whoever answers it."""
+
+import contextlib
+import socket
+import sqlite3
+import tempfile
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, cast
+
+from benchfleet_protocol.errors import BadInput, BenchfleetError, LabError
+from benchfleet_protocol.files import write_private
+from benchfleet_protocol.keys import Credential, new_secret, public_key
+from benchfleet_protocol.logs import Log
+from benchfleet_protocol.messages import LOCAL, Enrol, Get, Message, Ping, Put, Refused, Seal, Status, Welcome
+
+from ..store import keys
+from ..store.database import Store, to_json
+from . import access
+from .bus import Bus, Route
+from .config import KEY_FILE, read_settings
+from .core import Core
+from .desk import Desk
+from .interpreter import Interpreter
+from .transfers import Transfers
+
+DEFAULT_PORT = 7733
+REQUESTS_PER_PEER = 64
+
+
+class Coordinator:
+    def __init__(self, home: Path, log: Log, interpreter: Interpreter, fleet: bool = False) -> None:
+        self._log, self._owner = log, access.home_owner()
+        settings = read_settings(home)
+        with contextlib.ExitStack() as stack:
+            self.store = stack.enter_context(contextlib.closing(Store(home)))
+            # A socket's path must be short, and whoever can reach this one is admin.
+            parent = tempfile.gettempdir() if len(tempfile.gettempdir()) < 60 else "/tmp"
+            self.endpoint = (
+                f"ipc://{stack.enter_context(tempfile.TemporaryDirectory(prefix='benchfleet-', dir=parent))}/bus"
+            )
+            self._bus = bus = stack.enter_context(contextlib.closing(Bus(self.endpoint)))
+            self._core = Core(
+                self.store, settings, fleet, lambda send: bus.send(cast(Route, send.route), send.message), log
+            )
+            self._transfers = stack.enter_context(
+                contextlib.closing(Transfers(self.store, self._core, settings, interpreter))
+            )
+            self._threads = stack.enter_context(ThreadPoolExecutor(64))
+            stack.callback(self._core.close)
+            self._desk = Desk(self.store, self._core, self._transfers)
+            self._resources = stack.pop_all()
+        self._pending: dict[Route, int] = {}
+        self._counting = threading.Lock()
+
+    def listen(self, listen: str, advertise: str | None) -> str:
+        """Opens the TCP port. Returns the address that invitations will give."""
+        host, port = _split(listen, DEFAULT_PORT)
+        key_file = self.store.home / KEY_FILE
+        if not key_file.exists():
+            write_private(key_file, new_secret())
+        secret, everywhere = key_file.read_text().strip(), host in ("", "*", "0.0.0.0", "[::]")
+        try:
+            interface = (host or "*") if everywhere or host.startswith("[") else socket.gethostbyname(host)
+        except OSError as error:
+            raise BadInput(f"--listen {listen}: {error.strerror}") from None
+        port = self._bus.listen(f"{interface}:{port or '*'}", secret)
+        host, port = _split(advertise, port) if advertise else (socket.gethostname() if everywhere else host, port)
+        self._desk.public = Credential(f"tcp://{host}:{port}", public_key(secret))
+        return f"{host}:{port}"
+
+    def serve(self) -> None:
+        self._bus.serve(self._admits, self._receive, self._unreachable, self._tick)
+
+    def stop(self) -> None:
+        """Safe in a signal handler."""
+        self._bus.stop()
+
+    def close(self) -> None:
+        self._resources.close()
+
+    def _admits(self, key: str) -> bool:
+        admitted = keys.admits(self.store, key, time.time())
+        if not admitted:
+            self._log.warning("key refused", key=key)
+        return admitted
+
+    def _tick(self) -> None:
+        if self._core.failure:
+            raise LabError(f"the coordinator cannot write to its store: {self._core.failure}")
+        self._core.event(lambda scheduler, now: scheduler.tick(now))
+
+    def _unreachable(self, route: Route) -> None:
+        self._core.event(lambda scheduler, _: scheduler.unreachable(route))
+
+    def _receive(self, route: Route, message: Message, ref: int) -> None:
+        try:
+            if isinstance(message, Enrol) and (invitation := route.key):
+                return self._later(self._threads, route, ref, lambda: self._enrol(invitation, message))
+            caller = access.identify(self.store, route.key) if route.key else self._owner
+            access.authorise(caller, message)
+        except (BenchfleetError, sqlite3.Error) as error:
+            return self._bus.send(route, self._refusal(error), ref)
+        transfers = self._transfers
+        match message:
+            case Status():
+                name = self._embedded_name(message) if caller.owner else caller.name
+                self._core.event(lambda scheduler, now: scheduler.status(name, route, message, now, caller.owner))
+            case Ping():
+                self._bus.send(route, Welcome(caller.name, cast(Any, caller.role)), ref)
+            case Put():
+                self._later(transfers.lane(message.id), route, ref, lambda: transfers.put(caller, message))
+            case Seal():
+                self._later(transfers.lane(message.id), route, ref, lambda: transfers.seal(caller, message))
+            case Get():
+                self._later(transfers.lane(message.id), route, ref, lambda: transfers.get(caller, message))
+            case _:
+                self._later(
+                    self._threads,
+                    route,
+                    ref,
+                    lambda: transfers.reply(to_json(self._desk.answer(caller, message)) or "null"),
+                )
+
+    def _embedded_name(self, status: Status) -> str:
+        return LOCAL if keys.is_taken(self.store, status.name) else status.name
+
+    def _enrol(self, invitation: str, request: Enrol) -> Welcome:
+        welcome = self._core.write(lambda: keys.enrol(self.store, invitation, request, self._owner.name, time.time()))
+        self._log.info("enrolled", name=welcome.name, role=welcome.role)
+        return welcome
+
+    def _later(self, threads: ThreadPoolExecutor, route: Route, ref: int, work: Callable[[], Any]) -> None:
+        """Answers with what `work` returns: a message, or the future of one."""
+        if self._count(route, +1) > REQUESTS_PER_PEER:
+            self._count(route, -1)
+            return self._bus.send(route, Refused("lab", "too many requests at once"), ref)
+
+        def answer(done: "Future[Any]") -> None:
+            error = LabError("the coordinator is shutting down") if done.cancelled() else done.exception()
+            if error is None and isinstance(done.result(), Future):
+                return cast("Future[Any]", done.result()).add_done_callback(answer)
+            self._count(route, -1)
+            self._bus.send(route, self._refusal(error) if error else done.result(), ref)
+
+        threads.submit(work).add_done_callback(answer)
+
+    def _count(self, route: Route, change: int) -> int:
+        with self._counting:
+            if count := self._pending.pop(route, 0) + change:
+                self._pending[route] = count
+            return count
+
+    def _refusal(self, error: BaseException) -> Refused:
+        if isinstance(error, BenchfleetError):
+            return Refused.because(type(error)(str(error)[:4000].encode(errors="replace").decode()))
+        expected = isinstance(error, OSError | sqlite3.OperationalError)
+        self._log.error("request failed", reason=str(error), exc_info=None if expected else error)
+        return Refused("lab", f"on the coordinator: {getattr(error, 'strerror', None) or repr(error)}"[:1000])
+
+
+def _split(address: str, default_port: int) -> tuple[str, int]:
+    host, colon, port = address.removeprefix("tcp://").rpartition(":")
+    if not colon or port.endswith("]"):
+        return address, default_port
+    if not port.isdecimal() or int(port) > 65535:
+        raise BadInput(f"{address}: expected HOST:PORT")
+    return host, int(port)

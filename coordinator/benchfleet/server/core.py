@@ -1,0 +1,174 @@
+"""Joins the scheduler to the store: one thread commits its changes in order, and only then lets its messages go."""
+
+import queue
+import sqlite3
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from benchfleet_protocol.errors import LabError
+from benchfleet_protocol.files import new_id
+from benchfleet_protocol.logs import Log
+
+from ..store import queue as stored
+from ..store.changes import AttemptChanged, AttemptStarted, Change, JobCancelled, JobSubmitted, RunChanged
+from ..store.database import Store
+from .scheduler import Action, Scheduler
+from .settings import Settings
+from .state import Send
+
+T = TypeVar("T")
+
+
+@dataclass
+class _Work:
+    actions: list[Action] = field(default_factory=list)
+    write: Callable[[], Any] | None = None
+    done: "Future[Any]" = field(default_factory=Future)
+
+
+def _uptime() -> float:
+    return time.clock_gettime(getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC))
+
+
+class Core:
+    def __init__(self, store: Store, settings: Settings, fleet: bool, send: Callable[[Send], None], log: Log) -> None:
+        """With `fleet`, takes up the enrolled agents and their open jobs. An embedded coordinator leaves those be."""
+        self._store, self._send, self._log = store, send, log
+        self._epoch = time.time() - _uptime()
+        agents = dict(stored.agents(store)) if fleet else {}
+        self._scheduler = Scheduler(settings, new_id, agents, stored.standings(store), self.now())
+        for job in stored.open_job_ids(store, attached=False) if fleet else []:
+            self._scheduler.add(*stored.open_job(store, job), self.now())
+        self._lock = threading.Lock()
+        self._queue: queue.SimpleQueue[_Work | None] = queue.SimpleQueue()
+        self._unwritten = 0
+        self._closing = threading.Event()
+        self._changed = threading.Condition()
+        self._versions: Counter[str] = Counter()
+        self.failure: BaseException | None = None
+        self._writer = threading.Thread(target=self._write_all, daemon=True)
+        self._writer.start()
+
+    def now(self) -> float:
+        """Unix time that never steps."""
+        return self._epoch + _uptime()
+
+    def event(self, happen: Callable[[Scheduler, float], list[Action]]) -> "Future[None]":
+        """The future is done once the event's changes are durable."""
+        with self._lock:
+            work = _Work(happen(self._scheduler, self.now()))
+            if self._unwritten or not all(isinstance(action, Send) for action in work.actions):
+                self._enqueue(work)
+            else:
+                self._release(work)  # a heartbeat does not wait for the disk
+        return work.done
+
+    def ask(self, question: Callable[[Scheduler, float], T]) -> T:
+        with self._lock:
+            return question(self._scheduler, self.now())
+
+    def write(self, write: Callable[[], T]) -> T:
+        """Runs `write` in a transaction on the writing thread."""
+        work = _Work(write=write)
+        with self._lock:
+            self._enqueue(work)
+        result: T = work.done.result()
+        return result
+
+    def watch(self, job: str) -> Callable[[float], None]:
+        """Returns a function that waits until one of the job's runs has ended since this call."""
+        version = self._versions[job]
+
+        def wait(timeout_s: float) -> None:
+            with self._changed:
+                self._changed.wait_for(lambda: self._versions[job] != version or self._closing.is_set(), timeout_s)
+
+        return wait
+
+    def close(self) -> None:
+        with self._lock:
+            self._closing.set()
+            self._queue.put(None)
+        with self._changed:
+            self._changed.notify_all()
+        self._writer.join()
+
+    def _enqueue(self, work: _Work) -> None:
+        self._unwritten += 1
+        if self._closing.is_set():
+            work.done.set_exception(LabError("the coordinator is shutting down"))
+        else:
+            self._queue.put(work)
+
+    def _write_all(self) -> None:
+        while True:
+            batch = [self._queue.get()]
+            # Events that queued up share a commit. A direct write may fail, so it gets one of its own.
+            while batch[-1] and not batch[-1].write and not self._queue.empty():
+                batch.append(self._queue.get())
+            works = [work for work in batch if work]
+            self._commit([action for work in works for action in work.actions if not isinstance(action, Send)])
+            for work in works:
+                try:
+                    self._finish(work)
+                except Exception as error:
+                    work.done.set_exception(error)
+            with self._lock:
+                self._unwritten -= len(works)
+            if batch[-1] is None:
+                return
+
+    def _finish(self, work: _Work) -> None:
+        if self.failure:
+            raise LabError(f"the coordinator cannot write to its store: {self.failure}")
+        if work.write:
+            with self._store.transaction():
+                result = work.write()
+            work.done.set_result(result)
+        else:
+            self._release(work)
+
+    def _commit(self, changes: list[Change]) -> None:
+        """The scheduler has moved on, so this must succeed: a full disk is waited out, and anything else is fatal."""
+        complained = False
+        while changes and not self.failure:
+            try:
+                with self._store.transaction():
+                    for change in changes:
+                        stored.apply(self._store, change)
+                return self._announce(changes)
+            except sqlite3.OperationalError as error:
+                if not complained:
+                    self._log.error("cannot write to the store; waiting for room", reason=str(error))
+                complained = True
+                if self._closing.wait(0.5):
+                    self.failure = error
+            except Exception as error:
+                self._log.exception("cannot write to the store")
+                self.failure = error
+
+    def _announce(self, changes: list[Change]) -> None:
+        with self._changed:
+            for change in changes:
+                if isinstance(change, JobSubmitted):
+                    self._log.info("job submitted", job=change.job.id, owner=change.job.owner, runs=len(change.runs))
+                elif isinstance(change, AttemptStarted):
+                    self._log.info("attempt started", attempt=change.id, run=change.run, device=change.device)
+                elif isinstance(change, AttemptChanged):
+                    self._log.info(
+                        f"attempt {change.state}", attempt=change.id, error=change.error and change.error.message
+                    )
+                elif isinstance(change, RunChanged | JobCancelled):
+                    self._versions[change.job if isinstance(change, RunChanged) else change.id] += 1
+                    self._changed.notify_all()
+
+    def _release(self, work: _Work) -> None:
+        for action in work.actions:
+            if isinstance(action, Send):
+                self._send(action)
+        work.done.set_result(None)

@@ -1,0 +1,177 @@
+"""Answers clients' requests. Each method runs in a thread of its own, and may wait for the disk."""
+
+import json
+import threading
+import time
+from typing import Any
+
+from benchfleet_protocol import messages, requests, typed
+from benchfleet_protocol.errors import BadInput, LabError
+from benchfleet_protocol.files import new_id
+from benchfleet_protocol.journal import DamagedRecord, Journal
+from benchfleet_protocol.keys import Credential
+from benchfleet_protocol.messages import Message, Order, Orders
+from benchfleet_protocol.requests import Plan
+
+from ..results import OPEN_STATES, Activity, Device, Progress, job_state
+from ..store import jobs, keys, queue, upkeep
+from ..store.changes import JobSubmitted, OpenJob, OpenRun
+from ..store.database import Store
+from .access import Caller
+from .caretaker import Caretaker
+from .core import Core
+from .selector import place, select
+from .transfers import Transfers
+
+WATCH_S = 0.5
+MAX_PLAN = 512 << 20
+YEAR_S = 365 * 86400
+
+
+class Desk:
+    def __init__(self, store: Store, core: Core, transfers: Transfers) -> None:
+        self._store, self._core = store, core
+        self._jobs = threading.Lock()  # for whatever adds to, revives or deletes jobs and their files
+        self._caretaker = Caretaker(store, core, transfers, self._jobs)
+        self.public: Credential | None = None  # how others reach this coordinator
+
+    def answer(self, caller: Caller, request: Message) -> Any:
+        store, write = self._store, self._core.write
+        match request:
+            case requests.Find(wanted):
+                return jobs.find(store, wanted)
+            case requests.GetJob(job):
+                return jobs.whole(store, job)
+            case requests.ListJobs(limit):
+                return jobs.recent(store, limit)
+            case requests.Watch(job):
+                return self._watch(job)
+            case requests.Index(run):
+                return self._index(run)
+            case requests.ListDevices(selector, local):
+                devices = self._devices(local)
+                return devices if selector == "all" else select(selector, devices)
+            case requests.ChangeHold():
+                return self._change_hold(caller, request)
+            case requests.Invite():
+                return self._invite(caller, request)
+            case requests.ListKeys():
+                return keys.listing(store, time.time())
+            case requests.Revoke(name):
+                write(lambda: keys.revoke(store, name, time.time()))
+                return self._core.event(lambda scheduler, now: scheduler.remove(name, now)).result()
+            case requests.CheckStore() | requests.Backup() | requests.Collect():
+                return self._caretaker.answer(caller, request)
+        with self._jobs:
+            return self._answer_alone(caller, request)
+
+    def _answer_alone(self, caller: Caller, request: Message) -> Any:
+        store, write = self._store, self._core.write
+        match request:
+            case requests.Claim(job, blobs):
+                return write(lambda: upkeep.claim(store, job, blobs, time.time()))
+            case requests.Submit():
+                return self._submit(caller, request)
+            case requests.Cancel(job):
+                jobs.counts(store, job)
+                return self._core.event(lambda scheduler, now: scheduler.cancel(job, now)).result()
+            case requests.Retry(job):
+                return self._retry(job)
+            case requests.Pin(job, alias, remove):
+                return write(lambda: jobs.pin(store, job, alias, remove))
+        raise BadInput(f"{type(request).__name__} is not a request")
+
+    def _devices(self, local: bool = False) -> list[Device]:
+        return self._core.ask(lambda scheduler, now: scheduler.fleet.devices(now, local or not self.public))
+
+    def _refuse_fleet_job(self, job: str) -> None:
+        if not self.public and not jobs.is_attached(self._store, job):
+            raise LabError("this job is a fleet's, and its coordinator is not running; start `benchfleet serve`")
+
+    def _watch(self, job: str) -> Progress:
+        wait = self._core.watch(job)
+        if job_state(jobs.counts(self._store, job)) in OPEN_STATES:
+            self._refuse_fleet_job(job)
+            wait(WATCH_S)
+        leases, waiting = self._core.ask(lambda scheduler, now: (scheduler.active(job), scheduler.waiting(job, now)))
+        active = []
+        for lease, held in leases[:32]:
+            point = jobs.point_of(self._store, lease.run.id)
+            phase, progress = (held.phase, held.progress) if held else ("start", {})
+            active.append(Activity(lease.run.id, lease.device, point["case"], point["params"], phase, progress))
+        counts = jobs.counts(self._store, job)
+        return Progress(job_state(counts), counts, active, waiting[:32])
+
+    def _index(self, run: str) -> dict[str, Any]:
+        attempt = jobs.newest_attempt(self._store, run)
+        sealed = attempt and attempt["journal"]
+        path = attempt and (self._store.journals / sealed if sealed else self._store.incoming / attempt["id"])
+        try:
+            entries = Journal.open(path).entries if sealed or (path and path.exists()) else []
+        except (DamagedRecord, OSError) as error:
+            raise LabError(f"the journal of run {run} cannot be read ({error}); run `benchfleet store check`") from None
+        succeeded = bool(attempt) and attempt["state"] == "counted" and attempt["error"] is None
+        return {"id": path and path.name, "succeeded": succeeded, "entries": entries}
+
+    def _read_plan(self, request: requests.Submit) -> Plan:
+        path = self._store.blobs / request.plan.sha256
+        if not path.exists() or path.stat().st_size > MAX_PLAN:
+            raise BadInput("the job's plan was not uploaded, or is past the limit of 512 MiB")
+        try:
+            plan = typed.load(Plan, json.loads(path.read_bytes()))
+            # Whatever the store or the bus would choke on later is refused now.
+            json.dumps(typed.dump(plan), ensure_ascii=False).encode()
+            for point in plan.points:
+                messages.decode(
+                    messages.encode(Orders(64 * "0", 2**62, [Order(64 * "0", "cpu", point.task)], [64 * "0"] * 64, 0.0))
+                )
+        except (ValueError, OverflowError, RecursionError) as error:
+            raise BadInput(f"the job's plan is malformed: {error}") from None
+        return plan
+
+    def _submit(self, caller: Caller, request: requests.Submit) -> dict[str, Any]:
+        if jobs.exists(self._store, request.job):
+            return {"notes": []}
+        if request.local and not caller.owner:
+            raise BadInput("only the owner of the coordinator's home can run on its machine with --local")
+        plan = self._read_plan(request)
+        placed, notes = place(plan, self._devices(request.local), new_id)
+        if request.dry_run:
+            runs = [{"point": run.point, "devices": sorted(run.pool), "repeat": run.repeat} for run in placed]
+            return {"notes": notes, "runs": runs}
+        for blob in {blob.sha256 for point in plan.points for blob in point.task.files.values()}:
+            if not (self._store.blobs / blob).exists():
+                raise LabError(f"the coordinator lacks blob {blob[:12]}; submit again")
+        job = OpenJob(request.job, caller.name, plan.priority, plan.health_check, request.local)
+        queued = [
+            OpenRun(run.id, plan.points[run.point].task, run.pool, plan.points[run.point].wait_s) for run in placed
+        ]
+        submitted = JobSubmitted(job, plan, placed, time.time())
+        self._core.event(lambda scheduler, now: [submitted, *scheduler.add(job, queued, now)]).result()
+        return {"notes": notes}
+
+    def _retry(self, job: str) -> int:
+        jobs.counts(self._store, job)
+        self._refuse_fleet_job(job)
+        failed, (about, runs) = self._core.write(
+            lambda: (queue.requeue_failed(self._store, job), queue.open_job(self._store, job))
+        )
+        self._core.event(
+            lambda scheduler, now: scheduler.add(about, [run for run in runs if run.id in failed], now)
+        ).result()
+        return len(failed)
+
+    def _change_hold(self, caller: Caller, request: requests.ChangeHold) -> list[Device]:
+        if request.action == "reserve" and not 0 < request.seconds <= YEAR_S:
+            raise BadInput("a reservation lasts for more than no time and at most a year")
+        names, admin = [device.name for device in select(request.selector, self._devices())], caller.role == "admin"
+        self._core.event(lambda scheduler, now: scheduler.hold(names, request, caller.name, admin, now)).result()
+        return [device for device in self._devices() if device.name in names]
+
+    def _invite(self, caller: Caller, request: requests.Invite) -> dict[str, str]:
+        if not self.public:
+            raise LabError("no coordinator is serving this home; start `benchfleet serve`, then invite")
+        if request.seconds > YEAR_S:
+            raise BadInput("an invitation lasts for at most a year")
+        self._core.write(lambda: keys.invite(self._store, request, caller.name, time.time()))
+        return {"address": self.public.address, "server_key": self.public.server_key}

@@ -1,0 +1,162 @@
+"""The coordinator's end of file transfer, and what follows a journal's seal. All of it stays off the bus loop."""
+
+import hashlib
+import os
+import tempfile
+import threading
+import time
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import IO
+
+from benchfleet_protocol import typed
+from benchfleet_protocol.errors import AccessRefused, BadInput, LabError
+from benchfleet_protocol.files import new_id
+from benchfleet_protocol.messages import Blob, Chunk, Get, Have, Put, Seal
+from benchfleet_protocol.requests import Reply
+from benchfleet_protocol.transfer import MAX_CHUNK, DamagedInTransfer, Partial
+
+from ..results import RunError
+from ..store import queue
+from ..store.database import Store, from_json
+from .access import Caller, check_attempt
+from .core import Core
+from .interpreter import Interpreter
+from .settings import Settings
+from .state import Sealed
+
+LANES = 4
+PARKED_S = 600.0
+EMPTY = hashlib.sha256().hexdigest()
+
+
+class Transfers:
+    def __init__(self, store: Store, core: Core, settings: Settings, interpreter: Interpreter) -> None:
+        self._store, self._core, self._settings, self._interpreter = store, core, settings, interpreter
+        self._lanes = [ThreadPoolExecutor(1) for _ in range(LANES)]
+        self._judge = ThreadPoolExecutor(1)
+        self._parked: dict[str, tuple[IO[bytes], float]] = {}
+        self._parking = threading.Lock()
+        self.last_read: dict[str, float] = {}  # by caller, to tell a backup that is slow from one that is dead
+
+    def lane(self, id: str) -> ThreadPoolExecutor:
+        """One thread has each file, so its chunks stay in order."""
+        return self._lanes[int(id, 16) % LANES]
+
+    def close(self) -> None:
+        self._interpreter.close()
+        for executor in *self._lanes, self._judge:
+            executor.shutdown(cancel_futures=True)
+        for file, _ in self._parked.values():
+            file.close()
+
+    def _partial(self, caller: Caller, message: Put | Seal, size: int) -> Partial | None:
+        """None if the file is sealed already."""
+        limit_gib = self._settings.blob_gib if message.kind == "blob" else self._settings.journal_gib
+        if message.kind == "journal":
+            attempt = queue.attempt(self._store, message.id)
+            check_attempt(caller, attempt["device"])
+            done = attempt["journal"] is not None
+        elif len(message.id) != 64 or (isinstance(message, Seal) and message.sha256 != message.id):
+            raise BadInput("a blob's id is its SHA-256")
+        else:
+            done = (self._store.blobs / message.id).exists()
+        if size < 0 or (size > limit_gib * 2**30 and not (isinstance(message, Seal) and message.kind == "journal")):
+            raise BadInput(
+                f"a {message.kind} of {size:,} bytes is past the coordinator's {message.kind}_gib of {limit_gib:g}"
+            )
+        return None if done else Partial(self._store.incoming / message.id)
+
+    def put(self, caller: Caller, put: Put) -> Have:
+        partial = self._partial(caller, put, put.offset + len(put.data))
+        if partial is None:
+            return Have(put.offset + len(put.data), sealed=True)
+        partial.append(put.offset, put.data)
+        return Have(partial.synced_size())
+
+    def seal(self, caller: Caller, seal: Seal) -> "Have | Future[Have]":
+        partial = self._partial(caller, seal, seal.size)
+        if partial is None:
+            return Have(seal.size, sealed=True)
+        if seal.kind == "blob":
+            return partial.seal(seal.size, seal.sha256, self._store.blobs / seal.sha256)
+        if seal.size > self._settings.journal_gib * 2**30:
+            partial.path.unlink(missing_ok=True)
+            error = RunError(
+                "job",
+                f"the journal is past the coordinator's journal_gib of {self._settings.journal_gib:g}; collect less",
+            )
+            empty = Blob(EMPTY, 0)
+            (self._store.journals / EMPTY).touch()
+            return self._judge.submit(self._conclude, seal, empty, error)
+        destination = self._store.journals / seal.sha256
+        if destination.exists() and destination.stat().st_size == seal.size:
+            partial.path.unlink(missing_ok=True)
+        elif not (have := partial.seal(seal.size, seal.sha256, destination)).sealed:
+            return have
+        fault = RunError("lab", seal.fault[:2000]) if seal.fault else None
+        return self._judge.submit(self._conclude, seal, Blob(seal.sha256, seal.size), fault)
+
+    def _conclude(self, seal: Seal, journal: Blob, error: RunError | None) -> Have:
+        """Answers once the run's new state is durable, since the agent then deletes its copy."""
+        attempt = queue.attempt(self._store, seal.id)
+        if attempt["journal"] is None:
+            result, rebooted = None, False
+            if error is None:
+                path = self._store.journals / journal.sha256
+                result = self._interpreter.interpret(path, seal.id, self._settings.interpret_timeout_s)
+                found, rebooted = result.pop("error"), result.pop("rebooted", False)
+                error = found and typed.load(RunError, found)
+            sealed = Sealed(seal.id, attempt["job"], attempt["device"], journal, error, result, rebooted)
+            self._core.event(lambda scheduler, now: scheduler.sealed(sealed, now)).result()
+        return Have(seal.size, sealed=True)
+
+    def get(self, caller: Caller, get: Get) -> Chunk:
+        if get.offset < 0 or not 0 <= get.length <= MAX_CHUNK:
+            raise BadInput(f"a chunk has up to {MAX_CHUNK} bytes")
+        if caller.role == "agent":
+            attempt = queue.attempt(self._store, get.attempt or "")
+            check_attempt(caller, attempt["device"])
+            if attempt["journal"] or all(
+                blob["sha256"] != get.id for blob in from_json(attempt["point"])["task"]["files"].values()
+            ):
+                raise AccessRefused("the blob belongs to no open attempt of this agent")
+        self.last_read[caller.name] = time.monotonic()
+        if get.kind == "parked":
+            with self._parking:
+                if get.id not in self._parked:
+                    raise LabError("the coordinator no longer has this answer; ask again")
+                file = self._parked[get.id][0]
+                self._parked[get.id] = file, time.monotonic()
+                return Chunk(os.pread(file.fileno(), get.length, get.offset))
+        try:
+            with self._path(get).open("rb") as source:
+                return Chunk(os.pread(source.fileno(), get.length, get.offset))
+        except FileNotFoundError:
+            raise DamagedInTransfer(
+                f"the coordinator has no {get.kind} {get.id[:12]}; run `benchfleet store check`"
+            ) from None
+
+    def _path(self, get: Get) -> Path:
+        if get.kind == "blob":
+            return self._store.blobs / get.id
+        # A journal goes by its hash once it is sealed, and until then by its attempt.
+        sealed = get.id if len(get.id) == 64 else queue.attempt(self._store, get.id)["journal"]
+        return self._store.journals / sealed if sealed else self._store.incoming / get.id
+
+    def reply(self, text: str) -> Reply:
+        if len(text) <= MAX_CHUNK:
+            return Reply(text)
+        file = tempfile.TemporaryFile()  # noqa: SIM115
+        file.write(text.encode())
+        file.flush()
+        return Reply(parked=self.park(file), size=len(text))
+
+    def park(self, file: IO[bytes]) -> str:
+        with self._parking:
+            for id, (old, used) in list(self._parked.items()):
+                if time.monotonic() - used > PARKED_S or len(self._parked) > 200:
+                    old.close()
+                    del self._parked[id]
+            self._parked[id := new_id()] = file, time.monotonic()
+        return id

@@ -1,0 +1,67 @@
+"""The keys of a spec that no engine sees, and pydantic's findings in plain words."""
+
+import typing
+from typing import Annotated, Any, Literal, TypeVar
+
+from pydantic import BaseModel, Field, ValidationError
+
+from benchfleet_protocol.errors import BadInput
+
+from ..engines.base import Count, Seconds, Setup, Table, Text, Texts
+from ..units import suggest
+from .document import JOB_KEYS
+from .keys import join_key
+
+M = TypeVar("M", bound=BaseModel)
+
+
+class JobKeys(Table):
+    spec_version: Literal[1] = 1
+    name: Annotated[Text, Field(min_length=1, max_length=200)] | None = None
+    tags: dict[str, Text] = Field(default_factory=dict)
+    priority: Annotated[int, Field(ge=-1000, le=1000)] = 0
+
+
+class PointKeys(Setup):
+    engine: str | None = None
+    environment: Text | None = None
+    on: Annotated[Texts, Field(min_length=1)] | None = None
+    pick: str = "all"
+    wait: Seconds = 600.0
+    repeats: Count = 1
+
+
+def check(kind: type[M], table: dict[str, Any], prefix: tuple[str, ...] = ()) -> M:
+    try:
+        return kind.model_validate(table)
+    except ValidationError as invalid:
+        # A misspelt key is often why another is missing, so it is reported first.
+        error = min(invalid.errors(), key=lambda error: error["type"] != "extra_forbidden")
+    path, value = [], table
+    for part in error["loc"]:  # without the names that pydantic gives to the branches of a union
+        if isinstance(value, dict) and part in value:
+            path.append(str(part))
+            value = value[str(part)]
+    key = join_key((*prefix, *path))
+    if error["type"] == "extra_forbidden":
+        raise BadInput(f"unknown key {key}; {_hint(kind, path)}")
+    if error["type"] == "missing":
+        raise BadInput(f"the key {join_key((*prefix, *error['loc']))} is missing")
+    if error["type"] == "value_error":
+        raise BadInput(f"{key}: {error['ctx']['error']}")
+    expected = (
+        "should be a table" if error["type"] in ("model_type", "dict_type") else error["msg"].removeprefix("Input ")
+    )
+    raise BadInput(f"{key}: {expected}, got {repr(error['input'])[:80]}")
+
+
+def _hint(kind: Any, path: list[str]) -> str:
+    for part in path[:-1]:
+        kind = typing.get_args(kind)[1] if typing.get_origin(kind) is dict else kind.model_fields[part].annotation
+    known = list(kind.model_fields)
+    if kind is PointKeys:
+        for name, field in kind.model_fields.items():
+            if path[-1] in getattr(field.annotation, "model_fields", ()):
+                return f"did you mean {name}.{path[-1]}?"
+        known += [*JOB_KEYS, "sweep", "case"]
+    return suggest(path[-1], known)

@@ -1,0 +1,164 @@
+"""A spec as it was written: a file or a table, with flags laid over it, and its cases and sweeps."""
+
+import itertools
+import json
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from math import prod
+from pathlib import Path
+from typing import Any
+
+from benchfleet_protocol.errors import BadInput
+from benchfleet_protocol.files import read_toml
+from benchfleet_protocol.requests import MAX_RUNS
+
+from ..formats import hub
+from .keys import Key, assign, join_key, leaves, split_key
+
+Table = dict[str, Any]
+Source = str | os.PathLike[str] | Mapping[str, Any]
+
+JOB_KEYS = ("spec_version", "name", "tags", "priority")
+
+
+@dataclass(frozen=True)
+class Spec:
+    table: Table
+    base: Path  # what its paths are relative to
+    origin: str = ""  # the file's name, for messages
+
+    def cases(self) -> list[Table]:
+        """Each case with all that it inherits. A spec without cases is one."""
+        shared = {key: value for key, value in self.table.items() if key not in (*JOB_KEYS, "case")}
+        return [_overlay(shared, case) for case in self.table.get("case", [{}])]
+
+    def points(self) -> Iterator[tuple[str | None, dict[str, Any], Table]]:
+        """The case's name, the swept values and the whole table, for each point."""
+        cases = self.cases()
+        count = sum(prod(len(values) for values in case.get("sweep", {}).values()) for case in cases)
+        if count > MAX_RUNS:
+            raise BadInput(f"sweep: {count:,} points are past the limit of {MAX_RUNS:,} runs in a job; split it")
+        for case in cases:
+            name, sweep = case.pop("case", None), case.pop("sweep", {})
+            keys = [split_key(key) for key in sweep]
+            for values in itertools.product(*sweep.values()):
+                table = case
+                for key, value in zip(keys, values, strict=True):
+                    table = assign(table, key, value)
+                yield name, dict(zip(sweep, values, strict=True)), table
+
+    def resolved(self, pinned: dict[str, str]) -> Table:
+        """The same job from any folder and on any day."""
+        return {
+            "spec_version": 1,
+            **_map_paths(self.table, lambda path: pinned.get(path) or _absolute(path, self.base)),
+        }
+
+
+def read(
+    source: Source, values: Mapping[str, Any] | None = None, sweep: Mapping[str, Sequence[Any]] | None = None
+) -> Spec:
+    """`source` is a spec file, a model or a table. `values` and `sweep` go by dotted key, and win over every case."""
+    here = Path.cwd()
+    if isinstance(source, Mapping):
+        spec = Spec(dict(source), here)
+    elif str(source).lower().endswith(".toml"):
+        spec = Spec(read_toml(Path(source)), Path(source).absolute().parent, str(source))
+    else:
+        spec = Spec({"model": os.fspath(source)}, here)
+    try:
+        flags: Table = {"sweep": dict(sweep)} if sweep else {}
+        for key, value in (values or {}).items():
+            flags = assign(flags, split_key(key), value)
+        flags = _normalise(_plain(flags))
+        if both := {join_key(key) for key, _ in leaves(flags)} & set(flags.get("sweep", {})):
+            raise BadInput(f"{both.pop()} is both set and swept; drop one")
+        if spec.base != here:
+            flags = _map_paths(flags, lambda path: _absolute(path, here))
+        table = _overlay(_normalise(_plain(spec.table)), flags)
+        if "case" in table:
+            for_cases = {key: value for key, value in flags.items() if key not in JOB_KEYS}
+            table["case"] = [_overlay(case, for_cases) for case in _checked_cases(table["case"])]
+    except BadInput as error:
+        raise BadInput(f"{spec.origin}: {error}" if spec.origin else str(error)) from None
+    return replace(spec, table=table)
+
+
+def _plain(table: Table) -> Table:
+    """A spec is stored as JSON and exported as TOML, so it may hold only what both can."""
+
+    def convert(value: Any) -> Any:
+        if isinstance(value, os.PathLike):
+            return os.fspath(value)
+        return value.tolist() if hasattr(value, "tolist") else list(value) if isinstance(value, range) else str(value)
+
+    try:
+        text = json.dumps(table, default=convert, allow_nan=False, ensure_ascii=False).encode()
+        return dict(json.loads(text, object_hook=lambda each: {k: v for k, v in each.items() if v is not None}))
+    except UnicodeError:
+        raise BadInput("a name or path is not valid UTF-8") from None
+    except (ValueError, TypeError, RecursionError):
+        raise BadInput("a value is nan, infinite or nested too deeply") from None
+
+
+def _normalise(table: Table) -> Table:
+    """Flattens the sweep, which TOML gives as nested tables unless its keys are quoted."""
+    if "sweep" not in table:
+        return table
+    if not isinstance(table["sweep"], dict):
+        raise BadInput("sweep: expected a table of keys and their lists of values")
+    sweep = {}
+    for path, values in leaves(table["sweep"]):
+        key = split_key(path[0]) + path[1:]
+        name = join_key(key)
+        if key[0] in (*JOB_KEYS, "case", "sweep"):
+            raise BadInput(f"sweep: {name} belongs to the whole job and cannot be swept")
+        if not isinstance(values, list) or not values:
+            raise BadInput(f"sweep: {name} needs a list of one value or more")
+        if len({json.dumps(value) for value in values}) < len(values):
+            raise BadInput(f"sweep: {name} lists a value twice; use repeats to measure it again")
+        sweep[name] = values
+    return {**table, "sweep": sweep}
+
+
+def _checked_cases(cases: Any) -> list[Table]:
+    if not isinstance(cases, list) or not cases or not all(isinstance(case, dict) for case in cases):
+        raise BadInput("case: write each case as a [[case]] table")
+    named = [{**case, "case": str(case.get("case", number))} for number, case in enumerate(cases, 1)]
+    seen = set()
+    for case in named:
+        if case["case"] in seen:
+            raise BadInput(f"case: two cases are called {case['case']}")
+        seen.add(case["case"])
+        for key in JOB_KEYS:
+            if key in case:
+                raise BadInput(f"case {case['case']}: {key} belongs to the whole job; a case's name is its key `case`")
+    return [_normalise(case) for case in named]
+
+
+def _overlay(under: Table, over: Table) -> Table:
+    """`over` wins key by key, and a value that it sets is no longer swept."""
+    table = dict(under)
+    for key, value in leaves(over):
+        table = assign(table, key, value)
+        if join_key(key) in under.get("sweep", {}):
+            table["sweep"] = {name: values for name, values in table["sweep"].items() if name != join_key(key)}
+    return table
+
+
+def _absolute(path: str, base: Path) -> str:
+    return path if path.startswith(hub.PREFIX) else str(base / os.path.expanduser(path))
+
+
+def _map_paths(value: Any, change: Callable[[str], str], key: Key = ()) -> Any:
+    """Applies `change` to every file name, in cases and sweeps too."""
+    if isinstance(value, list):
+        return [_map_paths(item, change, () if key == ("case",) else key) for item in value]
+    if isinstance(value, dict):
+        swept = key == ("sweep",)
+        return {
+            name: _map_paths(item, change, split_key(name) if swept else (*key, name)) for name, item in value.items()
+        }
+    is_path = key == ("model",) or (len(key) == 3 and (key[0], key[2]) == ("inputs", "file"))
+    return change(value) if is_path and isinstance(value, str) else value

@@ -1,0 +1,91 @@
+"""From a spec to a plan: every point checked and prepared by its engine, before anything is dispatched."""
+
+import json
+from pathlib import PurePath
+from typing import Any
+
+from benchfleet_protocol import typed
+from benchfleet_protocol.errors import BadInput
+from benchfleet_protocol.messages import MAX_MESSAGE, Task
+from benchfleet_protocol.requests import MAX_RUNS, Plan, Point
+
+from .. import engines
+from ..analysis.warnings import UNSTABLE_ON_ACCELERATOR, UNSTABLE_ON_CPU
+from ..engines.base import Prepared
+from ..engines.sources import Sources
+from ..units import suggest
+from .checks import JobKeys, PointKeys, check
+from .document import JOB_KEYS, Spec
+from .keys import join_key
+
+BUILD_TIMEOUT_S, SPARE_TIME_S = 1800.0, 600.0
+
+
+def make_plan(spec: Spec, sources: Sources) -> Plan:
+    try:
+        return _plan(spec, sources)
+    except (BadInput, OSError) as error:
+        cause = f"{error.filename}: {error.strerror}" if isinstance(error, OSError) and error.filename else error
+        raise BadInput(f"{spec.origin}: {cause}" if spec.origin else str(cause)) from None
+
+
+def _plan(spec: Spec, sources: Sources) -> Plan:
+    job = check(JobKeys, {key: spec.table[key] for key in JOB_KEYS if key in spec.table})
+    points, models, runs = [], [], 0
+    dims_set: set[str] = set()
+    dims_declared: set[str] = set()
+    for case, params, table in spec.points():
+        try:
+            keys = check(PointKeys, table)
+            point, prepared = _point(case, params, keys, sources)
+            # A case may inherit a dimension that is meant for another, but a swept one must change something.
+            _refuse_unknown_dims({dim for dim in keys.dims if join_key(("dims", dim)) in params}, set(prepared.dims))
+        except BadInput as error:
+            raise BadInput(f"case {case}: {error}" if case else str(error)) from None
+        points.append(point)
+        models.append(keys.model)
+        dims_set.update(keys.dims)
+        dims_declared.update(prepared.dims)
+        if (runs := runs + keys.repeats) > MAX_RUNS:
+            raise BadInput(f"the sweep and its repeats are past the limit of {MAX_RUNS:,} runs in a job; split it")
+    _refuse_unknown_dims(dims_set, dims_declared)
+    name = job.name or _default_name(spec.origin or models[0])
+    return Plan(name, points, {"name": name, **spec.resolved(sources.pinned)}, job.tags, job.priority)
+
+
+def _default_name(reference: str) -> str:
+    return reference.split("/")[3].partition("@")[0] if reference.startswith("hf://") else PurePath(reference).stem
+
+
+def _refuse_unknown_dims(given: set[str], declared: set[str]) -> None:
+    for dim in sorted(given - declared):
+        raise BadInput(f"dims.{dim}: the model has no such symbolic dimension; {suggest(dim, sorted(declared))}")
+
+
+def _point(case: str | None, params: dict[str, Any], keys: PointKeys, sources: Sources) -> tuple[Point, Prepared]:
+    sources.locate(keys.model)
+    name = keys.engine or engines.for_model(keys.model)
+    engine = engines.load(name)
+    prepared = engine.prepare(keys, check(engine.Options, keys.options, ("options",)), sources)
+
+    timing, loop = keys.timing, keys.timing.effective()
+    usual = UNSTABLE_ON_ACCELERATOR if prepared.accelerated else UNSTABLE_ON_CPU
+    settings = {
+        **prepared.settings,
+        "seed": keys.seed,
+        "timing": loop,
+        "profile": keys.collect.profile,
+        "batch": prepared.batch,
+        "unstable_above": usual if timing.unstable_above is None else timing.unstable_above,
+        "warnings": typed.dump(prepared.warnings),
+        "conditions": {**prepared.conditions, "seed": keys.seed, "timing": loop},
+    }
+    planned_s = 2 * loop["warmup_s"] + loop["duration_s"] + loop["iterations"] * loop["idle_s"]
+    timeout_s = timing.timeout or planned_s + SPARE_TIME_S
+    build_timeout_s = timing.build_timeout or timing.timeout or BUILD_TIMEOUT_S
+    task = Task(name, settings, prepared.files, timeout_s, build_timeout_s, keys.environment)
+    if len(json.dumps(typed.dump(task))) > MAX_MESSAGE // 2:
+        raise BadInput(
+            f"{keys.model} has so many inputs or files that a run's description is past the limit of 512 KiB"
+        )
+    return Point(task, keys.on or [], engine.KIND, keys.pick, keys.wait, keys.repeats, case, params), prepared

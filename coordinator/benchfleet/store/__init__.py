@@ -1,0 +1,1 @@
+"""A coordinator's home: the SQLite index, blobs and journals."""

@@ -1,0 +1,128 @@
+"""Jobs and runs as clients see them."""
+
+import re
+from collections import defaultdict
+from datetime import datetime, timezone
+from typing import Any
+
+from benchfleet_protocol.errors import BadInput
+
+from ..results import job_state
+from .database import Store, from_json
+
+Json = dict[str, Any]
+
+
+def timestamp(unix: float) -> str:
+    return datetime.fromtimestamp(unix, timezone.utc).strftime("%Y-%m-%dT%H:%M:%SZ")
+
+
+def find(store: Store, wanted: str) -> Json:
+    """The job, and perhaps the run, that an alias or the start of an id names."""
+    if pinned := store.row("SELECT job FROM aliases WHERE alias = ?", wanted):
+        return {"job": pinned["job"], "run": None}
+    query = """SELECT id AS job, NULL AS run FROM jobs WHERE id >= ?1 AND id < ?1 || 'g'
+               UNION ALL SELECT job, id FROM runs WHERE id >= ?1 AND id < ?1 || 'g' LIMIT 4"""
+    found = store.rows(query, wanted.lower()) if re.fullmatch("[0-9a-f]+", wanted.lower()) else []
+    if not found:
+        raise BadInput(f"there is no job, run or alias {wanted}; `benchfleet jobs` lists the jobs")
+    if len(found) > 1:
+        raise BadInput(
+            f"{wanted} begins several ids ({', '.join(row['run'] or row['job'] for row in found)}); give more of it"
+        )
+    return dict(found[0])
+
+
+def exists(store: Store, job: str) -> bool:
+    return store.row("SELECT 1 FROM jobs WHERE id = ?", job) is not None
+
+
+def is_attached(store: Store, job: str) -> bool:
+    return store.row("SELECT 1 FROM jobs WHERE id = ? AND attached", job) is not None
+
+
+def counts(store: Store, job: str) -> dict[str, int]:
+    found = dict(map(tuple, store.rows("SELECT state, count(*) FROM runs WHERE job = ? GROUP BY state", job)))
+    if not found:
+        raise BadInput(f"the coordinator has no job {job}; it may have been collected, or the store restored")
+    return found
+
+
+def _head(store: Store, job: str) -> Json:
+    by_state, row = counts(store, job), store.row("SELECT * FROM jobs WHERE id = ?", job)
+    return {
+        "id": job,
+        "name": row["name"],
+        "owner": row["owner"],
+        "created_at": timestamp(row["created"]),
+        "tags": from_json(row["tags"]),
+        "spec": from_json(row["spec"]),
+        "state": job_state(by_state),
+        "counts": by_state,
+        "aliases": [each["alias"] for each in store.rows("SELECT alias FROM aliases WHERE job = ?", job)],
+    }
+
+
+def recent(store: Store, limit: int) -> list[Json]:
+    with store.transaction(write=False):
+        return [
+            _head(store, row["id"]) for row in store.rows("SELECT id FROM jobs ORDER BY number DESC LIMIT ?", limit)
+        ]
+
+
+def whole(store: Store, job: str) -> Json:
+    with store.transaction(write=False):
+        head = _head(store, job)
+        points = [
+            from_json(row[0]) for row in store.rows("SELECT point FROM points WHERE job = ? ORDER BY number", job)
+        ]
+        runs = store.rows("SELECT * FROM runs WHERE job = ? ORDER BY point, pool, repeat", job)
+        attempts = defaultdict(list)
+        for row in store.rows(
+            "SELECT attempts.* FROM attempts JOIN runs ON runs.id = run WHERE job = ? ORDER BY 1", job
+        ):
+            attempts[row["run"]].append(row)
+        labels = {row["name"]: from_json(row["offer"])["labels"] for row in store.rows("SELECT * FROM agents")}
+    return {**head, "runs": [_run(run, points[run["point"]], attempts[run["id"]], labels) for run in runs]}
+
+
+def _run(run: Any, point: Json, attempts: list[Any], labels: dict[str, dict[str, str]]) -> Json:
+    result = from_json(run["result"]) or {}
+    return {
+        **result,
+        **{key: run[key] for key in ("id", "job", "state", "device", "repeat")},
+        "case": point["case"],
+        "params": point["params"],
+        "engine": point["task"]["engine"],
+        "environment": result.get("conditions", {}).get("environment") or point["task"]["environment"],
+        "error": from_json(run["error"]),
+        "attempts": len(attempts),
+        "attempt_log": [
+            {"id": each["id"], "device": each["device"], "state": each["state"], "error": from_json(each["error"])}
+            for each in attempts
+        ],
+        "labels": from_json(attempts[-1]["labels"])
+        if attempts
+        else labels.get((run["device"] or "").split("/")[0], {}),
+    }
+
+
+def point_of(store: Store, run: str) -> Json:
+    query = (
+        "SELECT points.point FROM runs JOIN points ON points.job = runs.job AND points.number = runs.point WHERE id = ?"
+    )
+    return dict(from_json(store.row(query, run)[0]))
+
+
+def newest_attempt(store: Store, run: str) -> Any:
+    return store.row("SELECT * FROM attempts WHERE id = (SELECT attempt FROM runs WHERE id = ?)", run)
+
+
+def pin(store: Store, job: str, alias: str, remove: bool) -> None:
+    counts(store, job)
+    if alias == "last" or re.fullmatch("[0-9a-fA-F]{8,}", alias):
+        raise BadInput(f"the alias {alias} could be taken for an id; choose another")
+    if remove:
+        store.rows("DELETE FROM aliases WHERE alias = ? AND job = ?", alias, job)
+    else:
+        store.rows("INSERT OR REPLACE INTO aliases VALUES (?, ?)", alias, job)

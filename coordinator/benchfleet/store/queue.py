@@ -1,0 +1,131 @@
+"""The durable side of the scheduler: its changes written down, and its state read back."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from benchfleet_protocol import typed
+from benchfleet_protocol.errors import BadInput
+from benchfleet_protocol.messages import Offer
+from benchfleet_protocol.requests import Point
+
+from . import changes
+from .changes import Change, OpenJob, OpenRun, Standing
+from .database import Store, from_json, to_json
+
+OPEN = "state IN ('queued', 'running')"
+
+
+def apply(store: Store, change: Change) -> None:
+    match change:
+        case changes.JobSubmitted():
+            _insert_job(store, change)
+        case changes.JobCancelled(job):
+            running = "SELECT attempt FROM runs WHERE job = ? AND state = 'running'"
+            store.rows(f"UPDATE attempts SET state = 'superseded' WHERE id IN ({running})", job)
+            store.rows(f"UPDATE runs SET state = 'cancelled' WHERE job = ? AND {OPEN}", job)
+        case changes.AttemptStarted(attempt, run, device, labels):
+            insert = "INSERT INTO attempts (id, run, device, labels, state) VALUES (?, ?, ?, ?, 'running')"
+            store.rows(insert, attempt, run, device, to_json(labels))
+            update = "UPDATE runs SET state = 'running', attempt = ?, device = ?, tries = tries + 1 WHERE id = ?"
+            store.rows(update, attempt, device, run)
+        case changes.AttemptChanged(attempt, state, error, journal):
+            sealed = (journal.sha256, journal.size) if journal else (None, None)
+            update = "UPDATE attempts SET state = ?, error = ?, journal = ?, size = ? WHERE id = ?"
+            store.rows(update, state, to_json(error), *sealed, attempt)
+        case changes.RunChanged(run, _, state, error, result):
+            update = "UPDATE runs SET state = ?, error = ?, result = ? WHERE id = ?"
+            store.rows(update, state, to_json(error), to_json(result), run)
+        case changes.AgentChanged(name, None):
+            store.rows("DELETE FROM agents WHERE name = ?", name)
+        case changes.AgentChanged(name, offer):
+            store.rows("INSERT OR REPLACE INTO agents VALUES (?, ?)", name, to_json(offer))
+        case changes.DeviceChanged(name, standing):
+            store.rows("INSERT OR REPLACE INTO devices VALUES (?, ?)", name, to_json(standing))
+
+
+def _insert_job(store: Store, submitted: changes.JobSubmitted) -> None:
+    job, plan, many = submitted.job, submitted.plan, store.db.executemany
+    described = job.id, plan.name, job.owner, submitted.time, to_json(plan.tags), to_json(plan.spec)
+    store.rows(
+        "INSERT INTO jobs VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+        *described,
+        job.priority,
+        job.health_check,
+        job.attached,
+    )
+    pools = {pool: number for number, pool in enumerate(dict.fromkeys(run.pool for run in submitted.runs))}
+    blobs = {blob.sha256 for point in plan.points for blob in point.task.files.values()}
+    many("INSERT INTO points VALUES (?, ?, ?)", ((job.id, n, to_json(point)) for n, point in enumerate(plan.points)))
+    many("INSERT INTO pools VALUES (?, ?, ?)", ((job.id, n, to_json(sorted(pool))) for pool, n in pools.items()))
+    many("INSERT INTO job_blobs VALUES (?, ?)", ((job.id, blob) for blob in blobs))
+    many(
+        "INSERT INTO runs (id, job, point, pool, repeat, device) VALUES (?, ?, ?, ?, ?, ?)",
+        (
+            (run.id, job.id, run.point, pools[run.pool], run.repeat, min(run.pool) if len(run.pool) == 1 else None)
+            for run in submitted.runs
+        ),
+    )
+    store.rows("DELETE FROM claims WHERE job = ?", job.id)
+
+
+def open_job_ids(store: Store, attached: bool) -> list[str]:
+    query = f"SELECT id FROM jobs WHERE id IN (SELECT job FROM runs WHERE {OPEN}) AND attached = ? ORDER BY number"
+    return [row["id"] for row in store.rows(query, attached)]
+
+
+def cancel_attached(store: Store) -> None:
+    """Cancels what a killed command left behind. The caller holds the home's lock."""
+    for job in open_job_ids(store, attached=True):
+        with store.transaction():
+            apply(store, changes.JobCancelled(job))
+
+
+def open_job(store: Store, job: str) -> tuple[OpenJob, list[OpenRun]]:
+    row = store.row("SELECT * FROM jobs WHERE id = ?", job)
+    points = [
+        typed.load(Point, from_json(each[0]))
+        for each in store.rows("SELECT point FROM points WHERE job = ? ORDER BY number", job)
+    ]
+    pools = [
+        frozenset(from_json(each[0]))
+        for each in store.rows("SELECT devices FROM pools WHERE job = ? ORDER BY number", job)
+    ]
+    query = f"""SELECT *, (SELECT id FROM attempts WHERE id = attempt AND state IN ('running', 'lost')) AS unsealed
+                FROM runs WHERE job = ? AND {OPEN} ORDER BY number"""
+    runs = []
+    for run in store.rows(query, job):
+        point, running = points[run["point"]], run["state"] == "running"
+        latest = run["tries"], run["unsealed"], run["device"] or "", running
+        runs.append(OpenRun(run["id"], point.task, pools[run["pool"]], point.wait_s, *latest))
+    return OpenJob(job, row["owner"], row["priority"], bool(row["health_check"]), bool(row["attached"])), runs
+
+
+def requeue_failed(store: Store, job: str) -> set[str]:
+    """Returns the runs' ids."""
+    failed = "FROM runs WHERE job = ? AND state = 'failed'"
+    ids = {row["id"] for row in store.rows(f"SELECT id {failed}", job)}
+    store.rows(f"UPDATE attempts SET state = 'retried' WHERE state = 'counted' AND run IN (SELECT id {failed})", job)
+    store.rows(
+        f"UPDATE runs SET state = 'queued', tries = 0, error = NULL, result = NULL WHERE id IN (SELECT id {failed})",
+        job,
+    )
+    return ids
+
+
+def agents(store: Store) -> Iterator[tuple[str, Offer]]:
+    for row in store.rows("SELECT * FROM agents"):
+        yield row["name"], typed.load(Offer, from_json(row["offer"]))
+
+
+def standings(store: Store) -> dict[str, Standing]:
+    return {
+        row["name"]: typed.load(Standing, from_json(row["standing"])) for row in store.rows("SELECT * FROM devices")
+    }
+
+
+def attempt(store: Store, attempt: str) -> dict[str, Any]:
+    query = """SELECT attempts.device, journal, runs.job, points.point FROM attempts JOIN runs ON runs.id = run
+               JOIN points ON points.job = runs.job AND points.number = runs.point WHERE attempts.id = ?"""
+    if not (row := store.row(query, attempt)):
+        raise BadInput(f"the coordinator knows no attempt {attempt}")
+    return dict(row)

@@ -1,0 +1,57 @@
+"""The index's schema, as the steps that build it. Released steps never change: a new version is a new step."""
+
+import sqlite3
+
+from benchfleet_protocol.errors import LabError
+
+MIGRATIONS = [
+    """
+    CREATE TABLE jobs (
+        number INTEGER PRIMARY KEY, id TEXT NOT NULL UNIQUE, name TEXT NOT NULL, owner TEXT NOT NULL,
+        created REAL NOT NULL, tags TEXT NOT NULL, spec TEXT NOT NULL, priority INTEGER NOT NULL,
+        health_check INTEGER NOT NULL, attached INTEGER NOT NULL);
+    CREATE TABLE points (
+        job TEXT REFERENCES jobs (id) ON DELETE CASCADE, number INTEGER, point TEXT NOT NULL,
+        PRIMARY KEY (job, number));
+    CREATE TABLE pools (
+        job TEXT REFERENCES jobs (id) ON DELETE CASCADE, number INTEGER, devices TEXT NOT NULL,
+        PRIMARY KEY (job, number));
+    CREATE TABLE job_blobs (
+        job TEXT REFERENCES jobs (id) ON DELETE CASCADE, blob TEXT, PRIMARY KEY (job, blob));
+    CREATE TABLE runs (
+        number INTEGER PRIMARY KEY, id TEXT NOT NULL UNIQUE, job TEXT NOT NULL REFERENCES jobs (id) ON DELETE CASCADE,
+        point INTEGER NOT NULL, pool INTEGER NOT NULL, repeat INTEGER NOT NULL, device TEXT,
+        state TEXT NOT NULL DEFAULT 'queued', tries INTEGER NOT NULL DEFAULT 0, attempt TEXT, error TEXT, result TEXT);
+    CREATE INDEX runs_by_job ON runs (job, state);
+    CREATE INDEX open_runs ON runs (job) WHERE state IN ('queued', 'running');
+    CREATE TABLE attempts (
+        number INTEGER PRIMARY KEY, id TEXT NOT NULL UNIQUE, run TEXT NOT NULL REFERENCES runs (id) ON DELETE CASCADE,
+        device TEXT NOT NULL, labels TEXT NOT NULL, state TEXT NOT NULL, error TEXT, journal TEXT, size INTEGER);
+    CREATE INDEX attempts_by_run ON attempts (run);
+    CREATE TABLE aliases (alias TEXT PRIMARY KEY, job TEXT NOT NULL REFERENCES jobs (id));
+    CREATE TABLE claims (job TEXT, blob TEXT, time REAL NOT NULL, PRIMARY KEY (job, blob));
+    CREATE TABLE agents (name TEXT PRIMARY KEY, offer TEXT NOT NULL);
+    CREATE TABLE devices (name TEXT PRIMARY KEY, standing TEXT NOT NULL);
+    CREATE TABLE keys (
+        key TEXT PRIMARY KEY, name TEXT NOT NULL, role TEXT NOT NULL, created REAL NOT NULL, revoked REAL);
+    CREATE UNIQUE INDEX live_names ON keys (name) WHERE revoked IS NULL;
+    CREATE TABLE invitations (
+        key TEXT PRIMARY KEY, role TEXT NOT NULL, uses INTEGER NOT NULL, expires REAL NOT NULL, replaces TEXT,
+        by TEXT NOT NULL)
+    """,
+]
+
+
+def version(connection: sqlite3.Connection) -> int:
+    return int(connection.execute("PRAGMA user_version").fetchone()[0])
+
+
+def migrate(connection: sqlite3.Connection) -> None:
+    """Call within a transaction, so that an upgrade happens whole or not at all."""
+    found = version(connection)
+    if found > len(MIGRATIONS):
+        raise LabError(f"this store has format {found}, and this benchfleet reads up to {len(MIGRATIONS)}; upgrade it")
+    for script in MIGRATIONS[found:]:
+        for statement in script.split(";"):  # executescript would commit
+            connection.execute(statement)
+    connection.execute(f"PRAGMA user_version = {len(MIGRATIONS)}")

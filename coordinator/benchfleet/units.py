@@ -1,0 +1,68 @@
+"""Durations, shapes and other values as people type them."""
+
+import difflib
+import re
+from collections.abc import Iterable
+
+_SECONDS = {
+    "us": 1e-6,
+    "µs": 1e-6,
+    "ms": 1e-3,
+    "s": 1,
+    "sec": 1,
+    "m": 60,
+    "min": 60,
+    "h": 3600,
+    "d": 86400,
+    "w": 604800,
+}
+_NUMBER = r"(\d{1,12}(?:\.\d*)?|\.\d+)"
+
+
+def parse_duration(value: object) -> float:
+    """Seconds. A bare number is refused: tools disagree on whether it means seconds or milliseconds."""
+    text = str(value).strip().lower()
+    if re.fullmatch(r"0+(\.0*)?", text):
+        return 0.0
+    match = re.fullmatch(_NUMBER + r"\s*([a-zµ]+)", text)
+    if not match or match[2] not in _SECONDS:
+        raise ValueError(f"expected a time with its unit, such as 200ms, 5s, 10m or 2h, got {value!r}")
+    return float(match[1]) * _SECONDS[match[2]]
+
+
+def parse_percent(value: object) -> float:
+    match = re.fullmatch(_NUMBER + r"\s*%", str(value).strip())
+    if not match:
+        raise ValueError(f"expected a percentage such as 5%, got {value!r}")
+    return float(match[1])
+
+
+def parse_shape(value: object) -> list[int]:
+    """From a list, or from text such as `1x3x224x224`. A scalar's shape is `[]`."""
+    parts = value if isinstance(value, list | tuple) else re.split(r"[xX,×]", str(value).strip().strip("[]()"))  # noqa: RUF001
+    texts = [str(part).strip() for part in parts]
+    if texts == [""]:
+        return []
+    if not all(re.fullmatch(r"[0-9]{1,18}", text) for text in texts):
+        raise ValueError(f"expected a shape such as 1x3x224x224, got {value!r}")
+    return [int(text) for text in texts]
+
+
+def format_shape(shape: Iterable[int | str | None] | None) -> str:
+    if shape is None:
+        return "?"
+    return "x".join("?" if size is None else str(size) for size in shape) or "scalar"
+
+
+def suggest(word: str, known: Iterable[str]) -> str:
+    """The end of a message about an unknown name."""
+    known = list(known)
+    if near := difflib.get_close_matches(word, known, 1, 0.5):
+        return f"did you mean {near[0]}?"
+    return f"there are: {', '.join(known[:12])}{', ...' if known[12:] else ''}" if known else "there are none"
+
+
+def plain(text: str, keep: str = "") -> str:
+    """Text that is safe on a terminal: control characters, but for those to `keep`, are spelt out."""
+    unsafe = r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]"
+    return re.sub(unsafe, lambda match: match[0] if match[0] in keep else ascii(match[0])[1:-1], text)
