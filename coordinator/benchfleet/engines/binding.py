@@ -53,7 +53,7 @@ class Binding:
         return leading.pop() if len(leading) == 1 else None
 
     def _bind(self, port: Port, given: Input) -> Any:
-        if port.dtype == "unknown" or port.dtype.startswith(("complex", "float6")):
+        if port.dtype == "unknown" or port.dtype.startswith(("complex", "float6_")):
             raise BadInput(f"a {port.container} of type {port.dtype} cannot be fed from Python")
         if given.file and given.range:
             raise BadInput("it has both a file and a range, and the range would have no effect")

@@ -12,7 +12,7 @@ PACKED_BITS = {"int4": 4, "uint4": 4, "float4_e2m1fn": 4, "int2": 2, "uint2": 2}
 
 
 def is_extended(dtype: str) -> bool:
-    return dtype in PACKED_BITS or dtype.startswith(("bfloat", "float8", "float6"))
+    return dtype in PACKED_BITS or dtype.startswith(("bfloat", "float8", "float6_"))
 
 
 def numpy_type(dtype: str) -> np.dtype[Any]:

@@ -1,0 +1,84 @@
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+BIN = Path(sys.executable).parent
+QUICK = {"timing.warmup": "0", "timing.iterations": 3, "options.threads": 1}
+QUICK_FLAGS = ["--warmup", "0", "--iterations", "3", "--set", "options.threads=1"]
+
+
+def needed(variable):
+    """What only CI is sure to have: skip without it, but never in CI."""
+    if not os.environ.get(variable):
+        (pytest.fail if os.environ.get("BENCHFLEET_REQUIRE_ALL") else pytest.skip)(f"{variable} is not set")
+    return os.environ[variable]
+
+
+def start(*arguments, **variables):
+    environment = {**os.environ, **{name: str(value) for name, value in variables.items()}}
+    command = [BIN / "benchfleet", *map(str, arguments)]
+    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, env=environment)
+
+
+def finish(process, status=0):
+    try:
+        stdout, stderr = process.communicate(timeout=180)
+    finally:
+        process.kill()
+    assert process.returncode == status, stdout + stderr
+    assert "Traceback" not in stderr and "a bug in benchfleet" not in stderr, stderr
+    return subprocess.CompletedProcess(process.args, status, stdout, stderr)
+
+
+def cli(*arguments, status=0, **variables):
+    return finish(start(*arguments, **variables), status)
+
+
+def strict_json(text):
+    return json.loads(text, parse_constant=lambda name: pytest.fail(f"{name} is not JSON"))
+
+
+def cli_json(*arguments, status=0, **variables):
+    return strict_json(cli(*arguments, "--json", status=status, **variables).stdout)
+
+
+def until(condition, timeout_s=60):
+    deadline = time.monotonic() + timeout_s
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"timed out waiting at line {condition.__code__.co_firstlineno}"
+        time.sleep(0.02)
+    return value
+
+
+def log_events(path, event):
+    lines = Path(path).read_text().split("\n")[:-1] if Path(path).exists() else []
+    return [entry for line in lines if line.startswith("{") and (entry := json.loads(line))["event"] == event]
+
+
+def runner_pid(log, number=1):
+    """Waits for an agent's nth runner."""
+    return until(lambda: log_events(log, "runner started")[number - 1 :])[0]["pid"]
+
+
+def alive(pid):
+    with contextlib.suppress(OSError):
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    return False
+
+
+def descendants(pid):
+    children = [int(each) for path in Path(f"/proc/{pid}/task").glob("*/children") for each in path.read_text().split()]
+    return children + [each for child in children for each in descendants(child)]
+
+
+def pause(pid):
+    os.kill(pid, signal.SIGSTOP)
+    until(lambda: Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] == "T")
