@@ -68,10 +68,14 @@ def runner_pid(log, number=1):
     return until(lambda: log_events(log, "runner started")[number - 1 :])[0]["pid"]
 
 
-def alive(pid):
+def process_state(pid):
     with contextlib.suppress(OSError):
-        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
-    return False
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0]
+    return "Z"
+
+
+def alive(pid):
+    return process_state(pid) != "Z"
 
 
 def descendants(pid):
@@ -81,4 +85,4 @@ def descendants(pid):
 
 def pause(pid):
     os.kill(pid, signal.SIGSTOP)
-    until(lambda: Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] == "T")
+    until(lambda: process_state(pid) == "T")

@@ -6,8 +6,9 @@ import os
 import signal
 from pathlib import Path
 
-import models
 import numpy as np
+
+import models
 from helpers import (
     QUICK_FLAGS,
     ROOT,

@@ -2,15 +2,15 @@
 
 import shutil
 
-import models
 import numpy as np
 import pytest
-from helpers import QUICK
-from models import T, node, port
 from onnx import helper
 from onnxruntime.datasets import get_example
 
+import models
 from benchfleet import BadInput
+from helpers import QUICK
+from models import T, node, port
 
 
 def succeed(client, model, values=None):

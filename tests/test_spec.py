@@ -4,19 +4,19 @@ import os
 import tempfile
 from pathlib import Path
 
-import models
 import numpy as np
 import pytest
 import tomli_w
 from hypothesis import given
 from hypothesis import strategies as st
-from models import T, node, port
 
+import models
 from benchfleet import BadInput
 from benchfleet.engines.sources import Sources
 from benchfleet.spec import document
 from benchfleet.spec.keys import join_key, parse_values, split_key
 from benchfleet.spec.plan import make_plan
+from models import T, node, port
 
 
 def plan(source, values=None, sweep=None):

@@ -13,13 +13,13 @@ from ..server.config import FILE, KEY_FILE
 from ..store.database import INDEX
 from .connection import SLOW_S, Connection, Need
 
-MARKER = "backup"
+MARKER = "benchfleet-backup"
 
 
 def back_up(connection: Connection, folder: Path) -> dict[str, Any]:
     """Into an earlier backup, only new files are copied. The index goes last, so a backup is never half new."""
     in_use = (folder / "lock").exists()
-    if in_use or (folder.exists() and any(folder.iterdir()) and not (folder / MARKER).exists()):
+    if in_use or (folder.exists() and any(folder.iterdir()) and not (folder / MARKER).is_file()):
         raise BadInput(
             f"{folder} is {'in use as a home' if in_use else 'neither empty nor a backup'}; choose another folder"
         )

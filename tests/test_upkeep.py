@@ -1,0 +1,56 @@
+from pathlib import Path
+
+import pytest
+
+import benchfleet
+import models
+from benchfleet_protocol.files import hash_file
+from benchfleet_protocol.requests import Backup, Claim, Collect
+from helpers import QUICK, cli, cli_json
+
+DUMP = {**QUICK, "on": "all", "collect.layers": True}
+
+
+def test_gc_says_what_it_will_delete_takes_dumps_first_and_spares_what_is_in_use(lab):
+    admin = lab.serve()
+    lab.agent("a")
+    pinned, old, other = (admin.run(models.dense(f"{seed}.onnx", seed), DUMP) for seed in range(3))
+    running = admin.submit(models.loop(), DUMP)
+    cli("pin", pinned.id, "v1.0")
+    assert "Nothing is old enough" in cli("store", "gc", "--yes").stdout
+    planned = cli_json("store", "gc", "--dumps-older-than", "0")
+    assert [(job["id"], job["what"]) for job in planned["jobs"]] == [(old.id, "dumps"), (other.id, "dumps")]
+    assert len(admin.tensors(old.id)) == 3
+
+    lab.ask(Backup("b" * 16))
+    with pytest.raises(benchfleet.LabError, match="is making a backup"):
+        lab.ask(Collect(0, None, True))
+    lab.ask(Backup("b" * 16, done=True))
+    assert lab.ask(Collect(0, None, True))["jobs"] == planned["jobs"]
+    assert (
+        list(admin.tensors(old.id)) == ["y"] and admin.job(old.id) == old and len(admin.trace(old.id).latency_ms) == 3
+    )
+
+    lab.ask(Claim("c" * 16, [hash_file(Path("2.onnx"))]))  # a submit has begun with it
+    cli("store", "gc", "--older-than", "0", "--yes")
+    assert [job.id for job in admin.jobs()] == [running, pinned.id] and len(admin.tensors("v1.0")) == 3
+    assert [Path("home/blobs", hash_file(Path(f"{seed}.onnx"))).exists() for seed in range(3)] == [True, False, True]
+    assert len(list(Path("home/journals").iterdir())) == 1 and cli_json("store", "check")["ok"]
+
+
+def test_check_finds_damage_and_a_backup_is_a_home():
+    with benchfleet.connect() as client:
+        job = client.run(models.dense(), DUMP)
+    first, second = (cli_json("store", "backup", "backup")["copied_bytes"] for _ in range(2))
+    assert second < first and "neither empty nor a backup" in cli("store", "backup", ".", status=2).stderr
+    (journal,) = Path("home/journals").iterdir()
+    journal.write_bytes(journal.read_bytes().replace(b"product", b"produce"))
+    Path("home/blobs", hash_file(Path("dense.onnx"))).unlink()
+    problems = cli_json("store", "check", status=6)["problems"]
+    assert len(problems) == 2 and job.runs[0].id in problems[0] and "is missing" in problems[1]
+    assert (
+        "checksum" in cli("export", "last", "--format", "npz", "-o", "out.npz", status=6).stderr
+        and not Path("out.npz").exists()
+    )
+    with benchfleet.connect("backup") as restored:
+        assert restored.job(job.id) == job and list(restored.tensors(job.id)) == ["product", "active", "y"]
