@@ -1,5 +1,6 @@
 """What benchfleet adds to a measurement, as ratios to bare scripts in the same run. Exits 1 if a target is missed."""
 
+import compileall
 import functools
 import os
 import statistics
@@ -81,6 +82,8 @@ def wall_ms(*command: object) -> float:
 
 
 def main() -> bool:
+    for package in "coordinator", "protocol", "agent":  # as pip does when it installs, and did for the bare script's
+        compileall.compile_dir(Path(__file__).parent.parent / package, quiet=1)
     with tempfile.TemporaryDirectory() as folder:
         os.environ["BENCHFLEET_HOME"] = f"{folder}/home"
         relu, demo = Path(folder, "relu.onnx"), Path(folder, "demo.onnx")
@@ -94,6 +97,7 @@ def main() -> bool:
             ("loop median, one op", 1.10, loops(relu, (1, 16), 1000, 200)),
             ("loop median, demo network", 1.02, loops(demo, (1, 3, 224, 224), 3, 200)),
             ("whole run, 100 iterations", 5, take_turns(ours, bare, 15)),
+            ("the same with --warmup 0", 5, take_turns(functools.partial(ours, "--warmup", 0), bare, 15)),
         ]
     print(f"{'':27} {'ours ms':>10} {'bare ms':>10} {'ratio':>7} {'target':>7}")
     for name, target, (a, b, ratio) in rows:

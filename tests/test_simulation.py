@@ -309,4 +309,6 @@ class World(RuleBasedStateMachine):
 def test_no_result_is_lost_or_counted_twice(monkeypatch):
     monkeypatch.setattr(transfer, "sync", lambda path: SYNCED.update({path: path.stat().st_size}))
     examples = int(os.environ.get("BENCHFLEET_SIMULATIONS", 120))
-    run_state_machine_as_test(World, settings=settings(max_examples=examples, stateful_step_count=25, phases=[Phase.generate]))
+    run_state_machine_as_test(
+        World, settings=settings(max_examples=examples, stateful_step_count=25, phases=[Phase.generate])
+    )

@@ -100,7 +100,7 @@ class Agent:
                 self._act(self._hear(received[0]), link)
             self._act(self._take_news(), link)
             self._act(machine.tick(time.monotonic()), link)
-        link.close(linger_ms=200)
+        link.close(linger_ms=200)  # for the last status
 
     def _leave(self) -> list[Action]:
         for attempt in self._attempts.values():

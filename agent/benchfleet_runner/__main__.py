@@ -8,6 +8,7 @@ Records have a descriptor of their own because vendor libraries print to stdout.
 
 import errno
 import faulthandler
+import gc
 import importlib.util
 import json
 import os
@@ -57,4 +58,7 @@ if __name__ == "__main__":
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     faulthandler.enable()
     load_package()
-    sys.exit(main(sys.argv[1], int(sys.argv[2])))
+    status = main(sys.argv[1], int(sys.argv[2]))
+    if sys.version_info >= (3, 7):
+        gc.freeze()  # the last collection would hold the device for nothing
+    sys.exit(status)

@@ -18,7 +18,6 @@ REPORT_EVERY_NS = 500_000_000
 def measure(step: Callable[[], object], timing: dict[str, Any], recorder: Recorder) -> int:
     """Calls `step` through the warm-up and the measurement, writes the trace, and returns the iterations measured."""
     loop = _Loop(step, timing["idle_s"], recorder)
-    gc.collect()
     gc.disable()  # a collection would be charged to whichever iteration it hit
     try:
         loop.run(timing["warmup_s"], 0, warmup=True)

@@ -72,12 +72,22 @@ class LayerTime:
     type: str | None = None
 
 
+@dataclass(frozen=True)
+class Histogram:
+    """Latencies in equal bins from the least to p99, so that a few spikes do not squeeze all the rest into one."""
+
+    edges_ms: list[float]
+    counts: list[int]
+    above: int
+
+
 @dataclass(frozen=True, kw_only=True)
 class Result:
     """What a journal comes to."""
 
     error: RunError | None = None
     summary: Summary | None = None
+    histogram: Histogram | None = None
     metrics: dict[str, Metric] = field(default_factory=dict)
     conditions: dict[str, Any] = field(default_factory=dict)
     warnings: list[RunWarning] = field(default_factory=list)

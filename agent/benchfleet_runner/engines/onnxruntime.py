@@ -9,6 +9,10 @@ import shutil
 import time
 from typing import Any, Callable, Iterator
 
+# numpy's BLAS threads would spin for a while after they start, and nothing here uses them.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
 import onnxruntime as ort
 
 from .. import inputs, timing

@@ -3,7 +3,9 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from ..results import LayerTime, Stats, Summary, Trace
+from ..results import Histogram, LayerTime, Stats, Summary, Trace
+
+BINS = 8
 
 
 def percentile_rank(percent: float, count: int) -> int:
@@ -50,6 +52,12 @@ def summarise(trace: Trace, batch: int | None = None) -> Summary:
         compute_ms=compute,
         d2h_ms=phase("d2h"),
     )
+
+
+def histogram(trace: Trace, latency: Stats) -> Histogram:
+    values, spread = trace.latency_ms, latency.p99 > latency.min
+    counts, edges = np.histogram(values, np.linspace(latency.min, latency.p99, BINS + 1 if spread else 2))
+    return Histogram(edges.tolist(), counts.tolist(), len(values) - int(counts.sum()))
 
 
 def layer_times(layers: list[dict[str, str]], times_ns: NDArray[np.int64]) -> list[LayerTime]:

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import numpy as np
 
 from ..results import RunWarning, Summary, Trace
+from .summary import stats
 
-UNSTABLE_ON_CPU, UNSTABLE_ON_ACCELERATOR = 5.0, 1.0
 WARMING_PERCENT = 5.0
 ITERATIONS_FOR_P99 = 299  # the fewest whose largest value bounds p99 with 95% confidence
 
@@ -33,7 +33,7 @@ def timing_warnings(summary: Summary, trace: Trace, unstable_above: float) -> It
             "Stop other load, fix the clocks, and use --repeats before trusting small differences.",
         )
     if summary.iterations >= 10:
-        first, second = (float(np.median(half)) for half in np.array_split(trace.latency_ms, 2))
+        first, second = (stats(half).median for half in np.array_split(trace.latency_ms, 2))
         if second and first > second * (1 + WARMING_PERCENT / 100):
             yield RunWarning(
                 "warming_up",

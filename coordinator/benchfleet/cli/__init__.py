@@ -1,6 +1,7 @@
 """The `benchfleet` command. Its modules import what they need late, so that `--help` is quick."""
 
 import contextlib
+import gc
 import json
 import os
 import signal
@@ -64,4 +65,7 @@ def main() -> None:
         signal.signal(number, signal.default_int_handler)
     with contextlib.suppress(AttributeError):
         sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
-    sys.exit(_run())
+    gc.set_threshold(100_000)  # collecting while libraries load finds nothing, and slows the start
+    status = _run()
+    gc.freeze()  # and so would the last collection
+    sys.exit(status)

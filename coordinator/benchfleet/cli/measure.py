@@ -11,7 +11,6 @@ from benchfleet_protocol.files import replacing
 
 from ..results import Job
 from .common import Id, Json, Local, connected, emit, exit_status, notify, say
-from .read import job_report
 
 if TYPE_CHECKING:
     from ..client.api import Client
@@ -42,7 +41,7 @@ def _pairs(flag: str, items: list[str] | None) -> Iterator[tuple[str, str]]:
 def follow(client: "Client", job: str, cancels: bool = True) -> Job:
     """Shows progress until the job ends. Ctrl-C cancels it, and what has finished is kept."""
     try:
-        from ..report import progress, results  # noqa: F401 (loaded now, so that it is not loaded during a run)
+        from ..report import progress
 
         with progress.display() as show:
             return client.wait(job, show)
@@ -54,12 +53,18 @@ def follow(client: "Client", job: str, cancels: bool = True) -> Job:
         return client.job(job)
 
 
+def _report(job: Job, as_json: bool) -> None:
+    from ..report.results import job_view
+
+    emit(as_json, job, lambda: job_view(job))
+
+
 def _conclude(client: "Client", id: str, as_json: bool, detach: bool = False, cancels: bool = True) -> int:
     if detach:
         say(as_json, client.job(id) if as_json else None, id)
         return 0
     job = follow(client, id, cancels)
-    emit(as_json, job, lambda: job_report(client, job))
+    _report(job, as_json)
     return exit_status(job)
 
 
@@ -88,7 +93,7 @@ def demo(on: On = None, as_json: Json = False) -> int:
             "sweep": {"dims.batch": [1, 2, 4]},
         }
         job = follow(client, client.submit({**spec, "collect": {"profile": True, "layers": "*/concat"}}))
-        emit(as_json, job, lambda: job_report(client, job))
+        _report(job, as_json)
     if job.state == "succeeded" and not as_json:
         first = job.runs[0].id[:8]
         print("\nNext:")

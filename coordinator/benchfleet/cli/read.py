@@ -5,7 +5,7 @@ import sys
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -22,23 +22,6 @@ if TYPE_CHECKING:
 app = typer.Typer()
 
 FORMATS = ["npz", "raw", "csv", "spec"]
-
-
-def _details(client: "Client", run: Run) -> Iterator[Any]:
-    from ..report.results import run_view
-
-    return run_view(run, client.trace(run.id) if run.state == "succeeded" else None)
-
-
-def job_report(client: "Client", job: Job, by: str | None = None, each_run: bool = False) -> Iterator[Any]:
-    """The job's table. On one device, the details of its first run follow."""
-    from ..report import results
-
-    yield from results.job_view(job, by, each_run)
-    first = next((run for run in job.runs if run.state == "succeeded"), None)
-    if first and not (by or each_run) and all(run.device == first.device for run in job.runs):
-        yield ""
-        yield from _details(client, first)
 
 
 def _named(client: "Client", id: str) -> tuple[Job, Run | None]:
@@ -79,7 +62,7 @@ def show(
     with connected(local, id) as (client, _):
         job, run = _named(client, id)
         if run:
-            emit(as_json, run, lambda: [*_details(client, run), *results.notes([run]), *results.conditions_view(run)])
+            emit(as_json, run, lambda: [*results.run_view(run), *results.notes([run]), *results.conditions_view(run)])
             return
         document = typed.dump(job)
         if by:
@@ -88,7 +71,7 @@ def show(
                 raise BadInput(f"--group-by: no run has a label or condition called {by}; {suggest(by, known)}")
             groups = cells(job.runs, lambda each: results.group(each, by))
             document["groups"] = [{"group": cell.device, **typed.dump(replace(cell, device=None))} for cell in groups]
-        emit(as_json, document, lambda: job_report(client, job, by, each_run))
+        emit(as_json, document, lambda: results.job_view(job, by, each_run))
 
 
 @app.command()

@@ -17,6 +17,7 @@ from benchfleet_protocol.messages import Blob, Get, Message, Seal
 from benchfleet_protocol.requests import Reply
 from benchfleet_protocol.transfer import DamagedInTransfer, Delivery, download
 
+from ..server.interpreter import Interpreter
 from ..units import parse_duration
 from . import embedded
 from .home import Home
@@ -45,6 +46,7 @@ class Connection:
         self._link: Link | None = None
         self._reached = self._told_of_wait = False
         self._embedded = contextlib.ExitStack()
+        self._interpreter = Interpreter()  # for the next embedded coordinator
         try:
             self._patience_s = parse_duration(os.environ.get("BENCHFLEET_PATIENCE") or "5m")
         except ValueError as error:
@@ -57,7 +59,17 @@ class Connection:
             self.served = bool((serving := self.home.serving()) and serving.fleet)
         return self._local or not (self._login or self.served)
 
+    def expect_to_measure(self) -> None:
+        """Lets an embedded coordinator's worker load while the spec is prepared, not while it is measured."""
+        if self._need != Need.MEASURE and self.runs_locally and not self.served:
+            self._interpreter.start()
+
     def close(self) -> None:
+        self._disconnect()
+        self._interpreter.close()
+        self._interpreter = Interpreter()
+
+    def _disconnect(self) -> None:
         self._drop_link()
         self._need = None
         self._embedded.close()
@@ -73,7 +85,7 @@ class Connection:
         self._told_of_wait = True
 
     def _open(self, need: Need) -> None:
-        self.close()
+        self._disconnect()
         self._credential = self._login or Credential(self._endpoint(need))
         self._need = need
 
@@ -86,12 +98,13 @@ class Connection:
             elif self.served:
                 raise Unreachable(f"the coordinator that served {self.home.path} has stopped")
             elif need == Need.READ:
-                return self._embedded.enter_context(embedded.coordinator(self.home, None))
+                return self._embedded.enter_context(embedded.coordinator(self.home, None, Interpreter()))
             elif serving and need == Need.CONTROL:
                 self._borrowed = True
                 return serving.endpoint
             elif lock := self.home.lock():
-                endpoint = self._embedded.enter_context(embedded.coordinator(self.home, lock))
+                endpoint = self._embedded.enter_context(embedded.coordinator(self.home, lock, self._interpreter))
+                self._interpreter = Interpreter()
             else:
                 self._waiting()
                 time.sleep(0.1)

@@ -45,13 +45,13 @@ def _in_thread(serve: Callable[[], None], stop: Callable[[], None]) -> Iterator[
 
 
 @contextlib.contextmanager
-def coordinator(home: Home, lock: IO[bytes] | None) -> Iterator[str]:
+def coordinator(home: Home, lock: IO[bytes] | None, interpreter: Interpreter) -> Iterator[str]:
     """Gives its endpoint. Without the home's lock it is good only for reading."""
     with contextlib.ExitStack() as stack:
-        interpreter = stack.enter_context(contextlib.closing(Interpreter()))
+        stack.callback(interpreter.close)
         if lock:
             stack.enter_context(lock)
-            interpreter.start()  # first, so that it has loaded by the time that anything is measured
+            interpreter.start()
         from ..server.coordinator import Coordinator
         from ..store.queue import cancel_attached
 

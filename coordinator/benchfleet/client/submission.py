@@ -23,6 +23,7 @@ LAUNCH_S = 0.5  # to start a runner and load a small model
 
 @contextlib.contextmanager
 def prepared(connection: Connection, spec: Spec) -> Iterator[tuple[Plan, Sources]]:
+    connection.expect_to_measure()
     with tempfile.TemporaryDirectory(prefix="benchfleet-") as scratch:
         sources = Sources(spec.base, connection.home.path / "cache", Path(scratch))
         plan = make_plan(spec, sources)

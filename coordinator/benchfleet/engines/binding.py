@@ -3,12 +3,10 @@
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from benchfleet_protocol.errors import BadInput
 from benchfleet_protocol.messages import Blob
 
-from ..formats import input_files, tensors
+from ..formats.dtypes import byte_size, is_extended
 from ..formats.onnx_model import Port
 from ..results import RunWarning
 from ..units import format_shape, suggest
@@ -36,7 +34,7 @@ class Binding:
         # Inputs that bring a shape go first, so that the symbols which they settle hold for the rest.
         def brings_shape(port: Port) -> bool:
             given = setup.inputs.get(port.name, _UNSET)
-            return given.shape is not None or bool(given.file and not input_files.is_raw(Path(given.file)))
+            return given.shape is not None or bool(given.file and not _is_raw(Path(given.file)))
 
         self.inputs: dict[str, Any] = dict.fromkeys(names)
         for port in sorted(ports, key=brings_shape, reverse=True):
@@ -60,17 +58,29 @@ class Binding:
         path = self._sources.locate(given.file) if given.file else None
         if "sequence" in port.container and not (path and path.suffix.lower() == ".pb"):
             raise BadInput("a sequence cannot be generated; give it as an ONNX .pb file with --input")
-        if path is None or input_files.is_raw(path):
-            shape = self._default_shape(port) if given.shape is None else self._fit(port, given.shape, "its shape")
-            if tensors.byte_size(port.dtype, shape) > MAX_INPUT:
-                raise BadInput(f"{format_shape(shape)} values of {port.dtype} are past the limit of 64 GiB")
-            if path is None:
-                return {"dtype": port.dtype, "shape": shape, "range": _checked_range(port.dtype, given.range)}
+        if path is None:
+            return {
+                "dtype": port.dtype,
+                "shape": self._shape(port, given),
+                "range": _checked_range(port.dtype, given.range),
+            }
+        return self._from_file(port, given, path)
+
+    def _shape(self, port: Port, given: Input) -> list[int]:
+        shape = self._default_shape(port) if given.shape is None else self._fit(port, given.shape, "its shape")
+        if byte_size(port.dtype, shape) > MAX_INPUT:
+            raise BadInput(f"{format_shape(shape)} values of {port.dtype} are past the limit of 64 GiB")
+        return shape
+
+    def _from_file(self, port: Port, given: Input, path: Path) -> Any:
+        from ..formats import input_files  # late, as numpy is: most specs need neither before they are submitted
+
+        if _is_raw(path):
+            shape = self._shape(port, given)
             raw = self._sources.once(
                 (path, port.dtype, *shape), lambda: self._ship(input_files.read_raw(path, port.dtype, shape))
             )
             return self._described(port, raw, path)
-
         shipped = self._sources.once(
             (path, port.name, port.container), lambda: self._ship(input_files.read(path, port))
         )
@@ -84,6 +94,8 @@ class Binding:
 
     def _ship(self, value: Any) -> Any:
         """An array's type, shape and blob."""
+        from ..formats import tensors
+
         if isinstance(value, list):
             return [self._ship(item) for item in value]
         if value is None:
@@ -126,10 +138,16 @@ class Binding:
         self.warnings.append(RunWarning("dim_defaulted", message))
 
 
+def _is_raw(path: Path) -> bool:
+    return path.suffix.lower() not in (".npy", ".npz", ".pb")
+
+
 def _checked_range(dtype: str, bounds: list[int | float] | None) -> list[int | float] | None:
     if bounds is None:
         return None
-    if dtype == "string" or (tensors.is_extended(dtype) and dtype != "bfloat16"):
+    import numpy as np
+
+    if dtype == "string" or (is_extended(dtype) and dtype != "bfloat16"):
         raise BadInput(f"a range cannot be applied to {dtype}; give the values in a file")
     low, high = bounds
     if "float" in dtype:

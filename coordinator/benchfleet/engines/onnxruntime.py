@@ -9,14 +9,15 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BeforeValidator, Field
 
 from benchfleet_protocol.errors import BadInput
+from benchfleet_protocol.journal import Journal
 from benchfleet_protocol.messages import Blob
 
 from ..formats import onnx_model
 from ..formats.onnx_model import Declared, inspect
+from ..results import Result
 from ..units import suggest
 from .base import Prepared, Setup, Table, Text, Timing
 from .binding import Binding
-from .passes import interpret
 from .sources import Sources
 
 __all__ = ["KIND", "Options", "health_check", "inspect", "interpret", "prepare", "recognises"]
@@ -74,6 +75,12 @@ def prepare(setup: Setup, options: Options, sources: Sources) -> Prepared:
     return Prepared(
         files, settings, conditions, binding.batch, binding.warnings, binding.symbols, options.provider != CPU
     )
+
+
+def interpret(journal: Journal) -> Result:
+    from . import passes  # and with it numpy, which `prepare` seldom needs
+
+    return passes.interpret(journal)
 
 
 def _refuse_what_has_no_effect(timing: Timing, options: Options) -> None:

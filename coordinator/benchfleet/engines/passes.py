@@ -7,10 +7,11 @@ import numpy as np
 
 from benchfleet_protocol.journal import Journal
 
-from ..analysis.summary import layer_times, summarise
+from ..analysis.summary import histogram, layer_times, summarise
 from ..analysis.warnings import non_finite_warning, timing_warnings
 from ..formats import tensors
 from ..formats.bodies import Tensors, read_profile, read_trace
+from ..formats.dtypes import PACKED_BITS
 from ..results import Metric, Result, RunError, RunWarning
 
 
@@ -36,7 +37,7 @@ def interpret(journal: Journal) -> Result:
     warnings = [RunWarning(each["code"], each["message"]) for each in settings["warnings"] + journal.headers("warning")]
     warnings += _check_outputs(outputs)
     warnings += timing_warnings(summary, trace, settings["unstable_above"])
-    result = Result(summary=summary, metrics=metrics, warnings=warnings)
+    result = Result(summary=summary, histogram=histogram(trace, summary.latency_ms), metrics=metrics, warnings=warnings)
     if not settings["profile"]:
         return result
     measured = read_profile(journal)
@@ -52,7 +53,7 @@ def _check_outputs(outputs: Tensors) -> list[RunWarning]:
     warnings = []
     for name in outputs:
         dtype, bad, total = outputs.describe(name)["dtype"], 0, 0
-        if "float" in dtype and dtype not in tensors.PACKED_BITS:
+        if "float" in dtype and dtype not in PACKED_BITS:
             for piece in outputs.pieces(name):
                 values = np.frombuffer(piece, tensors.numpy_type(dtype))
                 bad, total = bad + int((~np.isfinite(values)).sum()), total + len(values)

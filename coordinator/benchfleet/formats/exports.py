@@ -18,7 +18,7 @@ from benchfleet_protocol.files import replacing
 
 from ..results import Job, Run
 from .bodies import Tensors
-from .tensors import is_extended
+from .dtypes import is_extended
 
 
 def destination(path: Path) -> AbstractContextManager[IO[bytes]]:

@@ -13,11 +13,8 @@ from benchfleet_protocol.errors import BadInput
 
 from ..units import format_shape, suggest
 from . import tensors
+from .dtypes import byte_size
 from .onnx_model import Port, refuse_placeholder
-
-
-def is_raw(path: Path) -> bool:
-    return path.suffix.lower() not in (".npy", ".npz", ".pb")
 
 
 def read(path: Path, port: Port) -> Any:
@@ -44,7 +41,7 @@ def read_raw(path: Path, dtype: str, shape: list[int]) -> Any:
     refuse_placeholder(path)
     if dtype == "string":
         raise BadInput(f"{path}: strings need a .npy, .npz or .pb file")
-    size, needed = path.stat().st_size, tensors.byte_size(dtype, shape)
+    size, needed = path.stat().st_size, byte_size(dtype, shape)
     if size != needed:
         raise BadInput(
             f"{path} has {size:,} bytes, but {format_shape(shape)} values of {dtype} take {needed:,}; "

@@ -1,4 +1,4 @@
-"""Tensors as raw bytes and as arrays. Types have numpy's names, or ml_dtypes' where numpy lacks them."""
+"""Tensors as raw bytes and as arrays."""
 
 import json
 from collections.abc import Sequence
@@ -8,11 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-PACKED_BITS = {"int4": 4, "uint4": 4, "float4_e2m1fn": 4, "int2": 2, "uint2": 2}  # first value in the low bits
-
-
-def is_extended(dtype: str) -> bool:
-    return dtype in PACKED_BITS or dtype.startswith(("bfloat", "float8", "float6_"))
+from .dtypes import PACKED_BITS, is_extended
 
 
 def numpy_type(dtype: str) -> np.dtype[Any]:
@@ -26,10 +22,6 @@ def numpy_type(dtype: str) -> np.dtype[Any]:
 
 def type_name(array: NDArray[Any]) -> str:
     return "string" if array.dtype.kind in "OUS" else array.dtype.name
-
-
-def byte_size(dtype: str, shape: Sequence[int]) -> int:
-    return (prod(shape) * PACKED_BITS.get(dtype, 8 * numpy_type(dtype).itemsize) + 7) // 8
 
 
 def decode(dtype: str, shape: Sequence[int], data: bytes | bytearray) -> NDArray[Any]:

@@ -1,22 +1,23 @@
 """Jobs and runs on the terminal, within 80 columns."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator
 
-import numpy as np
 from rich.console import RenderableType
 from rich.text import Text
 
 from ..analysis.cells import cells
-from ..results import Cell, Job, Metric, Run, Trace
+from ..results import Cell, Histogram, Job, Metric, Run
 from . import text as t
 
 Lines = Iterator[RenderableType]
 
-LAYERS_SHOWN, NOTES_SHOWN, BINS, BAR = 8, 12, 8, 36
+LAYERS_SHOWN, NOTES_SHOWN, BAR = 8, 12, 36
 
 
 def job_view(job: Job, by: str | None = None, each_run: bool = False) -> Lines:
+    """The job's table. On one device, the details of its first run follow."""
     counts = ", ".join(f"{count:,} {state}" for state, count in job.counts.items() if len(job.counts) > 1)
     devices = {run.device for run in job.runs if run.device}
     where = f" on {min(devices) if len(devices) == 1 else t.count(len(devices), 'device')}" if devices else ""
@@ -34,6 +35,10 @@ def job_view(job: Job, by: str | None = None, each_run: bool = False) -> Lines:
         _trim(list(rows)),
     )
     yield from notes(job.runs)
+    first = next((run for run in job.runs if run.state == "succeeded"), None)
+    if first and len(devices) == 1 and not (by or each_run):
+        yield ""
+        yield from run_view(first)
 
 
 def group(run: Run, by: str) -> str:
@@ -94,7 +99,7 @@ def _about(some: list[Run], runs: list[Run]) -> str:
     return f"{first} and {t.count(len(some) - 1, 'other run')}: " if some[1:] else f"{first}: "
 
 
-def run_view(run: Run, trace: Trace | None) -> Lines:
+def run_view(run: Run) -> Lines:
     about = "  ".join(filter(None, [t.point(run.case, run.params), run.device, _engine(run)]))
     yield Text.assemble(t.text(f"run {run.id[:8]}  ", "bold"), t.state(run.state), t.text(f"  {about}"))
     if summary := run.summary:
@@ -117,9 +122,9 @@ def run_view(run: Run, trace: Trace | None) -> Lines:
         rate = f"{t.number(summary.throughput_qps)} queries/s{samples}"
         yield f"{t.count(summary.iterations, 'iteration')} in {summary.walltime_s:.3g} s: {rate}"
         yield t.text(", ".join(_metric(*each) for each in run.metrics.items() if not each[0].startswith("profile_")))
-    if trace and len(trace.latency_ms) >= 10:
+    if run.histogram and sum(run.histogram.counts) >= 10:
         yield ""
-        yield _histogram(trace)
+        yield _histogram(run.histogram)
     if run.profile:
         yield ""
         yield from _layers(run)
@@ -130,16 +135,12 @@ def _engine(run: Run) -> str:
     return " ".join(filter(None, [run.engine, run.conditions.get("engine_version"), provider and f"({provider})"]))
 
 
-def _histogram(trace: Trace) -> RenderableType:
-    """The bins end at p99, so that a few spikes do not squeeze all the rest into one."""
-    values = trace.latency_ms
-    low, high = float(values.min()), float(np.quantile(values, 0.99, method="higher"))
-    counts, edges = np.histogram(values, BINS if high > low else 1, (low, max(high, low + 1e-9)))
-    bins = [(f"{t.number(edge)} ms", int(count)) for edge, count in zip(edges, counts, strict=False)]
-    if above := len(values) - int(counts.sum()):
-        bins.append((f"> {t.number(high)} ms", above))
-    bar = "█" if t.console().encoding.startswith("utf") else "#"
-    rows = [(label, f"{count:,}", t.text(bar * -(-BAR * count // int(counts.max())), "cyan")) for label, count in bins]
+def _histogram(histogram: Histogram) -> RenderableType:
+    bins = [(f"{t.number(edge)} ms", count) for edge, count in zip(histogram.edges_ms, histogram.counts, strict=False)]
+    if histogram.above:
+        bins.append((f"> {t.number(histogram.edges_ms[-1])} ms", histogram.above))
+    bar, most = "█" if t.console().encoding.startswith("utf") else "#", max(histogram.counts)
+    rows = [(label, f"{count:,}", t.text(bar * math.ceil(BAR * count / most), "cyan")) for label, count in bins]
     return t.table([">from", ">count", ""], rows)
 
 

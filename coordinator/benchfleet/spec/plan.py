@@ -10,7 +10,6 @@ from benchfleet_protocol.messages import MAX_MESSAGE, Task
 from benchfleet_protocol.requests import MAX_RUNS, Plan, Point
 
 from .. import engines
-from ..analysis.warnings import UNSTABLE_ON_ACCELERATOR, UNSTABLE_ON_CPU
 from ..engines.base import Prepared
 from ..engines.sources import Sources
 from ..units import suggest
@@ -19,6 +18,7 @@ from .document import JOB_KEYS, Spec
 from .keys import join_key
 
 BUILD_TIMEOUT_S, SPARE_TIME_S = 1800.0, 600.0
+UNSTABLE_ON_CPU, UNSTABLE_ON_ACCELERATOR = 5.0, 1.0  # percent
 
 
 def make_plan(spec: Spec, sources: Sources) -> Plan:
