@@ -170,15 +170,19 @@ class Relay:
     def _accept(self):
         with contextlib.suppress(OSError):
             while True:
-                near, far = self._listener.accept()[0], socket.socket()
-                self._sockets |= {near, far}
-                if self._refusing or far.connect_ex(self._target):
-                    self._drop(near)
-                    self._drop(far)
-                    continue
+                self._join(self._listener.accept()[0], socket.socket())
+
+    def _join(self, near, far):
+        self._sockets.update([near, far])
+        with contextlib.suppress(OSError):  # a cut may close them at any moment
+            if not self._refusing:
+                far.connect(self._target)
                 for source, sink, direction in (near, far, "up"), (far, near, "down"):
                     sink.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                     threading.Thread(target=self._pump, args=(source, sink, direction), daemon=True).start()
+                return
+        self._drop(near)
+        self._drop(far)
 
     def _pump(self, source, sink, direction):
         with contextlib.suppress(OSError):

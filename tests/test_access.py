@@ -158,7 +158,7 @@ def test_a_peer_that_misbehaves_disturbs_nobody_else(lab):
         m.Seal("journal", attempt, 0, SHA),
         m.Get("blob", blob, 0, 9, attempt),
     ):
-        assert refusal(rogue, message) == "access"
+        assert rogue.call(message, m.Refused).message == "the attempt is not rogue's"
     with contextlib.closing(Link(saved_credential(agent.home / "agent/login"))) as own:
         assert [refusal(own, m.Get("blob", each, 0, 9, attempt)) for each in (blob, SHA)] == [None, "access"]
     assert rogue.call(m.Ping(), m.Welcome).name == "rogue"
@@ -174,6 +174,8 @@ def test_a_peer_that_misbehaves_disturbs_nobody_else(lab):
     assert "too new" in raw(msgpack.packb({"v": 2, "type": "Status"}))
     assert "malformed Put: id" in raw(msgpack.packb({"v": 1, "type": "Put", "kind": "journal", "id": "../x"}))
     assert raw(b"") and raw(b"\xc1") and raw(b"\x91" * 5000) and raw(b"one", b"two")
+    for field in b"\xa4type", b"\xa3ref":
+        assert raw(b"\x82\xa1v\x01" + field + b"\x91" * 1010 + b"\x01")
     with pytest.raises(BenchfleetError, match="was lost"):
         raw(bytes(2 << 20))
 

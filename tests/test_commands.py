@@ -127,6 +127,7 @@ def test_bad_input_is_exit_2_with_one_json_document_and_no_job():
         (["run", "relu.onnx", "--dim", "batch"], "expected NAME=VALUE"),
         (["run", "relu.onnx", "--detach"], "--detach needs a fleet"),
         (["run", "relu.onnx", "--pick", "some"], "expected all, any or one-per:KEY"),
+        (["show", "caf\udce9"], "not valid UTF-8"),
         (["show", "abc"], "no job, run or alias abc"),
     ]:
         assert words in cli_json(*arguments, status=2)["error"]["message"]

@@ -12,7 +12,9 @@ import pytest
 import models
 from benchfleet import LabError
 from benchfleet_protocol import journal
-from helpers import QUICK, alive, cli, needed, pause, runner_pid, until
+from benchfleet_protocol.enrol import enrol
+from benchfleet_protocol.files import hash_file
+from helpers import QUICK, QUICK_FLAGS, alive, cli, finish, needed, pause, runner_pid, start, until
 
 ON = {**QUICK, "on": "a"}
 VALUES = 4_000_000  # 16 MB of dump
@@ -181,6 +183,36 @@ def test_a_seal_that_fails_is_fetched_once_more_and_then_is_a_lab_fault(lab, sid
     relay.mend()
     assert outcome(lab, job) == ("succeeded", attempts)
     assert_dump_is_whole(lab, job)
+
+
+def test_a_model_that_rots_in_the_store_is_not_the_devices_fault_and_is_restored_by_a_submit(lab):
+    admin, agent = lab.serve(), lab.agent("a")
+    agent.stop()
+    job = admin.submit(models.dense(), {**ON, "repeats": 4})
+    stored = lab.server.home / "blobs" / hash_file(Path("dense.onnx"))
+    stored.write_bytes(stored.read_bytes()[::-1])
+    agent.start()
+    assert [(run.error.fault, run.attempts, "submit again" in run.error.message) for run in admin.wait(job).runs] == [
+        ("lab", 1, True)
+    ] * 4
+    assert admin.run("dense.onnx", {**ON, "wait": "0"}).state == "succeeded"
+
+
+def test_a_clients_patience_starts_afresh_with_each_outage(lab, monkeypatch):
+    lab.serve()
+    lab.agent("a")
+    relay = lab.relay()
+    enrol(lab.invite("operator", relay), "laptop", False, lab.folder / "laptop/login")
+    relay.limit["up"], relay.bytes_per_s = 1e6, 2e6  # the cuts are further apart than the patience
+    command = start(
+        "run", models.dense(width=1300), *QUICK_FLAGS, "--on", "a", BENCHFLEET_HOME="laptop", BENCHFLEET_PATIENCE="1s"
+    )
+    for limit in 5e6, float("inf"):
+        until(lambda: relay.stalled("up"))
+        relay.cut()
+        relay.mend()
+        relay.limit["up"], relay.bytes_per_s = limit, 2e6
+    assert finish(command).stderr.count("trying again") == 2
 
 
 def test_an_agents_clock_may_step_by_decades(lab):

@@ -33,6 +33,8 @@ def test_from_nothing_to_a_table_by_device_from_another_machine(lab):
     for where in laptop, {}:  # logged in, and on the coordinator's own home
         local = cli_json(*run, "--local", **where)
         assert local["runs"][0]["device"] == "local/cpu" and cli_json("show", "last", **where) == local
+        assert "on" not in local["spec"]
+    assert "with --local" in cli("retry", local["id"], status=2).stderr
     assert len(lab.admin.devices()) == 3
     lab.assert_sound()
     for daemon in *agents, lab.server:
@@ -150,6 +152,19 @@ def test_a_cloned_board_is_noticed_and_a_reflashed_one_keeps_its_name_labels_and
     assert admin.run(models.relu(), {**QUICK, "on": "class=orin"}).runs[0].device == admin.job(before.id).runs[0].device
     board.start()
     until(lambda: "refused this key" in board.log.read_text())
+
+
+def test_a_revoked_agent_can_join_anew_with_a_journal_in_hand_or_be_replaced(lab):
+    admin, agent = lab.serve(), lab.agent("old", "--label", "class=orin")
+    admin.submit(models.loop(), {"on": "old"})
+    runner_pid(agent.log)
+    cli("revoke", "old")
+    agent.kill()
+    agent.command[1:] = ["--join", lab.invite("agent"), "--name", "new"]
+    agent.start("connected")
+    assert admin.run(models.relu(), {**QUICK, "on": "new"}).state == "succeeded"
+    lab.agent("fresh", token=lab.invite("agent", replace="old"))
+    assert admin.devices("old")[0].labels == {"class": "orin"}
 
 
 def test_a_broken_environment_is_explained_and_a_quarantine_lasts_until_doctor_passes(lab):

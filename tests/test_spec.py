@@ -156,6 +156,17 @@ def test_a_bad_key_is_named(values, words):
     assert words in refusal(models.relu(), values)
 
 
+def test_a_dimension_that_only_another_case_has_is_warned_of():
+    cases = [{"model": models.relu()}, {"model": models.relu("fixed.onnx", [1, 16])}]
+    points = plan({"dims": {"batch": 8}, "case": cases}).points
+    assert [[each["code"] for each in point.task.settings["warnings"]] for point in points] == [[], ["dim_ignored"]]
+
+
+def test_a_sweep_flag_reaches_a_case_that_has_a_sweep_of_its_own():
+    spec = {"case": [{"model": models.relu(), "sweep": {"seed": [1]}, "dims": {"batch": 4}}]}
+    assert [point.task.settings["batch"] for point in plan(spec, sweep={"dims.batch": [1, 2]}).points] == [1, 2]
+
+
 def test_bad_sweeps():
     model = models.relu()
     assert "1,000,000 points are past the limit of 100,000" in refusal(
@@ -197,6 +208,8 @@ def test_input_files_that_do_not_fit():
     np.save("double.npy", np.ones((1, 16)))
     np.save("objects.npy", np.array([{}]))
     np.savez("others.npz", a=1, b=2)
+    np.save("records.npy", np.zeros(2, "i4,f4"))
+    np.save("latin.npy", np.array([b"caf\xe9"]))
     Path("short.raw").write_bytes(bytes(60))
     Path("cut.npy").write_bytes(Path("wide.npy").read_bytes()[:-9])
     Path("text.pb").write_text("hello")
@@ -211,6 +224,7 @@ def test_input_files_that_do_not_fit():
         "cut.npy": "cannot read",
         "text.pb": "cannot read",
     }
+    expected |= {"records.npy": "not float32", "latin.npy": "cannot read"}
     for name, words in expected.items():
         message = refusal(models.relu(), {"inputs.x.file": name})
         assert "input x" in message and name in message and words in message

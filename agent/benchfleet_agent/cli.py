@@ -15,7 +15,7 @@ from typing import Any
 
 from benchfleet_protocol import __version__
 from benchfleet_protocol.enrol import enrol, saved_credential
-from benchfleet_protocol.errors import BadInput, BenchfleetError, LabError
+from benchfleet_protocol.errors import BadInput, BenchfleetError, LabError, require_utf8
 from benchfleet_protocol.files import default_home, try_lock, write_private
 from benchfleet_protocol.logs import Log, logger
 
@@ -68,6 +68,7 @@ def _make_agent(arguments: argparse.Namespace, home: Path, log: Log) -> Agent:
 
 
 def _serve(arguments: argparse.Namespace, log: Log) -> None:
+    require_utf8(sys.argv[1:])
     home = (arguments.home or default_home()).absolute()
     lock = try_lock(home / "agent" / "lock")
     if lock is None:

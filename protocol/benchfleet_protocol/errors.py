@@ -21,3 +21,10 @@ class Unreachable(LabError):
 
 class AccessRefused(LabError):
     """The coordinator does not accept this key, or not for this request."""
+
+
+def require_utf8(arguments: list[str]) -> None:
+    """Python lets undecodable bytes into arguments, but neither the wire nor the store can hold them."""
+    for argument in arguments:
+        if any("\ud800" <= character <= "\udfff" for character in argument):
+            raise BadInput(f"the argument {argument!a} is not valid UTF-8")

@@ -31,6 +31,7 @@ class Link:
         self.where = credential.address.removeprefix("tcp://")
         self._abandoned = abandoned
         self._ref = 0
+        self.answered = False
         self._reached = self._ready = False
         socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)
         self._socket = socket
@@ -120,6 +121,7 @@ class Link:
         while time.monotonic() < deadline and not self._abandoned():
             message, answered = self.receive(0.2) or (None, None)
             if answered == ref:
+                self.answered = True
                 if isinstance(message, kind):
                     return message
                 raise message.error() if isinstance(message, Refused) else LabError(f"unexpected answer {message}")

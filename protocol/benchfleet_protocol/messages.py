@@ -52,7 +52,9 @@ def decode(data: bytes) -> tuple[Message, int]:
         raise Undecodable(f"not a msgpack message: {error}") from None
     if not isinstance(fields, dict) or type(fields.get("v")) is not int or type(fields.get("ref", 0)) is not int:
         raise Undecodable("not a benchfleet message")
-    ref, name = fields.get("ref", 0), str(fields.get("type"))[:60]
+    if type(fields.get("type")) is not str:
+        raise Undecodable("the message has no type")
+    ref, name = fields.get("ref", 0), fields["type"][:60]
     if fields["v"] > VERSION and name != "Refused":
         problem = f"protocol {fields['v']} is too new for a peer that speaks {VERSION}; upgrade the coordinator first"
         raise Undecodable(problem, ref, "version")

@@ -7,6 +7,7 @@ import dataclasses
 import functools
 import math
 import re
+import reprlib
 import types
 import typing
 from collections.abc import Callable
@@ -68,7 +69,7 @@ def _checker(kind: Any) -> _Check:
 def _test(holds: Callable[[Any], object], expected: str) -> _Check:
     def check(value: Any) -> Any:
         if not holds(value):
-            raise Malformed(f"expected {expected}, got {repr(value)[:60]}")
+            raise Malformed(f"expected {expected}, got {reprlib.repr(value)}")
         return value
 
     return check
@@ -85,7 +86,7 @@ def _plain(value: Any, depth: int = 0) -> Any:
         for item in value:
             _plain(item, depth + 1)
     elif not (value is None or type(value) in (str, int, bool) or (type(value) is float and math.isfinite(value))):
-        raise Malformed(f"expected a JSON value, got {repr(value)[:60]}")
+        raise Malformed(f"expected a JSON value, got {reprlib.repr(value)}")
     return value
 
 

@@ -11,7 +11,7 @@ from typing import Annotated
 import typer
 
 from benchfleet_protocol import __version__
-from benchfleet_protocol.errors import BadInput, BenchfleetError, LabError
+from benchfleet_protocol.errors import BadInput, BenchfleetError, LabError, require_utf8
 from benchfleet_protocol.journal import DamagedRecord
 
 from ..units import plain
@@ -43,6 +43,7 @@ def _fail(message: str, status: int) -> int:
 
 def _run() -> int:
     try:
+        require_utf8(sys.argv[1:])
         return app(prog_name="benchfleet", standalone_mode=False) or 0
     except BenchfleetError as error:
         return _fail(str(error), error.exit_status)

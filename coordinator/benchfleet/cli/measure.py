@@ -149,8 +149,6 @@ def run(
     swept = {key: parse_values(value) for key, value in _pairs("--sweep", sweep)}
     if local and on:
         raise BadInput("--local means this machine, so it cannot go with --on")
-    if local and "on" not in values:
-        values["on"] = "all"  # in place of the spec's own selectors
 
     with connected(local) as (client, connection):
         if dry_run:

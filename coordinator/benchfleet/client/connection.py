@@ -37,7 +37,7 @@ class Need(enum.IntEnum):
 
 class Connection:
     def __init__(self, home: Home, local: bool, notify: Callable[[str], None]) -> None:
-        self.home, self._local, self.notify = home, local, notify
+        self.home, self.local, self.notify = home, local, notify
         self._login = None if local else home.login()
         self.served = False  # by `benchfleet serve` on this home: once seen, there is no falling back from it
         self._need: Need | None = None
@@ -57,7 +57,7 @@ class Connection:
         """Whether jobs go to this machine, rather than to a fleet."""
         if not (self._login or self.served) and (self._need is None or self._borrowed):
             self.served = bool((serving := self.home.serving()) and serving.fleet)
-        return self._local or not (self._login or self.served)
+        return self.local or not (self._login or self.served)
 
     def expect_to_measure(self) -> None:
         """Lets an embedded coordinator's worker load while the spec is prepared, not while it is measured."""
@@ -109,7 +109,7 @@ class Connection:
                 self._waiting()
                 time.sleep(0.1)
                 continue
-            if not self.served or (self._local and need == Need.MEASURE):
+            if not self.served or (self.local and need == Need.MEASURE):
                 self._embedded.enter_context(embedded.agent(self.home, endpoint, self._waiting))
             return endpoint
 
@@ -124,6 +124,8 @@ class Connection:
                 self._reached = True
                 return work(self._link)
             except Unreachable as error:
+                if self._link and self._link.answered:
+                    lost = None  # this is a new outage
                 self._drop_link()
                 if lost is None and self._reached and not self._borrowed:
                     self.notify(f"{error}; trying again for {self._patience_s:g} s")

@@ -5,6 +5,7 @@ import json
 import tempfile
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,8 @@ def prepared(connection: Connection, spec: Spec) -> Iterator[tuple[Plan, Sources
     with tempfile.TemporaryDirectory(prefix="benchfleet-") as scratch:
         sources = Sources(spec.base, connection.home.path / "cache", Path(scratch))
         plan = make_plan(spec, sources)
+        if connection.local:  # in place of the spec's selectors, which stay in the spec
+            plan = replace(plan, points=[replace(point, on=[]) for point in plan.points])
         if not connection.runs_locally and not all(point.on for point in plan.points):
             raise BadInput(
                 "with a fleet, say where to run: --on SELECTOR (or the key `on`), or --local for this machine"

@@ -2,7 +2,6 @@
 
 import zipfile
 import zlib
-from collections.abc import Callable
 from pathlib import Path
 from tokenize import TokenError
 from typing import Any
@@ -20,9 +19,12 @@ from .onnx_model import Port, refuse_placeholder
 def read(path: Path, port: Port) -> Any:
     """An array; from a .pb file, also a list of them for a sequence, or None for an empty optional."""
     refuse_placeholder(path)
-    reader: Callable[[Path, Port], Any] = _read_protobuf if path.suffix.lower() == ".pb" else _read_numpy
+    reader = _read_protobuf if path.suffix.lower() == ".pb" else _read_numpy
     try:
-        return reader(path, port)
+        value = reader(path, port)
+        if isinstance(value, np.ndarray) and value.dtype.name.startswith(("void", "datetime", "timedelta")):
+            raise ValueError(f"it holds {value.dtype}, not {port.dtype}")
+        return _decoded(value)
     except (
         ValueError,
         TypeError,
@@ -48,6 +50,10 @@ def read_raw(path: Path, dtype: str, shape: list[int]) -> Any:
             "a raw file has no shape of its own, so give one with --shape or --dim"
         )
     return tensors.decode(dtype, shape, path.read_bytes())
+
+
+def _decoded(value: Any) -> Any:
+    return np.char.decode(value, "utf-8") if isinstance(value, np.ndarray) and value.dtype.kind == "S" else value
 
 
 def _read_numpy(path: Path, port: Port) -> Any:

@@ -21,7 +21,7 @@ def numpy_type(dtype: str) -> np.dtype[Any]:
 
 
 def type_name(array: NDArray[Any]) -> str:
-    return "string" if array.dtype.kind in "OUS" else array.dtype.name
+    return "string" if array.dtype.kind in "OU" else array.dtype.name
 
 
 def decode(dtype: str, shape: Sequence[int], data: bytes | bytearray) -> NDArray[Any]:
@@ -36,9 +36,7 @@ def decode(dtype: str, shape: Sequence[int], data: bytes | bytearray) -> NDArray
 def encode(array: NDArray[Any]) -> bytes:
     dtype = type_name(array)
     if dtype == "string":
-        return json.dumps(
-            [item.decode() if isinstance(item, bytes) else item for item in array.ravel().tolist()]
-        ).encode()
+        return json.dumps(array.ravel().tolist()).encode()
     if dtype in PACKED_BITS:
         bits = np.unpackbits(array.reshape(-1, 1).view(np.uint8), axis=1, count=PACKED_BITS[dtype], bitorder="little")
         return np.packbits(bits, bitorder="little").tobytes()

@@ -76,7 +76,7 @@ def notes(runs: list[Run]) -> Lines:
         if run.error:
             failures[run.error].append(run)
         for warning in run.warnings:
-            own_figures = warning.code not in ("dim_defaulted", "non_finite_output")
+            own_figures = warning.code not in ("dim_defaulted", "dim_ignored", "non_finite_output")
             warnings[warning.code, "" if own_figures else warning.message].append((run, warning.message))
     rows = [
         (t.text(f"{error.fault} fault", "red"), _about(failed, runs) + error.message)

@@ -5,7 +5,7 @@ import os
 from dataclasses import dataclass
 
 from benchfleet_protocol import messages, requests
-from benchfleet_protocol.errors import AccessRefused
+from benchfleet_protocol.errors import AccessRefused, BadInput
 from benchfleet_protocol.messages import Message
 
 from ..store import keys
@@ -81,4 +81,5 @@ def authorise(caller: Caller, message: Message) -> None:
 
 def check_attempt(caller: Caller, device: str) -> None:
     if not caller.owner and device.partition("/")[0] != caller.name:
-        raise AccessRefused(f"the attempt is not {caller.name}'s")
+        # Not AccessRefused, which an agent waits out: one that has joined anew must let its old journals go.
+        raise BadInput(f"the attempt is not {caller.name}'s")

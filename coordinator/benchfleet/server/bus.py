@@ -99,15 +99,21 @@ class Bus:
                 frames = socket.recv_multipart(zmq.DONTWAIT, copy=False)
             except zmq.Again:
                 return
-            route = Route(frames[0].bytes, str(frames[1].get("User-Id")) if socket is self._tcp else None)
-            try:
-                if len(frames) != 2:
-                    raise messages.Undecodable("a message has one frame")
-                message, ref = messages.decode(frames[1].bytes)
-            except messages.Undecodable as error:
-                self.send(route, Refused(error.code, str(error)), error.ref)
-            else:
-                receive(route, message, ref)
+            if len(frames) > 1:
+                route = Route(frames[0].bytes, str(frames[1].get("User-Id")) if socket is self._tcp else None)
+                self._take(route, frames[1:], receive)
+
+    def _take(self, route: Route, frames: list[zmq.Frame], receive: Callable[[Route, Message, int], None]) -> None:
+        try:
+            if len(frames) != 1:
+                raise messages.Undecodable("a message has one frame")
+            message, ref = messages.decode(frames[0].bytes)
+        except messages.Undecodable as error:
+            self.send(route, Refused(error.code, str(error)), error.ref)
+        except Exception as error:  # whatever one peer's bytes do to the decoder, the others are still served
+            self.send(route, Refused("malformed", f"the message cannot be read: {type(error).__name__}"))
+        else:
+            receive(route, message, ref)
 
     def _write(self, route: Route, data: bytes, unreachable: Callable[[Route], None]) -> None:
         socket = self._tcp if route.key and self._tcp else self._owner

@@ -153,6 +153,8 @@ class Desk:
     def _retry(self, job: str) -> int:
         jobs.counts(self._store, job)
         self._refuse_fleet_job(job)
+        if jobs.is_attached(self._store, job) and not self._devices(local=True):
+            raise BadInput("this job ran on the coordinator's own machine; retry it there with --local")
         failed, (about, runs) = self._core.write(
             lambda: (queue.requeue_failed(self._store, job), queue.open_job(self._store, job))
         )

@@ -112,7 +112,7 @@ class Scheduler:
             self._take_back(lease)
             self._release(lease)
             run = lease.run
-            if error and error.fault == "lab":
+            if error and error.fault == "lab" and not sealed.lost_input:
                 again = run.tries < self._settings.attempts
                 self._actions.append(
                     AttemptChanged(lease.attempt, "retried" if again else "counted", error, sealed.journal)
@@ -120,7 +120,7 @@ class Scheduler:
                 self._lab_fault(lease, error, now)
             else:
                 self._actions.append(AttemptChanged(lease.attempt, "counted", error, sealed.journal))
-                if not (error and run.job.about.health_check):
+                if not (sealed.lost_input or (error and run.job.about.health_check)):
                     self._actions += self.fleet.set_faults(lease.device, [])
                 self._end(run, RunChanged(run.id, sealed.job, "failed" if error else "succeeded", error, sealed.result))
         if sealed.rebooted and sealed.job in self._jobs:
@@ -137,13 +137,13 @@ class Scheduler:
         return []
 
     def remove(self, name: str, now: float) -> list[Action]:
-        """The agent's key was revoked."""
+        """The agent's key was revoked. Only its labels are kept, for whoever replaces it."""
         if agent := self.fleet.agents.get(name):
             agent.online = False
             for lease in list(agent.leases.values()):
                 self._lose(lease, f"the key of {name} was revoked", now)
             del self.fleet.agents[name]
-            self._actions.append(AgentChanged(name, None))
+            self._actions.append(AgentChanged(name, Offer([], agent.offer.labels)))
             self._dispatch_all(now)
         return self._flush()
 

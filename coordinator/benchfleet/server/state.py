@@ -92,6 +92,7 @@ class Sealed:
     error: RunError | None
     result: dict[str, Any] | None = None
     rebooted: bool = False
+    lost_input: bool = False  # the coordinator's own fault, which no other attempt would escape
 
 
 @dataclass(frozen=True)

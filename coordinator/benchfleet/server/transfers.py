@@ -7,7 +7,7 @@ import threading
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from benchfleet_protocol import typed
 from benchfleet_protocol.errors import AccessRefused, BadInput, LabError
@@ -19,6 +19,7 @@ from benchfleet_protocol.transfer import MAX_CHUNK, DamagedInTransfer, Partial
 from ..results import RunError
 from ..store import queue
 from ..store.database import Store, from_json
+from ..store.upkeep import damage
 from .access import Caller, check_attempt
 from .core import Core
 from .interpreter import Interpreter
@@ -28,6 +29,10 @@ from .state import Sealed
 LANES = 4
 PARKED_S = 600.0
 EMPTY = hashlib.sha256().hexdigest()
+
+
+def _files(attempt: dict[str, Any]) -> dict[str, str]:
+    return {name: blob["sha256"] for name, blob in from_json(attempt["point"])["task"]["files"].items()}
 
 
 class Transfers:
@@ -101,15 +106,26 @@ class Transfers:
         """Answers once the run's new state is durable, since the agent then deletes its copy."""
         attempt = queue.attempt(self._store, seal.id)
         if attempt["journal"] is None:
-            result, rebooted = None, False
+            result, rebooted, lost_input = None, False, False
             if error is None:
                 path = self._store.journals / journal.sha256
                 result = self._interpreter.interpret(path, seal.id, self._settings.interpret_timeout_s)
                 found, rebooted = result.pop("error"), result.pop("rebooted", False)
                 error = found and typed.load(RunError, found)
-            sealed = Sealed(seal.id, attempt["job"], attempt["device"], journal, error, result, rebooted)
+                if result.pop("never_ran", False) and (blob := self._discard_damaged(attempt)):
+                    message = f"the coordinator's copy of {blob} is damaged or missing; submit again, which restores it"
+                    error, lost_input = RunError("lab", message), True
+            sealed = Sealed(seal.id, attempt["job"], attempt["device"], journal, error, result, rebooted, lost_input)
             self._core.event(lambda scheduler, now: scheduler.sealed(sealed, now)).result()
         return Have(seal.size, sealed=True)
+
+    def _discard_damaged(self, attempt: dict[str, Any]) -> str | None:
+        """An agent that could not get a run's files may not be to blame. Returns the name of one that is."""
+        for name, blob in _files(attempt).items():
+            if damage(path := self._store.blobs / blob):
+                path.unlink(missing_ok=True)
+                return name
+        return None
 
     def get(self, caller: Caller, get: Get) -> Chunk:
         if get.offset < 0 or not 0 <= get.length <= MAX_CHUNK:
@@ -117,9 +133,7 @@ class Transfers:
         if caller.role == "agent":
             attempt = queue.attempt(self._store, get.attempt or "")
             check_attempt(caller, attempt["device"])
-            if attempt["journal"] or all(
-                blob["sha256"] != get.id for blob in from_json(attempt["point"])["task"]["files"].values()
-            ):
+            if attempt["journal"] or get.id not in _files(attempt).values():
                 raise AccessRefused("the blob belongs to no open attempt of this agent")
         self.last_read[caller.name] = time.monotonic()
         if get.kind == "parked":

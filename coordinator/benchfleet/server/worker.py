@@ -15,7 +15,7 @@ from ..results import Result, RunError
 
 
 def judge(path: Path, attempt: str) -> dict[str, Any]:
-    """The journal's result, whose `error` decides the run's state, and whether the host `rebooted`."""
+    """The journal's result, whose `error` decides the run's state, and what else tells whom to blame."""
     try:
         journal = Journal.open(path)
         for _ in journal.records(journal.entries):  # every checksum
@@ -24,10 +24,8 @@ def judge(path: Path, attempt: str) -> dict[str, Any]:
         if last.get("kind") != "outcome":
             raise DamagedRecord("it has no outcome")
         if last["error"] and last["error"]["fault"] == "lab":
-            return {
-                **typed.dump(Result(error=typed.load(RunError, last["error"]))),
-                "rebooted": bool(last.get("rebooted")),
-            }
+            fault = typed.dump(Result(error=typed.load(RunError, last["error"])))
+            return {**fault, "rebooted": bool(last.get("rebooted")), "never_ran": len(journal.entries) == 2}
         if first.get("attempt") != attempt:
             raise DamagedRecord("it is another attempt's")
         if last["error"]:

@@ -3,11 +3,11 @@
 import typing
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, Field, ValidationError
 
 from benchfleet_protocol.errors import BadInput
 
-from ..engines.base import Count, Seconds, Setup, Table, Text, Texts
+from ..engines.base import Count, Seconds, Setup, Table, Text, Texts, as_text
 from ..units import suggest
 from .document import JOB_KEYS
 from .keys import join_key
@@ -17,7 +17,7 @@ M = TypeVar("M", bound=BaseModel)
 
 class JobKeys(Table):
     spec_version: Literal[1] = 1
-    name: Annotated[Text, Field(min_length=1, max_length=200)] | None = None
+    name: Annotated[str, Field(min_length=1, max_length=200), BeforeValidator(as_text)] | None = None
     tags: dict[str, Text] = Field(default_factory=dict)
     priority: Annotated[int, Field(ge=-1000, le=1000)] = 0
 

@@ -142,7 +142,7 @@ def _overlay(under: Table, over: Table) -> Table:
     table = dict(under)
     for key, value in leaves(over):
         table = assign(table, key, value)
-        if join_key(key) in under.get("sweep", {}):
+        if join_key(key) in under.get("sweep", {}) and join_key(key) not in over.get("sweep", {}):
             table["sweep"] = {name: values for name, values in table["sweep"].items() if name != join_key(key)}
     return table
 

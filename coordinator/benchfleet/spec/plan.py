@@ -12,6 +12,7 @@ from benchfleet_protocol.requests import MAX_RUNS, Plan, Point
 from .. import engines
 from ..engines.base import Prepared
 from ..engines.sources import Sources
+from ..results import RunWarning
 from ..units import suggest
 from .checks import JobKeys, PointKeys, check
 from .document import JOB_KEYS, Spec
@@ -67,6 +68,10 @@ def _point(case: str | None, params: dict[str, Any], keys: PointKeys, sources: S
     name = keys.engine or engines.for_model(keys.model)
     engine = engines.load(name)
     prepared = engine.prepare(keys, check(engine.Options, keys.options, ("options",)), sources)
+
+    for dim in sorted(keys.dims.keys() - set(prepared.dims)):
+        message = f"dims.{dim} had no effect, since {keys.model} has no such dimension. See `benchfleet inspect`."
+        prepared.warnings.append(RunWarning("dim_ignored", message))
 
     timing, loop = keys.timing, keys.timing.effective()
     usual = UNSTABLE_ON_ACCELERATOR if prepared.accelerated else UNSTABLE_ON_CPU

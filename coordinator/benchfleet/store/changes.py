@@ -97,7 +97,7 @@ class RunChanged:
 @dataclass(frozen=True)
 class AgentChanged:
     name: str
-    offer: Offer | None  # None when it has left the fleet
+    offer: Offer
 
 
 @dataclass(frozen=True)

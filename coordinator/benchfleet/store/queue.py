@@ -35,8 +35,6 @@ def apply(store: Store, change: Change) -> None:
         case changes.RunChanged(run, _, state, error, result):
             update = "UPDATE runs SET state = ?, error = ?, result = ? WHERE id = ?"
             store.rows(update, state, to_json(error), to_json(result), run)
-        case changes.AgentChanged(name, None):
-            store.rows("DELETE FROM agents WHERE name = ?", name)
         case changes.AgentChanged(name, offer):
             store.rows("INSERT OR REPLACE INTO agents VALUES (?, ?)", name, to_json(offer))
         case changes.DeviceChanged(name, standing):

@@ -29,15 +29,15 @@ def check(store: Store) -> dict[str, Any]:
         journals = store.rows("SELECT journal, run FROM attempts WHERE journal IS NOT NULL")
         blobs = store.rows("SELECT DISTINCT blob FROM job_blobs")
     for row in journals:
-        if problem := _damage(store.journals / row["journal"]):
+        if problem := damage(store.journals / row["journal"]):
             problems.append(f"journals/{row['journal']} of run {row['run']} {problem}; copy it from a backup")
     for row in blobs:
-        if problem := _damage(store.blobs / row["blob"]):
+        if problem := damage(store.blobs / row["blob"]):
             problems.append(f"blobs/{row['blob']} {problem}; once it is gone, submitting the file again restores it")
     return {"ok": not problems, "journals": len(journals), "blobs": len(blobs), "problems": problems}
 
 
-def _damage(path: Path) -> str | None:
+def damage(path: Path) -> str | None:
     try:
         return None if hash_file(path) == path.name else "does not match its hash"
     except OSError as error:
