@@ -165,14 +165,14 @@ def _metric(name: str, metric: Metric) -> str:
 
 
 def conditions_view(run: Run) -> Lines:
-    def shown(value: object) -> str:
+    def shown(name: str, value: object) -> str:
         return (
-            ", ".join(f"{key}={t.value(item)}" for key, item in value.items())
+            ", ".join(f"{key}={t.value(item, name)}" for key, item in value.items())
             if isinstance(value, dict)
             else t.value(value)
         )
 
-    rows = [(key, shown(value)) for key, value in run.conditions.items() if value not in (None, {})]
+    rows = [(key, shown(key, value)) for key, value in run.conditions.items() if value not in (None, {})]
     if len(run.attempt_log) > 1:
         for number, each in enumerate(run.attempt_log, 1):
             rows.append(

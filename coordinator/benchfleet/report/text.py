@@ -65,15 +65,15 @@ def count(how_many: int, noun: str) -> str:
     return f"{how_many:,} {noun}{'' if how_many == 1 else 's'}"
 
 
-def value(item: Any) -> str:
-    if isinstance(item, list) and all(isinstance(each, int) for each in item):
+def value(item: Any, key: str = "") -> str:
+    if isinstance(item, list) and key.endswith(("shape", "shapes")):
         return format_shape(item)
     return item if isinstance(item, str) else json.dumps(item)
 
 
 def point(case: str | None, params: dict[str, Any]) -> str:
     short = {re.sub(r"^(dims|options|timing|inputs)\.", "", key): item for key, item in params.items()}
-    return " ".join([*([case] if case else []), *(f"{key}={value(item)}" for key, item in short.items())])
+    return " ".join([*([case] if case else []), *(f"{key}={value(item, key)}" for key, item in short.items())])
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
