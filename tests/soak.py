@@ -1,6 +1,7 @@
 """Random faults on a real fleet, then an audit: python tests/soak.py [FAULTS [SEED]]"""
 
 import contextlib
+import itertools
 import os
 import random
 import signal
@@ -13,7 +14,7 @@ from pathlib import Path
 import numpy as np
 
 import models
-from benchfleet_protocol.journal import Journal
+from benchfleet_protocol.journal import Journal, intact_records
 from helpers import QUICK, alive
 from lab import Lab
 
@@ -41,7 +42,8 @@ def inflict(fault, lab, agent, relay, seconds):
     else:
         daemon.stop() if fault.startswith("stop") else daemon.kill()
         for journal in agent.home.glob("agent/spool/*/journal") if fault == "power cut" else []:
-            journal.write_bytes(journal.read_bytes()[:-100] + bytes(300))
+            synced = sum(len(record.raw) for record in itertools.islice(intact_records(journal), 1))
+            journal.write_bytes(journal.read_bytes()[: max(journal.stat().st_size - 100, synced)] + bytes(300))
         daemon.start("serving" if daemon is lab.server else "started")
     return 0
 
