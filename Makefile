@@ -15,7 +15,9 @@ demo: install
 	@PATH="$(CURDIR)/$(BIN):$$PATH" benchfleet demo
 	@echo "To have benchfleet on your PATH: . $(BIN)/activate"
 
+# The tests start hundreds of processes, which should not each compile the source again.
 test: install
+	$(BIN)/python -m compileall -q coordinator protocol agent
 	$(BIN)/pytest -q -n 3
 
 lint: install

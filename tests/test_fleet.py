@@ -11,6 +11,9 @@ import models
 from helpers import BIN, QUICK, QUICK_FLAGS, alive, cli, cli_json, finish, runner_pid, start, until
 from lab import Daemon
 
+from benchfleet.client import submission
+from benchfleet.spec import document
+
 
 def test_from_nothing_to_a_table_by_device_from_another_machine(lab):
     lab.serve()
@@ -120,6 +123,29 @@ def test_a_model_crosses_the_link_once_unless_its_copy_is_corrupt_and_the_cache_
         (run.error.fault, key in run.error.message)
         for run, key in zip(job.runs, ["cache_size", "spool_size"], strict=True)
     ] == [("job", True)] * 2
+
+
+def test_no_bulk_data_moves_during_a_timing_pass_but_running_statistics_do(lab):
+    admin, relay = lab.serve(), lab.relay()
+    lab.agent("a", relay=relay)
+    seen = []
+
+    def note(progress):
+        seen.extend((run.progress["iterations"], relay.passed["up"]) for run in progress.active if run.progress)
+
+    job = admin.submit(models.relu(), {"on": "a", "timing.duration": "3s", "options.threads": 1})
+    (run,) = admin.wait(job, note).runs
+    early = [sent for iterations, sent in seen if iterations < 0.8 * run.summary.iterations]
+    assert early and max(early) < 100_000 < 16 * run.summary.iterations < relay.passed["up"]
+
+
+def test_a_repeated_submit_makes_one_job(lab):
+    admin = lab.serve()
+    lab.agent("a")
+    with submission.prepared(admin._connection, document.read(models.relu(), {**QUICK, "on": "a"})) as prepared:
+        for _ in range(2):
+            submission.send(admin._connection, "a" * 16, *prepared)
+    assert [job.id for job in admin.jobs()] == ["a" * 16] and len(admin.wait("a" * 16).runs) == 1
 
 
 def test_two_agents_on_one_host_never_measure_at_once(lab):

@@ -9,6 +9,7 @@ from onnxruntime.datasets import get_example
 
 import models
 from benchfleet import BadInput
+from benchfleet.spec import plan
 from helpers import QUICK
 from models import T, node, port
 
@@ -143,6 +144,22 @@ def test_models_that_differ_only_in_their_external_weights(client):
             client.tensors(run.id)["product"], client.inputs(run.id)["x"] @ models.dense_weights(seed), atol=1e-5
         )
     assert job.runs[0].conditions["model_sha256"] != job.runs[1].conditions["model_sha256"]
+
+
+def test_only_a_time_limit_that_was_asked_for_ends_a_run_that_is_making_progress(client, monkeypatch):
+    monkeypatch.setattr(plan, "SPARE_TIME_S", 3)
+
+    def cancel_when_long_past_the_limit(progress):
+        if any(run.progress for run in progress.active):
+            reports.add(progress.active[0].progress["iterations"])
+        if len(reports) > 8:  # they are half a second apart
+            client.cancel("last")
+
+    endless, reports = {**QUICK, "timing.iterations": 10**12}, set()
+    model = models.loop(trips=1000)
+    assert client.wait(client.submit(model, endless), cancel_when_long_past_the_limit).state == "cancelled"
+    (run,) = client.run(model, {**endless, "timing.timeout": "1s", "timing.build_timeout": "1m"}).runs
+    assert "time limit of 1 s" in run.error.message
 
 
 def test_a_loops_body_is_not_counted_twice(client):

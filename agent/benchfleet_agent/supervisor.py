@@ -78,6 +78,8 @@ class Supervisor:
 
     def _follow(self, header: dict[str, Any]) -> None:
         if header["kind"] == "progress":
+            if self._task.progress_renews:
+                self._deadline = time.monotonic() + self._task.timeout_s
             self._report(self._pass, {key: value for key, value in header.items() if key != "kind"})
         elif header["kind"] in ("done", "error"):
             self._last, self._deadline = header, time.monotonic() + EXIT_S

@@ -96,6 +96,7 @@ class Task:
     timeout_s: float
     build_timeout_s: float
     environment: str | None = None
+    progress_renews: bool = False  # whether `timeout_s` starts again with each sign of progress
 
 
 @dataclass(frozen=True)

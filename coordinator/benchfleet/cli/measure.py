@@ -77,7 +77,7 @@ def _refuse_detach(connection: "Connection", detach: bool) -> None:
 
 @app.command()
 def demo(on: On = None, as_json: Json = False) -> int:
-    """Benchmark a built-in SqueezeNet at three batch sizes, with a profile and layer dumps."""
+    """Benchmark a built-in network. It is SqueezeNet, at three batch sizes, with a profile and layer dumps."""
     with connected(local=not on) as (client, connection):
         model = connection.home.path / "demo" / "squeezenet.onnx"
         if not model.exists():

@@ -76,7 +76,7 @@ def show(
 
 @app.command()
 def logs(id: Id, local: Local = False, as_json: Json = False) -> None:
-    """Print what the runner of a run, or of each of a job's runs, printed."""
+    """Print the output of a run, or of each run of a job."""
     with connected(local, id) as (client, _):
         job, run = _named(client, id)
         found = [(each, client.logs(each.id)) for each in ([run] if run else job.runs)]

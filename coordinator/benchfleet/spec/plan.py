@@ -88,7 +88,8 @@ def _point(case: str | None, params: dict[str, Any], keys: PointKeys, sources: S
     planned_s = 2 * loop["warmup_s"] + loop["duration_s"] + loop["iterations"] * loop["idle_s"]
     timeout_s = timing.timeout or planned_s + SPARE_TIME_S
     build_timeout_s = timing.build_timeout or timing.timeout or BUILD_TIMEOUT_S
-    task = Task(name, settings, prepared.files, timeout_s, build_timeout_s, keys.environment)
+    # Nobody knows how long so many iterations take, so a limit that the user did not set only catches a hang.
+    task = Task(name, settings, prepared.files, timeout_s, build_timeout_s, keys.environment, timing.timeout is None)
     if len(json.dumps(typed.dump(task))) > MAX_MESSAGE // 2:
         raise BadInput(
             f"{keys.model} has so many inputs or files that a run's description is past the limit of 512 KiB"
