@@ -8,11 +8,10 @@ from pathlib import Path
 import numpy as np
 
 import models
-from helpers import BIN, QUICK, QUICK_FLAGS, alive, cli, cli_json, finish, runner_pid, start, until
-from lab import Daemon
-
 from benchfleet.client import submission
 from benchfleet.spec import document
+from helpers import BIN, QUICK, QUICK_FLAGS, alive, cli, cli_json, finish, runner_pid, start, until
+from lab import Daemon
 
 
 def test_from_nothing_to_a_table_by_device_from_another_machine(lab):

@@ -3,6 +3,7 @@
 import difflib
 import re
 from collections.abc import Iterable
+from datetime import datetime, timezone
 
 _SECONDS = {
     "us": 1e-6,
@@ -52,6 +53,10 @@ def format_shape(shape: Iterable[int | str | None] | None) -> str:
     if shape is None:
         return "?"
     return "x".join("?" if size is None else str(size) for size in shape) or "scalar"
+
+
+def timestamp(unix: float) -> str:
+    return datetime.fromtimestamp(unix, timezone.utc).strftime("%Y-%m-%dT%H:%M:%SZ")
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

@@ -1,13 +1,13 @@
 """The agents and devices that the scheduler knows, and who may use which."""
 
 from dataclasses import replace
-from datetime import datetime, timezone
 
 from benchfleet_protocol.errors import AccessRefused
 from benchfleet_protocol.requests import ChangeHold
 
 from ..results import Device, Hold
 from ..store.changes import Claimed, DeviceChanged, OpenJob, Standing
+from ..units import timestamp
 from .state import Agent
 
 _GOOD = Standing()
@@ -94,8 +94,7 @@ class Fleet:
             state, hold = "offline" if not agent.present else "busy" if name in agent.busy().values() else "idle", None
             if held := self._hold(name, now):
                 state, claim = held
-                until = claim.until and datetime.fromtimestamp(claim.until, timezone.utc).strftime("%Y-%m-%dT%H:%M:%SZ")
-                hold = Hold(claim.by, claim.reason, until or None)
+                hold = Hold(claim.by, claim.reason, timestamp(claim.until) if claim.until else None)
             versions = {
                 engine: each.get("default") or min(each.values()) for engine, each in offer.engines.items() if each
             }

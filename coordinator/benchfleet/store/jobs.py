@@ -2,19 +2,15 @@
 
 import re
 from collections import defaultdict
-from datetime import datetime, timezone
 from typing import Any
 
 from benchfleet_protocol.errors import BadInput
 
 from ..results import job_state
+from ..units import timestamp
 from .database import Store, from_json
 
 Json = dict[str, Any]
-
-
-def timestamp(unix: float) -> str:
-    return datetime.fromtimestamp(unix, timezone.utc).strftime("%Y-%m-%dT%H:%M:%SZ")
 
 
 def find(store: Store, wanted: str) -> Json:

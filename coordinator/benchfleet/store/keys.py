@@ -6,9 +6,8 @@ from benchfleet_protocol.errors import AccessRefused, BadInput
 from benchfleet_protocol.messages import LOCAL, Enrol, Welcome
 from benchfleet_protocol.requests import Invite
 
-from ..units import suggest
+from ..units import suggest, timestamp
 from .database import Store, from_json
-from .jobs import timestamp
 
 
 def holder(store: Store, key: str) -> Any:
