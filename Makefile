@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: install demo test lint bench soak
+.PHONY: install demo test lint bench soak gpu
 
 install: .venv/installed
 
@@ -31,3 +31,9 @@ bench: install
 
 soak: install
 	$(BIN)/python tests/soak.py
+
+# With the Python that has the GPU's libraries, as it is: nothing is installed.
+gpu: export PYTHONPATH := $(CURDIR)/coordinator:$(CURDIR)/protocol:$(CURDIR)/agent$(if $(PYTHONPATH),:$(PYTHONPATH))
+gpu:
+	$(PYTHON) -m pytest -q -rs -m gpu $(PYTEST_FLAGS)
+	$(PYTHON) benchmarks/gpu.py

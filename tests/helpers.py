@@ -1,4 +1,5 @@
 import contextlib
+import importlib.util
 import json
 import os
 import signal
@@ -86,3 +87,8 @@ def descendants(pid):
 def pause(pid):
     os.kill(pid, signal.SIGSTOP)
     until(lambda: process_state(pid) == "T")
+
+
+def needed_package(name):
+    if not importlib.util.find_spec(name):
+        (pytest.fail if os.environ.get("BENCHFLEET_REQUIRE_ALL") else pytest.skip)(f"{name} is not installed")

@@ -16,6 +16,7 @@ from benchfleet_protocol.messages import Blob, Get, Have, Held, Order, Put, Seal
 from benchfleet_protocol.retry import retrying
 from benchfleet_protocol.transfer import DamagedInTransfer, Delivery, download, upload
 
+from . import host
 from .cache import Cache
 from .config import Config
 from .outcome import Failure
@@ -102,13 +103,15 @@ class Attempt:
             self._check_stop()
             raise Failure("lab", f"cannot fetch the run's files: {error}") from None
 
+        place = {"device": order.device, "facts": facts, "cores": host.cores()}
+        place |= {"cache": str(bench.cache.folder), "plugins": bench.config.plugins}
         with lock_host(self._wait_for_lock) as lock, self._uploading():
             self._check_stop()
             process = RunnerProcess(bench.config.environments[name], "run", self._journal.work, [lock.fileno()])
             self._log.info("runner started", pid=process.pid, device=order.device, engine=task.engine)
             with contextlib.closing(process):
                 supervisor = Supervisor(task, self._journal, bench.quiet, bench.config.output_size, self._report)
-                supervisor.supervise(process, self._check_stop)
+                supervisor.supervise(process, place, self._check_stop)
 
     def _wait_for_lock(self, seconds: float) -> None:
         self._report("lock", {})

@@ -1,4 +1,4 @@
-"""The blobs that this agent has fetched, so that a model crosses the link once."""
+"""The blobs that this agent has fetched, so that a model crosses the link once. Runners add what they build."""
 
 import os
 import shutil
@@ -18,14 +18,14 @@ Download = Callable[[Blob, int], Iterable[bytes]]  # from an offset; it may stop
 
 class Cache:
     def __init__(self, folder: Path, cap: int | None) -> None:
-        self._folder, self._cap = folder, cap
+        self.folder, self._cap = folder, cap
 
     def lay_out(self, files: dict[str, Blob], work: Path, download: Download) -> None:
         """Puts the files into `work`, fetching those that are missing or corrupt."""
-        self._folder.mkdir(exist_ok=True)
+        self.folder.mkdir(exist_ok=True)
         self._make_room(set(files.values()))
         for name, blob in files.items():
-            cached, placed = self._folder / blob.sha256, work / name
+            cached, placed = self.folder / blob.sha256, work / name
             if not cached.exists() or hash_file(cached) != blob.sha256:
                 cached.unlink(missing_ok=True)
                 self._fetch(blob, cached, download)
@@ -52,8 +52,8 @@ class Cache:
         if self._cap is not None and size > self._cap:
             cap = mebibytes(self._cap)
             raise Failure("job", f"the run's files take {mebibytes(size)}, past the agent's cache_size of {cap}")
-        stats = {path: path.stat() for path in self._folder.iterdir()}
-        room = shutil.disk_usage(self._folder).free + sum(stat.st_size for stat in stats.values())
+        stats = {path: path.stat() for path in self.folder.iterdir()}
+        room = shutil.disk_usage(self.folder).free + sum(stat.st_size for stat in stats.values())
         cap_now = min(DEFAULT_CAP, room // 2) if self._cap is None else min(self._cap, int(room * 0.9))
         for path in sorted(stats, key=lambda path: -stats[path].st_mtime_ns):
             if path.stem not in names:

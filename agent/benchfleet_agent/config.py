@@ -25,6 +25,8 @@ class Config:
     name: str | None = None
     labels: dict[str, str] = field(default_factory=dict)
     environments: dict[str, Environment] = field(default_factory=dict)
+    plugins: dict[str, str] = field(default_factory=dict)
+    allow_code: list[str] = field(default_factory=list)  # engines whose models are programs
     cache_size: int | None = None
     spool_size: int = 32 << 30
     output_size: int = 16 << 20

@@ -33,7 +33,7 @@ class Agent:
         """The caller holds the lock on `folder`."""
         (folder / "spool").mkdir(parents=True, exist_ok=True)
         self._log = log
-        self._offer = make_offer(config, folder, remember=embedded)
+        self._offer = make_offer(config, folder, embedded)
         self._machine = Machine(
             new_id(), check_name(config.name or LOCAL), self._offer, spool.left_over(folder / "spool")
         )

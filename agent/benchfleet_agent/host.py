@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 
-def _read(path: str | Path) -> str:
+def read(path: str | Path) -> str:
     try:
         return Path(path).read_text(errors="replace").strip("\0 \n")
     except OSError:
@@ -17,23 +17,23 @@ def _read(path: str | Path) -> str:
 
 
 def _field(path: str, pattern: str) -> str:
-    match = re.search(pattern, _read(path), re.MULTILINE)
+    match = re.search(pattern, read(path), re.MULTILINE)
     return match[1] if match else ""
 
 
 def _numbers(folder: str, pattern: str) -> list[int]:
-    return [int(text) for path in Path(folder).glob(pattern) if (text := _read(path)).isdigit()]
+    return [int(text) for path in Path(folder).glob(pattern) if (text := read(path)).isdigit()]
 
 
 def boot_id() -> str:
-    return _read("/proc/sys/kernel/random/boot_id")
+    return read("/proc/sys/kernel/random/boot_id")
 
 
 def cores() -> int:
     """The physical cores that this process may use, within a container's quota."""
     allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
-    count = len({_read(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list") or cpu for cpu in allowed})
-    quota, _, period = _read("/sys/fs/cgroup/cpu.max").partition(" ")
+    count = len({read(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list") or cpu for cpu in allowed})
+    quota, _, period = read("/sys/fs/cgroup/cpu.max").partition(" ")
     return min(count, math.ceil(int(quota) / int(period))) if quota.isdigit() else count
 
 
@@ -44,8 +44,8 @@ def facts() -> dict[str, str]:
         "os": _field("/etc/os-release", r'^PRETTY_NAME="?([^"\n]*)') or platform.system(),
         "kernel": platform.release(),
         "arch": platform.machine(),
-        "board": _read("/sys/firmware/devicetree/base/model") or _read("/sys/class/dmi/id/product_name"),
-        "serial": _read("/sys/firmware/devicetree/base/serial-number") or _read("/sys/class/dmi/id/product_uuid"),
+        "board": read("/sys/firmware/devicetree/base/model") or read("/sys/class/dmi/id/product_name"),
+        "serial": read("/sys/firmware/devicetree/base/serial-number") or read("/sys/class/dmi/id/product_uuid"),
         "cpu": _field("/proc/cpuinfo", r"^model name\s*:\s*(.*)"),
         "cores": str(cores()),
         "memory_mib": memory and str(int(memory) // 1024),
@@ -57,7 +57,7 @@ def telemetry() -> dict[str, Any]:
     clocks = _numbers("/sys/devices/system/cpu/cpufreq", "policy*/scaling_cur_freq")
     temperatures = _numbers("/sys/class/thermal", "thermal_zone*/temp")
     found = {
-        "cpu_governor": _read("/sys/devices/system/cpu/cpufreq/policy0/scaling_governor") or None,
+        "cpu_governor": read("/sys/devices/system/cpu/cpufreq/policy0/scaling_governor") or None,
         "cpu_mhz": max(clocks) / 1000 if clocks else None,
         "temperature_c": max(temperatures) / 1000 if temperatures else None,
     }
@@ -72,8 +72,8 @@ class OtherLoad:
         self._started, self._ticks = time.monotonic(), self._other_ticks()
 
     def _other_ticks(self) -> int | None:
-        host = _read("/proc/stat").partition("\n")[0].split()[1:9]
-        own = _read(f"/proc/{self._pid}/stat").rpartition(")")[2].split()[11:15]
+        host = read("/proc/stat").partition("\n")[0].split()[1:9]
+        own = read(f"/proc/{self._pid}/stat").rpartition(")")[2].split()[11:15]
         return sum(map(int, host[:3] + host[5:])) - sum(map(int, own)) if host and own else None
 
     def cores(self) -> float | None:

@@ -10,30 +10,24 @@ from typing import Any
 from benchfleet_protocol import __version__
 from benchfleet_protocol.files import replacing
 from benchfleet_protocol.journal import DamagedRecord, Decoder
-from benchfleet_protocol.messages import DeviceOffer, Offer
+from benchfleet_protocol.messages import Offer
 
 from . import host
 from .config import Config, Environment
+from .offer import compose
 from .process import ENTRY_POINT, RunnerProcess, describe_exit
 
 PROBE_S = 120.0
+INHERITED = "PYTHONPATH", "LD_LIBRARY_PATH", "CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER"
 
 
-def make_offer(config: Config, folder: Path, remember: bool) -> Offer:
-    """With `remember`, an environment is probed again only if it has changed, which saves a command its start-up."""
-    facts = {**host.facts(), "agent_version": __version__}
-    devices: dict[str, dict[str, dict[str, str]]] = {"cpu": {}}
-    problems = []
-    for number, (name, environment) in enumerate(config.environments.items()):
-        found = _remembered(environment, folder / f"probe-{number}.json") if remember else _probe(environment, folder)
-        if "problem" in found:
-            problems.append(f"environment {name}: {found['problem']}")
-        for engine, answer in found.get("engines", {}).items():
-            if "problem" in answer:
-                problems.append(f"environment {name} has no {engine}: {answer['problem']}")
-            for device in answer.get("devices", []):
-                devices.setdefault(device, {}).setdefault(engine, {})[name] = answer["version"]
-    return Offer([DeviceOffer(name, engines, facts) for name, engines in devices.items()], config.labels, problems)
+def make_offer(config: Config, folder: Path, embedded: bool) -> Offer:
+    """A command's own agent runs its user's code, and probes again only what has changed, to save the start-up."""
+    found = {
+        name: _remembered(environment, folder / f"probe-{number}.json") if embedded else _probe(environment, folder)
+        for number, (name, environment) in enumerate(config.environments.items())
+    }
+    return compose(found, {**host.facts(), "agent_version": __version__}, config, trusting=embedded)
 
 
 def _probe(environment: Environment, folder: Path) -> dict[str, Any]:
@@ -63,14 +57,17 @@ def _remembered(environment: Environment, path: Path) -> dict[str, Any]:
     def fingerprint(found: dict[str, Any]) -> list[Any]:
         folders = [str(ENTRY_POINT.parent / "engines"), *found["path"]]  # installing a package touches its folder
         stamps = [[each, os.stat(each).st_mtime_ns] for each in folders if os.path.exists(each)]
-        return [environment.python, environment.env, os.environ.get("PYTHONPATH"), host.boot_id(), stamps]
+        inherited = [os.environ.get(name) for name in INHERITED]
+        driver = host.read("/proc/driver/nvidia/version")
+        return [environment.python, environment.env, inherited, host.boot_id(), driver, stamps]
 
     with contextlib.suppress(OSError, ValueError, KeyError):
         found: dict[str, Any] = json.loads(path.read_text())
         if found["fingerprint"] == fingerprint(found):
             return found
     found = _probe(environment, path.parent)
-    if any("version" in answer for answer in found.get("engines", {}).values()):
+    answers = [*found.get("engines", {}).values(), *found.get("kinds", {}).values()]
+    if any("version" in answer for answer in answers) and not any("problem" in answer for answer in answers):
         with contextlib.suppress(OSError), replacing(path) as file:
             file.write(json.dumps({**found, "fingerprint": fingerprint(found)}).encode())
     return found

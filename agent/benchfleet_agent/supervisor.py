@@ -13,6 +13,7 @@ from . import host
 from .outcome import Failure
 from .process import RunnerProcess, describe_exit
 from .quiet import Quiet
+from .sampler import Sampler
 from .spool import Spooled
 
 EXIT_S = 5.0
@@ -31,17 +32,20 @@ class Supervisor:
         self._deadline = time.monotonic() + task.build_timeout_s
         self._last: dict[str, Any] | None = None  # the runner's `done` or `error`
         self._output_room, self._tail = output_size, b""
+        self._sampler: Sampler | None = None
 
-    def supervise(self, process: RunnerProcess, check_stop: Callable[[], None]) -> None:
-        """Returns if the runner finished its work, and raises a Failure if not."""
-        self._process = process
-        process.tell(json.dumps({"engine": self._task.engine, "settings": self._task.settings, "cores": host.cores()}))
+    def supervise(self, process: RunnerProcess, place: dict[str, Any], check_stop: Callable[[], None]) -> None:
+        """Returns if the runner finished its work, and raises a Failure if not. `place` tells it of this host."""
+        self._process, self._gpu_uuid = process, place["facts"].get("gpu_uuid")
+        process.tell(json.dumps({"engine": self._task.engine, "settings": self._task.settings, **place}))
         with self._measuring:
             while not (ended := process.ended()) and time.monotonic() < self._deadline:
                 if not self._last:
                     check_stop()
                 for pipe, data in process.read(0.1):
                     self._take(pipe, data)
+                if self._sampler:
+                    self._sampler.write()
             status = process.kill()
             for pipe, data in process.rest():
                 self._take(pipe, data)
@@ -97,6 +101,9 @@ class Supervisor:
     def _start_measuring(self) -> None:
         self._measuring.enter_context(self._quiet.measuring())
         self._journal.note("telemetry", during=self._pass, values=host.telemetry())
+        if self._pass == "timing":
+            self._sampler = Sampler(self._journal, self._gpu_uuid, self._process.pid)
+            self._measuring.callback(self._sampler.close)
         load, name = host.OtherLoad(self._process.pid), self._pass
         self._measuring.callback(
             lambda: self._journal.note(

@@ -34,7 +34,7 @@ def main(action: str, descriptor: int) -> int:
     os.set_inheritable(descriptor, False)
     recorder = Recorder(os.fdopen(descriptor, "wb"), sys.stdin.buffer)
     if action == "probe":
-        recorder.write("probe", python=platform.python_version(), path=sys.path, engines=engines.probe())
+        recorder.write("probe", python=platform.python_version(), path=sys.path, **engines.probe())
         return 0
     try:
         request = json.loads(sys.stdin.buffer.readline().decode("utf-8"))

@@ -57,6 +57,15 @@ def generate(name: str, dtype: str, shape: Sequence[int], seed: int, bounds: Seq
     return Tensor(dtype, shape, values.view(np.uint8).data)
 
 
+def byte_size(dtype: str, shape: Sequence[int]) -> int:
+    bits = _ONE[dtype][1] if dtype in _ONE else 16 if dtype == "bfloat16" else 8 * np.dtype(dtype).itemsize
+    return (int(np.prod(shape, dtype=np.int64)) * bits + 7) // 8
+
+
+def format_shape(shape: Sequence[int]) -> str:
+    return "x".join(map(str, shape)) or "a scalar"
+
+
 def from_array(array: Any) -> Tensor:
     if array.dtype.kind in "OU":
         return Tensor("string", array.shape, memoryview(json.dumps(array.ravel().tolist()).encode()))

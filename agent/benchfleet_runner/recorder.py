@@ -19,6 +19,10 @@ class Fault(Exception):
         self.fault = fault
 
 
+class Absent(Fault):
+    """Something that a host need not have, such as an engine or a GPU, is not there."""
+
+
 class Recorder:
     def __init__(self, pipe: IO[bytes], agent: IO[bytes]) -> None:
         self._pipe = pipe
@@ -55,3 +59,8 @@ class Recorder:
         size = len(tensor.data)
         for offset in range(0, max(size, 1), PIECE):
             self.write("tensor", bytes(tensor.data[offset : offset + PIECE]), offset=offset, size=size, **described)
+
+    def file(self, name: str, data: bytes) -> None:
+        """Something of the engine's own that is worth keeping, such as what it built."""
+        for offset in range(0, len(data), PIECE):
+            self.write("file", data[offset : offset + PIECE], name=name)

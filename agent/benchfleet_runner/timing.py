@@ -67,19 +67,10 @@ class _Loop:
 
             starts, ends = np.frombuffer(self._stamps, np.int64, 2 * rows).reshape(rows, 2).T
             body = np.concatenate([starts - self._origin, ends - starts]).astype("<i8").tobytes()
-            self._recorder.write("trace", body, phases=["compute"], rows=rows, warmup=warmup, gap=gap)
+            described = {"phases": ["compute"], "rows": rows, "warmup": warmup, "gap": gap}
+            self._recorder.write("trace", body, origin_ns=self._origin, **described)
             done += rows
             busy_ns += int((ends - starts).sum())
             if not warmup:
                 self._recorder.write("progress", iterations=done, mean_ms=busy_ns / done / 1e6)
         return done
-
-
-def record_peak_memory(recorder: Recorder) -> None:
-    # Not getrusage: its maximum survives exec, so it would count the agent's memory.
-    try:
-        with open("/proc/self/status") as status:
-            kibibytes = next(int(line.split()[1]) for line in status if line.startswith("VmHWM:"))
-    except (OSError, StopIteration):
-        return
-    recorder.metric("peak_memory_mib", kibibytes / 1024, "MiB")

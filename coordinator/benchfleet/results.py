@@ -67,9 +67,10 @@ class LayerTime:
     name: str
     total_ms: float
     mean_ms: float
-    median_ms: float
+    median_ms: float | None
     percent: float
     type: str | None = None
+    nodes: list[str] | None = None  # the model's nodes that were fused into it, where the engine tells
 
 
 @dataclass(frozen=True)
@@ -204,6 +205,7 @@ class Device:
     hold: Hold | None = None
     problems: list[str] = field(default_factory=list)
     clock_offset_s: float | None = None
+    notes: list[str] = field(default_factory=list)  # why its agent offers no GPU, or lacks an engine
 
 
 @dataclass(frozen=True)

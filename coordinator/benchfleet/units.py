@@ -55,6 +55,20 @@ def format_shape(shape: Iterable[int | str | None] | None) -> str:
     return "x".join("?" if size is None else str(size) for size in shape) or "scalar"
 
 
+def shared_batch(shapes: dict[str, list[int]]) -> int | None:
+    """The leading dimension that all inputs share."""
+    leading = {shape[0] if shape else None for shape in shapes.values()}
+    return leading.pop() if len(leading) == 1 else None
+
+
+def parse_size(value: object) -> int:
+    """Bytes."""
+    match = re.fullmatch(_NUMBER + r"\s*(?:([kmgt])(i?))?b", str(value).strip().lower())
+    if not match:
+        raise ValueError(f"expected a size with its unit, such as 512MiB or 2GB, got {value!r}")
+    return int(float(match[1]) * (1024 if match[3] else 1000) ** " kmgt".index(match[2] or " "))
+
+
 def timestamp(unix: float) -> str:
     return datetime.fromtimestamp(unix, timezone.utc).strftime("%Y-%m-%dT%H:%M:%SZ")
 

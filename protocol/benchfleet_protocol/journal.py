@@ -73,6 +73,11 @@ class Journal:
             if position != end:
                 raise DamagedRecord("the journal is cut short")
 
+    def file(self, name: str) -> bytes | None:
+        """Something of the engine's own that the runner kept."""
+        entries = [entry for entry in self.find("file") if entry.header["name"] == name]
+        return b"".join(record.body for record in self.records(entries)) if entries else None
+
     def output(self) -> str:
         """What the runner printed."""
         return b"".join(record.body for record in self.records(self.find("output"))).decode(errors="replace")

@@ -117,8 +117,9 @@ class DeviceOffer:
 class Offer:
     devices: list[DeviceOffer]
     labels: dict[str, str] = field(default_factory=dict)
-    problems: list[str] = field(default_factory=list)  # why an environment lacks an engine
+    problems: list[str] = field(default_factory=list)  # what is broken
     slots: int = 1  # runs at a time on this host
+    notes: list[str] = field(default_factory=list)  # what is merely absent, and why
 
 
 @dataclass(frozen=True)

@@ -29,6 +29,7 @@ class Point:
     repeats: int = 1
     case: str | None = None
     params: dict[str, Any] = field(default_factory=dict)
+    kinds: list[str] = field(default_factory=list)  # all that the task can run on; empty means any
 
 
 @dataclass(frozen=True)

@@ -1,29 +1,41 @@
-"""The runner's half of each engine: a module with `probe()` and `run(request, recorder)`. Runs on Python 3.5."""
+"""The runner's half of each engine: a module with `probe()` and `run(request, recorder)`. Runs on Python 3.5.
+
+A probe gives the engine's `version`, its `devices` with their facts, and `runs_code` if its models are programs.
+"""
 
 import importlib
 import sys
 from typing import Any, Dict
 
-from ..recorder import Fault
+from ..recorder import Absent, Fault
 
-OLDEST_PYTHON = {"onnxruntime": (3, 8)}
+OLDEST_PYTHON = {"onnxruntime": (3, 8), "tensorrt": (3, 8), "torch": (3, 8)}
 
 
 def load(name: str) -> Any:
     if name not in OLDEST_PYTHON:
         raise Fault("this agent has no engine called {}; upgrade it".format(name))
     if sys.version_info < OLDEST_PYTHON[name]:
-        raise Fault("the {} engine needs Python {}.{} or newer".format(name, *OLDEST_PYTHON[name]))
+        raise Absent("the {} engine needs Python {}.{} or newer".format(name, *OLDEST_PYTHON[name]))
     return importlib.import_module("." + name, __name__)
 
 
-def probe() -> Dict[str, Dict[str, Any]]:
-    """For each engine, its `version` and `devices`, or the `problem` that keeps this interpreter from running it."""
-    return {name: _probe(name) for name in OLDEST_PYTHON}
+def probe() -> Dict[str, Any]:
+    """What each engine's probe says, and for each kind of accelerator what there is of it."""
+    engines = {name: _answer(lambda name: load(name).probe(), name) for name in OLDEST_PYTHON}
+    return {"engines": engines, "kinds": {"cuda": _answer(_gpus)} if sys.version_info >= (3, 8) else {}}
 
 
-def _probe(name: str) -> Dict[str, Any]:
+def _gpus() -> Dict[str, Any]:
+    from ..cuda.devices import devices
+
+    return {"devices": devices()}
+
+
+def _answer(ask: Any, *arguments: str) -> Dict[str, Any]:
+    """Failing an answer, why: `absent` if nothing is wrong, else the `problem`."""
     try:
-        return dict(load(name).probe())
+        return dict(ask(*arguments))
     except Exception as error:
-        return {"problem": str(error)[:500]}
+        missing = isinstance(error, ImportError) and error.name in ("numpy", *arguments)
+        return {"absent" if missing or isinstance(error, Absent) else "problem": str(error)[:500]}

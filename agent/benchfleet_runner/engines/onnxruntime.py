@@ -15,30 +15,36 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 import onnxruntime as ort
 
-from .. import inputs, timing
+from .. import inputs, passes, timing
+from ..cuda import devices
 from ..recorder import Fault, Recorder, Tensor
 from . import ort_profile, ort_values
 
-CPU = "CPUExecutionProvider"
+CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 LEVELS = {
     "none": "ORT_DISABLE_ALL",
     "basic": "ORT_ENABLE_BASIC",
     "extended": "ORT_ENABLE_EXTENDED",
     "all": "ORT_ENABLE_ALL",
 }
-PROFILE_S = 1.0
 PROFILE_EVENTS = 100_000  # the profiler holds each in about 1 KB, and drops all past a million
 
 
 def probe() -> dict[str, Any]:
-    return {"version": ort.__version__, "devices": ["cpu"]}
+    gpus = devices.usable() if CUDA in ort.get_available_providers() else {}
+    return {"version": ort.__version__, "devices": {"cpu": {}, **gpus}}
 
 
 def run(request: dict[str, Any], recorder: Recorder) -> None:
     settings = request["settings"]
     settings["threads"] = settings["threads"] or request["cores"]
     recorder.begin("load")
-    recorder.conditions(engine_version=ort.__version__, threads=settings["threads"])
+    settings["provider"] = settings["provider"] or (CPU if request["device"] == "cpu" else CUDA)
+    recorder.conditions(engine_version=ort.__version__, threads=settings["threads"], provider=settings["provider"])
+    if request["device"] != "cpu":
+        settings["provider_options"]["device_id"] = str(devices.claim(request, recorder))
+        if hasattr(ort, "preload_dlls"):
+            ort.preload_dlls()  # CUDA and cuDNN from NVIDIA's wheels, which are on no search path
     feed, tensors = ort_values.make_feed(settings["inputs"], settings["seed"])
     inputs.record(tensors, recorder, always="dump" in settings)
 
@@ -59,7 +65,7 @@ def _time(settings: dict[str, Any], feed: dict[str, Any], recorder: Recorder) ->
     recorder.conditions(call="run_with_iobinding" if call.binding else "run")
     with recorder.quiet("timing"), _inference_errors():
         iterations = timing.measure(call.step, settings["timing"], recorder)
-    timing.record_peak_memory(recorder)
+    passes.record_peak_memory(recorder)
     for name, tensor in call.outputs(_output_names(session)):
         recorder.tensor("output", name, tensor)
     return iterations
@@ -70,8 +76,8 @@ def _profile(settings: dict[str, Any], feed: dict[str, Any], timed: int, recorde
     step = Call(session, feed, settings).step
     most = max(PROFILE_EVENTS // (settings["nodes"] + 2), 4)
     with recorder.quiet("profile"), _inference_errors():
-        warmup = _repeat(step, settings["timing"]["warmup_s"], 1, most // 4)
-        _repeat(step, PROFILE_S, min(timed, 3), min(timed, most - warmup))
+        warmup = passes.repeat(step, settings["timing"]["warmup_s"], 1, most // 4)
+        passes.repeat(step, passes.PROFILE_S, min(timed, 3), min(timed, most - warmup))
     ort_profile.record(session.end_profiling(), warmup, recorder)
 
 
@@ -97,10 +103,11 @@ def open_session(model: str, settings: dict[str, Any], profile: bool = False) ->
     options.intra_op_num_threads = settings["threads"]  # always set: the default pool ignores CPU affinity
     options.graph_optimization_level = getattr(ort.GraphOptimizationLevel, LEVELS[settings["optimization"]])
     options.enable_profiling = profile
+    providers = {provider: settings["provider_options"]}
+    if "device_id" in settings["provider_options"] and "tensorrt" in provider.lower():
+        providers[CUDA] = {"device_id": providers[provider]["device_id"]}  # what TensorRT leaves stays on the GPU
     try:
-        session = ort.InferenceSession(
-            model, options, [provider], [settings["provider_options"]], enable_fallback=False
-        )
+        session = ort.InferenceSession(model, options, list(providers), list(providers.values()), enable_fallback=False)
     except Exception as error:
         raise _fault("ONNX Runtime cannot load the model", error) from error
     session.disable_fallback()  # older releases ignore the argument
@@ -175,22 +182,8 @@ def _output_names(session: Any) -> list[str]:
     return [output.name for output in session.get_outputs()]
 
 
-def _repeat(step: Callable[[], object], duration_s: float, least: int, most: int) -> int:
-    deadline, count = time.perf_counter() + duration_s, 0
-    while count < least or (count < most and time.perf_counter() < deadline):
-        step()
-        count += 1
-    return count
-
-
-@contextlib.contextmanager
-def _inference_errors() -> Iterator[None]:
-    try:
-        yield
-    except (Fault, MemoryError, OSError):
-        raise
-    except Exception as error:
-        raise _fault("inference failed", error) from error
+def _inference_errors() -> contextlib.AbstractContextManager[None]:
+    return passes.blaming("inference failed", _fault)
 
 
 def _fault(what: str, error: Exception) -> Fault:

@@ -7,11 +7,9 @@ import os
 from collections import Counter
 from typing import Iterator, NamedTuple
 
-import numpy as np
-
+from ..passes import record_profile
 from ..recorder import Fault, Recorder
 
-LAYERS_PER_RECORD = 8
 _SUFFIX = "_kernel_time"
 
 
@@ -61,12 +59,8 @@ def record(path: str, warmup: int, recorder: Recorder) -> None:
             if kernel[:4] not in times:
                 times[kernel[:4]] = [0] * len(measured)
             times[kernel[:4]][row] += kernel.duration_us * 1000
-    layers = list(times)
-    for first in range(0, len(layers), LAYERS_PER_RECORD):
-        batch = layers[first : first + LAYERS_PER_RECORD]
-        body = np.array([times[layer] for layer in batch], "<i8").tobytes()
-        described = [{"name": name, "type": op, "provider": provider} for _, name, op, provider in batch]
-        recorder.write("profile", body, layers=described, rows=len(measured))
+    keys = ("name", "type", "provider")
+    record_profile([(dict(zip(keys, layer[1:])), row) for layer, row in times.items()], recorder)
 
 
 def check_placement(path: str, provider: str, recorder: Recorder) -> None:

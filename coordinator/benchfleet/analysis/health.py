@@ -11,7 +11,7 @@ LOW_DISK_MIB, CLOCK_OFFSET_S, OTHER_LOAD_CORES = 1024, 60, 0.25
 @dataclass(frozen=True)
 class Finding:
     check: str
-    level: Literal["ok", "warning", "failure"]
+    level: Literal["ok", "note", "warning", "failure"]
     message: str
     remedy: str | None = None
 
@@ -25,10 +25,10 @@ def findings(device: Device, runs: list[Run]) -> list[Finding]:
         return [
             Finding("agent", "failure", "offline", "Start benchfleet-agent on it, and read its log if it stays away.")
         ]
-    found = [
-        Finding("agent", "warning", problem, "Mend or remove it in agent.toml, and restart the agent.")
-        for problem in device.problems
-    ]
+    found = []
+    if device.facts["kind"] == "cpu":  # what concerns the whole host is said once
+        found += [Finding("agent", "warning", each, "Mend it, and restart the agent.") for each in device.problems]
+        found += [Finding("agent", "note", note) for note in device.notes]
     if not runs:
         found.append(
             Finding("engine", "failure", "no engine", "Install one, or name a Python that has one in agent.toml.")
@@ -59,4 +59,7 @@ def findings(device: Device, runs: list[Run]) -> list[Finding]:
     if (load := seen.get("other_load_cores")) is not None:
         remedy = "Find it with top and stop it: it slows runs and makes them vary."
         found.append(_judge("load", load <= OTHER_LOAD_CORES, f"other processes used {load:.2f} cores", remedy))
+    for code, check in ("gpu_shared", "gpu"), ("throttled", "throttling"):
+        seen_once = [warning.message for run in runs for warning in run.warnings if warning.code == code][:1]
+        found += [Finding(check, "warning", message) for message in seen_once]
     return found

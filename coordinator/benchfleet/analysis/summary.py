@@ -66,7 +66,7 @@ def layer_times(layers: list[dict[str, str]], times_ns: NDArray[np.int64]) -> li
     whole, iterations = float(totals.sum()), times_ns.shape[1]
     return [
         LayerTime(
-            layer["name"], total, total / iterations, median, 100 * total / whole if whole else 0.0, layer["type"]
+            layer["name"], total, total / iterations, median, 100 * total / whole if whole else 0.0, layer.get("type")
         )
         for layer, total, median in zip(layers, totals.tolist(), medians.tolist(), strict=True)
     ]

@@ -8,10 +8,13 @@ from ..results import RunWarning, Summary, Trace
 from .summary import stats
 
 WARMING_PERCENT = 5.0
+UNSTABLE_ON_CPU, UNSTABLE_ON_ACCELERATOR = 5.0, 1.0  # percent
 ITERATIONS_FOR_P99 = 299  # the fewest whose largest value bounds p99 with 95% confidence
 
 
-def timing_warnings(summary: Summary, trace: Trace, unstable_above: float) -> Iterator[RunWarning]:
+def timing_warnings(
+    summary: Summary, trace: Trace | None, unstable_above: float, streams: int = 1
+) -> Iterator[RunWarning]:
     compute = summary.compute_ms
     if summary.enqueue_ms and summary.enqueue_ms.median > 0.8 * compute.median:
         yield RunWarning(
@@ -32,7 +35,13 @@ def timing_warnings(summary: Summary, trace: Trace, unstable_above: float) -> It
             f"Compute time varies by {compute.cv_percent:.1f}% (the limit is {unstable_above:g}%). "
             "Stop other load, fix the clocks, and use --repeats before trusting small differences.",
         )
-    if summary.iterations >= 10:
+    if streams > 1:
+        yield RunWarning(
+            "multiple_streams",
+            f"{streams} streams shared the GPU, so a query's latency includes waiting for the others. "
+            "Read the throughput, and use one stream for latency.",
+        )
+    if trace and len(trace.latency_ms) >= 10:
         first, second = (stats(half).median for half in np.array_split(trace.latency_ms, 2))
         if second and first > second * (1 + WARMING_PERCENT / 100):
             yield RunWarning(
@@ -40,7 +49,7 @@ def timing_warnings(summary: Summary, trace: Trace, unstable_above: float) -> It
                 f"The first half of the run was {100 * (first / second - 1):.0f}% slower than the second. "
                 "Try a longer --warmup.",
             )
-    if summary.iterations < ITERATIONS_FOR_P99:
+    if summary.iterations is not None and summary.iterations < ITERATIONS_FOR_P99:
         yield RunWarning(
             "few_iterations",
             f"p99 rests on {summary.iterations} iterations and needs {ITERATIONS_FOR_P99}. "

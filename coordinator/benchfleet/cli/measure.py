@@ -68,6 +68,13 @@ def _conclude(client: "Client", id: str, as_json: bool, detach: bool = False, ca
     return exit_status(job)
 
 
+def refuse_other_hosts(local: bool, on: list[str] | None) -> None:
+    from ..client.submission import within_host
+
+    if local and any(within_host(selector) != selector.replace(" ", "") for selector in on or []):
+        raise BadInput("--local means this machine, so --on can only choose among its devices, as in --on kind=cuda")
+
+
 def _refuse_detach(connection: "Connection", detach: bool) -> None:
     if detach and connection.runs_locally:
         raise BadInput(
@@ -147,8 +154,7 @@ def run(
         values |= {join_key(("inputs", each.strip("'\""), key)): value for each, value in _pairs(flag, items)}
     values |= {key: parse_value(value) for key, value in _pairs("--set", sets)}
     swept = {key: parse_values(value) for key, value in _pairs("--sweep", sweep)}
-    if local and on:
-        raise BadInput("--local means this machine, so it cannot go with --on")
+    refuse_other_hosts(local, on)
 
     with connected(local) as (client, connection):
         if dry_run:

@@ -18,33 +18,23 @@ from .connection import Connection
 
 def examine(connection: Connection, selector: str, wait: Callable[[str], Job]) -> dict[str, list[Finding]]:
     devices = Client(connection).devices(selector)
+    able: dict[tuple[str, str, str], list[str]] = {}
+    for device in devices:
+        for engine in engines.NAMES if device.state != "offline" else []:
+            for environment in device.engines.get(engine, {}):
+                able.setdefault((engine, environment, device.facts["kind"]), []).append(device.name)
     expected, cases = {}, []
     with tempfile.TemporaryDirectory(prefix="benchfleet-") as folder:
-        for engine in engines.NAMES:
-            spec, expected[engine] = engines.load(engine).health_check(Path(folder))
-            able = [
-                (name, each.name)
-                for each in devices
-                if each.state != "offline"
-                for name in each.engines.get(engine, {})
-            ]
-            for environment in dict(able):
-                on = [device for name, device in able if name == environment]
-                cases.append(
-                    {
-                        **spec,
-                        "case": f"{engine} in {environment}",
-                        "engine": engine,
-                        "environment": environment,
-                        "on": on,
-                    }
-                )
+        for (engine, environment, kind), on in able.items():
+            case = f"{engine} in {environment}" + ("" if kind == "cpu" else f" on {kind}")
+            spec, expected[case] = engines.load(engine).health_check(Path(folder), kind)
+            cases.append({**spec, "case": case, "engine": engine, "environment": environment, "on": on})
         runs = []
         if cases:
             table = {"name": "doctor", "priority": 100, "wait": "2s", "timing": {"duration": "500ms"}, "case": cases}
             with submission.prepared(connection, document.read(table)) as (plan, sources):
                 for point in plan.points:
-                    point.task.settings["expected"] = expected[point.task.engine]
+                    point.task.settings["expected"] = expected[str(point.case)]
                 submission.send(connection, job := new_id(), replace(plan, health_check=True), sources)
             runs = wait(job).runs
     return {device.name: findings(device, [run for run in runs if run.device == device.name]) for device in devices}

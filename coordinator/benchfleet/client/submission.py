@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import tempfile
 from collections import Counter
 from collections.abc import Iterator
@@ -22,14 +23,21 @@ from .connection import Connection, Need
 LAUNCH_S = 0.5  # to start a runner and load a small model
 
 
+def within_host(selector: str) -> str:
+    """What a selector says of which of a host's devices, such as `kind=cuda` or `*/cuda:1`."""
+    terms = [re.sub(r"^[^=/]*/", "*/", term.strip()) for term in selector.split(",")]
+    return ",".join(term for term in terms if re.match(r"kind *!?=|\*/", term)) or "all"
+
+
 @contextlib.contextmanager
 def prepared(connection: Connection, spec: Spec) -> Iterator[tuple[Plan, Sources]]:
     connection.expect_to_measure()
     with tempfile.TemporaryDirectory(prefix="benchfleet-") as scratch:
         sources = Sources(spec.base, connection.home.path / "cache", Path(scratch))
         plan = make_plan(spec, sources)
-        if connection.local:  # in place of the spec's selectors, which stay in the spec
-            plan = replace(plan, points=[replace(point, on=[]) for point in plan.points])
+        if connection.local:  # in place of the spec's hosts, which stay in the spec
+            points = [replace(point, on=[within_host(each) for each in point.on]) for point in plan.points]
+            plan = replace(plan, points=points)
         if not connection.runs_locally and not all(point.on for point in plan.points):
             raise BadInput(
                 "with a fleet, say where to run: --on SELECTOR (or the key `on`), or --local for this machine"

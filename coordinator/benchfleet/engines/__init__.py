@@ -11,7 +11,7 @@ from ..units import suggest
 if TYPE_CHECKING:
     from .base import Engine
 
-NAMES = ["onnxruntime"]
+NAMES = ["onnxruntime", "tensorrt", "torch"]
 
 
 def load(name: str) -> "Engine":
@@ -25,5 +25,6 @@ def for_model(model: str) -> str:
         if load(name).recognises(PurePath(model)):
             return name
     raise BadInput(
-        f"{model} is not an ONNX model (.onnx) or a spec (.toml); if it is a model, name its engine with --engine"
+        f"{model} is not an ONNX model (.onnx), a TensorRT engine (.engine, .plan, .trt), a torch.export archive "
+        "(.pt2) or a spec (.toml); if it is a model, name its engine with --engine"
     )

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from pathlib import Path, PurePath
-from typing import Annotated, Any, Protocol
+from typing import Annotated, Any, Literal, Protocol
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, FiniteFloat
 
@@ -27,6 +27,9 @@ def as_text(value: object) -> object:
 
 Text = Annotated[str, BeforeValidator(as_text)]
 Texts = Annotated[list[str], BeforeValidator(_listed)]
+Shape = Annotated[list[int], BeforeValidator(parse_shape)]
+Threads = Annotated[int, Field(ge=1, le=1024)]
+BackEnd = Literal["cuda-bindings", "pycuda"]
 
 
 class Table(BaseModel):
@@ -40,7 +43,8 @@ class Timing(Table):
     duration: Annotated[Seconds, Field(gt=0)] | None = None
     iterations: Count | None = None
     idle: Seconds = 0.0
-    streams: Count = 1
+    streams: Annotated[int, Field(ge=1, le=64)] = 1
+    in_flight: Annotated[int, Field(ge=1, le=2)] = 2
     transfers: bool = True
     cuda_graph: bool = False
     spin_wait: bool = False
@@ -54,9 +58,16 @@ class Timing(Table):
         duration, iterations = (3.0, 10) if unset else (self.duration or 0.0, self.iterations or 1)
         return {"warmup_s": self.warmup, "duration_s": duration, "iterations": iterations, "idle_s": self.idle}
 
+    def cuda(self) -> dict[str, Any]:
+        return {key: getattr(self, key) for key in ("streams", "in_flight", "transfers", "cuda_graph", "spin_wait")}
+
+    def needs_cuda(self) -> list[str]:
+        """The keys that are set, and that only the CUDA loop heeds."""
+        return [key for key, value in self.cuda().items() if value != Timing.model_fields[key].default]
+
 
 class Input(Table):
-    shape: Annotated[list[int], BeforeValidator(parse_shape)] | None = None
+    shape: Shape | None = None
     file: str | None = None
     range: Annotated[list[int | FiniteFloat], Field(min_length=2, max_length=2)] | None = None
 
@@ -88,14 +99,13 @@ class Prepared:
     files: dict[str, Blob]
     settings: dict[str, Any]
     conditions: dict[str, Any]
+    kinds: list[str]  # of device that can run it. A selector that names none means the first
     batch: int | None = None
     warnings: list[RunWarning] = field(default_factory=list)
     dims: list[str] = field(default_factory=list)  # the symbolic dimensions that the model has
-    accelerated: bool = False
 
 
 class Engine(Protocol):
-    KIND: str  # the kind of device that a selector means unless it says otherwise
     Options: type[Table]
 
     def recognises(self, model: PurePath) -> bool: ...
@@ -106,5 +116,5 @@ class Engine(Protocol):
 
     def interpret(self, journal: Journal) -> Result: ...
 
-    def health_check(self, folder: Path) -> tuple[dict[str, Any], dict[str, list[float]]]:
-        """A short spec, with its files written to `folder`, and the values that its outputs must have."""
+    def health_check(self, folder: Path, kind: str) -> tuple[dict[str, Any], dict[str, list[float]]]:
+        """A short spec for a kind of device, with its files written to `folder`, and its outputs' right values."""

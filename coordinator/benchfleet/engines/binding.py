@@ -1,5 +1,6 @@
 """Fits a spec's dimensions, shapes and input files to the inputs that a model declares."""
 
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
@@ -9,8 +10,8 @@ from benchfleet_protocol.messages import Blob
 from ..formats.dtypes import byte_size, is_extended
 from ..formats.onnx_model import Port
 from ..results import RunWarning
-from ..units import format_shape, suggest
-from .base import Input, Setup
+from ..units import format_shape, shared_batch, suggest
+from .base import Input, Prepared, Setup
 from .sources import Sources
 
 MAX_INPUT = 64 << 30
@@ -34,7 +35,7 @@ class Binding:
         # Inputs that bring a shape go first, so that the symbols which they settle hold for the rest.
         def brings_shape(port: Port) -> bool:
             given = setup.inputs.get(port.name, _UNSET)
-            return given.shape is not None or bool(given.file and not _is_raw(Path(given.file)))
+            return given.shape is not None or bool(given.file and not is_raw(Path(given.file)))
 
         self.inputs: dict[str, Any] = dict.fromkeys(names)
         for port in sorted(ports, key=brings_shape, reverse=True):
@@ -43,12 +44,14 @@ class Binding:
             except BadInput as error:
                 raise BadInput(f"input {port.name} of {setup.model}: {error}") from None
 
-    @property
-    def batch(self) -> int | None:
-        leading = {
-            each["shape"][0] if isinstance(each, dict) and each["shape"] else None for each in self.inputs.values()
-        }
-        return leading.pop() if len(leading) == 1 else None
+    def prepared(
+        self, files: dict[str, Blob], settings: dict[str, Any], conditions: dict[str, Any], kinds: list[str]
+    ) -> Prepared:
+        """With what the inputs add."""
+        shapes = {name: each["shape"] for name, each in self.inputs.items() if isinstance(each, dict)}
+        batch = shared_batch(shapes) if len(shapes) == len(self.inputs) else None
+        conditions = {**conditions, "shapes": shapes}
+        return Prepared({**files, **self.files}, settings, conditions, kinds, batch, self.warnings, self.symbols)
 
     def _bind(self, port: Port, given: Input) -> Any:
         if port.dtype == "unknown" or port.dtype.startswith(("complex", "float6_")):
@@ -75,7 +78,7 @@ class Binding:
     def _from_file(self, port: Port, given: Input, path: Path) -> Any:
         from ..formats import input_files  # late, as numpy is: most specs need neither before they are submitted
 
-        if _is_raw(path):
+        if is_raw(path):
             shape = self._shape(port, given)
             raw = self._sources.once(
                 (path, port.dtype, *shape), lambda: self._ship(input_files.read_raw(path, port.dtype, shape))
@@ -138,7 +141,23 @@ class Binding:
         self.warnings.append(RunWarning("dim_defaulted", message))
 
 
-def _is_raw(path: Path) -> bool:
+def choose_layers(setup: Setup, aliases: dict[str, str], outputs: list[str]) -> list[str]:
+    """The tensors that `collect.layers` matches by name or by alias, but for the outputs, which are always kept."""
+    chosen: set[str] = set()
+    for pattern in setup.collect.layers:
+        matched = [
+            name
+            for name, alias in aliases.items()
+            if pattern == name or fnmatchcase(name, pattern) or fnmatchcase(alias, pattern.lstrip("/"))
+        ]
+        if not matched and pattern != "*":
+            raise BadInput(f"collect.layers: no tensor of {setup.model} matches {pattern}; {suggest(pattern, aliases)}")
+        chosen.update(matched)
+    chosen.difference_update(outputs)
+    return [name for name in aliases if name in chosen]
+
+
+def is_raw(path: Path) -> bool:
     return path.suffix.lower() not in (".npy", ".npz", ".pb")
 
 

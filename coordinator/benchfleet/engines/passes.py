@@ -1,18 +1,19 @@
 """Reads the records that every engine with a timing loop writes."""
 
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from benchfleet_protocol.journal import Journal
 
+from ..analysis import telemetry
 from ..analysis.summary import histogram, layer_times, summarise
-from ..analysis.warnings import non_finite_warning, timing_warnings
+from ..analysis.warnings import UNSTABLE_ON_ACCELERATOR, UNSTABLE_ON_CPU, non_finite_warning, timing_warnings
 from ..formats import tensors
-from ..formats.bodies import Tensors, read_profile, read_trace
+from ..formats.bodies import Tensors, read_profile, read_samples, read_trace
 from ..formats.dtypes import PACKED_BITS
 from ..results import Metric, Result, RunError, RunWarning
+from ..units import shared_batch
 
 
 def conditions(journal: Journal) -> dict[str, Any]:
@@ -25,27 +26,39 @@ def conditions(journal: Journal) -> dict[str, Any]:
 
 
 def interpret(journal: Journal) -> Result:
-    settings, trace = journal.entries[0].header["task"]["settings"], read_trace(journal)
+    attempt, trace = journal.entries[0].header, read_trace(journal)
+    settings, found = attempt["task"]["settings"], conditions(journal)
     if trace is None or not len(trace.latency_ms):
         return Result(error=RunError("job", "the runner measured nothing"))
-    summary, outputs = summarise(trace, settings["batch"]), Tensors(journal, ("output",))
+    # A model that declares nothing leaves its shapes to the runner.
+    batch = settings["batch"] if "shapes" in settings["conditions"] else shared_batch(found.get("shapes", {}))
+    summary, outputs = summarise(trace, batch), Tensors(journal, ("output",))
     for name, expected in settings.get("expected", {}).items():
         if outputs[name].ravel().tolist() != expected:
             return Result(error=RunError("job", f"the output {name} does not have its known values"))
 
+    sensed = telemetry.assess(read_samples(journal), trace, summary)
     metrics = {each["name"]: Metric(each["value"], each["unit"], each["better"]) for each in journal.headers("metric")}
     warnings = [RunWarning(each["code"], each["message"]) for each in settings["warnings"] + journal.headers("warning")]
-    warnings += _check_outputs(outputs)
-    warnings += timing_warnings(summary, trace, settings["unstable_above"])
-    result = Result(summary=summary, histogram=histogram(trace, summary.latency_ms), metrics=metrics, warnings=warnings)
-    if not settings["profile"]:
-        return result
-    measured = read_profile(journal)
-    profile = layer_times(*measured) if measured else []
-    # Against the profile pass's own latency: the timing pass's differs by noise and by the profiler's cost.
-    unaccounted = metrics["profile_latency_ms"].value - sum(layer.mean_ms for layer in profile)
-    return replace(
-        result, profile=profile, metrics={**metrics, "profile_unaccounted_ms": Metric(unaccounted, "ms", "lower")}
+    warnings += [*_check_outputs(outputs), *sensed.warnings]
+    usual = UNSTABLE_ON_CPU if attempt["device"] == "cpu" else UNSTABLE_ON_ACCELERATOR
+    limit = usual if settings["unstable_above"] is None else settings["unstable_above"]
+    warnings += timing_warnings(summary, trace, limit, found["timing"].get("streams", 1))
+    profile = None
+    if settings["profile"]:
+        measured = read_profile(journal)
+        profile = layer_times(*measured) if measured else []
+    if profile is not None and "profile_latency_ms" in metrics:
+        # Against the profile pass's own latency: the timing pass's differs by noise and by the profiler's cost.
+        unaccounted = metrics["profile_latency_ms"].value - sum(layer.mean_ms for layer in profile)
+        metrics["profile_unaccounted_ms"] = Metric(unaccounted, "ms", "lower")
+    return Result(
+        summary=summary,
+        histogram=histogram(trace, summary.latency_ms),
+        metrics={**metrics, **sensed.metrics},
+        conditions=sensed.conditions,
+        warnings=warnings,
+        profile=profile,
     )
 
 

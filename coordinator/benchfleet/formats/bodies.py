@@ -1,5 +1,6 @@
 """The traces, profiles and tensors in a journal."""
 
+import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -27,6 +28,13 @@ def read_trace(journal: Journal) -> Trace | None:
         warmup=sum(entry.header["rows"] for entry in entries if entry.header["warmup"]),
         gaps=[(entry.header["gap"][0], entry.header["gap"][1]) for entry in entries],
     )
+
+
+def read_samples(journal: Journal) -> list[dict[str, Any]]:
+    """The sensors' readings, with `time_ns` on the trace's clock."""
+    origin_ns = journal.headers("trace")[0].get("origin_ns", 0)
+    samples = (sample for record in journal.records(journal.find("samples")) for sample in json.loads(record.body))
+    return [{**sample, "time_ns": sample["time_ns"] - origin_ns} for sample in samples]
 
 
 def read_profile(journal: Journal) -> tuple[list[dict[str, str]], NDArray[np.int64]] | None:

@@ -29,6 +29,8 @@ class Declared:
     weights: dict[str, int]  # external files, and the size that each must have at least
     random: bool
     single_row_indices: list[str]  # inputs that index a table of one row
+    node_names: list[str]
+    precisions: list[str]  # those below fp32 that the model itself asks for
 
 
 def refuse_placeholder(path: Path) -> None:
@@ -89,6 +91,17 @@ def _inputs(graph: Any) -> list[Port]:
     return [_port(value) for value in graph.input if value.name not in constant]
 
 
+def _precisions(graph: Any, nodes: list[Any], parts: list[Any]) -> list[str]:
+    types = {part.data_type for part in parts if part.DESCRIPTOR.name == "TensorProto"}
+    types |= {value.type.tensor_type.elem_type for value in graph.input}
+    types |= {each.i for node in nodes if node.op_type == "Cast" for each in node.attribute if each.name == "to"}
+    found = [name for number, name in ((10, "fp16"), (16, "bf16")) if number in types]
+    if any(node.op_type in ("QuantizeLinear", "DequantizeLinear") for node in nodes):
+        # A Q/DQ pair has the type of its zero point, and is of 8-bit integers without one.
+        found += ["fp8"] * (17 in types) + ["int8"] * bool(types & {2, 3} or not types & {17, 21, 22, 23})
+    return found
+
+
 def declare(path: Path) -> Declared:
     model = _load(path)
     graph, parts = model.graph, list(_parts(model))
@@ -112,6 +125,8 @@ def declare(path: Path) -> Declared:
         weights=weights,
         random=any(isinstance(node.op_type, str) and node.op_type.startswith(_RANDOM_OPS) for node in nodes),
         single_row_indices=[node.input[-1] for node in gathers if single_row.intersection(node.input[:1])],
+        node_names=[node.name for node in graph.node if isinstance(node.name, str) and node.name],
+        precisions=_precisions(graph, nodes, parts),
     )
     names = [port.name for port in declared.inputs + declared.outputs] + declared.tensors + list(weights)
     if not all(isinstance(name, str) for name in names):  # protobuf gives bytes for what is not UTF-8

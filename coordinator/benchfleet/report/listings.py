@@ -13,7 +13,7 @@ from . import text as t
 
 Lines = Iterator[RenderableType]
 
-LEVEL_STYLES = {"ok": "green", "warning": "yellow", "failure": "red"}
+LEVEL_STYLES = {"ok": "green", "note": "dim", "warning": "yellow", "failure": "red"}
 
 
 def jobs_view(jobs: list[Job]) -> Lines:

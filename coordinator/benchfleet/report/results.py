@@ -156,6 +156,10 @@ def _layers(run: Run) -> Lines:
         for each in layers[:LAYERS_SHOWN]
     ]
     yield t.table([f"slowest layers of {len(layers)}", "type", ">mean ms", ">share"], rows)
+    if "profile_latency_ms" not in run.metrics:
+        whole = sum(layer.mean_ms for layer in layers)
+        yield f"The layers add up to {t.number(whole)} ms. Profiling changes them, so that is not the latency."
+        return
     whole, rest = run.metrics["profile_latency_ms"].value, run.metrics["profile_unaccounted_ms"].value
     yield f"A profiled inference took {t.number(whole)} ms; {100 * rest / (whole or 1):.1f}% of that is in no layer."
 

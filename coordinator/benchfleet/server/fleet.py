@@ -99,7 +99,6 @@ class Fleet:
                 engine: each.get("default") or min(each.values()) for engine, each in offer.engines.items() if each
             }
             facts = {**offer.facts, **versions, "kind": offer.name.partition(":")[0]}
-            devices.append(
-                Device(name, state, offer.engines, agent.offer.labels, facts, hold, problems, agent.clock_offset_s)
-            )
+            about_host = problems, agent.clock_offset_s, agent.offer.notes
+            devices.append(Device(name, state, offer.engines, agent.offer.labels, facts, hold, *about_host))
         return devices

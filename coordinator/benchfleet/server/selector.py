@@ -1,5 +1,6 @@
 """Which devices a selector means, and which runs a plan comes to."""
 
+import re
 from collections.abc import Callable
 from fnmatch import fnmatchcase
 
@@ -43,6 +44,12 @@ def _some(names: list[str]) -> str:
     return ", ".join(names[:4]) + (f" and {len(names) - 4} more" if names[4:] else "")
 
 
+def _why(devices: list[Device], lack: str) -> list[str]:
+    """The first reason that their agents give for a lack."""
+    said = ((each.name.partition("/")[0], line) for each in devices for line in [*each.problems, *each.notes])
+    return [f"on {agent}, {line}" for agent, line in said if lack in line][:1]
+
+
 def select(selector: str, devices: list[Device], kind: str | None = None) -> list[Device]:
     """Unless the selector names a kind of device, it means `kind`. The error says which term excluded what."""
     terms, reasons = _terms(selector), []
@@ -56,6 +63,8 @@ def select(selector: str, devices: list[Device], kind: str | None = None) -> lis
             names = [f"{each.name} ({_value(each, key) or f'no {key}'})" if key else each.name for each in excluded]
             reasons.append(f"{term} excluded {_some(names)}")
             devices = [device for device in devices if _holds(term, device)]
+            if not devices and (missing := re.search(r"(?:^kind=|/)([a-z]+)", term)):
+                reasons += _why(excluded, f"no {missing[1]} device")
     if not devices:
         raise LabError(f"no device matches {selector}: {'; '.join(reasons)}\n`benchfleet devices` lists them all.")
     return devices
@@ -64,10 +73,13 @@ def select(selector: str, devices: list[Device], kind: str | None = None) -> lis
 def _unfit(device: Device, point: Point) -> str | None:
     engine, wanted = point.task.engine, point.task.environment
     offered = device.engines.get(engine, {})
+    if point.kinds and device.facts["kind"] not in point.kinds:
+        return f"{device.name} is no {' or '.join(point.kinds)} device, which {engine} needs with these settings"
     if choose_environment(offered, wanted):
         return None
     if not offered:
-        return f"{device.name} has no {engine}" + "".join(f" ({problem})" for problem in device.problems[:1])
+        why = _why([device], f" {engine}") or device.problems[:1]
+        return f"{device.name} has no {engine}" + "".join(f" ({each})" for each in why)
     remedy = f", not in {wanted}" if wanted else "; choose one with the key `environment`"
     return f"{device.name} has {engine} in the environments {', '.join(offered)}{remedy}"
 
@@ -106,7 +118,7 @@ def place(plan: Plan, devices: list[Device], new_id: Callable[[], str]) -> tuple
     notes: dict[str, None] = {}
     targets = []
     for point in plan.points:
-        key = (*point.on, point.kind, point.pick, point.task.engine, point.task.environment)
+        key = (*point.on, point.kind, tuple(point.kinds), point.pick, point.task.engine, point.task.environment)
         if key not in known:
             known[key] = _pools(point, devices, notes)
         targets.append(known[key])

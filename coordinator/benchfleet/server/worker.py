@@ -32,7 +32,11 @@ def judge(path: Path, attempt: str) -> dict[str, Any]:
             result = Result(error=typed.load(RunError, last["error"]))
         else:
             result = engines.load(first["task"]["engine"]).interpret(journal)
-        return dict(typed.dump(typed.load(Result, typed.dump(replace(result, conditions=conditions(journal))))))
+        return dict(
+            typed.dump(
+                typed.load(Result, typed.dump(replace(result, conditions={**conditions(journal), **result.conditions})))
+            )
+        )
     except (DamagedRecord, OSError) as error:
         failure = RunError("lab", f"the journal is damaged: {error}")
     except Exception as error:

@@ -19,7 +19,6 @@ from .document import JOB_KEYS, Spec
 from .keys import join_key
 
 BUILD_TIMEOUT_S, SPARE_TIME_S = 1800.0, 600.0
-UNSTABLE_ON_CPU, UNSTABLE_ON_ACCELERATOR = 5.0, 1.0  # percent
 
 
 def make_plan(spec: Spec, sources: Sources) -> Plan:
@@ -74,14 +73,13 @@ def _point(case: str | None, params: dict[str, Any], keys: PointKeys, sources: S
         prepared.warnings.append(RunWarning("dim_ignored", message))
 
     timing, loop = keys.timing, keys.timing.effective()
-    usual = UNSTABLE_ON_ACCELERATOR if prepared.accelerated else UNSTABLE_ON_CPU
     settings = {
         **prepared.settings,
         "seed": keys.seed,
         "timing": loop,
         "profile": keys.collect.profile,
         "batch": prepared.batch,
-        "unstable_above": usual if timing.unstable_above is None else timing.unstable_above,
+        "unstable_above": timing.unstable_above,
         "warnings": typed.dump(prepared.warnings),
         "conditions": {**prepared.conditions, "seed": keys.seed, "timing": loop},
     }
@@ -94,4 +92,5 @@ def _point(case: str | None, params: dict[str, Any], keys: PointKeys, sources: S
         raise BadInput(
             f"{keys.model} has so many inputs or files that a run's description is past the limit of 512 KiB"
         )
-    return Point(task, keys.on or [], engine.KIND, keys.pick, keys.wait, keys.repeats, case, params), prepared
+    kinds = prepared.kinds
+    return Point(task, keys.on or [], kinds[0], keys.pick, keys.wait, keys.repeats, case, params, kinds), prepared

@@ -1,0 +1,59 @@
+"""From what the probes of a host's environments found, to what its agent offers."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from benchfleet_protocol.messages import DeviceOffer, Offer
+
+from .config import Config
+
+Probes = dict[str, dict[str, Any]]  # by environment
+
+
+def compose(probes: Probes, facts: dict[str, str], config: Config, trusting: bool) -> Offer:
+    offer = Offer([DeviceOffer("cpu", {}, facts)], config.labels)
+    for name, probe in probes.items():
+        if "problem" in probe:
+            offer.problems.append(f"environment {name}: {probe['problem']}")
+        engines = probe.get("engines", {})
+        useful = any("version" in answer for answer in engines.values())
+        for engine, answer in engines.items():
+            lacks = f"environment {name} has no {engine}"
+            if "version" not in answer:
+                told = offer.notes if useful and "absent" in answer else offer.problems
+                told.append(f"{lacks}: {answer.get('absent') or answer.get('problem')}")
+            elif answer.get("runs_code") and not (trusting or engine in config.allow_code):
+                offer.notes.append(
+                    f'{lacks}: its models can run code, so agent.toml must say allow_code = ["{engine}"]'
+                )
+            else:
+                _add(offer, name, engine, answer, facts)
+    for reason, broken in dict(_missing_kinds(probes, offer)).items():
+        (offer.problems if broken else offer.notes).insert(0, reason)
+    return offer
+
+
+def _add(offer: Offer, environment: str, engine: str, answer: dict[str, Any], facts: dict[str, str]) -> None:
+    if "note" in answer:
+        offer.notes.append(f"in environment {environment}, {engine} {answer['note']}")
+    for name, own in answer["devices"].items():
+        if all(device.name != name for device in offer.devices):
+            offer.devices.append(DeviceOffer(name, {}, {**facts, **own}))
+        device = next(device for device in offer.devices if device.name == name)
+        if device.facts.get("gpu_uuid") == own.get("gpu_uuid"):
+            device.engines.setdefault(engine, {})[environment] = answer["version"]
+        else:
+            offer.problems.append(
+                f"environment {environment} has no {engine} on {name}: it knows another GPU by that name; "
+                "give all environments the same CUDA_VISIBLE_DEVICES"
+            )
+
+
+def _missing_kinds(probes: Probes, offer: Offer) -> Iterator[tuple[str, bool]]:
+    """Why a kind of accelerator is not offered, and whether something is broken."""
+    offered = {device.name.partition(":")[0] for device in offer.devices}
+    for probe in probes.values():
+        for kind, answer in probe.get("kinds", {}).items():
+            if kind not in offered:
+                why = answer.get("problem") or answer.get("absent") or "the host has a GPU, but no engine can use it"
+                yield f"no {kind} device: {why}", "problem" in answer

@@ -1,0 +1,100 @@
+"""The GPUs that this process can see. It asks the driver's library directly, so no package need be installed."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import re
+import uuid
+from typing import Any
+
+from ..recorder import Absent, Fault, Recorder
+
+_STUB_LIBRARY, _NO_DEVICE = 34, 100
+_MULTIPROCESSORS, _INTEGRATED, _MAJOR, _MINOR = 16, 18, 75, 76  # values of CUdevice_attribute
+
+
+class _Library:
+    def __init__(self) -> None:
+        try:
+            self._library = ctypes.CDLL("libcuda.so.1")
+        except OSError:
+            raise Absent("the NVIDIA driver is not installed (libcuda.so.1 cannot be loaded)") from None
+        status = self._library.cuInit(0)
+        if status == _STUB_LIBRARY:
+            raise Absent("libcuda.so.1 is the CUDA toolkit's stub, not the NVIDIA driver")
+        if status == _NO_DEVICE:
+            raise Absent("the NVIDIA driver finds no GPU; see nvidia-smi and CUDA_VISIBLE_DEVICES")
+        self._check("cuInit", status)
+
+    def _check(self, function: str, status: int) -> None:
+        if status:
+            name = ctypes.c_char_p()
+            self._library.cuGetErrorName(status, ctypes.pointer(name))
+            cause = (name.value or b"error %d" % status).decode()
+            raise Fault(f"the NVIDIA driver does not work: {function} gave {cause}; see nvidia-smi", "lab")
+
+    def ask(self, function: str, answer: Any, *arguments: int) -> Any:
+        self._check(function, getattr(self._library, function)(ctypes.pointer(answer), *arguments))
+        return answer
+
+    def number(self, function: str, *arguments: int) -> int:
+        return int(self.ask(function, ctypes.c_int(), *arguments).value)
+
+
+def _driver_version() -> str:
+    try:
+        with open("/proc/driver/nvidia/version") as file:
+            match = re.search(r"\s(\d+\.\d+(\.\d+)*)\s", file.readline())
+    except OSError:
+        return ""
+    return match[1] if match else ""
+
+
+@functools.lru_cache(maxsize=None)
+def devices() -> dict[str, dict[str, str]]:
+    """Each GPU's facts by its name, `cuda:N`. Raises with the reason if there is none."""
+    library, found = _Library(), {}
+    version = library.number("cuDriverGetVersion")
+    for ordinal in range(library.number("cuDeviceGetCount")):
+        device = library.number("cuDeviceGet", ordinal)
+        multiprocessors, integrated, major, minor = (
+            library.number("cuDeviceGetAttribute", attribute, device)
+            for attribute in (_MULTIPROCESSORS, _INTEGRATED, _MAJOR, _MINOR)
+        )
+        identity = library.ask("cuDeviceGetUuid", ctypes.create_string_buffer(16), device).raw
+        facts = {
+            "gpu": library.ask("cuDeviceGetName", ctypes.create_string_buffer(256), 256, device).value.decode(),
+            "gpu_uuid": f"GPU-{uuid.UUID(bytes=identity)}",
+            "gpu_memory_mib": str(library.ask("cuDeviceTotalMem_v2", ctypes.c_size_t(), device).value >> 20),
+            "gpu_integrated": "true" if integrated else "false",
+            "multiprocessors": str(multiprocessors),
+            "compute_capability": f"{major}.{minor}",
+            "cuda": f"{version // 1000}.{version % 1000 // 10}",
+            "nvidia_driver": _driver_version(),
+        }
+        found[f"cuda:{ordinal}"] = {key: value for key, value in facts.items() if value}
+    if not found:
+        raise Absent("the NVIDIA driver finds no GPU")
+    return found
+
+
+def usable() -> dict[str, dict[str, str]]:
+    """For an engine that can do without a GPU."""
+    try:
+        return devices()
+    except Fault:
+        return {}
+
+
+def claim(request: dict[str, Any], recorder: Recorder) -> int:
+    """The ordinal of the run's GPU, once it is known to be the one that the agent offered. A DLA goes through GPU 0."""
+    name = request["device"] if request["device"].startswith("cuda:") else "cuda:0"
+    try:
+        facts = devices().get(name, {})
+    except Fault as error:
+        raise Fault(f"{name} has gone: {error}", "lab") from None
+    if facts.get("gpu_uuid") != request["facts"]["gpu_uuid"]:
+        raise Fault(f"{name} is no longer the GPU that this agent offered; restart the agent", "lab")
+    recorder.conditions(**facts)  # again, since a driver can be upgraded under a running agent
+    return int(name.partition(":")[2])

@@ -1,0 +1,93 @@
+"""The little of CUDA that the loop needs. Streams and events are the back end's own objects."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import re
+from typing import Any, Callable, Protocol
+
+from ..recorder import Absent, Fault
+
+BACK_ENDS = {"cuda-bindings": ("cuda.bindings", "bindings"), "pycuda": ("pycuda", "pycuda")}  # package, our module
+
+# Words of the errors that mean a sick or busy device, as CUDA names them and as it describes them.
+_LAB_ERRORS = (
+    "ecc uncorrectable|uncorrectable ecc|nvlink uncorrectable|uncorrectable nvlink|error no device|capable device|"
+    "device unavailable|system not (ready|yet initialized)|system driver mismatch"
+)
+
+
+class Driver(Protocol):
+    """Works in a GPU's primary context, which TensorRT and torch use too."""
+
+    name: str
+    version: str
+
+    def stream(self) -> Any: ...
+
+    def handle(self, stream: Any) -> int:
+        """The stream as other libraries take it."""
+
+    def event(self, spin: bool) -> Any:
+        """With `spin`, waiting for it keeps a core busy instead of sleeping."""
+
+    def record(self, event: Any, stream: Any) -> None: ...
+
+    def wait(self, stream: Any, event: Any) -> None:
+        """Holds back the stream's later work, not the host."""
+
+    def synchronize(self, event: Any) -> None: ...
+
+    def finish(self, stream: Any) -> None: ...
+
+    def elapsed_ms(self, start: Any, end: Any) -> float:
+        """A float32, so it is precise only for near events."""
+
+    def allocate(self, size: int) -> int:
+        """The address of device memory that lasts as long as the process."""
+
+    def pinned(self, size: int) -> Any:
+        """A page-locked array of bytes."""
+
+    def upload(self, address: int, host: Any, stream: Any) -> None: ...
+
+    def download(self, host: Any, address: int, stream: Any) -> None: ...
+
+    def capture(self, stream: Any, enqueue: Callable[[], None]) -> Callable[[], None]:
+        """Makes a CUDA graph of what `enqueue` puts on the stream, and returns what launches it."""
+
+    def close(self) -> None: ...
+
+
+def is_installed(package: str) -> bool:
+    try:
+        return importlib.util.find_spec(package) is not None
+    except ImportError:
+        return False
+
+
+def installed() -> list[str]:
+    names = [name for name, (package, _) in BACK_ENDS.items() if is_installed(package)]
+    if not names:
+        raise Absent("neither cuda-bindings nor pycuda is installed")
+    return names
+
+
+def open_driver(settings: dict[str, Any], ordinal: int) -> Driver:
+    name = settings["driver"] or installed()[0]
+    if name not in installed():
+        raise Fault(f"options.driver is {name}, which is not installed in this environment")
+    if name == "pycuda" and settings["cuda"]["cuda_graph"]:
+        raise Fault("PyCUDA has no CUDA graphs; install cuda-bindings, or turn timing.cuda_graph off")
+    driver: Driver = importlib.import_module(f".{BACK_ENDS[name][1]}", __package__).open_device(ordinal)
+    return driver
+
+
+def fault(what: str, error: object) -> Fault:
+    """A failure on the GPU, blamed on the lab if it is the device's."""
+    text = " ".join(str(error).split())
+    words = text.lower().replace("_", " ")
+    if "out of memory" in words:
+        return Fault(f"the GPU ran out of memory: {text}; use smaller shapes or fewer streams")
+    return Fault(f"{what}: {text}", "lab" if re.search(_LAB_ERRORS, words) else "job")

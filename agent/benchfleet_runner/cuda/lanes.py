@@ -1,0 +1,168 @@
+"""How a query passes through the GPU.
+
+A lane has an input, a compute and an output stream, and slots that take turns on them. A slot has buffers and events
+of its own, so one query's copies can overlap another's compute without touching its data.
+"""
+
+from __future__ import annotations
+
+import time
+from collections import deque
+from typing import Any, Callable, NamedTuple, Protocol, Sequence
+
+import numpy as np
+
+from ..recorder import Fault, Tensor
+from .driver import Driver
+
+
+class Output(NamedTuple):
+    name: str
+    dtype: str
+    shape: Sequence[int]
+    address: int
+    size: int
+
+
+class Query(Protocol):
+    """An engine's side of a slot: one inference on a lane's compute stream, with device buffers of its own."""
+
+    inputs: dict[str, int]  # the addresses that the inputs are copied to
+
+    def bind(self) -> None:
+        """Whatever must precede `enqueue` but is not part of its time."""
+
+    def enqueue(self) -> None: ...
+
+    def capture(self) -> Callable[[], None]:
+        """What launches the same work as a CUDA graph."""
+
+    def outputs(self) -> list[Output]:
+        """Where the last launch puts its outputs. They stay there until the next."""
+
+    def host_outputs(self) -> dict[str, Tensor]:
+        """Those that never were on the device."""
+
+
+MakeQuery = Callable[[int, Any], Query]  # for the lane of this number, with this compute stream
+
+
+class Slot:
+    def __init__(self, lane: Lane, query: Query, feed: dict[str, Tensor], spin: bool) -> None:
+        self._lane, self._driver, self.query = lane, lane.driver, query
+        self._launch = query.enqueue
+        self.events = [self._driver.event(spin) for _ in range(6)]  # the start and end of h2d, compute and d2h
+        self.enqueued = 0, 0
+        self._uploads = []
+        for name, address in query.inputs.items():
+            if len(feed[name].data):
+                host = self._driver.pinned(len(feed[name].data))
+                host[:] = np.frombuffer(feed[name].data, np.uint8)
+                self._uploads.append((address, host))
+        self._pinned: dict[str, Any] = {}
+
+    def prime(self, cuda_graph: bool) -> None:
+        """One query that is not timed: it uploads the inputs, and lets the engine do what it does only once."""
+        self.submit(transfers=True)
+        self._driver.synchronize(self.events[5])
+        if cuda_graph:
+            try:
+                self._launch = self.query.capture()
+            except Exception as error:
+                cause = str(error).strip().partition("\n")[0]
+                raise Fault(
+                    f"the model cannot be captured in a CUDA graph ({cause}); turn timing.cuda_graph off"
+                ) from error
+            self.submit(transfers=True)
+            self._driver.synchronize(self.events[5])
+
+    def submit(self, transfers: bool) -> None:
+        """Queues a query. The host waits for nothing."""
+        driver, lane, events, clock = self._driver, self._lane, self.events, time.perf_counter_ns
+        if transfers:
+            driver.record(events[0], lane.input)
+            for address, host in self._uploads:
+                driver.upload(address, host, lane.input)
+            driver.record(events[1], lane.input)
+            driver.wait(lane.compute, events[1])
+        self.query.bind()
+        driver.record(events[2], lane.compute)
+        started = clock()
+        self._launch()
+        self.enqueued = started, clock()
+        driver.record(events[3], lane.compute)
+        if transfers:
+            self._download()
+
+    def _download(self) -> None:
+        driver, stream = self._driver, self._lane.output
+        downloads = [(self._host(output), output.address) for output in self.query.outputs() if output.size]
+        driver.wait(stream, self.events[3])
+        driver.record(self.events[4], stream)
+        for host, address in downloads:
+            driver.download(host, address, stream)
+        driver.record(self.events[5], stream)
+
+    def _host(self, output: Output) -> Any:
+        """An output whose size depends on the data may outgrow its buffer."""
+        host = self._pinned.get(output.name)
+        if host is None or len(host) < output.size:
+            host = self._pinned[output.name] = self._driver.pinned(output.size)
+        return host if len(host) == output.size else host[: output.size]
+
+    def results(self, download: bool) -> dict[str, Tensor]:
+        """The outputs of the slot's last query."""
+        if download:
+            self._download()
+        self._driver.synchronize(self.events[5])
+        found = {
+            each.name: Tensor(each.dtype, each.shape, self._host(each).data if each.size else memoryview(b""))
+            for each in self.query.outputs()
+        }
+        return {**found, **self.query.host_outputs()}
+
+
+class Lane:
+    def __init__(
+        self, driver: Driver, number: int, make_query: MakeQuery, feed: dict[str, Tensor], settings: dict[str, Any]
+    ) -> None:
+        self.driver = driver
+        self.input, self.compute, self.output = driver.stream(), driver.stream(), driver.stream()
+        self._transfers, spin = settings["transfers"], settings["spin_wait"]
+        self._starts = (0, 2, 4) if self._transfers else (2,)  # the events that start a phase
+        self.free = deque(
+            Slot(self, make_query(number, self.compute), feed, spin) for _ in range(settings["in_flight"])
+        )
+        self.busy: deque[Slot] = deque()
+        self._origin, self._origin_ns = driver.event(spin), 0
+        for slot in self.free:
+            slot.prime(settings["cuda_graph"])
+
+    def start(self, zero: Any) -> None:
+        """Counts time from the event `zero`."""
+        self.driver.record(self._origin, self.compute)
+        self.driver.synchronize(self._origin)
+        self._origin_ns = round(self.driver.elapsed_ms(zero, self._origin) * 1e6)
+
+    def submit(self) -> None:
+        self.busy.append(self.free.popleft())
+        self.busy[-1].submit(self._transfers)
+
+    def collect(self) -> list[int]:
+        """Waits for the oldest query. Gives the start and duration of its enqueue and then of each phase, in ns."""
+        slot, elapsed_ms = self.busy.popleft(), self.driver.elapsed_ms
+        self.free.append(slot)
+        events, first = slot.events, self._starts[0]
+        self.driver.synchronize(events[self._starts[-1] + 1])
+        # CUDA gives float32 milliseconds, which step by 0.25 ms after an hour. So only neighbours are ever compared:
+        # each query is placed against the one before, whose first event is kept as the origin.
+        self._origin_ns += round(elapsed_ms(self._origin, events[first]) * 1e6)
+        row = [slot.enqueued[0], slot.enqueued[1] - slot.enqueued[0]]
+        for start in self._starts:
+            offset_ms = elapsed_ms(events[first], events[start]) if start != first else 0
+            row += self._origin_ns + round(offset_ms * 1e6), round(elapsed_ms(events[start], events[start + 1]) * 1e6)
+        self._origin, events[first] = events[first], self._origin
+        return row
+
+    def results(self) -> dict[str, Tensor]:
+        return self.free[-1].results(download=not self._transfers)

@@ -1,0 +1,40 @@
+"""The torch engine. Importing torch takes seconds, so the probe only looks at it, and the work is in torch_run."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+import runpy
+from typing import Any
+
+from ..cuda import devices, driver
+from ..recorder import Absent, Recorder
+
+OLDEST = 2, 5  # the first that can move an exported program to another device
+
+
+def probe() -> dict[str, Any]:
+    package = importlib.util.find_spec("torch")
+    if not (package and package.origin):
+        raise Absent("it is not installed")
+    build = runpy.run_path(os.path.join(os.path.dirname(package.origin), "version.py"))
+    version = build["__version__"]
+    if tuple(int(part) for part in version.split(".")[:2]) < OLDEST:
+        raise Absent(f"torch {version} is older than {OLDEST[0]}.{OLDEST[1]}")
+    answer = {"version": version, "devices": {"cpu": {}}, "runs_code": True}
+    if devices.usable():
+        try:
+            if not build.get("cuda"):
+                raise Absent(f"torch {version} was built without CUDA")
+            driver.installed()
+            answer["devices"].update(devices.usable())
+        except Absent as why:
+            answer["note"] = f"runs on the CPU alone: {why}"
+    return answer
+
+
+def run(request: dict[str, Any], recorder: Recorder) -> None:
+    recorder.begin("load")
+    from . import torch_run
+
+    torch_run.run(request, recorder)

@@ -1,0 +1,180 @@
+"""The torch engine's passes, on the CPU and on a GPU."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import operator
+import time
+from typing import Any, Callable
+
+import torch
+
+from .. import inputs, passes, timing
+from ..cuda import devices, loop
+from ..cuda.driver import Driver, fault, open_driver
+from ..cuda.lanes import Output
+from ..recorder import Recorder, Tensor
+from .torch_program import Program, from_torch, type_name
+
+HEAD_START_CYCLES = 400_000  # about 0.2 ms, in which the host queues a node's kernels
+
+
+def run(request: dict[str, Any], recorder: Recorder) -> None:
+    settings = request["settings"]
+    torch.set_num_threads(settings["threads"] or request["cores"])
+    recorder.conditions(engine_version=str(torch.__version__), threads=torch.get_num_threads())
+    feed = {name: inputs.make(name, described, settings["seed"]) for name, described in settings["inputs"].items()}
+    inputs.record(feed, recorder, always="dump" in settings)
+
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(torch.no_grad())
+        stack.enter_context(passes.blaming("inference failed", fault))
+        driver, device = None, "cpu"
+        if request["device"] != "cpu":
+            ordinal = devices.claim(request, recorder)
+            driver = stack.enter_context(contextlib.closing(open_driver(settings, ordinal)))
+            device = _select_gpu(ordinal, settings, recorder)
+        _passes(settings, feed, driver, device, recorder)
+
+
+def _passes(
+    settings: dict[str, Any], feed: dict[str, Tensor], driver: Driver | None, device: str, recorder: Recorder
+) -> None:
+    started = time.perf_counter()
+    program = Program(settings, feed, device)
+    recorder.metric("load_s", time.perf_counter() - started, "s")
+    if driver:
+        make_query = functools.partial(_Query, program, driver)
+        iterations = loop.measure(driver, make_query, feed, settings, recorder)
+        torch.cuda.set_stream(torch.cuda.default_stream())
+    else:
+        iterations = _time_on_cpu(program, settings, recorder)
+    if settings["profile"]:
+        _profile(program, _on_gpu if driver else _on_cpu, iterations, recorder)
+    if "dump" in settings:
+        recorder.begin("dump")
+        _dump(program, set(settings["dump"]), recorder)
+
+
+def _select_gpu(ordinal: int, settings: dict[str, Any], recorder: Recorder) -> str:
+    torch.cuda.set_device(ordinal)
+    if settings["tf32"] is not None:
+        torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = settings["tf32"]
+    recorder.conditions(
+        tf32={"matmul": torch.backends.cuda.matmul.allow_tf32, "convolution": torch.backends.cudnn.allow_tf32},
+        cuda_runtime=torch.version.cuda,
+        cudnn=torch.backends.cudnn.version(),
+    )
+    return f"cuda:{ordinal}"
+
+
+def _time_on_cpu(program: Program, settings: dict[str, Any], recorder: Recorder) -> int:
+    step = functools.partial(program.call, *program.arguments(program.inputs()))
+    with recorder.quiet("timing"):
+        iterations = timing.measure(step, settings["timing"], recorder)
+    passes.record_peak_memory(recorder)
+    for name, value in program.named(program.call(*program.arguments(program.inputs()))):
+        recorder.tensor("output", name, from_torch(value))
+    return iterations
+
+
+class _Query:
+    """Outputs are torch's own allocations. Holding them until the slot's next query keeps them from being reused."""
+
+    def __init__(self, program: Program, driver: Driver, lane: int, stream: Any) -> None:
+        self._program, self._stream = program, torch.cuda.ExternalStream(driver.handle(stream))
+        tensors = program.inputs()
+        torch.cuda.synchronize()
+        self.inputs = {name: tensor.data_ptr() for name, tensor in tensors.items()}
+        self._arguments = program.arguments(tensors)
+        self._results: dict[str, Any] = {}
+
+    def bind(self) -> None:
+        torch.cuda.set_stream(self._stream)
+
+    def enqueue(self) -> None:
+        named = self._program.named(self._program.call(*self._arguments))
+        self._results = {name: value.contiguous() if _is_on_gpu(value) else value for name, value in named}
+
+    def capture(self) -> Callable[[], None]:
+        # By torch, whose allocator must keep the graph's memory apart.
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, stream=self._stream, capture_error_mode="thread_local"):
+            self.enqueue()
+        launch: Callable[[], None] = graph.replay
+        return launch
+
+    def outputs(self) -> list[Output]:
+        return [
+            Output(name, type_name(value), value.shape, value.data_ptr(), value.nbytes)
+            for name, value in self._results.items()
+            if _is_on_gpu(value)
+        ]
+
+    def host_outputs(self) -> dict[str, Tensor]:
+        return {name: from_torch(value) for name, value in self._results.items() if not _is_on_gpu(value)}
+
+
+def _is_on_gpu(value: Any) -> bool:
+    return getattr(value, "is_cuda", False)
+
+
+Timed = Callable[[Callable[[], Any]], "tuple[Any, Callable[[], int]]"]  # a node's value, and what reads its time later
+
+
+def _on_cpu(compute: Callable[[], Any]) -> tuple[Any, Callable[[], int]]:
+    started = time.perf_counter_ns()
+    value = compute()
+    elapsed = time.perf_counter_ns() - started
+    return value, lambda: elapsed
+
+
+def _on_gpu(compute: Callable[[], Any]) -> tuple[Any, Callable[[], int]]:
+    start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+    torch.cuda._sleep(HEAD_START_CYCLES)  # or a short kernel's time would be the host's time to launch it
+    start.record()
+    value = compute()
+    end.record()
+
+    def read() -> int:
+        end.synchronize()
+        return round(float(start.elapsed_time(end)) * 1e6)
+
+    return value, read
+
+
+def _profile(program: Program, timed: Timed, iterations: int, recorder: Recorder) -> None:
+    arguments = program.arguments(program.inputs())
+    rows: list[dict[tuple[str, str], int]] = []
+
+    def step() -> None:
+        readers = {}
+
+        def around(node: Any, compute: Callable[[], Any]) -> Any:
+            if node.target is operator.getitem:
+                return compute()
+            value, readers[node.name, getattr(node.target, "__name__", "").partition(".")[0]] = timed(compute)
+            return value
+
+        program.interpret(arguments, around)
+        rows.append({layer: read() for layer, read in readers.items()})
+
+    with recorder.quiet("profile"):
+        step()
+        passes.repeat(step, passes.PROFILE_S, min(iterations, 3), min(iterations, passes.PROFILE_ROWS))
+    passes.record_profile(
+        [({"name": name, "type": op}, [row[name, op] for row in rows[1:]]) for name, op in rows[0]], recorder
+    )
+
+
+def _dump(program: Program, chosen: set[str], recorder: Recorder) -> None:
+    def around(node: Any, compute: Callable[[], Any]) -> Any:
+        value = compute()
+        if node.name in chosen and isinstance(value, torch.Tensor):  # now, before a later node changes it in place
+            recorder.tensor("layer", node.name, from_torch(value))
+            chosen.remove(node.name)
+        return value
+
+    program.interpret(program.arguments(program.inputs()), around)
+    passes.warn_of_missing_layers(sorted(chosen), "torch no longer has them once the archive is loaded", recorder)

@@ -1,0 +1,83 @@
+"""An ONNX model as the engines that take one need it: its files, its inputs and the layers to dump."""
+
+import hashlib
+import posixpath
+from pathlib import Path
+from typing import Any
+
+from benchfleet_protocol.errors import BadInput
+from benchfleet_protocol.messages import Blob
+
+from ..formats import onnx_model
+from ..formats.onnx_model import Declared
+from .base import Setup
+from .binding import Binding, choose_layers
+from .sources import Sources
+
+MODEL = "model/benchfleet-model.onnx"
+
+
+class Model:
+    def __init__(self, setup: Setup, sources: Sources) -> None:
+        self._setup = setup
+        self.declared = declared = sources.learn(sources.locate(setup.model), Declared, onnx_model.declare)
+        self.files = sources.once((setup.model, "files"), lambda: _model_files(setup.model, declared, sources))
+        self.sha256 = _identity(self.files)
+        self.binding = Binding(declared.inputs, setup, sources)
+        for name in declared.single_row_indices:
+            if isinstance(described := self.binding.inputs.get(name), dict) and described.get("range", ()) is None:
+                described["range"] = [0, 0]
+        self.settings = {"model": MODEL, "inputs": self.binding.inputs}
+
+    def layers(self) -> list[str]:
+        # Exporters start names with a slash, which nobody types.
+        aliases = {name: name.lstrip("/") for name in self.declared.tensors}
+        return choose_layers(self._setup, aliases, [port.name for port in self.declared.outputs])
+
+
+def _model_files(reference: str, declared: Declared, sources: Sources) -> dict[str, Blob]:
+    files = {MODEL: sources.blob(sources.locate(reference))}
+    for location, size in declared.weights.items():
+        name = posixpath.normpath(location)
+        if name.startswith("/") or name.split("/")[0] in ("..", "."):
+            raise BadInput(f"{reference}: its weight file {location} is outside the model's folder, which ONNX forbids")
+        try:
+            path = sources.beside(reference, name)
+        except BadInput as error:
+            raise BadInput(f"{reference} needs the weight file {location} beside it: {error}") from None
+        onnx_model.refuse_placeholder(path)
+        files[f"model/{name}"] = blob = sources.blob(path)
+        if blob.size < size:
+            raise BadInput(
+                f"the weight file {path} is truncated: it has {blob.size:,} bytes and {reference} needs {size:,}"
+            )
+    return files
+
+
+def _identity(files: dict[str, Blob]) -> str:
+    """A single file's own hash; with external weights, a hash over all the files' hashes."""
+    if len(files) == 1:
+        return files[MODEL].sha256
+    return hashlib.sha256("".join(blob.sha256 for _, blob in sorted(files.items())).encode()).hexdigest()
+
+
+def health_check(folder: Path) -> tuple[dict[str, Any], dict[str, list[float]]]:
+    import numpy as np
+    from onnx import TensorProto, helper, numpy_helper
+
+    # Small whole numbers, so that the product is exact in any order of summing, and in fp16.
+    weights = (np.arange(64 * 8).reshape(64, 8) % 7 - 3).astype(np.float32)
+    x = np.arange(64, dtype=np.float32)[None]
+    ports = [
+        [helper.make_tensor_value_info(name, TensorProto.FLOAT, [1, size])] for name, size in (("x", 64), ("y", 8))
+    ]
+    node = helper.make_node("MatMul", ["x", "w"], ["y"])
+    graph = helper.make_graph([node], "health", ports[0], ports[1], [numpy_helper.from_array(weights, "w")])
+    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 11)], ir_version=6)
+    (folder / "health.onnx").write_bytes(model.SerializeToString())
+    np.save(folder / "x.npy", x)
+    spec = {
+        "model": str(folder / "health.onnx"),
+        "inputs": {"x": {"file": str(folder / "x.npy")}},
+    }
+    return spec, {"y": (x @ weights).ravel().tolist()}

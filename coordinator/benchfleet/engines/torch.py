@@ -1,0 +1,90 @@
+"""PyTorch, for `torch.export` archives, on a CPU or a GPU."""
+
+from dataclasses import asdict
+from pathlib import Path, PurePath
+from typing import Any
+
+from benchfleet_protocol.errors import BadInput
+from benchfleet_protocol.journal import Journal
+
+from ..formats import torch_archive
+from ..formats.onnx_model import Port
+from ..formats.torch_archive import Archive
+from ..results import Result
+from .base import BackEnd, Prepared, Setup, Table, Threads
+from .binding import Binding, choose_layers
+from .sources import Sources
+
+MODEL = "model.pt2"
+HEALTH_CHECK = "benchfleet-health-check"  # a file that stands for a program which the runner exports itself
+
+
+class Options(Table):
+    threads: Threads | None = None
+    driver: BackEnd | None = None
+    tf32: bool | None = None
+
+
+def recognises(model: PurePath) -> bool:
+    return model.suffix.lower() in (".pt2", ".pt", ".pth")  # the last two get an error that says how to export
+
+
+def inspect(model: Path) -> dict[str, list[dict[str, Any]]]:
+    archive = torch_archive.declare(model)
+    return {
+        "inputs": [asdict(port) for port in archive.inputs],
+        "outputs": [asdict(port) for port in archive.outputs if port],
+        "layers": [
+            {
+                "name": each.module or each.output.name,
+                "type": each.type,
+                "shape": each.output.shape,
+                "output": each.output.name,
+            }
+            for each in archive.layers
+        ],
+    }
+
+
+def prepare(setup: Setup, options: Options, sources: Sources) -> Prepared:
+    if options.driver == "pycuda" and setup.timing.cuda_graph:
+        raise BadInput("timing.cuda_graph needs options.driver = cuda-bindings: PyCUDA has no CUDA graphs")
+    path = sources.locate(setup.model)
+    archive = _HEALTH_ARCHIVE if path.name == HEALTH_CHECK else sources.learn(path, Archive, torch_archive.declare)
+    binding, model = Binding(archive.inputs, setup, sources), sources.blob(path)
+    outputs = [port and port.name for port in archive.outputs]
+    settings = {
+        **options.model_dump(),
+        "model": None if archive is _HEALTH_ARCHIVE else MODEL,
+        "exported_by": archive.exported_by,
+        "inputs": binding.inputs,
+        "outputs": outputs,
+        "cuda": setup.timing.cuda(),
+    }
+    if setup.collect.layers:
+        modules = {layer.output.name: layer.module for layer in archive.layers}
+        settings["dump"] = choose_layers(setup, modules, [port.name for port in archive.outputs if port])
+    on_gpu_only = setup.timing.needs_cuda() or options.driver or options.tf32 is not None
+    return binding.prepared(
+        {MODEL: model}, settings, {"model_sha256": model.sha256}, ["cuda"] if on_gpu_only else ["cpu", "cuda"]
+    )
+
+
+def interpret(journal: Journal) -> Result:
+    from . import passes
+
+    return passes.interpret(journal)
+
+
+_HEALTH_ARCHIVE = Archive([Port("x", "float32", [8, 8])], [Port("y", "float32", [8, 8])], [], "the runner")
+
+
+def health_check(folder: Path, kind: str) -> tuple[dict[str, Any], dict[str, list[float]]]:
+    """An archive can be written only by torch, and for its own version. So the runner squares a matrix of its own."""
+    import numpy as np
+
+    x = (np.arange(64).reshape(8, 8) % 7 - 3).astype(np.float32)
+    np.save(folder / "square.npy", x)
+    (folder / HEALTH_CHECK).touch()
+    spec = {"model": str(folder / HEALTH_CHECK), "inputs": {"x": {"file": str(folder / "square.npy")}}}
+    return {**spec, "options": {"threads": 1}}, {"y": (x @ x).ravel().tolist()}

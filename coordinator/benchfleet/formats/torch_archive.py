@@ -1,0 +1,94 @@
+"""What a `torch.export` archive declares. Its graph is JSON in a zip, so reading it needs no torch and runs no code."""
+
+import json
+import re
+import zipfile
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from benchfleet_protocol.errors import BadInput
+
+from .onnx_model import Port, refuse_placeholder
+
+MAX_GRAPH = 1 << 30
+_GRAPH = r"([^/]+/)?(models/model|serialized_exported_program)\.json"  # since torch 2.8, and before
+_DTYPES = {
+    **dict(enumerate(["uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64"], 1)),
+    **{10: "complex64", 11: "complex128", 12: "bool", 13: "bfloat16", 28: "uint16", 29: "float8_e4m3fn"},
+    **{30: "float8_e5m2", 31: "float8_e4m3fnuz", 32: "float8_e5m2fnuz", 34: "uint32", 35: "uint64"},
+}
+
+
+@dataclass(frozen=True)
+class Layer:
+    output: Port
+    type: str
+    module: str  # its path, such as layer1.0.conv2
+
+
+@dataclass(frozen=True)
+class Archive:
+    inputs: list[Port]
+    outputs: list[Port | None]  # None for a constant
+    layers: list[Layer]
+    exported_by: str
+
+
+def declare(path: Path) -> Archive:
+    refuse_placeholder(path)
+    try:
+        with zipfile.ZipFile(path) as archive:
+            graphs = [each for each in archive.infolist() if re.fullmatch(_GRAPH, each.filename)]
+            if not graphs:
+                raise BadInput(
+                    f"{path} is not a torch.export archive; write one with "
+                    "torch.export.save(torch.export.export(model, example_inputs), 'model.pt2')"
+                )
+            if graphs[0].file_size > MAX_GRAPH:
+                raise BadInput(f"{path}: its graph is past the limit of 1 GiB")
+            return _declared(json.loads(archive.read(graphs[0])), path)
+    except (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError):
+        raise BadInput(f"{path} is truncated or is not a torch.export archive; export or copy it again") from None
+    except (ValueError, LookupError, TypeError, AttributeError) as error:
+        raise BadInput(f"{path}: its graph is damaged, or from a torch too new to read ({error!r})") from None
+
+
+def _size(size: dict[str, Any]) -> int | str | None:
+    """A dimension that is computed from others has no name."""
+    if "as_int" in size:
+        return int(size["as_int"])
+    symbol = re.fullmatch(r"Symbol\('(\w+)'[^()]*\)|(\w+)", size["as_expr"]["expr_str"])
+    return symbol and (symbol[1] or symbol[2])
+
+
+def _declared(program: dict[str, Any], path: Path) -> Archive:
+    graph, signature = program["graph_module"]["graph"], program["graph_module"]["signature"]
+
+    def tensor(name: str) -> Port:
+        meta = graph["tensor_values"][name]
+        return Port(name, _DTYPES.get(meta["dtype"], "unknown"), [_size(size) for size in meta["sizes"]])
+
+    def port(argument: dict[str, Any]) -> Port | None:
+        ((kind, value),) = argument.items()
+        if kind == "as_tensor":
+            return tensor(value["name"])
+        number = {"as_sym_int": "int64", "as_sym_float": "float32", "as_sym_bool": "bool"}.get(kind)
+        return Port(value["as_name"], number, [], "number") if number and "as_name" in value else None
+
+    inputs = [port(each["user_input"]["arg"]) for each in signature["input_specs"] if "user_input" in each]
+    for each in inputs:
+        if each and each.container == "number":
+            raise BadInput(f"{path}: its input {each.name} is a dynamic number; export it as a constant or a tensor")
+    layers = []
+    for node in graph["nodes"]:
+        stack = node["metadata"].get("nn_module_stack", "").rpartition(";")[2].split(",")
+        module = stack[1] if stack[1:] and not stack[1].startswith("_empty") else ""
+        operator = node["target"].removeprefix("torch.ops.").split(".")[:2][-1]
+        for output in node["outputs"]:
+            results = [output["as_tensor"]] if "as_tensor" in output else output.get("as_tensors", [])
+            layers += [Layer(tensor(each["name"]), operator, module) for each in results]
+    outputs = [port(each["user_output"]["arg"]) for each in signature["output_specs"] if "user_output" in each]
+    version = program.get("torch_version", "<=2.4")
+    return Archive([each for each in inputs if each], outputs, layers, f"torch {version}")
