@@ -93,6 +93,7 @@ def test_each_role_is_refused_what_it_may_not_do(lab):
             [
                 r.Claim(ID, []),
                 r.Submit(ID, m.Blob(SHA, 1)),
+                r.Import(ID, ID, m.Blob(SHA, 1), "tensorrt", "name", []),
                 r.Cancel(ID),
                 r.Retry(ID),
                 r.Pin(ID, "x"),

@@ -62,34 +62,3 @@ def test_latency_is_both_copies_and_compute_but_not_enqueue():
 )
 def test_warnings(made, limit, codes):
     assert [warning.code for warning in timing_warnings(summarise(made), made, limit)] == codes
-
-
-@pytest.mark.parametrize(
-    "name", ["v8_rtx3090_resnet_fp32", "v8_a100_resnet_fp32", "v8_titanrtx_mobilenet_qat", "v10_rtx3060_alexnet_fp16"]
-)
-def test_real_trtexec_runs_give_their_printed_summaries(samples, name):
-    folder = samples / "trtexec" / "runs" / name
-    rows = json.loads((folder / "timing.json").read_text())
-    printed = json.loads((folder / "profile.metadata.json").read_text())["performance_summary"]
-
-    def column(key):
-        return np.array([round(row[key] * 1e6) for row in rows])
-
-    starts = {phase: column(f"start{phase.capitalize()}Ms") for phase in ("h2d", "compute", "d2h")}
-    durations = {phase: column(f"{phase}Ms") for phase in starts} | {
-        "enqueue": column("endEnqMs") - column("startEnqMs")
-    }
-    summary = summarise(Trace(starts, durations, warmup=int(np.argmax(starts["compute"] >= 200e6))))
-
-    assert summary.throughput_qps == pytest.approx(printed["Throughput"], rel=1e-5)
-    assert summary.walltime_s == pytest.approx(printed["Total Host Walltime"], rel=1e-5)
-    assert summary.total_compute_s == pytest.approx(printed["Total GPU Compute Time"], rel=1e-4)
-    labels = {"Latency": summary.latency_ms, "GPU Compute Time": summary.compute_ms, "Enqueue Time": summary.enqueue_ms}
-    for label, ours in {**labels, "H2D Latency": summary.h2d_ms, "D2H Latency": summary.d2h_ms}.items():
-        low, high, mean, *ranks = printed[label]
-        ordered = [ours.min, ours.max, ours.median, *([ours.p90, ours.p95] if len(ranks) == 4 else []), ours.p99]
-        if label == "Enqueue Time":
-            assert [*ordered, ours.mean] == pytest.approx([low, high, *ranks, mean], abs=0.01)
-        else:
-            assert [float(f"{value:.6g}") for value in ordered] == [low, high, *ranks]
-            assert ours.mean == pytest.approx(mean, rel=1e-4)

@@ -10,6 +10,7 @@ import pytest
 import benchfleet
 import gpus
 import models
+from benchfleet.client.exchange import journal_of
 from gpus import codes, failure, succeeded
 from models import T, graph, node, port
 
@@ -116,7 +117,7 @@ def test_a_built_engine_runs_with_the_inputs_that_it_declares(version):
     with connect(version) as client:
         kept = {"options.keep_engine": True, "options.max_shapes.x": "4x8"}
         Path("m.engine").write_bytes(
-            client._result(succeeded(client.run(models.dense(), BRIEF | kept)).id).file("engine")
+            journal_of(client, succeeded(client.run(models.dense(), BRIEF | kept)).id).file("engine")
         )
         run = succeeded(client.run("m.engine", BUILT | {"inputs.x.shape": "3x8", "inputs.x.file": "x.bin"}))
         np.testing.assert_allclose(client.tensors(run.id)["y"], dense_values(x)["y"], atol=1e-4)

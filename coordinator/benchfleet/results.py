@@ -13,13 +13,15 @@ OPEN_STATES = ("queued", "running")
 
 @dataclass(frozen=True)
 class Stats:
+    """The mean or a percentile is None only in a summary that was imported without it."""
+
     min: float
     max: float
-    mean: float
+    mean: float | None
     median: float
-    p90: float
-    p95: float
-    p99: float
+    p90: float | None
+    p95: float | None
+    p99: float | None
     cv_percent: float | None
 
 
@@ -27,8 +29,8 @@ class Stats:
 class Summary:
     """What was not measured is None."""
 
-    iterations: int
-    warmup_iterations: int
+    iterations: int | None
+    warmup_iterations: int | None
     walltime_s: float
     throughput_qps: float | None
     samples_per_s: float | None

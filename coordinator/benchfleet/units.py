@@ -73,10 +73,10 @@ def timestamp(unix: float) -> str:
     return datetime.fromtimestamp(unix, timezone.utc).strftime("%Y-%m-%dT%H:%M:%SZ")
 
 
-def suggest(word: str, known: Iterable[str]) -> str:
+def suggest(word: str, known: Iterable[str], cutoff: float = 0.5) -> str:
     """The end of a message about an unknown name."""
     known = list(known)
-    if near := difflib.get_close_matches(word, known, 1, 0.5):
+    if near := difflib.get_close_matches(word, known, 1, cutoff):
         return f"did you mean {near[0]}?"
     return f"there are: {', '.join(known[:12])}{', ...' if known[12:] else ''}" if known else "there are none"
 

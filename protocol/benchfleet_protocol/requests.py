@@ -61,6 +61,19 @@ class Submit(Message):
 
 
 @dataclass(frozen=True)
+class Import(Message):
+    """Makes a finished job of one run, from a journal that was uploaded as a blob."""
+
+    job: Id
+    attempt: Id
+    journal: Blob
+    engine: Name
+    name: str
+    origins: list[str]  # the files that it was made of
+    tags: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
 class Find(Message):
     id: str
 

@@ -46,7 +46,7 @@ def run(request: dict[str, Any], recorder: Recorder) -> None:
         if hasattr(ort, "preload_dlls"):
             ort.preload_dlls()  # CUDA and cuDNN from NVIDIA's wheels, which are on no search path
     feed, tensors = ort_values.make_feed(settings["inputs"], settings["seed"])
-    inputs.record(tensors, recorder, always="dump" in settings)
+    inputs.record(tensors, recorder, always=settings["keep_inputs"])
 
     if settings["provider"] != CPU:
         _check_placement(settings, feed, recorder)

@@ -25,7 +25,7 @@ def run(request: dict[str, Any], recorder: Recorder) -> None:
     torch.set_num_threads(settings["threads"] or request["cores"])
     recorder.conditions(engine_version=str(torch.__version__), threads=torch.get_num_threads())
     feed = {name: inputs.make(name, described, settings["seed"]) for name, described in settings["inputs"].items()}
-    inputs.record(feed, recorder, always="dump" in settings)
+    inputs.record(feed, recorder, always=settings["keep_inputs"])
 
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch.no_grad())

@@ -60,7 +60,7 @@ def _passes(settings: dict[str, Any], target: Target, cache: Built, driver: Driv
     recorder.metric("context_memory_mib", loaded.context_memory() / 2**20, "MiB")
     if "build" not in settings:
         given = _fit_inputs(loaded, settings, recorder)
-    inputs.record(given, recorder, always="dump" in settings)
+    inputs.record(given, recorder, always=settings["keep_inputs"])
     feed = {name: _narrow(name, given[name], loaded.dtypes[name]) for name in loaded.inputs}
 
     def make_query(lane: int, stream: Any) -> Any:

@@ -34,7 +34,7 @@ def _fold(runs: list[Run], device: str | None) -> Cell:
         params=runs[0].params,
         device=device,
         runs=[run.id for run in runs],
-        succeeded=len(summaries),
+        succeeded=sum(run.state == "succeeded" for run in runs),
         latency_ms=spread([summary.latency_ms.median for summary in summaries]),
         p99_ms=spread([summary.latency_ms.p99 for summary in summaries]),
         throughput_qps=spread([summary.throughput_qps for summary in summaries]),

@@ -42,7 +42,7 @@ def summarise(trace: Trace, batch: int | None = None) -> Summary:
         walltime_s=walltime_s,
         throughput_qps=throughput,
         samples_per_s=throughput * batch if throughput and batch else None,
-        total_compute_s=compute.mean * len(starts) / 1e3,
+        total_compute_s=int(trace.duration_ns["compute"][trace.warmup :].sum()) / 1e9,
         missed_deadlines=None,
         latency_ms=stats(trace.latency_ms),
         end_to_end_ms=stats((ends - starts) / 1e6),
@@ -55,8 +55,8 @@ def summarise(trace: Trace, batch: int | None = None) -> Summary:
 
 
 def histogram(trace: Trace, latency: Stats) -> Histogram:
-    values, spread = trace.latency_ms, latency.p99 > latency.min
-    counts, edges = np.histogram(values, np.linspace(latency.min, latency.p99, BINS + 1 if spread else 2))
+    values, top = trace.latency_ms, latency.p99 or latency.min
+    counts, edges = np.histogram(values, np.linspace(latency.min, top, BINS + 1 if top > latency.min else 2))
     return Histogram(edges.tolist(), counts.tolist(), len(values) - int(counts.sum()))
 
 

@@ -4,6 +4,7 @@ import contextlib
 import json
 import sys
 from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
@@ -73,6 +74,21 @@ def exit_status(job: Job) -> int:
         if job.state == "cancelled"
         else 0
     )
+
+
+@contextlib.contextmanager
+def explaining_writes(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise BadInput(f"cannot write {path}: {error.strerror}") from None
+
+
+def write(path: Path, pieces: Iterable[str | bytes]) -> None:
+    from ..formats.exports import destination
+
+    with explaining_writes(path), destination(path) as file:
+        file.writelines(each.encode(errors="backslashreplace") if isinstance(each, str) else each for each in pieces)
 
 
 def seconds(flag: str, text: str) -> float:

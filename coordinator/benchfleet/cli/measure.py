@@ -22,11 +22,11 @@ On = Annotated[list[str] | None, typer.Option(metavar="SELECTOR", help="The devi
 Detach = Annotated[bool, typer.Option("--detach", help="Print the job's id and leave it to the fleet.")]
 
 
-def _option(metavar: str, help: str, *names: str) -> Any:
+def option(metavar: str, help: str, *names: str) -> Any:
     return typer.Option(*names, metavar=metavar, help=help)
 
 
-def _pairs(flag: str, items: list[str] | None) -> Iterator[tuple[str, str]]:
+def pairs(flag: str, items: list[str] | None) -> Iterator[tuple[str, str]]:
     seen = set()
     for item in items or []:
         match = re.fullmatch(r"""((?:"[^"]*"|'[^']*'|[^=])+?)=(.*)""", item, re.DOTALL)
@@ -53,7 +53,7 @@ def follow(client: "Client", job: str, cancels: bool = True) -> Job:
         return client.job(job)
 
 
-def _report(job: Job, as_json: bool) -> None:
+def report(job: Job, as_json: bool) -> None:
     from ..report.results import job_view
 
     emit(as_json, job, lambda: job_view(job))
@@ -64,7 +64,7 @@ def _conclude(client: "Client", id: str, as_json: bool, detach: bool = False, ca
         say(as_json, client.job(id) if as_json else None, id)
         return 0
     job = follow(client, id, cancels)
-    _report(job, as_json)
+    report(job, as_json)
     return exit_status(job)
 
 
@@ -100,7 +100,7 @@ def demo(on: On = None, as_json: Json = False) -> int:
             "sweep": {"dims.batch": [1, 2, 4]},
         }
         job = follow(client, client.submit({**spec, "collect": {"profile": True, "layers": "*/concat"}}))
-        _report(job, as_json)
+        report(job, as_json)
     if job.state == "succeeded" and not as_json:
         first = job.runs[0].id[:8]
         print("\nNext:")
@@ -119,23 +119,23 @@ def run(
     source: Annotated[
         str, typer.Argument(metavar="MODEL|SPEC", help="A model, hf://OWNER/REPO/PATH, or a .toml spec.")
     ],
-    engine: Annotated[str | None, _option("NAME", "The engine. Default: by the model's type.")] = None,
+    engine: Annotated[str | None, option("NAME", "The engine. Default: by the model's type.")] = None,
     on: On = None,
-    pick: Annotated[str | None, _option("RULE", "Of the matching devices: all, any, or one-per:KEY.")] = None,
+    pick: Annotated[str | None, option("RULE", "Of the matching devices: all, any, or one-per:KEY.")] = None,
     local: Local = False,
-    name: Annotated[str | None, _option("NAME", "The job's name.", "--name")] = None,
-    tag: Annotated[list[str] | None, _option("KEY=VALUE", "A tag to keep with the job.")] = None,
-    dim: Annotated[list[str] | None, _option("NAME=N", "The size of a symbolic dimension.")] = None,
-    shape: Annotated[list[str] | None, _option("INPUT=1x3x224x224", "An input's shape.")] = None,
-    input: Annotated[list[str] | None, _option("INPUT=FILE", "An input's values: .npy, .npz, .pb or raw.")] = None,
-    warmup: Annotated[str | None, _option("TIME", "Default: 200ms.")] = None,
-    duration: Annotated[str | None, _option("TIME", "Measure for this long. Default: 3s and 10 iterations.")] = None,
-    iterations: Annotated[int | None, _option("N", "Measure this many iterations.")] = None,
-    repeats: Annotated[int | None, _option("N", "Launches of each point on each device.")] = None,
+    name: Annotated[str | None, option("NAME", "The job's name.", "--name")] = None,
+    tag: Annotated[list[str] | None, option("KEY=VALUE", "A tag to keep with the job.")] = None,
+    dim: Annotated[list[str] | None, option("NAME=N", "The size of a symbolic dimension.")] = None,
+    shape: Annotated[list[str] | None, option("INPUT=1x3x224x224", "An input's shape.")] = None,
+    input: Annotated[list[str] | None, option("INPUT=FILE", "An input's values: .npy, .npz, .pb or raw.")] = None,
+    warmup: Annotated[str | None, option("TIME", "Default: 200ms.")] = None,
+    duration: Annotated[str | None, option("TIME", "Measure for this long. Default: 3s and 10 iterations.")] = None,
+    iterations: Annotated[int | None, option("N", "Measure this many iterations.")] = None,
+    repeats: Annotated[int | None, option("N", "Launches of each point on each device.")] = None,
     profile: Annotated[bool, typer.Option("--profile", help="Time each layer, in a pass of its own.")] = False,
     dump_layers: Annotated[bool, typer.Option("--dump-layers", help="Keep every layer's output.")] = False,
-    sets: Annotated[list[str] | None, _option("KEY=VALUE", "Any key of a spec.", "--set")] = None,
-    sweep: Annotated[list[str] | None, _option("KEY=V1,V2", "Run at each value of a key.")] = None,
+    sets: Annotated[list[str] | None, option("KEY=VALUE", "Any key of a spec.", "--set")] = None,
+    sweep: Annotated[list[str] | None, option("KEY=V1,V2", "Run at each value of a key.")] = None,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Print the runs, their devices and the time.")] = False,
     detach: Detach = False,
     as_json: Json = False,
@@ -148,12 +148,12 @@ def run(
     values |= {"timing.warmup": warmup, "timing.duration": duration, "timing.iterations": iterations}
     values |= {"collect.profile": profile or None, "collect.layers": dump_layers or None}
     values = {key: value for key, value in values.items() if value is not None}
-    values |= {join_key(("tags", key)): value for key, value in _pairs("--tag", tag)}
-    values |= {join_key(("dims", key)): parse_value(value) for key, value in _pairs("--dim", dim)}
+    values |= {join_key(("tags", key)): value for key, value in pairs("--tag", tag)}
+    values |= {join_key(("dims", key)): parse_value(value) for key, value in pairs("--dim", dim)}
     for flag, key, items in ("--shape", "shape", shape), ("--input", "file", input):
-        values |= {join_key(("inputs", each.strip("'\""), key)): value for each, value in _pairs(flag, items)}
-    values |= {key: parse_value(value) for key, value in _pairs("--set", sets)}
-    swept = {key: parse_values(value) for key, value in _pairs("--sweep", sweep)}
+        values |= {join_key(("inputs", each.strip("'\""), key)): value for each, value in pairs(flag, items)}
+    values |= {key: parse_value(value) for key, value in pairs("--set", sets)}
+    swept = {key: parse_values(value) for key, value in pairs("--sweep", sweep)}
     refuse_other_hosts(local, on)
 
     with connected(local) as (client, connection):

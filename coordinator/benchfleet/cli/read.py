@@ -1,8 +1,5 @@
 """Commands that only read."""
 
-import contextlib
-import sys
-from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -21,10 +18,8 @@ if TYPE_CHECKING:
 
 app = typer.Typer()
 
-FORMATS = ["npz", "raw", "csv", "spec"]
 
-
-def _named(client: "Client", id: str) -> tuple[Job, Run | None]:
+def named(client: "Client", id: str) -> tuple[Job, Run | None]:
     job = client.job(id)
     runs = [run for run in job.runs if run.id.startswith(id.lower()) and id not in job.aliases]
     return job, runs[0] if runs else None
@@ -60,7 +55,7 @@ def show(
     from ..report import results
 
     with connected(local, id) as (client, _):
-        job, run = _named(client, id)
+        job, run = named(client, id)
         if run:
             emit(as_json, run, lambda: [*results.run_view(run), *results.notes([run]), *results.conditions_view(run)])
             return
@@ -78,7 +73,7 @@ def show(
 def logs(id: Id, local: Local = False, as_json: Json = False) -> None:
     """Print the output of a run, or of each run of a job."""
     with connected(local, id) as (client, _):
-        job, run = _named(client, id)
+        job, run = named(client, id)
         found = [(each, client.logs(each.id)) for each in ([run] if run else job.runs)]
     lines = []
     for each, output in found:
@@ -108,59 +103,3 @@ def inspect(
     path, _ = locate(model, Path.cwd())
     described = engines.load(engine or engines.for_model(model)).inspect(path)
     emit(as_json, described, lambda: model_view(described))
-
-
-@app.command()
-def export(
-    id: Id,
-    format: Annotated[
-        str,
-        typer.Option(
-            "--format", metavar="F", help="npz or raw: a run's tensors. csv: a row to each run. spec: the job."
-        ),
-    ],
-    output: Annotated[
-        Path | None, typer.Option("-o", "--output", metavar="PATH", help="csv and spec can go to stdout.")
-    ] = None,
-    inputs: Annotated[
-        bool, typer.Option("--inputs", help="With npz or raw: the inputs, not the outputs and dumps.")
-    ] = False,
-    local: Local = False,
-    as_json: Json = False,
-) -> None:
-    """Write results in another format."""
-    from ..formats import exports
-    from ..formats.bodies import Tensors
-
-    if format not in FORMATS:
-        raise BadInput(f"--format: there is no format called {format}; {suggest(format, FORMATS)}")
-    of_tensors, output = format in ("npz", "raw"), None if output == Path("-") else output
-    if output is None and (of_tensors or as_json):
-        raise BadInput(f"say where to write the {format} export with -o PATH")
-    if inputs and not of_tensors:
-        raise BadInput("--inputs goes with the formats npz and raw")
-    with connected(local, id) as (client, _):
-        if of_tensors:
-            tensors = client.inputs(id) if inputs else client.tensors(id)
-            assert isinstance(tensors, Tensors) and output
-            if inputs and not tensors:
-                raise BadInput("this run's inputs were not kept: they are kept up to 1 MiB, or with --dump-layers")
-            with _writing(output):
-                (exports.write_npz if format == "npz" else exports.write_raw)(tensors, output)
-        else:
-            job, run = _named(client, id)
-            text = exports.spec_text(job) if format == "spec" else exports.csv_text([run] if run else job.runs)
-            if output is None:
-                sys.stdout.write(text)
-                return
-            with _writing(output), exports.destination(output) as file:
-                file.write(text.encode(errors="backslashreplace"))
-    say(as_json, {"format": format, "path": str(output)}, f"Wrote {output}")
-
-
-@contextlib.contextmanager
-def _writing(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise BadInput(f"cannot write {path}: {error.strerror}") from None

@@ -74,6 +74,7 @@ class Input(Table):
 
 class Collect(Table):
     profile: bool = False
+    inputs: bool = False
     layers: Annotated[
         list[str],
         BeforeValidator(lambda value: _listed({True: "*", False: []}[value] if isinstance(value, bool) else value)),

@@ -40,7 +40,7 @@ def interpret(journal: Journal) -> Result:
     sensed = telemetry.assess(read_samples(journal), trace, summary)
     metrics = {each["name"]: Metric(each["value"], each["unit"], each["better"]) for each in journal.headers("metric")}
     warnings = [RunWarning(each["code"], each["message"]) for each in settings["warnings"] + journal.headers("warning")]
-    warnings += [*_check_outputs(outputs), *sensed.warnings]
+    warnings += [*check_outputs(outputs), *sensed.warnings]
     usual = UNSTABLE_ON_CPU if attempt["device"] == "cpu" else UNSTABLE_ON_ACCELERATOR
     limit = usual if settings["unstable_above"] is None else settings["unstable_above"]
     warnings += timing_warnings(summary, trace, limit, found["timing"].get("streams", 1))
@@ -48,6 +48,7 @@ def interpret(journal: Journal) -> Result:
     if settings["profile"]:
         measured = read_profile(journal)
         profile = layer_times(*measured) if measured else []
+        sensed.conditions["profile_iterations"] = measured[1].shape[1] if measured else 0
     if profile is not None and "profile_latency_ms" in metrics:
         # Against the profile pass's own latency: the timing pass's differs by noise and by the profiler's cost.
         unaccounted = metrics["profile_latency_ms"].value - sum(layer.mean_ms for layer in profile)
@@ -62,7 +63,7 @@ def interpret(journal: Journal) -> Result:
     )
 
 
-def _check_outputs(outputs: Tensors) -> list[RunWarning]:
+def check_outputs(outputs: Tensors) -> list[RunWarning]:
     warnings = []
     for name in outputs:
         dtype, bad, total = outputs.describe(name)["dtype"], 0, 0

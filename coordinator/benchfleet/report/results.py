@@ -120,8 +120,10 @@ def run_view(run: Run) -> Lines:
         yield t.table(["", ">min", ">median", ">mean", ">p90", ">p95", ">p99", ">max"], rows)
         samples = f", {t.number(summary.samples_per_s)} samples/s" if summary.samples_per_s else ""
         rate = f"{t.number(summary.throughput_qps)} queries/s{samples}"
-        yield f"{t.count(summary.iterations, 'iteration')} in {summary.walltime_s:.3g} s: {rate}"
-        yield t.text(", ".join(_metric(*each) for each in run.metrics.items() if not each[0].startswith("profile_")))
+        counted = "" if summary.iterations is None else f"{t.count(summary.iterations, 'iteration')} in "
+        yield f"{counted}{summary.walltime_s:.3g} s: {rate}"
+        if metrics := [_metric(*each) for each in run.metrics.items() if not each[0].startswith("profile_")]:
+            yield t.text(", ".join(metrics))
     if run.histogram and sum(run.histogram.counts) >= 10:
         yield ""
         yield _histogram(run.histogram)

@@ -26,7 +26,15 @@ _VIEWER = {
 _OPERATOR = (
     _VIEWER
     | _TRANSFER
-    | {requests.Claim, requests.Submit, requests.Cancel, requests.Retry, requests.Pin, requests.ChangeHold}
+    | {
+        requests.Claim,
+        requests.Submit,
+        requests.Import,
+        requests.Cancel,
+        requests.Retry,
+        requests.Pin,
+        requests.ChangeHold,
+    }
 )
 _ADMIN = _OPERATOR | {
     requests.Invite,

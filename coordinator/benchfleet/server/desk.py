@@ -20,6 +20,7 @@ from ..store.database import Store
 from .access import Caller
 from .caretaker import Caretaker
 from .core import Core
+from .imports import import_run
 from .selector import place, select
 from .transfers import Transfers
 
@@ -30,7 +31,7 @@ YEAR_S = 365 * 86400
 
 class Desk:
     def __init__(self, store: Store, core: Core, transfers: Transfers) -> None:
-        self._store, self._core = store, core
+        self._store, self._core, self._transfers = store, core, transfers
         self._jobs = threading.Lock()  # for whatever adds to, revives or deletes jobs and their files
         self._caretaker = Caretaker(store, core, transfers, self._jobs)
         self.public: Credential | None = None  # how others reach this coordinator
@@ -72,6 +73,8 @@ class Desk:
                 return write(lambda: upkeep.claim(store, job, blobs, time.time()))
             case requests.Submit():
                 return self._submit(caller, request)
+            case requests.Import():
+                return import_run(store, self._core, self._transfers, caller, request)
             case requests.Cancel(job):
                 jobs.counts(store, job)
                 return self._core.event(lambda scheduler, now: scheduler.cancel(job, now)).result()
@@ -152,6 +155,8 @@ class Desk:
 
     def _retry(self, job: str) -> int:
         jobs.counts(self._store, job)
+        if jobs.is_imported(self._store, job):
+            raise BadInput("this job was imported, so there is nothing to run again")
         self._refuse_fleet_job(job)
         if jobs.is_attached(self._store, job) and not self._devices(local=True):
             raise BadInput("this job ran on the coordinator's own machine; retry it there with --local")

@@ -102,14 +102,20 @@ class Transfers:
         fault = RunError("lab", seal.fault[:2000]) if seal.fault else None
         return self._judge.submit(self._conclude, seal, Blob(seal.sha256, seal.size), fault)
 
+    def _interpret(self, path: Path, attempt: str) -> dict[str, Any]:
+        return self._interpreter.interpret(path, attempt, self._settings.interpret_timeout_s)
+
+    def interpret(self, path: Path, attempt: str) -> dict[str, Any]:
+        """A journal that no agent brought, in its turn with those that they did."""
+        return self._judge.submit(self._interpret, path, attempt).result()
+
     def _conclude(self, seal: Seal, journal: Blob, error: RunError | None) -> Have:
         """Answers once the run's new state is durable, since the agent then deletes its copy."""
         attempt = queue.attempt(self._store, seal.id)
         if attempt["journal"] is None:
             result, rebooted, lost_input = None, False, False
             if error is None:
-                path = self._store.journals / journal.sha256
-                result = self._interpreter.interpret(path, seal.id, self._settings.interpret_timeout_s)
+                result = self._interpret(self._store.journals / journal.sha256, seal.id)
                 found, rebooted = result.pop("error"), result.pop("rebooted", False)
                 error = found and typed.load(RunError, found)
                 if result.pop("never_ran", False) and (blob := self._discard_damaged(attempt)):

@@ -10,6 +10,7 @@ from benchfleet_protocol import typed
 from benchfleet_protocol.journal import DamagedRecord, Journal
 
 from .. import engines
+from ..engines import imported
 from ..engines.passes import conditions
 from ..results import Result, RunError
 
@@ -30,6 +31,8 @@ def judge(path: Path, attempt: str) -> dict[str, Any]:
             raise DamagedRecord("it is another attempt's")
         if last["error"]:
             result = Result(error=typed.load(RunError, last["error"]))
+        elif first.get("imported"):
+            result = imported.interpret(journal)
         else:
             result = engines.load(first["task"]["engine"]).interpret(journal)
         return dict(

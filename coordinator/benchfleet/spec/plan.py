@@ -78,6 +78,7 @@ def _point(case: str | None, params: dict[str, Any], keys: PointKeys, sources: S
         "seed": keys.seed,
         "timing": loop,
         "profile": keys.collect.profile,
+        "keep_inputs": keys.collect.inputs or bool(keys.collect.layers),
         "batch": prepared.batch,
         "unstable_above": timing.unstable_above,
         "warnings": typed.dump(prepared.warnings),

@@ -37,6 +37,18 @@ def is_attached(store: Store, job: str) -> bool:
     return store.row("SELECT 1 FROM jobs WHERE id = ? AND attached", job) is not None
 
 
+def is_imported(store: Store, job: str) -> bool:
+    return "imported" in from_json(store.row("SELECT spec FROM jobs WHERE id = ?", job)[0])
+
+
+def has_attempt(store: Store, attempt: str) -> bool:
+    return store.row("SELECT 1 FROM attempts WHERE id = ?", attempt) is not None
+
+
+def uses_blob(store: Store, blob: str) -> bool:
+    return store.row("SELECT 1 FROM job_blobs WHERE blob = ?", blob) is not None
+
+
 def counts(store: Store, job: str) -> dict[str, int]:
     found = dict(map(tuple, store.rows("SELECT state, count(*) FROM runs WHERE job = ? GROUP BY state", job)))
     if not found:

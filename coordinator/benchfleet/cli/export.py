@@ -1,0 +1,89 @@
+"""The `export` command."""
+
+import sys
+from collections.abc import Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from benchfleet_protocol.errors import BadInput
+
+from ..units import suggest
+from .common import Id, Json, Local, connected, explaining_writes, say, write
+from .read import named
+
+if TYPE_CHECKING:
+    from ..client.api import Client
+
+app = typer.Typer()
+
+OF_TENSORS = ["npz", "raw"]
+BINARY = [*OF_TENSORS, "tensorrt-engine"]
+FORMATS = [*BINARY, "csv", "spec", *(f"trtexec-{each}" for each in ("log", "times", "profile", "output", "layers"))]
+
+
+@app.command()
+def export(
+    id: Id,
+    format: Annotated[str, typer.Option("--format", metavar="F", help=f"One of {', '.join(FORMATS)}.")],
+    output: Annotated[
+        Path | None, typer.Option("-o", "--output", metavar="PATH", help="Text can go to stdout.")
+    ] = None,
+    inputs: Annotated[
+        bool, typer.Option("--inputs", help="With npz or raw: the inputs, not the outputs and dumps.")
+    ] = False,
+    local: Local = False,
+    as_json: Json = False,
+) -> None:
+    """Write results in another format."""
+    if format not in FORMATS:
+        raise BadInput(f"--format: there is no format called {format}; {suggest(format, FORMATS)}")
+    output = None if output == Path("-") else output
+    if output is None and (format in BINARY or as_json):
+        raise BadInput(f"say where to write the {format} export with -o PATH")
+    if inputs and format not in OF_TENSORS:
+        raise BadInput("--inputs goes with the formats npz and raw")
+    with connected(local, id) as (client, _):
+        if output is None:
+            sys.stdout.writelines(_text(client, id, format))
+            return
+        if format in OF_TENSORS:
+            _write_tensors(client, id, format, inputs, output)
+        else:
+            write(output, [_engine(client, id)] if format in BINARY else _text(client, id, format))
+    say(as_json, {"format": format, "path": str(output)}, f"Wrote {output}")
+
+
+def _write_tensors(client: "Client", id: str, format: str, inputs: bool, output: Path) -> None:
+    from ..formats import exports
+    from ..formats.bodies import Tensors
+
+    tensors = client.inputs(id) if inputs else client.tensors(id)
+    assert isinstance(tensors, Tensors)
+    if inputs and not tensors:
+        raise BadInput("this run's inputs were not kept: they are kept up to 1 MiB, or with --set collect.inputs=true")
+    with explaining_writes(output):
+        (exports.write_npz if format == "npz" else exports.write_raw)(tensors, output)
+
+
+def _engine(client: "Client", id: str) -> bytes:
+    from ..client.exchange import one_run
+
+    if engine := one_run(client, id)[2].file("engine"):
+        return engine
+    raise BadInput("this run has no TensorRT engine; run it with --set options.keep_engine=true")
+
+
+def _text(client: "Client", id: str, format: str) -> Iterable[str]:
+    from ..client.exchange import one_run
+    from ..formats import exports
+    from ..formats.trtexec import writing as trtexec
+
+    if format.startswith("trtexec-"):
+        job, chosen, journal = one_run(client, id, may_have_failed=format == "trtexec-log")
+        return trtexec.export(format.removeprefix("trtexec-"), chosen, journal, job.created_at)
+    job, run = named(client, id)
+    if format == "spec" and "imported" in job.spec:
+        raise BadInput("this job was imported, so it has no spec")
+    return [exports.spec_text(job) if format == "spec" else exports.csv_text([run] if run else job.runs)]

@@ -1,0 +1,49 @@
+"""Results on their way from and to other tools."""
+
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from benchfleet_protocol.errors import BadInput
+from benchfleet_protocol.files import hash_file, new_id
+from benchfleet_protocol.journal import Journal
+from benchfleet_protocol.messages import Blob
+from benchfleet_protocol.requests import Import
+
+from ..results import Job, Run
+from .api import Client
+from .connection import SLOW_S, Connection, Need
+
+
+def journal_of(client: Client, run: str) -> Journal:
+    """That of the run's newest attempt, whatever became of it."""
+    return client._journal(run)[0]
+
+
+def one_run(client: Client, id: str, may_have_failed: bool = False) -> tuple[Job, Run, Journal]:
+    """A job of one run stands for that run."""
+    run_id, job = client._run_id(id), client.job(id)
+    run = next(each for each in job.runs if each.id == run_id)
+    return job, run, journal_of(client, run_id) if may_have_failed and run.state == "failed" else client._result(id)
+
+
+def import_files(
+    connection: Connection, paths: Sequence[Path], warmup_s: float | None, name: str | None, tags: dict[str, str]
+) -> str:
+    """Returns the id of the new job, which has one run."""
+    from ..formats import imported
+    from ..formats.trtexec import reading
+
+    if name is not None and not 0 < len(name) <= 200:
+        raise BadInput("--name: expected 1 to 200 characters")
+    run, job, attempt = reading.read(paths, warmup_s), new_id(), new_id()
+    with tempfile.NamedTemporaryFile(prefix="benchfleet-") as file:
+        file.writelines(imported.records(run, attempt))
+        file.flush()
+        journal = Blob(hash_file(Path(file.name)), file.tell())
+        connection.upload(journal, Path(file.name))
+    origins = [str(path.absolute()) for path in paths]
+    request = Import(job, attempt, journal, run.engine, name or paths[0].stem, origins, tags)
+    connection.call(request, Need.MEASURE, SLOW_S)
+    connection.home.remember(job, connection.runs_locally)
+    return job

@@ -1,0 +1,43 @@
+"""A run of any engine in trtexec's five formats."""
+
+from collections.abc import Iterable
+
+from benchfleet_protocol.errors import BadInput
+from benchfleet_protocol.journal import Journal
+
+from ...results import Run
+from ..bodies import Tensors, read_trace
+from . import layers, log_writer, outputs, profile, times
+
+
+def described_layers(run: Run, journal: Journal) -> layers.Layers | None:
+    """TensorRT's own, or what another engine's profile or dumps tell."""
+    if own := journal.file("layers"):
+        return layers.parse(own.decode(errors="replace"))
+    listed = [{"Name": each.name, "LayerType": each.type} if each.type else each.name for each in run.profile or []]
+    bindings = [*run.conditions.get("shapes", {}), *Tensors(journal, ("output",))]
+    found = listed or list(Tensors(journal, ("layer",)))
+    return {"Layers": found, "Bindings": bindings} if found else None
+
+
+def export(what: str, run: Run, journal: Journal, created_at: str) -> Iterable[str]:
+    """`what` is log, times, profile, output or layers. Only a log can be written of a run that failed."""
+    if what == "log":
+        if run.error:
+            return log_writer.write(run, log_writer.Report(created_at))
+        own = described_layers(run, journal) if journal.file("layers") else None
+        return log_writer.write(run, log_writer.Report(created_at, trace=read_trace(journal), layers=own))
+    if what == "times" and (trace := read_trace(journal)):
+        return times.write(trace, run.conditions["timing"]["warmup_s"])
+    if what == "profile" and run.profile:
+        return [profile.write(run.profile, run.conditions["profile_iterations"])]
+    if what == "output" and (tensors := Tensors(journal, ("output",))):
+        return outputs.write(tensors)
+    if what == "layers" and (described := described_layers(run, journal)):
+        return [layers.write(described)]
+    remedy = (
+        "import trtexec's file of them with the rest"
+        if journal.entries[0].header.get("imported")
+        else "run it with --profile"
+    )
+    raise BadInput(f"run {run.id[:8]} has no {what} to export; {remedy}")
