@@ -1,5 +1,4 @@
 import contextlib
-import importlib.util
 import json
 import os
 import signal
@@ -9,6 +8,8 @@ import time
 from pathlib import Path
 
 import pytest
+
+from benchfleet_runner.cuda.driver import is_installed
 
 ROOT = Path(__file__).parent.parent
 BIN = Path(sys.executable).parent
@@ -90,5 +91,5 @@ def pause(pid):
 
 
 def needed_package(name):
-    if not importlib.util.find_spec(name):
+    if not is_installed(name):
         (pytest.fail if os.environ.get("BENCHFLEET_REQUIRE_ALL") else pytest.skip)(f"{name} is not installed")

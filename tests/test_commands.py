@@ -230,8 +230,8 @@ def test_one_command_can_cancel_anothers_job():
 
 
 def test_doctor_on_this_machine():
-    (device,) = cli_json("doctor")["devices"]
-    levels = {each["check"]: each["level"] for each in device["findings"]}
+    (device, *_) = cli_json("doctor")["devices"]
+    levels = {each["check"]: each["level"] for each in device["findings"] if each["level"] != "note"}
     assert levels["engine"] == "ok" and levels.keys() == {"engine", "disk", "clock", "governor", "load"}
 
 

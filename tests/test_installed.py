@@ -76,7 +76,7 @@ def test_the_slim_agent_needs_no_numpy_and_serves_through_python_38(source, lab)
     np.testing.assert_allclose(admin.tensors(slim.id)["active"], admin.tensors(whole.id)["active"], atol=1e-5)
 
 
-@pytest.mark.parametrize(("version", "finding"), [("35", "needs Python 3.8"), ("38", "'devices': ['cpu']")])
+@pytest.mark.parametrize(("version", "finding"), [("35", "needs Python 3.8"), ("38", "'devices': {'cpu': {}}")])
 def test_the_runners_entry_point_starts_under_old_pythons(version, finding):
     def records(action, request=b""):
         command = [needed(f"BENCHFLEET_PYTHON{version}"), ENTRY_POINT, action, "1"]

@@ -177,12 +177,12 @@ def test_nan_outputs_and_defaulted_dimensions_are_warned_of(client):
 
 def test_a_provider_that_is_absent_or_takes_no_node_never_gives_cpu_figures(client):
     job = client.run(
-        models.relu(), QUICK, sweep={"options.provider": ["cuda", "NoSuchExecutionProvider", "azure", "cpu"]}
+        models.relu(), QUICK, sweep={"options.provider": ["openvino", "NoSuchExecutionProvider", "azure", "cpu"]}
     )
     assert [(run.state, run.attempts, bool(run.summary)) for run in job.runs] == [("failed", 1, False)] * 3 + [
         ("succeeded", 1, True)
     ]
-    assert "has no cudaExecutionProvider".lower() in job.runs[0].error.message.lower()
+    assert "has no openvinoExecutionProvider".lower() in job.runs[0].error.message.lower()
     assert "took none of the model's 1 nodes" in job.runs[2].error.message
     with pytest.raises(BadInput, match="no complete result"):
         client.trace(job.runs[2].id)

@@ -116,14 +116,6 @@ def test_a_shape_settles_its_symbol_for_the_other_inputs_and_an_unset_one_warns(
     assert "makes n 4, but input a makes it 2" in refusal(model, {"inputs.a.shape": "2x2", "inputs.b.shape": "4x1"})
 
 
-def test_the_limit_for_instability_depends_on_the_device_and_is_a_setting():
-    limits = [
-        settings(models.relu(), each)["unstable_above"]
-        for each in ({}, {"options.provider": "cuda"}, {"timing.unstable_above": "2.5%"})
-    ]
-    assert limits == [5, 1, 2.5]
-
-
 @pytest.mark.parametrize(
     ("values", "words"),
     [

@@ -95,16 +95,23 @@ def test_graphs_and_both_back_ends_give_the_same_values(version):
 
 
 @pytest.mark.parametrize("version", ["8.6.1", REAL])
-def test_shapes_that_depend_on_values(version):
+def test_an_output_whose_shape_depends_on_the_data(version):
+    if version == "real" and gpus.real("tensorrt").startswith("rtx"):
+        pytest.skip("TensorRT-RTX has no NonZero")
     found = graph([node("NonZero", ["x"], ["y"])], [port("x", T.INT64, [32])], [port("y", T.INT64)])
+    with connect(version) as client:
+        run = succeeded(client.run(models.save(found), BRIEF))
+        np.testing.assert_array_equal(client.tensors(run.id)["y"], np.nonzero(client.inputs(run.id)["x"]))
+        assert "y depends on the data" in failure(client.run("model.onnx", BRIEF | {"timing.cuda_graph": True}))
+
+
+@pytest.mark.parametrize("version", ["8.6.1", REAL])
+def test_an_input_that_gives_a_shape(version):
     shaped = graph(
         [node("Reshape", ["x", "to"], ["y"])], [port("x", shape=[12]), port("to", T.INT64, [2])], [port("y")]
     )
     np.save("to.npy", np.array([3, 4]))
     with connect(version) as client:
-        run = succeeded(client.run(models.save(found), BRIEF))
-        np.testing.assert_array_equal(client.tensors(run.id)["y"], np.nonzero(client.inputs(run.id)["x"]))
-        assert "y depends on the data" in failure(client.run("model.onnx", BRIEF | {"timing.cuda_graph": True}))
         run = succeeded(client.run(models.save(shaped), BRIEF | {"inputs.to.file": "to.npy"}))
         np.testing.assert_array_equal(client.tensors(run.id)["y"], client.inputs(run.id)["x"].reshape(3, 4))
 

@@ -42,7 +42,8 @@ def test_the_report_has_trtexecs_labels_and_the_files_are_written():
     ):
         assert line in said
     assert log.count("Average on 6 runs - GPU latency: 2 ms") == 3 and "[V] Throughput: " in log
-    assert float(re.search(r"\[I\] Throughput: (\S+) qps", log)[1]) == pytest.approx(500, rel=0.01)
+    # The wall time starts with the first query's upload, which is a whole query before its compute.
+    assert float(re.search(r"\[I\] Throughput: (\S+) qps", log)[1]) == pytest.approx(20 / 0.042, rel=0.001)
     assert all(strict_json(Path(each.partition("=")[2]).read_text()) for each in files)
     assert Path("cache").read_text() == "+"
 
@@ -60,8 +61,8 @@ def test_every_gpu_of_a_fleet_reports_and_one_that_fails_says_so(lab):
     lab.agent("old", config=gpus.simulated(tensorrt="8.6.1", gpus="A,B"))
     lab.agent("new", config=gpus.simulated(tensorrt="11.4.0"))
     arguments = f"--onnx={models.dense()}", "--fp16", "--exportTimes=t.json", *BRIEF
-    assert "say where to run" in cli("trtexec", *arguments, status=2, **lab.as_admin).stderr
-    log = cli("trtexec", *arguments, "--on", "all", status=1, **lab.as_admin).stdout
+    assert "say where to run" in cli("trtexec", *arguments, status=2).stderr
+    log = cli("trtexec", *arguments, "--on", "all", status=1).stdout
     verdicts = re.findall(r"&&&& ([PF]\w+) TensorRT.trtexec \[TensorRT (\w+)", log)
     assert verdicts == [("FAILED", "v110400"), ("PASSED", "v8601"), ("PASSED", "v8601")] and "[E] in TensorRT 11" in log
     assert sorted(path.name for path in Path().glob("t.*")) == ["t.old-cuda-0.json", "t.old-cuda-1.json"]
@@ -71,7 +72,11 @@ def test_without_a_gpu_it_says_why_and_another_engine_can_stand_in():
     done = cli("trtexec", f"--onnx={models.relu()}", status=6, CUDA_VISIBLE_DEVICES="")
     assert done.stdout.startswith("&&&& FAILED") and re.search("no cuda device: .*NVIDIA driver", done.stderr)
     log = cli("trtexec", "--onnx=relu.onnx", "--engine", "onnxruntime", *BRIEF).stdout
-    assert "Timing trace has 20 queries" in log and "Measured with: onnxruntime" in log and "H2D Latency: min = 0 ms" in log
+    assert (
+        "Timing trace has 20 queries" in log
+        and "Measured with: onnxruntime" in log
+        and "H2D Latency: min = 0 ms" in log
+    )
 
 
 def test_spellings_from_8_to_11_mean_the_same():

@@ -8,7 +8,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-import benchfleet
 import models
 from benchfleet import BadInput
 from benchfleet.client import exchange
@@ -28,7 +27,9 @@ def export(client, run, kinds=KINDS):
     texts = {}
     for kind in kinds if run.state == "succeeded" else ["log"]:
         try:
-            texts[kind] = "".join(writing.export(kind, run, exchange.journal_of(client, run.id), "2020-01-02T03:04:05Z"))
+            texts[kind] = "".join(
+                writing.export(kind, run, exchange.journal_of(client, run.id), "2020-01-02T03:04:05Z")
+            )
         except BadInput:
             continue
         Path(kind).write_text(texts[kind])
@@ -71,7 +72,10 @@ def test_real_runs_give_their_printed_summaries(client, samples, name):
             assert ours.mean == pytest.approx(mean, rel=1e-4)
     assert summary.end_to_end_ms == summary.latency_ms  # without transfers; subtracting stamps would blur it
     assert all(layer.type for layer in run.profile)
-    assert not name.startswith("v10") or run.profile[1].nodes == ["/features/features.0/Conv", "/features/features.1/Relu"]
+    assert not name.startswith("v10") or run.profile[1].nodes == [
+        "/features/features.0/Conv",
+        "/features/features.1/Relu",
+    ]
     assert_round_trip(client, run)
     with pytest.raises(BadInput, match="was not written by trtexec"):
         load(client, folder / "profile.metadata.json")
@@ -94,7 +98,11 @@ def test_every_real_file_imports_alone_and_survives_a_round_trip(client, samples
     assert figures("v10.16.1_build_and_run") == (46125, 15374.3, 0.0440674, 0.041748)
     assert figures("v11.0.0_tail_excerpt") == (None, 23215, 0.0402832, 0.0413513)
     old, new = runs["v8.0.3_load"], runs["v10.16.1_build_and_run"]
-    assert (old.summary.end_to_end_ms.mean, old.summary.latency_ms.p90, new.summary.end_to_end_ms) == (0.284299, None, None)
+    assert (old.summary.end_to_end_ms.mean, old.summary.latency_ms.p90, new.summary.end_to_end_ms) == (
+        0.284299,
+        None,
+        None,
+    )
     assert (old.conditions["engine_version"], old.summary.samples_per_s) == ("8.0.3", 4 * 6378.46)
     assert (new.conditions["gpu"], new.metrics["build_s"].value) == ("NVIDIA H100 PCIe", 8.09138)
     assert (new.summary.compute_ms.cv_percent, [each.code for each in new.warnings]) == (6.58751, ["unstable"])
@@ -145,7 +153,11 @@ def times_7(swapped):
         if swapped:
             copy = dict(zip([*copy, *enqueue], [*enqueue.values(), *copy.values()], strict=True))
         rest = {"startComputeMs": at + 1, "endComputeMs": at + 1 + compute, "startOutMs": at + 4, "endOutMs": at + 4.25}
-        return copy | rest | {"inMs": 0.75, "computeMs": compute, "outMs": 0.25, "latencyMs": 1 + compute, "endToEndMs": 4.25}
+        return (
+            copy
+            | rest
+            | {"inMs": 0.75, "computeMs": compute, "outMs": 0.25, "latencyMs": 1 + compute, "endToEndMs": 4.25}
+        )
 
     return [row(*each) for each in ((0, 9), (50, 9), (100, 2), (200, 2.5), (300, 2.25))]
 
@@ -153,8 +165,18 @@ def times_7(swapped):
 def test_version_7(client):
     run = load(client, saved("a", LOG_7))
     summary = run.summary
-    assert (summary.iterations, summary.warmup_iterations, summary.throughput_qps, summary.samples_per_s) == (3, 2, 10, 40)
-    assert (summary.end_to_end_ms.p99, summary.compute_ms.p99, summary.enqueue_ms.mean, summary.h2d_ms) == (6, 2.5, None, None)
+    assert (summary.iterations, summary.warmup_iterations, summary.throughput_qps, summary.samples_per_s) == (
+        3,
+        2,
+        10,
+        40,
+    )
+    assert (summary.end_to_end_ms.p99, summary.compute_ms.p99, summary.enqueue_ms.mean, summary.h2d_ms) == (
+        6,
+        2.5,
+        None,
+        None,
+    )
     assert [(layer.name, layer.median_ms) for layer in run.profile] == [("conv 1 + relu", None), ("Total", None)]
     assert_round_trip(client, run)
     explicit = re.sub(r"\d+ (queries|qps)", r"0 \1", LOG_7.replace("Batch: 4", "Batch: Explicit"))
@@ -172,7 +194,11 @@ def test_version_7(client):
 def test_warmup_is_the_flags_or_the_logs_or_200_ms(client):
     saved("log", LOG_7), saved("times", times_7(True))
     runs = load(client, "times"), load(client, "times", "log"), load(client, "times", "log", warmup_s=0)
-    assert [(run.summary.iterations, run.conditions["timing"]["warmup_s"]) for run in runs] == [(2, 0.2), (3, 0.1), (5, 0)]
+    assert [(run.summary.iterations, run.conditions["timing"]["warmup_s"]) for run in runs] == [
+        (2, 0.2),
+        (3, 0.1),
+        (5, 0),
+    ]
 
 
 def test_files_that_are_not_valid_json_and_logs_from_a_ci_server(client):
@@ -234,14 +260,14 @@ def test_a_run_of_another_engine_keeps_its_figures_through_all_five_formats(clie
 
 def test_an_import_is_a_job_like_any_other_on_a_fleet(lab):
     lab.serve()
-    job = cli_json("import", saved("times.json", times_7(True)), saved("a.log", LOG_7), "--tag", "gpu=t4", **lab.as_admin)
+    job = cli_json("import", saved("times.json", times_7(True)), saved("a.log", LOG_7), "--tag", "gpu=t4")
     assert (job["name"], job["tags"], job["state"]) == ("times", {"gpu": "t4"}, "succeeded")
-    assert "3.250" in cli("show", "last", **lab.as_admin).stdout and "Host Latency" in cli("logs", "last", **lab.as_admin).stdout
-    assert len(strict_json(cli("export", "last", "--format", "trtexec-times", **lab.as_admin).stdout)) == 5
-    assert "no output to export" in cli("export", "last", "--format", "trtexec-output", status=2, **lab.as_admin).stderr
+    assert "3.250" in cli("show", "last").stdout and "Host Latency" in cli("logs", "last").stdout
+    assert len(strict_json(cli("export", "last", "--format", "trtexec-times").stdout)) == 5
+    assert "no output to export" in cli("export", "last", "--format", "trtexec-output", status=2).stderr
 
     failed = saved("failed.log", "[03/04/2021-10:00:00] [E] No such layer\n&&&& FAILED TensorRT.trtexec # trtexec\n")
-    assert cli_json("import", failed, status=1, **lab.as_admin)["runs"][0]["error"] == {"fault": "job", "message": "No such layer"}
-    assert "&&&& FAILED" in cli("export", "last", "--format", "trtexec-log", **lab.as_admin).stdout
-    assert "nothing to run again" in cli("retry", "last", status=2, **lab.as_admin).stderr
-    assert cli_json("store", "check", **lab.as_admin) == {"ok": True, "journals": 2, "blobs": 0, "problems": []}
+    assert cli_json("import", failed, status=1)["runs"][0]["error"] == {"fault": "job", "message": "No such layer"}
+    assert "&&&& FAILED" in cli("export", "last", "--format", "trtexec-log").stdout
+    assert "nothing to run again" in cli("retry", "last", status=2).stderr
+    assert cli_json("store", "check") == {"ok": True, "journals": 2, "blobs": 0, "problems": []}

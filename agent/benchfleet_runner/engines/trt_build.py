@@ -80,7 +80,9 @@ def build(
     if not parser.parse_from_file(settings["model"]):
         errors = "; ".join(" ".join(str(parser.get_error(index)).split()) for index in range(min(parser.num_errors, 3)))
         hint = ". For a custom operator, name its library in options.plugins" if "plugin" in errors.lower() else ""
-        raise Fault(f"TensorRT {VERSION} cannot parse the model: {errors or ' | '.join(LOG.errors[-2:])}{hint}")
+        raise Fault(
+            f"TensorRT {VERSION} cannot parse the model: {errors.rstrip('.') or ' | '.join(LOG.errors[-2:])}{hint}"
+        )
     _expose(network, set(exposed))
 
     config = builder.create_builder_config()
@@ -93,8 +95,8 @@ def build(
         if calibrator:
             config.set_calibration_profile(profile)
     if timings is not None:
-        cache = config.create_timing_cache(timings)
-        if not (cache and config.set_timing_cache(cache, False)):
+        timing_cache = config.create_timing_cache(timings)
+        if not (timing_cache and config.set_timing_cache(timing_cache, False)):
             raise LOG.failure("the timing cache is not from this TensorRT version and GPU")
 
     data = builder.build_serialized_network(network, config)
@@ -102,8 +104,8 @@ def build(
         raise LOG.failure(
             "TensorRT cannot build the engine" + (" with those layers exposed; narrow collect.layers" * bool(exposed))
         )
-    cache = None if timings is None else config.get_timing_cache()
-    return Plan(bytes(data), time.perf_counter() - started, cache and bytes(cache.serialize()))
+    timing_cache = None if timings is None else config.get_timing_cache()
+    return Plan(bytes(data), time.perf_counter() - started, timing_cache and bytes(timing_cache.serialize()))
 
 
 def _network_flags(options: dict[str, Any]) -> int:

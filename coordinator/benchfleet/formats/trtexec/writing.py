@@ -25,7 +25,7 @@ def export(what: str, run: Run, journal: Journal, created_at: str) -> Iterable[s
     if what == "log":
         if run.error:
             return log_writer.write(run, log_writer.Report(created_at))
-        own = described_layers(run, journal) if journal.file("layers") else None
+        own = described_layers(run, journal)
         return log_writer.write(run, log_writer.Report(created_at, trace=read_trace(journal), layers=own))
     if what == "times" and (trace := read_trace(journal)):
         return times.write(trace, run.conditions["timing"]["warmup_s"])

@@ -1,0 +1,57 @@
+"""A script that prints the numbers of arguments that a package's names take, as JSON: python vendor_api.py MODULE
+
+Compiled extensions give their signatures only in docstrings. A name that is no function has no entry in its list.
+"""
+
+import importlib
+import inspect
+import json
+import re
+import sys
+
+
+def documented(name, doc, is_method):
+    """From pybind11's `f(self: T, a: int = 0) -> R` and Boost's `f( (T)self [, (int)a=0]) -> R`, for each overload."""
+    for listed in re.findall(rf"^(?:\d+\. )?{name}\((.*)\) -> ", doc, re.MULTILINE):
+        boost = re.search(r"\(\w+\)\w", listed)
+        while (flat := re.sub(r"\([^()]*\)|<[^<>]*>" + r"|\[[^\[\]]*\]" * (not boost), "", listed)) != listed:
+            listed = flat
+        parts = [each for each in re.split(r"[,\[\]]", listed) if each.strip()]
+        required = [each for each in listed.partition("[")[0].split(",") if each.strip() and "=" not in each]
+        own = is_method and bool(re.match(r"\s*(self\b|arg1\b)", listed))
+        yield [len(required) - own, len(parts) - own]
+
+
+def arities(name, value, is_method=False):
+    if inspect.isclass(value):
+        name, value, is_method = "__init__", value.__init__, True
+    if found := list(documented(name, value.__doc__ if isinstance(value.__doc__, str) else "", is_method)):
+        return found
+    try:
+        parameters = inspect.signature(value).parameters.values()
+    except (TypeError, ValueError):
+        return []
+    return [[sum(each.default is each.empty for each in parameters), len(parameters)]]
+
+
+def describe(module):
+    found = {}
+    for name in dir(module):
+        value = getattr(module, name, None)
+        found[name] = arities(name, value)
+        for member in dir(value) if inspect.isclass(value) else []:
+            found[f"{name}.{member}"] = arities(member, inner := getattr(value, member, None), True)
+            if getattr(inner, "fset", None):
+                found[f"{name}.{member}="] = []
+            for nested in dir(inner) if inspect.isclass(inner) and member[0] != "_" else []:
+                found[f"{name}.{member}.{nested}"] = []
+        # Some callbacks are only in the example of their class's docstring.
+        for callback, listed in (
+            re.findall(r"def (\w+)\(self(.*)\)", value.__doc__ or "") if inspect.isclass(value) else []
+        ):
+            found[f"{name}.{callback}"] = found.get(f"{name}.{callback}") or [[listed.count(",")] * 2]
+    return found
+
+
+if __name__ == "__main__":
+    print(json.dumps(describe(importlib.import_module(sys.argv[1]))))
