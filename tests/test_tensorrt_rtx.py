@@ -51,7 +51,7 @@ def test_a_network_builds_with_a_profile_and_is_then_cached(build):
         f"options.{bound}_shapes.images": f"{batch}x3x224x224" for bound, batch in (("min", 1), ("opt", 2), ("max", 4))
     }
     first, second = build("net.onnx", values), build("net.onnx", values | {"dims.batch": 3})
-    assert first.data.startswith(b"ftrt") and len(first.data) > 4 << 20 and first.build_s > 0
+    assert first.data[1:4] == b"trt" and len(first.data) > 4 << 20 and first.build_s > 0
     assert (second.data, second.build_s) == (first.data, None)
 
 

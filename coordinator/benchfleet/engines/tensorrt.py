@@ -60,7 +60,7 @@ def recognises(model: PurePath) -> bool:
 def _is_built(path: Path) -> bool:
     """By its first bytes, where its name does not say."""
     with path.open("rb") as file:
-        return recognises(path) or file.read(4) in (b"ptrt", b"ftrt")
+        return recognises(path) or file.read(4)[1:] == b"trt"
 
 
 def inspect(model: Path) -> dict[str, list[dict[str, Any]]]:
