@@ -68,7 +68,9 @@ def main(name, kernel_us, timing, path):
 
             bind = host_outputs = dict
 
-        loop.measure(driver, Query, {"x": inputs.from_array(X)}, settings, Recorder(pipe, io.BytesIO(b"go\n")))
+        recorder = Recorder(pipe, io.BytesIO(b"go\n"))
+        _, outputs = loop.measure(driver, Query, {"x": inputs.from_array(X)}, settings, recorder)
+        recorder.tensor("output", "y", outputs["y"])
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ import pytest
 from benchfleet.analysis.summary import summarise
 from benchfleet.analysis.warnings import timing_warnings
 from benchfleet.engines.base import Timing
-from benchfleet.formats.bodies import Tensors, read_trace
+from benchfleet.formats.bodies import read_trace
 from benchfleet_protocol.journal import Journal
 from benchfleet_runner import inputs
 from benchfleet_runner.cuda import lanes, loop
@@ -61,7 +61,7 @@ def measure(monkeypatch):
                 gpu.sleep(write_s * (b'"trace"' in data))
                 super().write(data)
 
-        loop.measure(
+        _, outputs = loop.measure(
             gpu,
             lambda lane, stream: Doubling(gpu, stream, compute, enqueue, buffers),
             {"x": inputs.from_array(X)},
@@ -70,7 +70,7 @@ def measure(monkeypatch):
         )
         Path("journal").write_bytes(pipe.getvalue())
         run.journal = Journal.open(Path("journal"))
-        np.testing.assert_array_equal(Tensors(run.journal, ("output",))["y"], 2 * X)
+        np.testing.assert_array_equal(inputs.to_array(outputs["y"]), 2 * X)
         run.trace = read_trace(run.journal)
         summary = summarise(run.trace)
         run.warnings = [each.code for each in timing_warnings(summary, run.trace, 1, timing.streams)]

@@ -1,6 +1,7 @@
 """What a host offers and what its sensors say, with stand-ins for the driver, NVML and a Jetson's sysfs."""
 
 import json
+import os
 import re
 import sys
 from pathlib import Path
@@ -16,7 +17,7 @@ import models
 from benchfleet.analysis import telemetry
 from benchfleet.analysis.summary import summarise
 from benchfleet.results import Trace
-from benchfleet_agent import nvml, sampler
+from benchfleet_agent import host, nvml, sampler
 from benchfleet_agent.board import Board
 from helpers import QUICK, cli, cli_json, until
 
@@ -130,6 +131,12 @@ def test_a_jetsons_sensors():
         "gpu_temperature_c": 72.5,
         "throttled_by": ["temperature (devfreq-gpu)"],
     }
+
+
+def test_a_sensor_that_is_powered_down_reads_as_nothing():
+    reading, _ = os.pipe()
+    os.set_blocking(reading, False)  # so that it answers EAGAIN
+    assert host.read(reading) == ""
 
 
 def test_rails_are_added_only_where_none_is_the_whole_and_never_in_part():

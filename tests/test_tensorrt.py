@@ -155,7 +155,10 @@ def test_precision_is_honoured_or_refused():
         assert "precision_unused" not in codes(run)
         assert "precision_unused" in codes(succeeded(client.run(models.relu(), BRIEF | {"options.precision": "fp16"})))
         assert "need TensorRT 10" in failure(client.run(models.dense(), BRIEF | {"options.precision": "bf16"}))
+        half = models.save(graph([node("Relu", ["x"], ["y"])], [port("x", T.FLOAT16, [4])], [port("y", T.FLOAT16)]))
+        assert "precision_widened" in codes(succeeded(client.run(half, BRIEF)))
     with connect("11.4.0") as client:
+        assert "precision_widened" not in codes(succeeded(client.run(half, BRIEF)))
         assert "modelopt.onnx.autocast" in failure(client.run(models.dense(), BRIEF | {"options.precision": "fp16"}))
 
 

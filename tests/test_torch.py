@@ -85,6 +85,21 @@ def test_an_output_whose_shape_depends_on_an_input_that_the_model_overwrites(arc
             )
 
 
+@pytest.mark.parametrize("where", [CPU, on_gpu("gpu")])
+def test_layouts_derived_dimensions_state_and_repeated_outputs(archives, where):
+    if where:
+        gpus.real("torch")
+    with benchfleet.connect() as client:
+        run = succeeded(
+            run_on(client, archives / "awkward.pt2", where, {"inputs.pairs.shape": [7], "collect.layers": True})
+        )
+        tensors, image = client.tensors(run.id), client.inputs(run.id)["image"]
+        assert image.shape == (3, 3, 4, 4) and tensors["add_"].tolist() == [1]
+        np.testing.assert_array_equal(tensors["mul"], image.transpose(0, 2, 3, 1).ravel())
+        with pytest.raises(benchfleet.BadInput, match=r"has 6 where the model takes 2\*s\d+\+1"):
+            client.run(archives / "awkward.pt2", {"inputs.pairs.shape": [6]})
+
+
 @pytest.mark.extended
 def test_commands_read_an_archive_and_name_what_is_wrong(archives, tmp_path):
     image, bias, mask = cli_json("inspect", archives / "net.pt2")["inputs"]

@@ -71,7 +71,7 @@ def test_every_gpu_of_a_fleet_reports_and_one_that_fails_says_so(lab):
 def test_without_a_gpu_it_says_why_and_another_engine_can_stand_in():
     done = cli("trtexec", f"--onnx={models.relu()}", status=6, CUDA_VISIBLE_DEVICES="")
     assert done.stdout.startswith("&&&& FAILED") and re.search("no cuda device: .*NVIDIA driver", done.stderr)
-    log = cli("trtexec", "--onnx=relu.onnx", "--engine", "onnxruntime", *BRIEF).stdout
+    log = cli("trtexec", "--onnx=relu.onnx", "--engine", "onnxruntime", "--exportLayerInfo=l", *BRIEF).stdout
     assert (
         "Timing trace has 20 queries" in log
         and "Measured with: onnxruntime" in log

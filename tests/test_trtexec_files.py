@@ -206,7 +206,9 @@ def test_files_that_are_not_valid_json_and_logs_from_a_ci_server(client):
     outputs += ', { "name" : "nan"\n  , "dimensions" : "1"\n  , "values" : [ 16777217 ]\n  }\n]\n'
     profile = '[\n  { "count" : 2 }\n, { "name" : "x"y", "timeMs" : 0, "averageMs" : 0, "percentage" : -nan }\n]'
     layers = '{"Layers": [{"Name": "x\\"y", "Alpha": -inf, "Metadata": "[ONNX Layer: a[0]]\x1f[ONNX Layer: inf]"}]}'
-    stamped = "".join(f"2024-01-01T00:00:00Z \x1b[0m{line}\r\n" for line in LOG_7.splitlines())
+    stamped = "".join(
+        f"2024-01-01T00:00:00Z \x1b[0m{line}\r\n" for line in LOG_7.replace("conv 1 + relu", 'x"y').splitlines()
+    )
     Path("log").write_bytes(stamped.encode("utf-16"))
     run = load(client, saved("o", outputs), saved("p", profile), saved("l", layers), "log")
     tensors = client.tensors(run.id)
@@ -235,6 +237,7 @@ def test_what_is_foreign_or_holds_no_result_is_refused_with_the_cause(client):
         ([saved("k", [{"name": "y", "dimensions": "2x2", "values": [1]}])], "of 2x2 has 1 values"),
         ([saved("l", [{"count": 1}])], "no layers"),
         ([saved("m", slower), "log"], "not from one run"),
+        ([saved("n", {"Layers": ["other"]}), "log"], "their layers differ"),
         (["log", "log"], "a run has one"),
     ):
         with pytest.raises(BadInput, match=cause):

@@ -25,6 +25,18 @@ class Positive(nn.Module):
         return x.add_(0.25).gt(0).nonzero()
 
 
+class Awkward(nn.Module):
+    """Counts its calls, gives one output twice, and has a view that only a channels_last image allows."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("calls", torch.zeros(1))
+
+    def forward(self, image, pairs):
+        flat = image.permute(0, 2, 3, 1).view(-1) * self.calls.add_(1)
+        return flat, flat, pairs[1::2] + image[:, 0, 0, 0]
+
+
 def net():
     torch.manual_seed(0)
     return Net().eval()
@@ -32,10 +44,16 @@ def net():
 
 def export(folder):
     batch = torch.export.Dim("batch", max=64)
-    args, mask = (torch.ones(2, 3, 8, 8), {"bias": torch.ones(2, 4)}, 2), torch.ones(4, dtype=torch.bfloat16)
+    args, mask = (
+        (torch.ones(2, 3, 8, 8).to(memory_format=torch.channels_last), {"bias": torch.ones(2, 4)}, 2),
+        torch.ones(4, dtype=torch.bfloat16),
+    )
     shapes = {"image": {0: batch}, "extra": {"bias": {0: batch}}, "scale": None, "mask": None}
     torch.export.save(torch.export.export(net(), args, {"mask": mask}, dynamic_shapes=shapes), f"{folder}/net.pt2")
     torch.export.save(torch.export.export(Positive(), (torch.ones(64),)), f"{folder}/positive.pt2")
+    args = torch.ones(2, 3, 4, 4).to(memory_format=torch.channels_last), torch.ones(5)
+    awkward = torch.export.export(Awkward(), args, dynamic_shapes=({0: batch}, {0: 2 * batch + 1}))
+    torch.export.save(awkward, f"{folder}/awkward.pt2")
     torch.save(net().state_dict(), f"{folder}/weights.pt")
 
     image, bias = torch.randn(5, 3, 8, 8), torch.randn(5, 4)

@@ -11,7 +11,9 @@ from typing import Any
 
 def read(path: str | Path) -> str:
     try:
-        return Path(path).read_text(errors="replace").strip("\0 \n")
+        # Unbuffered: a sensor that is powered down, as some are on an Orin Nano, answers EAGAIN, which gives None.
+        with open(path, "rb", buffering=0) as file:
+            return (file.read() or b"").decode(errors="replace").strip("\0 \n")
     except OSError:
         return ""
 

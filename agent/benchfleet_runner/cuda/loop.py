@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from ..passes import record_peak_memory
 from ..recorder import Recorder, Tensor
 from ..timing import BUFFER_ROWS, REPORT_EVERY_NS
 from .driver import Driver
@@ -19,8 +18,8 @@ ROWS_PER_RECORD = 1 << 15
 
 def measure(
     driver: Driver, make_query: MakeQuery, feed: dict[str, Tensor], settings: dict[str, Any], recorder: Recorder
-) -> int:
-    """Writes the trace and the last query's outputs. Returns the iterations measured."""
+) -> tuple[int, dict[str, Tensor]]:
+    """Writes the trace. Returns the iterations measured, and the last query's outputs."""
     cuda, timing = settings["cuda"], settings["timing"]
     recorder.conditions(timing={**timing, **cuda}, driver=driver.name, driver_package_version=driver.version)
     lanes = [Lane(driver, number, make_query, feed, cuda) for number in range(cuda["streams"])]
@@ -30,10 +29,7 @@ def measure(
             iterations = _Loop(driver, lanes, timing, cuda["transfers"], recorder).run()
         finally:
             gc.enable()
-    record_peak_memory(recorder)
-    for name, tensor in lanes[0].results().items():
-        recorder.tensor("output", name, tensor)
-    return iterations
+    return iterations, lanes[0].results()
 
 
 def run_once(driver: Driver, make_query: MakeQuery, feed: dict[str, Tensor]) -> Lane:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import operator
 from typing import Any, Callable, Iterator
 
 import numpy as np
@@ -14,11 +15,11 @@ from ..recorder import Fault, Tensor
 Around = Callable[[Any, Callable[[], Any]], Any]  # given a node and what computes it, returns its value
 
 
-def to_torch(tensor: Tensor, device: str) -> Any:
-    """Always a copy, since a program may write to its inputs."""
-    made = torch.empty(tuple(tensor.shape), dtype=getattr(torch, tensor.dtype))
-    made.reshape(-1).view(torch.uint8).numpy()[:] = np.frombuffer(tensor.data, np.uint8)
-    return made.to(device)
+def to_torch(tensor: Tensor, order: list[int], device: str) -> Any:
+    """With its dimensions in this order in memory. Always a copy, since a program may write to its inputs."""
+    plain = torch.empty(tuple(tensor.shape), dtype=getattr(torch, tensor.dtype))
+    plain.reshape(-1).view(torch.uint8).numpy()[:] = np.frombuffer(tensor.data, np.uint8)
+    return torch.empty_permuted(plain.shape, order, dtype=plain.dtype, device=device).copy_(plain)
 
 
 def type_name(value: Any) -> str:
@@ -45,7 +46,8 @@ def _health_check() -> Any:
 
 class Program:
     def __init__(self, settings: dict[str, Any], feed: dict[str, Tensor], device: str) -> None:
-        self._feed, self._device, self._outputs = feed, device, settings["outputs"]
+        self._feed, self._device = feed, device
+        self._outputs, self._orders = settings["outputs"], settings["dimension_orders"]
         try:
             exported = torch.export.load(settings["model"]) if settings["model"] else _health_check()
             exported = move_to_device_pass(exported, device)
@@ -63,16 +65,24 @@ class Program:
             for each in exported.graph_signature.input_specs
             if each.kind.name == "USER_INPUT"
         ]
-        self._check(exported.call_spec.in_spec)
-        self._flatten()
+        self._structure = exported.call_spec.in_spec
 
-    def _check(self, structure: Any) -> None:
-        """One call as the program's user would make it, through its checks of the inputs."""
-        args, kwargs = pytree.tree_unflatten(self.arguments(self.inputs()), structure)
-        self._module(*args, **kwargs)
+    def first_call(self) -> dict[str, Tensor]:
+        """As the program's user would make it, through its checks of the inputs. Returns the outputs."""
+        args, kwargs = pytree.tree_unflatten(self.arguments(self.inputs()), self._structure)
+        before = self._writes_to_state()
+        results = pytree.tree_leaves(self._module(*args, **kwargs))
+        self.has_state = self._writes_to_state() != before
+        return {name: from_torch(value) for name, value in self.named(results)}
 
-    def _flatten(self) -> None:
-        """Takes those checks and the packing of arguments out of what is timed."""
+    def _writes_to_state(self) -> list[int]:
+        held = (
+            operator.attrgetter(node.target)(self._module) for node in self._module.graph.nodes if node.op == "get_attr"
+        )
+        return [each._version for each in held if isinstance(each, torch.Tensor)]
+
+    def flatten(self) -> None:
+        """Takes those checks and the packing of arguments out of all later calls."""
         graph = self._module.graph
         for node in list(graph.nodes):
             if node.op == "call_module" and node.target == "_guards_fn":
@@ -82,7 +92,11 @@ class Program:
         self.call: Callable[..., Any] = self._module.forward
 
     def inputs(self) -> dict[str, Any]:
-        return {name: to_torch(tensor, self._device) for name, tensor in self._feed.items()}
+        return {name: to_torch(tensor, self._orders[name], self._device) for name, tensor in self._feed.items()}
+
+    def inputs_as_stored(self) -> dict[str, Tensor]:
+        """Their bytes in the order that they have in memory."""
+        return {name: from_torch(value.permute(self._orders[name])) for name, value in self.inputs().items()}
 
     def arguments(self, inputs: dict[str, Any]) -> list[Any]:
         return [inputs.get(name, value) for name, value in self._parameters]

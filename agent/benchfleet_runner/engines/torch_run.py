@@ -44,16 +44,27 @@ def _passes(
     started = time.perf_counter()
     program = Program(settings, feed, device)
     recorder.metric("load_s", time.perf_counter() - started, "s")
+    outputs = program.first_call()
+    program.flatten()
     if driver:
         make_query = functools.partial(_Query, program, driver)
-        iterations = loop.measure(driver, make_query, feed, settings, recorder)
+        iterations, last = loop.measure(driver, make_query, program.inputs_as_stored(), settings, recorder)
+        outputs = outputs if program.has_state else {name: last[name] for name in outputs}
         torch.cuda.set_stream(torch.cuda.default_stream())
     else:
-        iterations = _time_on_cpu(program, settings, recorder)
+        step = functools.partial(program.call, *program.arguments(program.inputs()))
+        with recorder.quiet("timing"):
+            iterations = timing.measure(step, settings["timing"], recorder)
+    passes.record_peak_memory(recorder)
+    for name, tensor in outputs.items():
+        recorder.tensor("output", name, tensor)
     if settings["profile"]:
         _profile(program, _on_gpu if driver else _on_cpu, iterations, recorder)
     if "dump" in settings:
         recorder.begin("dump")
+        if program.has_state:  # which the other passes have advanced
+            program = Program(settings, feed, device)
+            program.flatten()
         _dump(program, set(settings["dump"]), recorder)
 
 
@@ -67,16 +78,6 @@ def _select_gpu(ordinal: int, settings: dict[str, Any], recorder: Recorder) -> s
         cudnn=torch.backends.cudnn.version(),
     )
     return f"cuda:{ordinal}"
-
-
-def _time_on_cpu(program: Program, settings: dict[str, Any], recorder: Recorder) -> int:
-    step = functools.partial(program.call, *program.arguments(program.inputs()))
-    with recorder.quiet("timing"):
-        iterations = timing.measure(step, settings["timing"], recorder)
-    passes.record_peak_memory(recorder)
-    for name, value in program.named(program.call(*program.arguments(program.inputs()))):
-        recorder.tensor("output", name, from_torch(value))
-    return iterations
 
 
 class _Query:

@@ -41,7 +41,11 @@ def profile_copies(settings: dict[str, Any]) -> int:
 def obtain(settings: dict[str, Any], feed: dict[str, Tensor], target: Target, cache: Built, dump: bool = False) -> Plan:
     """With `dump`, an engine that has the chosen tensors as outputs."""
     exposed, options = settings["dump"] if dump else [], settings["build"]
-    small = {name: bytes(each.data).hex() for name, each in feed.items() if _may_be_shape(each)}
+    small = {
+        name: bytes(each.data).hex()
+        for name, each in feed.items()
+        if _may_be_shape(each) and name not in options["shapes"]
+    }
     machine = [VERSION, {key: value for key, value in target.facts.items() if key != "gpu_uuid"}, target.dla]
     key = [machine, target.plugin_hashes, options, exposed, small, profile_copies(settings)]
     if settings["cache"] and (data := cache.get(key)):
@@ -61,7 +65,7 @@ def obtain(settings: dict[str, Any], feed: dict[str, Tensor], target: Target, ca
 
 
 def _may_be_shape(value: Tensor) -> bool:
-    """An input that gives another tensor its shape is built into the engine by value."""
+    """An input that gives another tensor its shape is built into the engine by value. Its own shape is fixed."""
     return value.dtype in ("int32", "int64") and len(value.shape) <= 1 and len(value.data) <= 512
 
 
@@ -166,9 +170,7 @@ def _set_precision(builder: Any, config: Any, options: dict[str, Any], target: T
                 )
         return None
 
-    flags = set(wanted) - {"fp32"}
-    if not wanted:  # a quantised model means what it says
-        flags = {"int8", "fp8"}.intersection(in_model)
+    flags = set(wanted) - {"fp32"} | {"int8", "fp8"}.intersection(in_model)  # Q/DQ nodes cannot be built without
     if target.dla is not None and not flags & {"fp16", "int8"}:
         raise Fault("a DLA computes in fp16 or int8 only; set options.precision")
     if API < (10, 0) and flags & {"bf16", "fp8"}:

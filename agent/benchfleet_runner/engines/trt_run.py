@@ -67,7 +67,10 @@ def _passes(settings: dict[str, Any], target: Target, cache: Built, driver: Driv
         own = lane if trt_build.profile_copies(settings) > 1 else 0
         return loaded.query(feed, settings["optimization_profile"] + own, lane, stream)
 
-    iterations = loop.measure(driver, make_query, feed, settings, recorder)
+    iterations, outputs = loop.measure(driver, make_query, feed, settings, recorder)
+    passes.record_peak_memory(recorder)
+    for name, tensor in outputs.items():
+        recorder.tensor("output", name, tensor)
     recorder.file("layers", loaded.layers().encode())
     if "nodes" in settings and API < (8, 6):  # whose inspector does not name them
         recorder.file("nodes", _read(settings["nodes"]))

@@ -1,5 +1,6 @@
 """trtexec's flags and files: `trtexec` and `import`."""
 
+import contextlib
 import os
 import re
 import shlex
@@ -64,31 +65,34 @@ def trtexec(
     from ..spec.keys import join_key, parse_value
 
     typed = shlex.join(["benchfleet", *sys.argv[1:]])
-    try:
-        command = flags.parse(arguments)
-        refuse_other_hosts(local, on)
-        _check_destinations(command)
-        values = {join_key(("tags", key)): value for key, value in pairs("--tag", tag)}
-        values |= {key: parse_value(value) for key, value in pairs("--set", sets)}
-        with connected(local) as (client, connection):
+    with contextlib.ExitStack() as stack:
+        try:
+            command = flags.parse(arguments)
+            refuse_other_hosts(local, on)
+            _check_destinations(command)
+            values: dict[str, object] = {join_key(("tags", key)): value for key, value in pairs("--tag", tag)}
+            values |= {key: parse_value(value) for key, value in pairs("--set", sets)}
+            if engine != "tensorrt" and ("layers" in command.files or "dumpLayerInfo" in command.printed):
+                values["collect.profile"] = True  # which is all that another engine tells of its layers
+            client, connection = stack.enter_context(connected(local))
             # On its own machine trtexec takes the first GPU. Across a fleet, every one is wanted.
             device = command.device or ("cuda:0" if engine == "tensorrt" and not on else None)
             hosts = on or (["all"] if connection.runs_locally else [])
-            selectors = [f"{each},*/{device}" if device else each for each in hosts]
-            chosen = {"engine": engine, "name": name, "pick": pick, "on": selectors}
+            chosen: dict[str, object] = {"engine": engine, "name": name, "pick": pick}
+            chosen["on"] = [f"{each},*/{device}" if device else each for each in hosts]
             spec = {**command.spec, **{key: value for key, value in chosen.items() if value}}
             job = follow(client, client.submit(spec, values))
-            notify(f"job {job.id[:8]}")
-            for run in job.runs:
-                journal = journal_of(client, run.id)
-                if not as_json:
-                    sys.stdout.writelines(log_writer.write(run, _report(command, typed, job, run, journal)))
-                if run.state == "succeeded":
-                    _write_files(command, job, run, journal)
-    except BenchfleetError:
-        if not as_json:
-            sys.stdout.write(log_writer.banner("FAILED", typed))
-        raise
+        except BenchfleetError:
+            if not as_json:
+                sys.stdout.write(log_writer.banner("FAILED", typed))
+            raise
+        notify(f"job {job.id[:8]}")
+        journals = [(run, journal_of(client, run.id)) for run in job.runs]
+        for run, journal in [] if as_json else journals:
+            sys.stdout.writelines(log_writer.write(run, _report(command, typed, job, run, journal)))
+        for run, journal in journals:
+            if run.state == "succeeded":
+                _write_files(command, job, run, journal)
     if as_json:
         emit(as_json, job, list)
     return exit_status(job)

@@ -1,5 +1,6 @@
 """Fits a spec's dimensions, shapes and input files to the inputs that a model declares."""
 
+import re
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
@@ -24,7 +25,8 @@ class Binding:
     def __init__(self, ports: list[Port], setup: Setup, sources: Sources) -> None:
         self._sources = sources
         self._sizes = {symbol: (size, f"dims.{symbol}") for symbol, size in setup.dims.items()}
-        self.symbols = list(dict.fromkeys(size for port in ports for size in port.shape or [] if isinstance(size, str)))
+        symbolic = (size for port in ports for size in port.shape or [] if isinstance(size, str))
+        self.symbols = list(dict.fromkeys(_linear(size)[1] for size in symbolic))
         self.files: dict[str, Blob] = {}
         self.warnings: list[RunWarning] = []
         names = [port.name for port in ports]
@@ -120,25 +122,38 @@ class Binding:
             raise BadInput(f"{origin} is {format_shape(shape)}, but the model takes {format_shape(declared)}")
         for symbol, size in zip(declared, shape, strict=True):
             if isinstance(symbol, str):
-                settled, by = self._sizes.setdefault(symbol, (size, f"input {port.name}"))
-                if settled != size:
-                    raise BadInput(f"{origin} makes {symbol} {size}, but {by} makes it {settled}")
+                factor, root, offset = _linear(symbol)
+                if (size - offset) % factor or size < offset:
+                    raise BadInput(f"{origin} has {size} where the model takes {symbol}")
+                by = self._sizes.setdefault(root, ((size - offset) // factor, f"input {port.name}"))[1]
+                if self._size(symbol) != size:
+                    raise BadInput(f"{origin} makes {symbol} {size}, but {by} makes it {self._size(symbol)}")
         return shape
 
     def _default_shape(self, port: Port) -> list[int]:
         if port.shape is None:
             raise BadInput(f"the model does not declare its shape; give one with --shape {port.name}=...")
-        for symbol in port.shape:
-            if isinstance(symbol, str) and symbol not in self._sizes:
+        for symbol in (_linear(size)[1] for size in port.shape if isinstance(size, str)):
+            if symbol not in self._sizes:
                 self._sizes[symbol] = 1, "the default"
                 self._warn(f"The dimension {symbol} was not set, so it is 1. Set it with --dim {symbol}=N.")
-        shape = [self._sizes[size][0] if isinstance(size, str) else 1 if size is None else size for size in port.shape]
+        shape = [self._size(size) if isinstance(size, str) else 1 if size is None else size for size in port.shape]
         if None in port.shape:
             self._warn(f"{port.name} has unnamed dimensions, so it is {format_shape(shape)}. Set it with --shape.")
         return shape
 
+    def _size(self, symbol: str) -> int:
+        factor, root, offset = _linear(symbol)
+        return max(factor * self._sizes[root][0] + offset, 0)
+
     def _warn(self, message: str) -> None:
         self.warnings.append(RunWarning("dim_defaulted", message))
+
+
+def _linear(symbol: str) -> tuple[int, str, int]:
+    """A dimension such as `2*s77+1` follows from another. Only torch's names count: to others, `dim-1` is a name."""
+    match = re.fullmatch(r"(?:([1-9]\d{0,8})\*)?(s\d+)([+-]\d{1,9})?", symbol)
+    return (int(match[1] or 1), match[2], int(match[3] or 0)) if match else (1, symbol, 0)
 
 
 def choose_layers(setup: Setup, aliases: dict[str, str], outputs: list[str]) -> list[str]:

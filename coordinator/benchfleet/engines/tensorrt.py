@@ -1,6 +1,7 @@
 """TensorRT: builds an engine from ONNX on the target, or loads one that is built."""
 
 import json
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path, PurePath
 from typing import Annotated, Any, Literal
@@ -215,16 +216,31 @@ def interpret(journal: Journal) -> Result:
         return result
     described = layers.parse((journal.file("layers") or b"").decode(errors="replace"))
     profile = layers.annotate(result.profile, described, json.loads(journal.file("nodes") or "[]"))
-    warnings = list(result.warnings)
-    allowed = set(journal.entries[0].header["task"]["settings"].get("build", {}).get("precision", [])) - {"fp32"}
+    build = journal.entries[0].header["task"]["settings"].get("build")
+    version = passes.conditions(journal)["engine_version"]
+    warnings = _precision_warnings(build, version, described) if build else []
+    return replace(result, profile=profile, warnings=[*warnings, *result.warnings])
+
+
+def _precision_warnings(build: dict[str, Any], version: str, described: dict[str, Any]) -> Iterator[RunWarning]:
+    from ..formats.trtexec import layers
+
+    allowed = set(build["precision"]) - {"fp32"}
     # Only a warning: a fused layer may compute in a type that none of its inputs and outputs has.
     if allowed and not any(layers.uses(described, name) for name in allowed):
-        message = (
+        yield RunWarning(
+            "precision_unused",
             f"No layer takes or gives {' or '.join(sorted(allowed))}, so TensorRT probably found fp32 faster. "
-            "`benchfleet export ID --format trtexec-layers` shows each layer's types."
+            "`benchfleet export ID --format trtexec-layers` shows each layer's types.",
         )
-        warnings.insert(0, RunWarning("precision_unused", message))
-    return replace(result, profile=profile, warnings=warnings)
+    widened = sorted({"fp16", "bf16"}.intersection(build["model_precisions"]) - allowed)
+    weakly_typed = version.startswith(("8.", "9.", "10.")) and not build["strongly_typed"]
+    if widened and weakly_typed and "fp32" not in build["precision"]:
+        yield RunWarning(
+            "precision_widened",
+            f"The model has {widened[0]}, which TensorRT {version} computes in fp32 unless it is allowed, "
+            f"though 11 would not. Set options.precision to {widened[0]}, or to fp32 if that is meant.",
+        )
 
 
 def health_check(folder: Path, kind: str) -> tuple[dict[str, Any], dict[str, list[float]]]:

@@ -58,6 +58,7 @@ def prepare(setup: Setup, options: Options, sources: Sources) -> Prepared:
         "model": None if archive is _HEALTH_ARCHIVE else MODEL,
         "exported_by": archive.exported_by,
         "inputs": binding.inputs,
+        "dimension_orders": archive.dimension_orders,
         "outputs": outputs,
         "cuda": setup.timing.cuda(),
     }
@@ -76,7 +77,9 @@ def interpret(journal: Journal) -> Result:
     return passes.interpret(journal)
 
 
-_HEALTH_ARCHIVE = Archive([Port("x", "float32", [8, 8])], [Port("y", "float32", [8, 8])], [], "the runner")
+_HEALTH_ARCHIVE = Archive(
+    [Port("x", "float32", [8, 8])], [Port("y", "float32", [8, 8])], [], "the runner", {"x": [0, 1]}
+)
 
 
 def health_check(folder: Path, kind: str) -> tuple[dict[str, Any], dict[str, list[float]]]:

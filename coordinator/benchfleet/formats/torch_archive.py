@@ -34,6 +34,7 @@ class Archive:
     outputs: list[Port | None]  # None for a constant
     layers: list[Layer]
     exported_by: str
+    dimension_orders: dict[str, list[int]]  # of each input in memory, as [0, 2, 3, 1] for channels_last
 
 
 def declare(path: Path) -> Archive:
@@ -56,11 +57,19 @@ def declare(path: Path) -> Archive:
 
 
 def _size(size: dict[str, Any]) -> int | str | None:
-    """A dimension that is computed from others has no name."""
+    """A number, a symbol, or what an input may derive from one, such as `2*s77+1`. Anything more is unknown."""
     if "as_int" in size:
         return int(size["as_int"])
-    symbol = re.fullmatch(r"Symbol\('(\w+)'[^()]*\)|(\w+)", size["as_expr"]["expr_str"])
-    return symbol and (symbol[1] or symbol[2])
+    text = re.sub(r"Symbol\('(\w+)'[^()]*\)|Integer\((-?\d+)\)", r"\1\2", size["as_expr"]["expr_str"])
+    text = re.sub(r"Mul\((\d+), (\w+)\)", r"\1*\2", text)
+    text = re.sub(r"^Add\(([\w*]+), (-?\d+)\)$", lambda match: f"{match[1]}{int(match[2]):+}", text)
+    return text if re.fullmatch(r"(\d+\*)?[a-z]\w*([+-]\d+)?", text) else None
+
+
+def _order(strides: list[dict[str, Any]]) -> list[int]:
+    """By the strides of the example that was exported."""
+    steps = [(each["as_expr"]["hint"] if "as_expr" in each else each)["as_int"] for each in strides]
+    return sorted(range(len(steps)), key=lambda axis: -steps[axis]) if all(steps) else list(range(len(steps)))
 
 
 def _declared(program: dict[str, Any], path: Path) -> Archive:
@@ -91,4 +100,5 @@ def _declared(program: dict[str, Any], path: Path) -> Archive:
             layers += [Layer(tensor(each["name"]), operator, module) for each in results]
     outputs = [port(each["user_output"]["arg"]) for each in signature["output_specs"] if "user_output" in each]
     version = program.get("torch_version", "<=2.4")
-    return Archive([each for each in inputs if each], outputs, layers, f"torch {version}")
+    orders = {each.name: _order(graph["tensor_values"][each.name]["strides"]) for each in inputs if each}
+    return Archive([each for each in inputs if each], outputs, layers, f"torch {version}", orders)

@@ -1,5 +1,6 @@
 """Makes one run of the files that one trtexec wrote. Each is told by its content."""
 
+import itertools
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -66,6 +67,7 @@ def read(paths: Sequence[Path], warmup_s: float | None) -> Imported:
     if warmup_s is not None and "times" not in found:
         raise BadInput("--warmup would have no effect: it chooses rows of the file that --exportTimes wrote")
 
+    _refuse_other_layers(found, origins)
     conditions, times_per_layer = dict(run.reported.conditions), run.reported.profile
     if "times" in found:
         run.trace = _trace(found["times"], run.reported, warmup_s, origins)
@@ -85,6 +87,21 @@ def read(paths: Sequence[Path], warmup_s: float | None) -> Imported:
     if not (run.reported.error or run.reported.summary or run.trace or times_per_layer or has_layers or run.outputs):
         raise BadInput(f"{paths[0]} holds no result: trtexec skipped the inference, or the file is cut short")
     return run
+
+
+def _refuse_other_layers(found: dict[str, Any], origins: dict[str, Path]) -> None:
+    """A profile may lack layers that took no time, so the names need not all agree."""
+    named = {}
+    if "log" in found:
+        listed = layers.names(found["log"].layers) if found["log"].layers else []
+        named["log"] = {*listed, *(each.name for each in found["log"].reported.profile or [])}
+    if "profile" in found:
+        named["profile"] = {each.name for each in found["profile"][0]}
+    if "layer information" in found:
+        named["layer information"] = set(layers.names(found["layer information"]))
+    for (one, these), (other, those) in itertools.combinations(named.items(), 2):
+        if 2 * len(these & those) < min(len(these), len(those)):
+            raise BadInput(f"{origins[one]} and {origins[other]} are not from one run: their layers differ")
 
 
 def _trace(trace: Trace, reported: Result, warmup_s: float | None, origins: dict[str, Path]) -> Trace:
