@@ -42,6 +42,7 @@ def test_without_a_gpu_the_agent_starts_and_doctor_says_why():
     )
 
 
+@pytest.mark.extended
 def test_doctor_checks_each_gpu_and_dla():
     gpus.configure(gpus.simulated(gpus="Orin"))
     checked = findings("ok")
@@ -77,6 +78,7 @@ def test_a_run_never_goes_to_the_wrong_device():
     assert "--local means this machine" in cli("run", "relu.onnx", "--local", "--on", "orin/cuda:1", status=2).stderr
 
 
+@pytest.mark.extended
 def test_a_gpu_that_was_swapped_under_the_agent_is_the_labs_fault():
     Path("python").write_text('#!/bin/sh\n[ "$2" = run ] && export STANDIN_GPUS=New\nexec "$REAL_PYTHON" "$@"\n')
     Path("python").chmod(0o755)

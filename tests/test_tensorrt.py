@@ -54,6 +54,7 @@ def test_a_model_is_built_timed_profiled_and_dumped(version):
 
 
 @pytest.mark.parametrize("version", ["10.16.1", REAL])
+@pytest.mark.extended
 def test_an_engine_is_built_once_for_its_content_and_options(version, own_home):
     values = BRIEF | {"options.min_shapes.x": "1x8", "options.opt_shapes.x": "2x8", "options.max_shapes.x": "8x8"}
     with connect(version) as client:
@@ -71,6 +72,7 @@ def test_an_engine_is_built_once_for_its_content_and_options(version, own_home):
         assert [run.conditions["engine_cached"] for run in runs] == [False] * 3
 
 
+@pytest.mark.extended
 def test_an_upgrade_builds_anew_from_the_timing_cache_of_its_own():
     def build(model, version, **variables):
         with connect(version, **variables) as client:
@@ -81,6 +83,7 @@ def test_an_upgrade_builds_anew_from_the_timing_cache_of_its_own():
 
 
 @pytest.mark.parametrize("version", ["8.6.1", REAL])
+@pytest.mark.extended
 def test_graphs_and_both_back_ends_give_the_same_values(version):
     cases = [{"timing": {"cuda_graph": True, "transfers": False}}, {"timing": {"cuda_graph": True}}]
     with connect(version) as client:
@@ -95,6 +98,7 @@ def test_graphs_and_both_back_ends_give_the_same_values(version):
 
 
 @pytest.mark.parametrize("version", ["8.6.1", REAL])
+@pytest.mark.extended
 def test_an_output_whose_shape_depends_on_the_data(version):
     if version == "real" and gpus.real("tensorrt").startswith("rtx"):
         pytest.skip("TensorRT-RTX has no NonZero")
@@ -106,6 +110,7 @@ def test_an_output_whose_shape_depends_on_the_data(version):
 
 
 @pytest.mark.parametrize("version", ["8.6.1", REAL])
+@pytest.mark.extended
 def test_an_input_that_gives_a_shape(version):
     shaped = graph(
         [node("Reshape", ["x", "to"], ["y"])], [port("x", shape=[12]), port("to", T.INT64, [2])], [port("y")]
@@ -117,6 +122,7 @@ def test_an_input_that_gives_a_shape(version):
 
 
 @pytest.mark.parametrize("version", ["10.16.1", REAL])
+@pytest.mark.extended
 def test_a_built_engine_runs_with_the_inputs_that_it_declares(version):
     x = np.random.RandomState(0).randn(3, 8).astype(np.float32)
     x.tofile("x.bin")
@@ -162,6 +168,7 @@ def test_precision_is_honoured_or_refused():
         assert "modelopt.onnx.autocast" in failure(client.run(models.dense(), BRIEF | {"options.precision": "fp16"}))
 
 
+@pytest.mark.extended
 def test_a_dla_is_a_device_that_must_be_asked_for():
     with connect(gpus="Orin") as client:
         assert [device.name for device in client.devices()] == [
@@ -177,6 +184,7 @@ def test_a_dla_is_a_device_that_must_be_asked_for():
         assert (built(client, run)["dla"], built(client, run)["flags"]) == (1, ["FP16", "GPU_FALLBACK"])
 
 
+@pytest.mark.extended
 def test_plugins_are_named_by_the_agent():
     custom = models.save(graph([node("AddScalar", ["x"], ["y"])], [port("x", shape=[1])], [port("y", shape=[1])]))
     with connect(config='[plugins]\nmaths = "libm.so.6"\nlost = "/nowhere/lib.so"') as client:
@@ -186,6 +194,7 @@ def test_plugins_are_named_by_the_agent():
         assert "name its library in options.plugins" in failure(client.run(custom, BRIEF))
 
 
+@pytest.mark.extended
 def test_a_sick_gpu_is_the_labs_fault_and_is_tried_again():
     with connect(allocation="CUDA_ERROR_ECC_UNCORRECTABLE") as client:
         job = client.run(models.relu(), BRIEF)

@@ -56,6 +56,7 @@ def test_the_report_has_trtexecs_labels_and_the_files_are_written():
     assert "[W] * Multiple inference streams" in log and "[V]" not in log
 
 
+@pytest.mark.extended
 def test_every_gpu_of_a_fleet_reports_and_one_that_fails_says_so(lab):
     lab.serve()
     lab.agent("old", config=gpus.simulated(tensorrt="8.6.1", gpus="A,B"))

@@ -261,6 +261,7 @@ def test_a_run_of_another_engine_keeps_its_figures_through_all_five_formats(clie
     assert load(client, "log").summary.throughput_qps == pytest.approx(run.summary.throughput_qps, rel=1e-5)
 
 
+@pytest.mark.extended
 def test_an_import_is_a_job_like_any_other_on_a_fleet(lab):
     lab.serve()
     job = cli_json("import", saved("times.json", times_7(True)), saved("a.log", LOG_7), "--tag", "gpu=t4")

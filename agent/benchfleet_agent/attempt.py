@@ -1,6 +1,8 @@
 """One attempt from order to seal, in a thread of its own: fetch, lock, run, deliver."""
 
 import contextlib
+import functools
+import json
 import shutil
 import threading
 from collections.abc import Callable, Iterator
@@ -26,6 +28,7 @@ from .spool import Spooled
 from .supervisor import Supervisor
 
 UPLOAD_EVERY_S = 1.0
+RECOVERY_S = 30.0
 
 
 @dataclass(frozen=True)
@@ -107,11 +110,25 @@ class Attempt:
         place |= {"cache": str(bench.cache.folder), "plugins": bench.config.plugins}
         with lock_host(self._wait_for_lock) as lock, self._uploading():
             self._check_stop()
-            process = RunnerProcess(bench.config.environments[name], "run", self._journal.work, [lock.fileno()])
-            self._log.info("runner started", pid=process.pid, device=order.device, engine=task.engine)
-            with contextlib.closing(process):
-                supervisor = Supervisor(task, self._journal, bench.quiet, bench.config.output_size, self._report)
-                supervisor.supervise(process, place, self._check_stop)
+            spawn = functools.partial(
+                RunnerProcess, bench.config.environments[name], "run", self._journal.work, [lock.fileno()]
+            )
+            supervisor = Supervisor(task, self._journal, bench.quiet, bench.config.output_size, self._report)
+            try:
+                with contextlib.closing(spawn()) as process:
+                    self._log.info("runner started", pid=process.pid, device=order.device, engine=task.engine)
+                    supervisor.supervise(process, place, self._check_stop)
+            except Failure:
+                if supervisor.wants_recovery:
+                    self._let_recover(spawn, task.engine)
+                raise
+
+    def _let_recover(self, spawn: Callable[[], RunnerProcess], engine: str) -> None:
+        """A runner that died or was killed may have left its device in need of cleaning. The host is still locked."""
+        with contextlib.suppress(OSError), contextlib.closing(spawn()) as process:
+            process.tell(json.dumps({"engine": engine, "recover": True}))
+            output = process.finish(RECOVERY_S)["output"]
+            self._log.info("device recovered", output=output[-1000:].decode(errors="replace"))
 
     def _wait_for_lock(self, seconds: float) -> None:
         self._report("lock", {})

@@ -1,6 +1,7 @@
 """An agent's `agent.toml`."""
 
 import difflib
+import os
 import re
 import sys
 from dataclasses import dataclass, field, fields, replace
@@ -16,7 +17,8 @@ _UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "
 
 @dataclass(frozen=True)
 class Environment:
-    python: str = sys.executable
+    # The portable archive's interpreter has no engines, so its launcher names the board's own.
+    python: str = field(default_factory=lambda: os.environ.get("BENCHFLEET_PYTHON") or sys.executable)
     env: dict[str, str] = field(default_factory=dict)
 
 

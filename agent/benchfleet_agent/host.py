@@ -55,11 +55,11 @@ def facts() -> dict[str, str]:
     return {key: value for key, value in found.items() if value}
 
 
-def telemetry() -> dict[str, Any]:
-    clocks = _numbers("/sys/devices/system/cpu/cpufreq", "policy*/scaling_cur_freq")
-    temperatures = _numbers("/sys/class/thermal", "thermal_zone*/temp")
+def telemetry(sys: str = "/sys") -> dict[str, Any]:
+    clocks = _numbers(f"{sys}/devices/system/cpu/cpufreq", "policy*/scaling_cur_freq")
+    temperatures = _numbers(f"{sys}/class/thermal", "thermal_zone*/temp")
     found = {
-        "cpu_governor": read("/sys/devices/system/cpu/cpufreq/policy0/scaling_governor") or None,
+        "cpu_governor": read(f"{sys}/devices/system/cpu/cpufreq/policy0/scaling_governor") or None,
         "cpu_mhz": max(clocks) / 1000 if clocks else None,
         "temperature_c": max(temperatures) / 1000 if temperatures else None,
     }

@@ -31,23 +31,17 @@ def make_offer(config: Config, folder: Path, embedded: bool) -> Offer:
 
 
 def _probe(environment: Environment, folder: Path) -> dict[str, Any]:
-    received = {"records": b"", "output": b""}
+    started = time.monotonic()
     try:
         with contextlib.closing(RunnerProcess(environment, "probe", folder)) as process:
-            deadline = time.monotonic() + PROBE_S
-            while not process.ended():
-                if time.monotonic() > deadline:
-                    return {"problem": f"its probe did not end within {PROBE_S:.0f} s"}
-                for pipe, data in process.read(0.1):
-                    received[pipe] = (received[pipe] + data)[-(1 << 20) :]
-            status = process.kill()
-            for pipe, data in process.rest():
-                received[pipe] += data
+            received, status = process.finish(PROBE_S), process.kill()
     except OSError as error:
         return {"problem": f"cannot start {environment.python}: {error.strerror}"}
     with contextlib.suppress(DamagedRecord):
         for record in Decoder().feed(received["records"]):
             return record.header
+    if time.monotonic() - started >= PROBE_S:
+        return {"problem": f"its probe did not end within {PROBE_S:.0f} s"}
     return {
         "problem": f"its probe {describe_exit(status)}: {received['output'][-300:].decode(errors='replace').strip()}"
     }

@@ -7,6 +7,7 @@ import selectors
 import signal
 import subprocess
 import sys
+import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -100,6 +101,18 @@ class RunnerProcess:
         """What is left in the pipes after `kill`. Bounded, since a child that left the group may write on."""
         for _ in range(8):
             yield from self.read(0)
+
+    def finish(self, timeout_s: float) -> dict[str, bytes]:
+        """For a short task. Gives the last MiB of each pipe, once it has ended or, at the time limit, been killed."""
+        received = {"records": b"", "output": b""}
+        deadline = time.monotonic() + timeout_s
+        while not self.ended() and time.monotonic() < deadline:
+            for pipe, data in self.read(0.1):
+                received[pipe] = (received[pipe] + data)[-(1 << 20) :]
+        self.kill()
+        for pipe, data in self.rest():
+            received[pipe] += data
+        return received
 
     def close(self) -> None:
         self.kill()

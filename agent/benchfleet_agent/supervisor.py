@@ -33,6 +33,7 @@ class Supervisor:
         self._last: dict[str, Any] | None = None  # the runner's `done` or `error`
         self._output_room, self._tail = output_size, b""
         self._sampler: Sampler | None = None
+        self.wants_recovery = False  # should the run fail
 
     def supervise(self, process: RunnerProcess, place: dict[str, Any], check_stop: Callable[[], None]) -> None:
         """Returns if the runner finished its work, and raises a Failure if not. `place` tells it of this host."""
@@ -85,6 +86,8 @@ class Supervisor:
             if self._task.progress_renews:
                 self._deadline = time.monotonic() + self._task.timeout_s
             self._report(self._pass, {key: value for key, value in header.items() if key != "kind"})
+        elif header["kind"] == "recover":
+            self.wants_recovery = True
         elif header["kind"] in ("done", "error"):
             self._last, self._deadline = header, time.monotonic() + EXIT_S
         elif header["kind"] == "pass":

@@ -38,6 +38,9 @@ def main(action: str, descriptor: int) -> int:
         return 0
     try:
         request = json.loads(sys.stdin.buffer.readline().decode("utf-8"))
+        if request.get("recover"):
+            engines.load(request["engine"]).recover()
+            return 0
         recorder.conditions(python=platform.python_version())
         engines.load(request["engine"]).run(request, recorder)
     except Fault as error:

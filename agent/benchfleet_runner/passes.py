@@ -40,19 +40,3 @@ def record_profile(layers: list[tuple[dict[str, str], list[int]]], recorder: Rec
     for first in range(0, len(layers), LAYERS_PER_RECORD):
         described, times = zip(*layers[first : first + LAYERS_PER_RECORD])
         recorder.write("profile", np.array(times, "<i8").tobytes(), layers=described, rows=len(times[0]))
-
-
-def warn_of_missing_layers(names: list[str], why: str, recorder: Recorder) -> None:
-    if names:
-        some = ", ".join(names[:3]) + (", ..." if names[3:] else "")
-        recorder.warning("layers_missing", f"{len(names)} of the chosen tensors were not dumped ({some}): {why}.")
-
-
-def record_peak_memory(recorder: Recorder) -> None:
-    # Not getrusage: its maximum survives exec, so it would count the agent's memory.
-    try:
-        with open("/proc/self/status") as status:
-            kibibytes = next(int(line.split()[1]) for line in status if line.startswith("VmHWM:"))
-    except (OSError, StopIteration):
-        return
-    recorder.metric("peak_memory_mib", kibibytes / 1024, "MiB")

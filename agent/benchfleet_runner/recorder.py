@@ -1,7 +1,7 @@
 """What a runner tells its agent, one method to a kind of record. Runs on Python 3.5."""
 
 import contextlib
-from typing import IO, Any, Iterator, NamedTuple, Sequence
+from typing import IO, Any, Iterator, List, NamedTuple, Sequence
 
 from . import records
 
@@ -53,9 +53,23 @@ class Recorder:
     def warning(self, code: str, message: str) -> None:
         self.write("warning", code=code, message=message)
 
-    def tensor(self, role: str, name: str, tensor: Tensor, sample: int = 0) -> None:
+    def missing_layers(self, names: List[str], why: str) -> None:
+        if names:
+            some = ", ".join(names[:3]) + (", ..." if names[3:] else "")
+            self.warning(
+                "layers_missing", "{} of the chosen tensors were not dumped ({}): {}.".format(len(names), some, why)
+            )
+
+    def peak_memory(self) -> None:
+        # Not getrusage: its maximum survives exec, so it would count the agent's memory.
+        with contextlib.suppress(OSError, StopIteration), open("/proc/self/status") as status:
+            kibibytes = next(int(line.split()[1]) for line in status if line.startswith("VmHWM:"))
+            self.metric("peak_memory_mib", kibibytes / 1024, "MiB")
+
+    def tensor(self, role: str, name: str, tensor: Tensor, sample: int = 0, **about: Any) -> None:
         """Writes an "input", an "output" or a "layer" in pieces, so that no reader need hold it whole."""
         described = {"role": role, "name": name, "sample": sample, "dtype": tensor.dtype, "shape": list(tensor.shape)}
+        described.update((key, value) for key, value in about.items() if value is not None)
         size = len(tensor.data)
         for offset in range(0, max(size, 1), PIECE):
             self.write("tensor", bytes(tensor.data[offset : offset + PIECE]), offset=offset, size=size, **described)

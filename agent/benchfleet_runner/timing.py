@@ -5,19 +5,31 @@ from __future__ import annotations
 import gc
 import time
 from array import array
-from typing import Any, Callable
+from typing import Any, Callable, Protocol
 
 import numpy as np
 
 from .recorder import Recorder
 
-BUFFER_ROWS = 1 << 16
+BUFFER_ROWS = 1 << 16  # with four phases, the most that a record holds
 REPORT_EVERY_NS = 500_000_000
 
 
-def measure(step: Callable[[], object], timing: dict[str, Any], recorder: Recorder) -> int:
+class Inside(Protocol):
+    """A device's own account of a call."""
+
+    @property
+    def phases(self) -> tuple[str, ...]: ...
+
+    def read(self) -> list[int]:
+        """Of the call that has just ended: for each phase its start within the call and its duration, in ns."""
+
+
+def measure(
+    step: Callable[[], object], timing: dict[str, Any], recorder: Recorder, inside: Inside | None = None
+) -> int:
     """Calls `step` through the warm-up and the measurement, writes the trace, and returns the iterations measured."""
-    loop = _Loop(step, timing["idle_s"], recorder)
+    loop = _Loop(step, timing["idle_s"], recorder, inside)
     gc.disable()  # a collection would be charged to whichever iteration it hit
     try:
         loop.run(timing["warmup_s"], 0, warmup=True)
@@ -26,7 +38,14 @@ def measure(step: Callable[[], object], timing: dict[str, Any], recorder: Record
         gc.enable()
 
 
-def fill(step: Callable[[], object], stamps: array[int], rows: int, deadline: int, idle_s: float) -> int:
+def fill(
+    step: Callable[[], object],
+    stamps: array[int],
+    rows: int,
+    deadline: int,
+    idle_s: float,
+    after: Callable[[], None] | None = None,
+) -> int:
     """The hot loop: stamps up to `rows` calls, stopping after the one that passes `deadline`. Returns how many."""
     clock = time.perf_counter_ns
     for index in range(0, 2 * rows, 2):
@@ -37,6 +56,8 @@ def fill(step: Callable[[], object], stamps: array[int], rows: int, deadline: in
         end = clock()
         stamps[index] = start
         stamps[index + 1] = end
+        if after:
+            after()
         if end >= deadline:
             return index // 2 + 1
     return rows
@@ -45,7 +66,9 @@ def fill(step: Callable[[], object], stamps: array[int], rows: int, deadline: in
 class _Loop:
     """Fills a fixed buffer and writes it out in gaps, which are recorded so that throughput can leave them out."""
 
-    def __init__(self, step: Callable[[], object], idle_s: float, recorder: Recorder) -> None:
+    def __init__(self, step: Callable[[], object], idle_s: float, recorder: Recorder, inside: Inside | None) -> None:
+        self._inside = inside
+        self._inner: list[list[int]] = []
         self._step, self._idle_s, self._recorder = step, idle_s, recorder
         self._stamps = array("q", bytes(16 * BUFFER_ROWS))
         self._origin = self._paused = time.perf_counter_ns()
@@ -58,19 +81,30 @@ class _Loop:
             rows, span_ns = (BUFFER_ROWS, left_ns) if left_ns > 0 else (iterations - done, REPORT_EVERY_NS)
             resumed = time.perf_counter_ns()
             gap = [self._paused - self._origin, resumed - self._paused]
-            rows = fill(
-                self._step, self._stamps, min(rows, BUFFER_ROWS), resumed + min(span_ns, REPORT_EVERY_NS), idle_s
-            )
+            deadline, after = resumed + min(span_ns, REPORT_EVERY_NS), self._look_inside if self._inside else None
+            rows = fill(self._step, self._stamps, min(rows, BUFFER_ROWS), deadline, idle_s, after)
             self._paused = self._stamps[2 * rows - 1]
             # The measurement's clock starts with its first call, as the summary's wall time does.
             left_ns -= self._paused - (resumed if done else self._stamps[0])
 
             starts, ends = np.frombuffer(self._stamps, np.int64, 2 * rows).reshape(rows, 2).T
-            body = np.concatenate([starts - self._origin, ends - starts]).astype("<i8").tobytes()
-            described = {"phases": ["compute"], "rows": rows, "warmup": warmup, "gap": gap}
+            phases, columns = self._columns(starts - self._origin, ends - starts)
+            body = np.concatenate(columns).astype("<i8").tobytes()
+            described = {"phases": phases, "rows": rows, "warmup": warmup, "gap": gap}
             self._recorder.write("trace", body, origin_ns=self._origin, **described)
             done += rows
             busy_ns += int((ends - starts).sum())
             if not warmup:
                 self._recorder.write("progress", iterations=done, mean_ms=busy_ns / done / 1e6)
         return done
+
+    def _look_inside(self) -> None:
+        assert self._inside
+        self._inner.append(self._inside.read())
+
+    def _columns(self, starts: Any, durations: Any) -> tuple[list[str], list[Any]]:
+        if not self._inside:
+            return ["compute"], [starts, durations]
+        inner, self._inner = np.array(self._inner, np.int64).T, []
+        inner[::2] += starts
+        return ["host", *self._inside.phases], [starts, durations, *inner]

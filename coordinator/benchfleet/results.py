@@ -26,6 +26,16 @@ class Stats:
 
 
 @dataclass(frozen=True)
+class CoreSummary:
+    """The frames that one core took, or one pipeline of cores."""
+
+    iterations: int
+    throughput_qps: float | None
+    latency_ms: Stats
+    compute_ms: Stats | None
+
+
+@dataclass(frozen=True)
 class Summary:
     """What was not measured is None."""
 
@@ -34,15 +44,16 @@ class Summary:
     walltime_s: float
     throughput_qps: float | None
     samples_per_s: float | None
-    total_compute_s: float
+    total_compute_s: float | None
     missed_deadlines: int | None
     latency_ms: Stats
     end_to_end_ms: Stats | None
     response_ms: Stats | None
     enqueue_ms: Stats | None
     h2d_ms: Stats | None
-    compute_ms: Stats
+    compute_ms: Stats | None
     d2h_ms: Stats | None
+    cores: dict[str, CoreSummary] | None = None
 
 
 @dataclass(frozen=True)
@@ -214,20 +225,34 @@ class Device:
 class Trace:
     """Times per iteration in nanoseconds, by phase: `compute`, and on an accelerator `enqueue`, `h2d` and `d2h`.
 
+    Where the host times a call and the device tells of its own part, there is `host`, which is then the latency; the
+    others lie within it, and `compute` may be absent.
+
     The first `warmup` rows are the warm-up. `gaps` are the (start, duration) of the pauses in which the runner wrote
-    the trace out.
+    the trace out. `cores` has the name of each iteration's core, on a device that has several.
     """
 
     start_ns: "dict[str, NDArray[np.int64]]"
     duration_ns: "dict[str, NDArray[np.int64]]"
     warmup: int = 0
     gaps: list[tuple[int, int]] = field(default_factory=list)
+    cores: "NDArray[np.str_] | None" = None
+
+    def _in_latency(self) -> list[str]:
+        return (
+            ["host"]
+            if "host" in self.start_ns
+            else [each for each in ("h2d", "compute", "d2h") if each in self.start_ns]
+        )
 
     @property
     def latency_ms(self) -> "NDArray[np.float64]":
-        """Of each iteration after the warm-up: copy in, compute and copy out."""
-        total = self.duration_ns["compute"][self.warmup :]
-        for phase in "h2d", "d2h":
-            if phase in self.duration_ns:
-                total = total + self.duration_ns[phase][self.warmup :]
-        return total / 1e6
+        """Of each iteration after the warm-up: the host's time, or else copy in, compute and copy out."""
+        first, *rest = (self.duration_ns[phase][self.warmup :] for phase in self._in_latency())
+        return sum(rest, first) / 1e6
+
+    @property
+    def span_ns(self) -> "tuple[NDArray[np.int64], NDArray[np.int64]]":
+        """When each iteration started and ended, warm-up included."""
+        first, last = self._in_latency()[0], self._in_latency()[-1]
+        return self.start_ns[first], self.start_ns[last] + self.duration_ns[last]

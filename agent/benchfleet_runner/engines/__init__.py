@@ -1,6 +1,7 @@
 """The runner's half of each engine: a module with `probe()` and `run(request, recorder)`. Runs on Python 3.5.
 
 A probe gives the engine's `version`, its `devices` with their facts, and `runs_code` if its models are programs.
+An engine that writes a `recover` record has `recover()` too, which is called in a new process if the run fails.
 """
 
 import importlib
@@ -9,7 +10,7 @@ from typing import Any, Dict
 
 from ..recorder import Absent, Fault
 
-OLDEST_PYTHON = {"onnxruntime": (3, 8), "tensorrt": (3, 8), "torch": (3, 8)}
+OLDEST_PYTHON = {"onnxruntime": (3, 8), "tensorrt": (3, 8), "torch": (3, 8), "tidl": (3, 5)}
 
 
 def load(name: str) -> Any:

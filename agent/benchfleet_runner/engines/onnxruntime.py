@@ -18,7 +18,7 @@ import onnxruntime as ort
 from .. import inputs, passes, timing
 from ..cuda import devices
 from ..recorder import Fault, Recorder, Tensor
-from . import ort_profile, ort_values
+from . import ort_profile, ort_tidl, ort_values
 
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 LEVELS = {
@@ -32,7 +32,8 @@ PROFILE_EVENTS = 100_000  # the profiler holds each in about 1 KB, and drops all
 
 def probe() -> dict[str, Any]:
     gpus = devices.usable() if CUDA in ort.get_available_providers() else {}
-    return {"version": ort.__version__, "devices": {"cpu": {}, **gpus}}
+    c7x: dict[str, Any] = {"tidl": {}} if ort_tidl.PROVIDER in ort.get_available_providers() else {}
+    return {"version": ort.__version__, "devices": {"cpu": {}, **gpus, **c7x}}
 
 
 def run(request: dict[str, Any], recorder: Recorder) -> None:
@@ -41,20 +42,21 @@ def run(request: dict[str, Any], recorder: Recorder) -> None:
     recorder.begin("load")
     settings["provider"] = settings["provider"] or (CPU if request["device"] == "cpu" else CUDA)
     recorder.conditions(engine_version=ort.__version__, threads=settings["threads"], provider=settings["provider"])
-    if request["device"] != "cpu":
+    if request["device"].startswith("cuda"):
         settings["provider_options"]["device_id"] = str(devices.claim(request, recorder))
         if hasattr(ort, "preload_dlls"):
             ort.preload_dlls()  # CUDA and cuDNN from NVIDIA's wheels, which are on no search path
     feed, tensors = ort_values.make_feed(settings["inputs"], settings["seed"])
     inputs.record(tensors, recorder, always=settings["keep_inputs"])
 
-    if settings["provider"] != CPU:
+    if settings["provider"] not in (CPU, ort_tidl.PROVIDER):  # whose own stamps tell
         _check_placement(settings, feed, recorder)
     iterations = _time(settings, feed, recorder)
     if settings["profile"]:
         _profile(settings, feed, iterations, recorder)
     if "dump" in settings:
-        _dump(settings, feed, recorder)
+        recorder.begin("dump")
+        (_dump_traces if settings["provider"] == ort_tidl.PROVIDER else _dump)(settings, feed, recorder)
 
 
 def _time(settings: dict[str, Any], feed: dict[str, Any], recorder: Recorder) -> int:
@@ -63,9 +65,13 @@ def _time(settings: dict[str, Any], feed: dict[str, Any], recorder: Recorder) ->
     recorder.metric("load_s", time.perf_counter() - started, "s")
     call = Call(session, feed, settings)
     recorder.conditions(call="run_with_iobinding" if call.binding else "run")
-    with recorder.quiet("timing"), _inference_errors():
-        iterations = timing.measure(call.step, settings["timing"], recorder)
-    passes.record_peak_memory(recorder)
+    with _inference_errors():
+        stamps = ort_tidl.Stamps(session, call.step) if settings["provider"] == ort_tidl.PROVIDER else None
+        with recorder.quiet("timing"):
+            iterations = timing.measure(call.step, settings["timing"], recorder, stamps)
+    if stamps:
+        stamps.record(recorder)
+    recorder.peak_memory()
     for name, tensor in call.outputs(_output_names(session)):
         recorder.tensor("output", name, tensor)
     return iterations
@@ -81,8 +87,14 @@ def _profile(settings: dict[str, Any], feed: dict[str, Any], timed: int, recorde
     ort_profile.record(session.end_profiling(), warmup, recorder)
 
 
+def _dump_traces(settings: dict[str, Any], feed: dict[str, Any], recorder: Recorder) -> None:
+    """The artifacts are for the model as it is, so it can be given no more outputs."""
+    tracing = {**settings, "provider_options": {**settings["provider_options"], "debug_level": ort_tidl.TRACE_LEVEL}}
+    with _inference_errors():
+        ort_tidl.dump(Call(open_session(settings["model"], tracing), feed, settings).step, settings["dump"], recorder)
+
+
 def _dump(settings: dict[str, Any], feed: dict[str, Any], recorder: Recorder) -> None:
-    recorder.begin("dump")
     # Concatenated protobuf messages merge, so appending the extra outputs needs no ONNX library here.
     exposed = settings["model"] + ".exposed"
     with open(exposed, "wb") as out:
@@ -106,6 +118,8 @@ def open_session(model: str, settings: dict[str, Any], profile: bool = False) ->
     providers = {provider: settings["provider_options"]}
     if "device_id" in settings["provider_options"] and "tensorrt" in provider.lower():
         providers[CUDA] = {"device_id": providers[provider]["device_id"]}  # what TensorRT leaves stays on the GPU
+    if provider == ort_tidl.PROVIDER:
+        providers[CPU] = {}
     try:
         session = ort.InferenceSession(model, options, list(providers), list(providers.values()), enable_fallback=False)
     except Exception as error:
@@ -145,8 +159,9 @@ class Call:
         self._results: list[Any] = []
         self.binding: Any = None
         self.step: Callable[[], object] = self._run
-        if not all(ort_values.bindable(port.type) for port in session.get_inputs() + session.get_outputs()):
-            return
+        ports = session.get_inputs() + session.get_outputs()
+        if settings["provider"] == ort_tidl.PROVIDER or not all(ort_values.bindable(port.type) for port in ports):
+            return  # TI's stamps are taken in `run`
         self.binding = session.io_binding()
         self._bind()
         if settings["provider"] == CPU and not settings["random"]:

@@ -55,7 +55,7 @@ def _passes(
         step = functools.partial(program.call, *program.arguments(program.inputs()))
         with recorder.quiet("timing"):
             iterations = timing.measure(step, settings["timing"], recorder)
-    passes.record_peak_memory(recorder)
+    recorder.peak_memory()
     for name, tensor in outputs.items():
         recorder.tensor("output", name, tensor)
     if settings["profile"]:
@@ -178,4 +178,4 @@ def _dump(program: Program, chosen: set[str], recorder: Recorder) -> None:
         return value
 
     program.interpret(program.arguments(program.inputs()), around)
-    passes.warn_of_missing_layers(sorted(chosen), "torch no longer has them once the archive is loaded", recorder)
+    recorder.missing_layers(sorted(chosen), "torch no longer has them once the archive is loaded")

@@ -68,7 +68,7 @@ def _passes(settings: dict[str, Any], target: Target, cache: Built, driver: Driv
         return loaded.query(feed, settings["optimization_profile"] + own, lane, stream)
 
     iterations, outputs = loop.measure(driver, make_query, feed, settings, recorder)
-    passes.record_peak_memory(recorder)
+    recorder.peak_memory()
     for name, tensor in outputs.items():
         recorder.tensor("output", name, tensor)
     recorder.file("layers", loaded.layers().encode())
@@ -151,4 +151,4 @@ def _dump(loaded: Engine, feed: dict[str, Tensor], chosen: list[str], recorder: 
         if name in values:
             recorder.tensor("layer", name, values[name])
     missing = [name for name in chosen if name not in values]
-    passes.warn_of_missing_layers(missing, "TensorRT folded them, or cannot output their kind", recorder)
+    recorder.missing_layers(missing, "TensorRT folded them, or cannot output their kind")

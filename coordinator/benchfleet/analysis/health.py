@@ -20,7 +20,8 @@ def _judge(check: str, good: bool, message: str, remedy: str) -> Finding:
     return Finding(check, "ok", message) if good else Finding(check, "warning", message, remedy)
 
 
-def findings(device: Device, runs: list[Run]) -> list[Finding]:
+def findings(device: Device, runs: list[Run], host_is_useful: bool) -> list[Finding]:
+    """A board's CPU need not have an engine, if another of its devices does."""
     if device.state == "offline":
         return [
             Finding("agent", "failure", "offline", "Start benchfleet-agent on it, and read its log if it stays away.")
@@ -29,15 +30,15 @@ def findings(device: Device, runs: list[Run]) -> list[Finding]:
     if device.facts["kind"] == "cpu":  # what concerns the whole host is said once
         found += [Finding("agent", "warning", each, "Mend it, and restart the agent.") for each in device.problems]
         found += [Finding("agent", "note", note) for note in device.notes]
-    if not runs:
+    if not runs and not host_is_useful:
         found.append(
             Finding("engine", "failure", "no engine", "Install one, or name a Python that has one in agent.toml.")
         )
     for run in runs:
         if run.state == "succeeded":
-            found.append(
-                Finding("engine", "ok", f"{run.case} ({run.conditions['engine_version']}) gave the known output")
-            )
+            known, engine = "known_output" in run.conditions, f"{run.case} ({run.conditions['engine_version']})"
+            outcome = "gave the known output" if known else "loads, but the device has no model with a known output"
+            found.append(_judge("engine", known, f"{engine} {outcome}", "Run a model of your own."))
         else:
             cause = run.error.message if run.error else run.state
             found.append(Finding("engine", "failure", f"{run.case}: {cause}", f"See `benchfleet logs {run.id[:8]}`."))

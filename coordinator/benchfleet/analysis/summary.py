@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from ..results import Histogram, LayerTime, Stats, Summary, Trace
+from ..results import CoreSummary, Histogram, LayerTime, Stats, Summary, Trace
 
 BINS = 8
 
@@ -27,22 +27,21 @@ def summarise(trace: Trace, batch: int | None = None) -> Summary:
     def phase(name: str) -> Stats | None:
         return stats(trace.duration_ns[name][trace.warmup :] / 1e6) if name in trace.duration_ns else None
 
-    first = "h2d" if "h2d" in trace.start_ns else "compute"
-    last = "d2h" if "d2h" in trace.start_ns else "compute"
-    starts = trace.start_ns[first][trace.warmup :]
-    ends = (trace.start_ns[last] + trace.duration_ns[last])[trace.warmup :]
+    starts, ends = (each[trace.warmup :] for each in trace.span_ns)
+    began = starts[0]
+    if trace.cores is not None and trace.warmup:  # a frame that is queued behind the warm-up has not begun
+        began = max(began, trace.span_ns[1][trace.warmup - 1])
     paused_ns = sum(duration for start, duration in trace.gaps if starts[0] < start < ends[-1])
-    walltime_s = int(ends[-1] - starts[0] - paused_ns) / 1e9
+    walltime_s = int(ends[-1] - began - paused_ns) / 1e9
     throughput = len(starts) / walltime_s if walltime_s > 0 else None
     compute = phase("compute")
-    assert compute
     return Summary(
         iterations=len(starts),
         warmup_iterations=trace.warmup,
         walltime_s=walltime_s,
         throughput_qps=throughput,
         samples_per_s=throughput * batch if throughput and batch else None,
-        total_compute_s=int(trace.duration_ns["compute"][trace.warmup :].sum()) / 1e9,
+        total_compute_s=int(trace.duration_ns["compute"][trace.warmup :].sum()) / 1e9 if compute else None,
         missed_deadlines=None,
         latency_ms=stats(trace.latency_ms),
         end_to_end_ms=stats((ends - starts) / 1e6),
@@ -51,7 +50,20 @@ def summarise(trace: Trace, batch: int | None = None) -> Summary:
         h2d_ms=phase("h2d"),
         compute_ms=compute,
         d2h_ms=phase("d2h"),
+        cores=_by_core(trace, walltime_s),
     )
+
+
+def _by_core(trace: Trace, walltime_s: float) -> dict[str, CoreSummary] | None:
+    if trace.cores is None:
+        return None
+    cores, compute, found = trace.cores[trace.warmup :], trace.duration_ns.get("compute"), {}
+    for name in dict.fromkeys(cores.tolist()):
+        own = cores == name
+        device = None if compute is None else stats(compute[trace.warmup :][own] / 1e6)
+        rate = int(own.sum()) / walltime_s if walltime_s > 0 else None
+        found[name] = CoreSummary(int(own.sum()), rate, stats(trace.latency_ms[own]), device)
+    return found
 
 
 def histogram(trace: Trace, latency: Stats) -> Histogram:

@@ -12,8 +12,7 @@ LEAST_SPAN_S = 1.0  # sensors are read, and many are updated, only ten times a s
 
 
 def assess(samples: Samples, trace: Trace, summary: Summary) -> Result:
-    starts, durations = trace.start_ns["compute"], trace.duration_ns["compute"]
-    first, last = starts[trace.warmup], starts[-1] + durations[-1]
+    first, last = trace.span_ns[0][trace.warmup], trace.span_ns[1][-1]
     during = [sample for sample in samples if first <= sample["time_ns"] <= last]
     metrics = {}
     if memory := _values(samples, "own_gpu_memory_mib"):

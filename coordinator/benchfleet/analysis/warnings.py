@@ -15,7 +15,7 @@ ITERATIONS_FOR_P99 = 299  # the fewest whose largest value bounds p99 with 95% c
 def timing_warnings(
     summary: Summary, trace: Trace | None, unstable_above: float, streams: int = 1
 ) -> Iterator[RunWarning]:
-    compute = summary.compute_ms
+    compute = summary.compute_ms or summary.latency_ms
     if summary.enqueue_ms and summary.enqueue_ms.median > 0.8 * compute.median:
         yield RunWarning(
             "enqueue_bound",
@@ -27,12 +27,14 @@ def timing_warnings(
             yield RunWarning(
                 code,
                 f"Copying {what} the device takes {copy.median:.3g} ms against {compute.median:.3g} ms of compute. "
-                "Use a smaller type, or turn transfers off to measure compute alone.",
+                "Use a smaller type or, on a GPU, turn transfers off to measure compute alone.",
             )
-    if compute.cv_percent and compute.cv_percent > unstable_above:
+    # Unlike cores differ from each other, which is no instability.
+    parts = [core.compute_ms or core.latency_ms for core in summary.cores.values()] if summary.cores else [compute]
+    if (cv_percent := max(part.cv_percent or 0 for part in parts)) > unstable_above:
         yield RunWarning(
             "unstable",
-            f"Compute time varies by {compute.cv_percent:.1f}% (the limit is {unstable_above:g}%). "
+            f"Compute time varies by {cv_percent:.1f}% (the limit is {unstable_above:g}%). "
             "Stop other load, fix the clocks, and use --repeats before trusting small differences.",
         )
     if streams > 1:
@@ -41,7 +43,7 @@ def timing_warnings(
             f"{streams} streams shared the GPU, so a query's latency includes waiting for the others. "
             "Read the throughput, and use one stream for latency.",
         )
-    if trace and len(trace.latency_ms) >= 10:
+    if trace and len(trace.latency_ms) >= 10 and len(parts) == 1:
         first, second = (stats(half).median for half in np.array_split(trace.latency_ms, 2))
         if second and first > second * (1 + WARMING_PERCENT / 100):
             yield RunWarning(

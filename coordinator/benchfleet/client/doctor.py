@@ -35,6 +35,13 @@ def examine(connection: Connection, selector: str, wait: Callable[[str], Job]) -
             with submission.prepared(connection, document.read(table)) as (plan, sources):
                 for point in plan.points:
                     point.task.settings["expected"] = expected[str(point.case)]
-                submission.send(connection, job := new_id(), replace(plan, health_check=True), sources)
+                points = [replace(point, kinds=[]) for point in plan.points]  # each case names its devices
+                submission.send(connection, job := new_id(), replace(plan, points=points, health_check=True), sources)
             runs = wait(job).runs
-    return {device.name: findings(device, [run for run in runs if run.device == device.name]) for device in devices}
+    useful = {device.name.partition("/")[0] for device in devices if device.engines}
+    return {
+        device.name: findings(
+            device, [run for run in runs if run.device == device.name], device.name.partition("/")[0] in useful
+        )
+        for device in devices
+    }

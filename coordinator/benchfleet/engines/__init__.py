@@ -11,7 +11,7 @@ from ..units import suggest
 if TYPE_CHECKING:
     from .base import Engine
 
-NAMES = ["onnxruntime", "tensorrt", "torch"]
+NAMES = ["onnxruntime", "tensorrt", "torch", "tidl"]
 
 
 def load(name: str) -> "Engine":
@@ -26,5 +26,6 @@ def for_model(model: str) -> str:
             return name
     raise BadInput(
         f"{model} is not an ONNX model (.onnx), a TensorRT engine (.engine, .plan, .trt), a torch.export archive "
-        "(.pt2) or a spec (.toml); if it is a model, name its engine with --engine"
+        "(.pt2), a TIDL configuration (.txt, .cfg) or a spec (.toml); "
+        "if it is a model, name its engine with --engine"
     )

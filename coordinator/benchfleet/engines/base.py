@@ -107,6 +107,8 @@ class Prepared:
 
 
 class Engine(Protocol):
+    """One whose library dies with cryptic last words may add `explain(error, journal)`, to give a better error."""
+
     Options: type[Table]
 
     def recognises(self, model: PurePath) -> bool: ...

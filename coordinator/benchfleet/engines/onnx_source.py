@@ -22,7 +22,7 @@ class Model:
         self._setup = setup
         self.declared = declared = sources.learn(sources.locate(setup.model), Declared, onnx_model.declare)
         self.files = sources.once((setup.model, "files"), lambda: _model_files(setup.model, declared, sources))
-        self.sha256 = _identity(self.files)
+        self.sha256 = identity(self.files)
         self.binding = Binding(declared.inputs, setup, sources)
         for name in declared.single_row_indices:
             if isinstance(described := self.binding.inputs.get(name), dict) and described.get("range", ()) is None:
@@ -54,10 +54,10 @@ def _model_files(reference: str, declared: Declared, sources: Sources) -> dict[s
     return files
 
 
-def _identity(files: dict[str, Blob]) -> str:
+def identity(files: dict[str, Blob]) -> str:
     """A single file's own hash; with external weights, a hash over all the files' hashes."""
     if len(files) == 1:
-        return files[MODEL].sha256
+        return next(iter(files.values())).sha256
     return hashlib.sha256("".join(blob.sha256 for _, blob in sorted(files.items())).encode()).hexdigest()
 
 

@@ -38,6 +38,8 @@ def interpret(journal: Journal) -> Result:
             return Result(error=RunError("job", f"the output {name} does not have its known values"))
 
     sensed = telemetry.assess(read_samples(journal), trace, summary)
+    if settings.get("expected"):
+        sensed.conditions["known_output"] = True
     metrics = {each["name"]: Metric(each["value"], each["unit"], each["better"]) for each in journal.headers("metric")}
     warnings = [RunWarning(each["code"], each["message"]) for each in settings["warnings"] + journal.headers("warning")]
     warnings += [*check_outputs(outputs), *sensed.warnings]

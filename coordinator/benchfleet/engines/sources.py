@@ -48,6 +48,9 @@ class Sources:
         path, self.pinned[reference] = self.once(reference, lambda: locate(reference, self._base))
         return path
 
+    def folder(self, reference: str) -> Path:
+        return self._base / os.path.expanduser(reference)
+
     def beside(self, reference: str, name: str) -> Path:
         return self.locate(posixpath.join(posixpath.dirname(self.pinned.get(reference, reference)), name))
 

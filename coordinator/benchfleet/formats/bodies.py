@@ -17,16 +17,17 @@ def read_trace(journal: Journal) -> Trace | None:
     entries = journal.find("trace")
     if not entries:
         return None
-    phases, row = entries[0].header["phases"], 0
-    columns = np.empty((2 * len(phases), sum(entry.header["rows"] for entry in entries)), np.int64)
+    phases, cores, row = entries[0].header["phases"], entries[0].header.get("cores"), 0
+    columns = np.empty((2 * len(phases) + bool(cores), sum(entry.header["rows"] for entry in entries)), np.int64)
     for header, body, _ in journal.records(entries):
         columns[:, row : row + header["rows"]] = np.frombuffer(body, "<i8").reshape(len(columns), -1)
         row += header["rows"]
     return Trace(
-        start_ns=dict(zip(phases, columns[0::2], strict=True)),
+        start_ns=dict(zip(phases, columns[0 : 2 * len(phases) : 2], strict=True)),
         duration_ns=dict(zip(phases, columns[1::2], strict=True)),
         warmup=sum(entry.header["rows"] for entry in entries if entry.header["warmup"]),
         gaps=[(entry.header["gap"][0], entry.header["gap"][1]) for entry in entries],
+        cores=np.array(cores)[columns[-1]] if cores else None,
     )
 
 
@@ -73,10 +74,15 @@ class Tensors(Mapping[str, NDArray[Any]]):
         for piece in self.pieces(name):
             data += piece
         described = self.describe(name)
-        return tensors.decode(described["dtype"], described["shape"], data)
+        stored = tensors.decode(described["dtype"], described["shape"], data)
+        return (stored * described["scale"]).astype(np.float32) if "scale" in described else stored
 
     def describe(self, name: str) -> dict[str, Any]:
-        return {key: self._pieces[name][0].header[key] for key in ("name", "role", "dtype", "shape")}
+        """As it is stored. With a `scale`, that is integers, and reading the tensor gives the real values."""
+        header = self._pieces[name][0].header
+        return {
+            key: header[key] for key in ("name", "role", "dtype", "shape", "scale", "file", "info") if key in header
+        }
 
     def pieces(self, name: str) -> Iterator[bytes]:
         return (record.body for record in self._journal.records(self._pieces[name]))

@@ -5,6 +5,7 @@ import io
 import json
 import re
 import zipfile
+from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import IO, Any
@@ -49,6 +50,14 @@ def write_raw(tensors: Tensors, folder: Path) -> None:
         described = tensors.describe(name)
         stem = re.sub(r"[^A-Za-z0-9_-]+", "_", name).strip("_")[-80:]
         file_name = f"{number:04d}_{stem}.{'json' if described['dtype'] == 'string' else 'bin'}"
+        theirs, info = described.get("file", ""), described.pop("info", None)
+        if (
+            re.fullmatch(r"(trace_dump_|tidl_trace)\w{1,200}\.(bin|y)", theirs, re.ASCII)
+            and not (folder / theirs).exists()
+        ):
+            file_name = theirs  # for TI's own tools
+            if info:
+                (folder / theirs).with_suffix(".info").write_text(info, errors="replace")
         with (folder / file_name).open("wb") as file:
             file.writelines(tensors.pieces(name))
         index.append({**described, "file": file_name})
@@ -69,14 +78,18 @@ def _row(run: Run) -> dict[str, Any]:
     row.update(engine=run.engine, environment=run.environment, repeat=run.repeat)
     for key, value in run.params.items():
         row[f"params.{key}" if key in row else key] = json.dumps(value) if isinstance(value, list | dict) else value
-    for key, value in (typed.dump(run.summary) or {}).items():
-        if isinstance(value, dict):
-            row.update({f"{key}.{name}": figure for name, figure in value.items()})
-        elif value is not None:
-            row[key] = value
+    row.update(_flat(typed.dump(run.summary) or {}))
     row.update({name: metric.value for name, metric in run.metrics.items()})
     row.update(warnings=" ".join(warning.code for warning in run.warnings), error=run.error and run.error.message)
     return row
+
+
+def _flat(figures: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in figures.items():
+        if isinstance(value, dict):
+            yield from _flat(value, f"{prefix}{key}.")
+        elif value is not None or prefix:
+            yield prefix + key, value
 
 
 def _inert(value: Any) -> Any:

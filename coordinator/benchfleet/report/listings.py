@@ -77,8 +77,19 @@ def model_view(model: dict[str, list[dict[str, Any]]]) -> Lines:
     ]
     yield t.table(["", "name", "type", "shape"], rows)
     yield ""
-    layers = [(layer["output"], layer["type"], _shape(layer["shape"])) for layer in model["layers"]]
-    yield t.table([f"{t.count(len(layers), 'layer')}, by output", "type", "shape"], layers)
+    layers = [
+        (
+            layer["name"] * ("group" in layer),
+            layer["output"],
+            layer["type"],
+            _shape(layer["shape"]) if layer["output"] else "",
+            layer.get("dtype"),
+            layer.get("group"),
+        )
+        for layer in model["layers"]
+    ]
+    count = len({row[0] for row in layers}) if layers and layers[0][0] else len(layers)  # one may have several outputs
+    yield t.table([">index", f"{t.count(count, 'layer')}, by output", "type", "shape", "values", ">group"], layers)
 
 
 def _shape(shape: list[Any] | None) -> str:

@@ -8,7 +8,7 @@ from rich.console import RenderableType
 from rich.text import Text
 
 from ..analysis.cells import cells
-from ..results import Cell, Histogram, Job, Metric, Run
+from ..results import Cell, CoreSummary, Histogram, Job, Metric, Run
 from . import text as t
 
 Lines = Iterator[RenderableType]
@@ -124,12 +124,29 @@ def run_view(run: Run) -> Lines:
         yield f"{counted}{summary.walltime_s:.3g} s: {rate}"
         if metrics := [_metric(*each) for each in run.metrics.items() if not each[0].startswith("profile_")]:
             yield t.text(", ".join(metrics))
+    if summary and summary.cores:
+        yield ""
+        yield _cores(summary.cores)
     if run.histogram and sum(run.histogram.counts) >= 10:
         yield ""
         yield _histogram(run.histogram)
     if run.profile:
         yield ""
         yield from _layers(run)
+
+
+def _cores(cores: dict[str, CoreSummary]) -> RenderableType:
+    rows = [
+        (
+            name,
+            f"{core.iterations:,}",
+            t.number(core.throughput_qps),
+            t.number(core.latency_ms.median),
+            core.compute_ms and t.number(core.compute_ms.median),
+        )
+        for name, core in cores.items()
+    ]
+    return t.table(["core", ">frames", ">frames/s", ">host ms", ">device ms"], rows)
 
 
 def _engine(run: Run) -> str:

@@ -30,7 +30,10 @@ def judge(path: Path, attempt: str) -> dict[str, Any]:
         if first.get("attempt") != attempt:
             raise DamagedRecord("it is another attempt's")
         if last["error"]:
-            result = Result(error=typed.load(RunError, last["error"]))
+            reported = typed.load(RunError, last["error"])
+            name = first["task"]["engine"]
+            explain = getattr(engines.load(name), "explain", None) if name in engines.NAMES else None
+            result = Result(error=explain(reported, journal) if explain else reported)
         elif first.get("imported"):
             result = imported.interpret(journal)
         else:

@@ -161,5 +161,9 @@ def _map_paths(value: Any, change: Callable[[str], str], key: Key = ()) -> Any:
             name: _map_paths(item, change, split_key(name) if swept else (*key, name)) for name, item in value.items()
         }
     is_input = len(key) == 3 and (key[0], key[2]) == ("inputs", "file")
-    is_path = key == ("model",) or is_input or (len(key) == 2 and key[0] == "options" and key[1].endswith("_cache"))
+    is_path = (
+        key == ("model",)
+        or is_input
+        or (len(key) == 2 and key[0] == "options" and key[1].endswith(("_cache", "artifacts")))
+    )
     return change(value) if is_path and isinstance(value, str) else value

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -80,7 +80,7 @@ def _body(run: Run, report: Report) -> Lines:
         yield from _layers(report.layers)
     if run.summary and report.summary:
         yield from (f"[I] {line}" for line in _timing(run, run.summary, report))
-    cv = run.summary and run.summary.compute_ms.cv_percent
+    cv = run.summary and (run.summary.compute_ms or run.summary.latency_ms).cv_percent
     for warning in run.warnings if report.summary else []:
         yield f"[W] * {_WARNINGS.get(warning.code, '[{code}]').format(cv=cv, code=warning.code)} {warning.message}"
     if run.summary and report.summary:
@@ -153,6 +153,9 @@ def _timing(run: Run, summary: Summary, report: Report) -> Lines:
             yield f"Warmup completed {summary.warmup_iterations * batch} queries over {1000 * warmup_s:g} ms"
         yield f"Timing trace has {summary.iterations * batch} queries over {summary.walltime_s:.6g} s"
     columns = _columns(report.trace) if report.trace else {}
+    if report.trace and "host" in report.trace.start_ns:  # as in the times
+        total_s = float(columns["compute_ms"].sum()) / 1000
+        summary = replace(summary, compute_ms=summary.latency_ms, h2d_ms=None, d2h_ms=None, total_compute_s=total_s)
     if columns:
         yield from ("", "=== Trace details ===", f"Trace averages of {report.avg_runs} runs:")
         yield from _averages(columns, report.avg_runs)

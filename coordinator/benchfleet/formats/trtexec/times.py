@@ -58,6 +58,10 @@ def with_warmup(trace: Trace, warmup_s: float) -> Trace:
 
 def complete(trace: Trace, warmup_s: float) -> Trace:
     """As trtexec would have it: all four phases, no gaps, and the warm-up ending at `warmup_s`."""
+    if "host" in trace.start_ns:  # which trtexec has no place for, and which is the latency
+        trace = replace(
+            trace, start_ns={"compute": trace.start_ns["host"]}, duration_ns={"compute": trace.duration_ns["host"]}
+        )
     start, nothing = trace.start_ns["compute"], np.zeros_like(trace.start_ns["compute"])
     starts = {"enqueue": start, "h2d": start, "d2h": start + trace.duration_ns["compute"], **trace.start_ns}
     durations = {phase: trace.duration_ns.get(phase, nothing) for phase in PHASES}

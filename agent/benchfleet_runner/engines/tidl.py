@@ -1,0 +1,106 @@
+"""The TIDL engine, for the EVEs and DSPs of TI's AM57x. The tidl_ modules run on Python 3.5 with the standard library.
+
+TI's module aborts where others would raise, so all that can be checked is checked before it is called.
+"""
+
+import contextlib
+import os
+import time
+from typing import Any, Dict, List
+
+from ..recorder import Absent, Fault, Recorder, Tensor
+from . import tidl_board, tidl_dump, tidl_loop, tidl_plan
+from .tidl_workers import Workers
+
+NEW_NETWORK_BYTES = 484384
+
+
+def probe() -> Dict[str, Any]:
+    tidl = tidl_board.import_tidl()
+    eves, dsps = tidl_board.count_cores(tidl)
+    if not (eves or dsps):
+        raise Fault(tidl_board.NO_CORES, "lab")
+    facts = {"eves": str(eves), "dsps": str(dsps)}
+    memory = tidl_board.shared_memory()
+    if memory:
+        facts["shared_memory_mib"] = str(memory.total >> 20)
+    return {"version": tidl.__version__, "devices": {"tidl": facts}}
+
+
+def recover() -> None:
+    tidl_board.clean_heaps()
+
+
+def run(request: Dict[str, Any], recorder: Recorder) -> None:
+    recorder.begin("load")
+    recorder.write("recover")
+    try:
+        tidl = tidl_board.import_tidl()
+    except Absent as error:
+        raise Fault("the module tidl has gone: {}".format(error), "lab") from None
+    recorder.conditions(engine_version=tidl.__version__)
+    tidl_board.clean_heaps()  # of what anyone's crash has left
+    settings = request["settings"]
+    if settings.get("health_check") and not tidl_board.use_example(settings):
+        recorder.warning("unchecked", "TI's example network is not on the board, so no frame was run.")
+        return
+    if os.path.getsize(settings["network"]) == NEW_NETWORK_BYTES and tidl.__version__ < "01.03":
+        raise Fault(
+            "the network has the format of TIDL 1.3, and this board has {}; import it with that version's tool".format(
+                tidl.__version__
+            )
+        )
+    try:
+        _passes(tidl, settings, recorder)
+    except tidl.TidlError as error:
+        raise Fault(str(error)) from None  # the coordinator explains it
+
+
+def _passes(tidl: Any, settings: Dict[str, Any], recorder: Recorder) -> None:
+    memory = tidl_board.shared_memory()
+    file_bytes = os.path.getsize(settings["network"]) + os.path.getsize(settings["parameters"])
+    plan = tidl_plan.for_timing(settings, tidl_board.count_cores(tidl), memory, file_bytes)
+    recorder.conditions(**plan._asdict())
+    frames = _read_frames(settings, recorder)
+
+    started = time.perf_counter()
+    with contextlib.closing(Workers(tidl, settings, plan, len(frames[0]))) as workers:
+        recorder.metric("load_s", time.perf_counter() - started, "s")
+        with recorder.quiet("timing"):
+            outputs = tidl_loop.measure(workers.all, frames, settings["timing"], recorder)
+    recorder.peak_memory()
+    _record_outputs(outputs, settings, recorder)
+    if "dump" in settings:
+        recorder.begin("dump")
+        plan = tidl_plan.for_dump(plan, settings, memory, file_bytes)
+        with contextlib.closing(Workers(tidl, settings, plan, len(frames[0]), dump=True)) as workers:
+            tidl_dump.dump(workers.all[0], frames[0], settings["dump"], recorder)
+
+
+def _read_frames(settings: Dict[str, Any], recorder: Recorder) -> List[memoryview]:
+    described = settings["frames"]
+    with open(described["file"], "rb") as file:
+        data = memoryview(file.read())
+    if settings["keep_inputs"] or len(data) <= 1 << 20:
+        recorder.tensor("input", "input", Tensor(described["dtype"], described["shape"], data))
+    size = len(data) // described["shape"][0]
+    return [data[start : start + size] for start in range(0, len(data), size)]
+
+
+def _record_outputs(outputs: List[bytes], settings: Dict[str, Any], recorder: Recorder) -> None:
+    """A frame's outputs lie end to end. Each becomes one tensor, with a row to each frame."""
+    expected = sum(each["size"] for each in settings["outputs"])
+    if len(outputs[0]) != expected:
+        raise Fault(
+            "TIDL's output buffer has {} bytes, but the network file declares {}".format(len(outputs[0]), expected)
+        )
+    start = 0
+    for each in settings["outputs"]:
+        data = b"".join(frame[start : start + each["size"]] for frame in outputs)
+        recorder.tensor("output", each["name"], Tensor(each["dtype"], [len(outputs), *each["shape"]], memoryview(data)))
+        start += each["size"]
+    if "reference" in settings:
+        with open(settings["reference"], "rb") as file:
+            if outputs[0] != file.read():
+                raise Fault("TI's example network does not give its known output")
+        recorder.conditions(known_output=True)

@@ -1,0 +1,70 @@
+"""The frames of a TIDL run: from the spec's file, from the configuration's, or generated."""
+
+import hashlib
+import json
+from math import prod
+from pathlib import Path
+
+from benchfleet_protocol.errors import BadInput
+
+from ..formats.onnx_model import Port, refuse_placeholder
+from ..formats.tidl.config import Config
+from ..formats.tidl.network import Buffer
+from ..units import format_shape
+from .base import Input, Setup
+from .binding import is_raw
+from .sources import Sources
+
+NAME = "input"
+MAX_FRAMES = 64 << 20  # bytes, which a board holds in memory
+MNIST = [2, 28, 28]
+
+
+def read(setup: Setup, config: Config, port: Buffer, file_channels: int | None, sources: Sources) -> bytes:
+    """Whole frames, end to end."""
+    for name in setup.inputs.keys() - {NAME}:
+        raise BadInput(f"inputs.{name}: a TIDL network has one input, called {NAME}")
+    given = setup.inputs.get(NAME, Input())
+    if given.range or given.shape not in (None, port.shape, [1, *port.shape]):
+        raise BadInput(f"inputs.{NAME}: the network fixes it at {format_shape(port.shape)}, and it takes only a file")
+    most = max(MAX_FRAMES // port.size, 1)
+    if given.file:
+        path = sources.locate(given.file)
+        return _planar(path, port, file_channels, most) if is_raw(path) else _array(path, port)[: most * port.size]
+    if "inData" in config.values:
+        return _planar(config.find("inData"), port, file_channels, min(config.values.get("numFrames") or most, most))
+    return hashlib.shake_256(json.dumps([setup.seed, NAME, port.dtype, port.shape]).encode()).digest(port.size)
+
+
+def _planar(path: Path, port: Buffer, channels: int | None, most: int) -> bytes:
+    """The file may hold fewer channels than the network takes. TI's MNIST takes two, and its digits have one."""
+    refuse_placeholder(path)
+    channels = channels or (1 if port.shape == MNIST else port.shape[0])
+    if channels > port.shape[0]:
+        raise BadInput(f"options.file_channels is {channels}, but the network takes {port.shape[0]}")
+    size, step = path.stat().st_size, port.size // port.shape[0] * channels
+    if not size or size % step:
+        shape = format_shape([channels, *port.shape[1:]])
+        raise BadInput(
+            f"{path} has {size:,} bytes, which is no whole number of {shape} frames of {step:,}; "
+            "TIDL takes planar bytes with no header, already resized"
+        )
+    with path.open("rb") as file:
+        return b"".join(file.read(step).ljust(port.size, b"\0") for _ in range(min(size // step, most)))
+
+
+def _array(path: Path, port: Buffer) -> bytes:
+    from ..formats import input_files
+
+    array = input_files.read(path, Port(NAME, port.dtype, None))
+    if (
+        array.dtype.name != port.dtype
+        or list(array.shape[-3:]) != port.shape
+        or array.ndim > 4
+        or not prod(array.shape)
+    ):
+        holds = f"{format_shape(array.shape)} of {array.dtype.name}"
+        raise BadInput(
+            f"{path} holds {holds}, but the network takes frames of {format_shape(port.shape)} of {port.dtype}"
+        )
+    return bytes(array.astype(port.dtype).tobytes())

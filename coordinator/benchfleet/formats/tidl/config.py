@@ -1,0 +1,104 @@
+"""TIDL's configuration file, and the files that it names.
+
+TI's parser takes `5x` for 5 and stops quietly at a line that it does not know. Here those are errors.
+"""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path, PurePosixPath
+from typing import Any
+
+from benchfleet_protocol.errors import BadInput
+
+from ...units import suggest
+
+MAX_CONFIG = 1 << 20
+QUANTISATION = ["quantHistoryParam1", "quantHistoryParam2", "quantMargin"]
+NUMBERS = ["inWidth", "inHeight", "inNumChannels", "numFrames", "preProcType", *QUANTISATION]
+PATHS = ["netBinFile", "paramsBinFile", "inData", "outData"]
+CONVERSIONS = [side + what for side in ("in", "out") for what in ("ConvType", "IsSigned", "ScaleF2Q", "IsNCHW")]
+GROUPS = "layerIndex2LayerGroupId"
+KEYS = [*NUMBERS, *PATHS, *CONVERSIONS, GROUPS, "enableTrace"]
+
+
+@dataclass(frozen=True)
+class Config:
+    path: Path
+    values: dict[str, Any] = field(default_factory=dict)
+    lines: dict[str, int] = field(default_factory=dict)
+
+    def error(self, key: str, cause: str) -> BadInput:
+        return BadInput(f"{self.path}, line {self.lines[key]}: {key} {cause}")
+
+    def find(self, key: str) -> Path:
+        written = self.values[key]
+        for candidate in _candidates(PurePosixPath(written.replace("\\", "/")), self.path.absolute().parent):
+            if candidate.is_file():
+                return candidate.resolve()
+        raise self.error(
+            key, f"names {written}, which is not beside this file, in a folder above it or in the working folder"
+        )
+
+
+def read(path: Path) -> Config:
+    with path.open("rb") as file:
+        data = file.read(MAX_CONFIG + 1)
+    text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", errors="replace")
+    if len(data) > MAX_CONFIG or "\0" in text:
+        raise BadInput(f"{path} is not a TIDL configuration, which is a short text of KEY = VALUE lines")
+    config = Config(path)
+    for number, line in enumerate(re.split(r"\r*\n|\r", text), 1):
+        if not line.strip() or line.lstrip().startswith("#"):
+            continue
+        key, equals, value = (part.strip() for part in line.partition("="))
+        if not equals:
+            raise BadInput(f"{path}, line {number}: expected KEY = VALUE, got {line.strip()[:60]!r}")
+        if key not in KEYS:
+            raise BadInput(f"{path}, line {number}: unknown key {key[:60]}; {suggest(key, KEYS)}")
+        config.lines[key] = number
+        try:
+            config.values[key] = _value(key, value)
+        except ValueError as error:
+            raise config.error(key, f"must be {error}, not {value[:60]!r}") from None
+    for key in "netBinFile", "paramsBinFile":
+        if key not in config.values:
+            raise BadInput(f"{path} has no {key}, which a TIDL configuration needs")
+    return config
+
+
+def _value(key: str, text: str) -> Any:
+    """Raises ValueError with what was expected."""
+    if key in PATHS:
+        match = re.fullmatch(r'"([^"]+)"\s*(?:#.*)?|([^"#][^"]*?)(?:\s+#.*)?', text)
+        if not match:
+            raise ValueError("a file's name")
+        return match[1] or match[2]
+    text = text.partition("#")[0].strip()
+    if key in NUMBERS:
+        if not re.fullmatch(r"\+?[0-9]{1,10}", text) or int(text) >= 2**31:
+            raise ValueError("a whole number, 0 or more")
+        return int(text)
+    if key in CONVERSIONS:
+        if not re.fullmatch(r"([-+]?[0-9.]+([eE][-+]?\d+)?(\s+|$))+", text):
+            raise ValueError("numbers with spaces between them")
+        return text
+    if key == GROUPS:
+        pair = r"\{([0-9]{1,9}),([0-9]{1,9})\}"
+        tight = re.sub(r"\s*([{},])\s*", r"\1", text)
+        if not re.fullmatch(rf"\{{{pair}(,{pair})*\}}", tight):
+            raise ValueError("pairs of a layer and a group, as in { {12, 2}, {13, 2} }")
+        return {int(layer): int(group) for layer, group in reversed(re.findall(pair, tight))}  # the first wins
+    if text not in ("true", "false"):
+        raise ValueError("true or false")
+    return text == "true"
+
+
+def _candidates(written: PurePosixPath, folder: Path) -> Iterator[Path]:
+    """TI's paths are from the folder of some example program, or are those of a board."""
+    bases = [folder, Path.cwd(), *folder.parents]
+    yield from (base / written for base in bases)
+    parts = [part for part in written.parts if part not in ("/", "..")]
+    for start in range(len(parts) - 1):
+        yield from (base.joinpath(*parts[start:]) for base in bases)
+    yield from (base / written.name for base in bases[:2])  # a bare name counts only nearby
