@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: install demo test lint bench soak gpu
+.PHONY: install demo test lint bench verdicts soak gpu
 
 install: .venv/installed
 
@@ -29,6 +29,9 @@ lint: install
 
 bench: install
 	$(BIN)/python benchmarks/overhead.py
+
+verdicts: install
+	$(BIN)/python benchmarks/verdicts.py
 
 soak: install
 	$(BIN)/python tests/soak.py

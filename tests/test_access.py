@@ -97,6 +97,7 @@ def test_each_role_is_refused_what_it_may_not_do(lab):
                 r.Cancel(ID),
                 r.Retry(ID),
                 r.Pin(ID, "x"),
+                r.Again(ID, ID, [], 1),
                 r.ChangeHold("x", "drain"),
             ],
         ),

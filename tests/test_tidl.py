@@ -50,7 +50,10 @@ def test_cores_pipelines_and_their_figures():
         assert rate is None or summary.samples_per_s == summary.throughput_qps == pytest.approx(rate, rel=1e-3), (
             run.case
         )
-        assert list(summary.cores) == list(cores) and codes(run) == {"few_iterations"}, run.case
+        assert list(summary.cores) == list(cores) and codes(run) == {
+            "few_iterations",
+            *["unlike_cores"] * (run.case == "both"),
+        }, run.case
         for core, (host_ms, device_ms) in zip(summary.cores.values(), cores.values(), strict=True):
             assert host_ms is None or core.latency_ms.median == pytest.approx(host_ms), run.case
             assert (core.compute_ms and core.compute_ms.median) == pytest.approx(device_ms), run.case
@@ -71,6 +74,13 @@ def test_the_defaults_follow_the_board_and_the_configuration():
     with board() as client:
         whole, piped = succeeded(client.run(boards.model(SPLIT), sweep={"options.dsps": [0, 1]}))
         assert (whole.summary.compute_ms.median, list(piped.summary.cores)) == (100, ["EVE0+DSP0"])
+        assert "groups_unused" in codes(whole) and (whole.conditions["dsp_layers"], piped.conditions["dsp_layers"]) == (
+            [],
+            [5],
+        )
+        assert "needs an EVE and a DSP" in failure(
+            client.run(boards.model(), {"options.dsp_layers": 5, "options.dsps": 0})
+        )
         run = succeeded(client.run(boards.model(), {"options.eves": 4, "timing.iterations": 10, "timing.warmup": "0"}))
         assert (run.summary.iterations, run.summary.warmup_iterations) == (10, 0) and "partial_round" in codes(run)
     assert (
@@ -80,6 +90,29 @@ def test_the_defaults_follow_the_board_and_the_configuration():
     assert "Latency: min = 101 ms" in cli("export", "last", "--format", "trtexec-log").stdout
     with board(eves=0, dsps=0) as client, pytest.raises(benchfleet.LabError, match="neither an EVE nor a DSP"):
         client.run(boards.model())
+
+
+def test_pauses_and_partial_rounds_give_no_false_figures():
+    cases = [
+        {"options": {"eves": 4}, "timing": {"idle": "200ms"}},
+        {"options": {"eves": 4, "dsps": 2}, "timing": {"iterations": 4}},
+        {"timing": {"iterations": 2, "warmup": "0"}},
+    ]
+    with board() as client:
+        paused, partial, short = succeeded(client.run({"model": boards.model(), "case": cases}))
+    assert (paused.summary.latency_ms.max, paused.summary.throughput_qps) == pytest.approx((101, 4 / 0.304), rel=0.07)
+    assert partial.summary.throughput_qps == pytest.approx(4 / 0.104) and "frames_left" in codes(short)
+
+
+@pytest.mark.extended
+def test_an_agent_that_is_not_root_says_so_and_keeps_its_other_engines():
+    with board(probe_fault="root") as client:
+        with pytest.raises(benchfleet.LabError, match=r"needs the agent to be root.*/dev/mem"):
+            client.run(boards.model())
+        succeeded(client.run(models.relu(), QUICK))
+    with board(cmem=64) as client:
+        assert "the dump pass must hold every layer" in failure(client.run(boards.model("enableTrace = true")))
+        succeeded(client.run(boards.model("enableTrace = true"), {"collect.layers": False}))
 
 
 def assert_dumps_intact(client, run):
@@ -285,6 +318,7 @@ def test_a_c7x_board_gives_its_own_stamps_its_ddr_traffic_and_this_runs_traces()
     assert (run.device, run.conditions["subgraphs"]) == ("local/tidl", 2)
     assert [each.median for each in (summary.h2d_ms, summary.compute_ms, summary.d2h_ms)] == [4e-5, 1e-3, 2e-5]
     assert summary.latency_ms == summary.end_to_end_ms and summary.latency_ms.min > 1.06e-3  # the Arm cores' part too
+    assert summary.walltime_s < summary.latency_ms.mean * 12 / 1000 + 0.1  # reading the stamps took 0.11 s or more
     assert (run.metrics["ddr_read_mb"].value, run.metrics["ddr_write_mb"].value) == (1500, 2)
     assert list(tensors) == ["tidl_trace0072_00001_00001_00002x00003", "active", "y"] and "scale_unknown" in codes(run)
     np.testing.assert_array_equal(tensors["active"], np.arange(24, dtype=np.float32).reshape(1, 2, 4, 3), strict=True)

@@ -67,7 +67,7 @@ class _Loop:
     """Fills a fixed buffer and writes it out in gaps, which are recorded so that throughput can leave them out."""
 
     def __init__(self, step: Callable[[], object], idle_s: float, recorder: Recorder, inside: Inside | None) -> None:
-        self._inside = inside
+        self._inside, self._moved_ns = inside, 0
         self._inner: list[list[int]] = []
         self._step, self._idle_s, self._recorder = step, idle_s, recorder
         self._stamps = array("q", bytes(16 * BUFFER_ROWS))
@@ -80,7 +80,7 @@ class _Loop:
         while left_ns > 0 or done < iterations:
             rows, span_ns = (BUFFER_ROWS, left_ns) if left_ns > 0 else (iterations - done, REPORT_EVERY_NS)
             resumed = time.perf_counter_ns()
-            gap = [self._paused - self._origin, resumed - self._paused]
+            gap = [self._paused - self._moved_ns - self._origin, resumed - self._paused + self._moved_ns]
             deadline, after = resumed + min(span_ns, REPORT_EVERY_NS), self._look_inside if self._inside else None
             rows = fill(self._step, self._stamps, min(rows, BUFFER_ROWS), deadline, idle_s, after)
             self._paused = self._stamps[2 * rows - 1]
@@ -100,11 +100,16 @@ class _Loop:
 
     def _look_inside(self) -> None:
         assert self._inside
-        self._inner.append(self._inside.read())
+        started = time.perf_counter_ns()
+        self._inner.append([*self._inside.read(), time.perf_counter_ns() - started])
 
     def _columns(self, starts: Any, durations: Any) -> tuple[list[str], list[Any]]:
         if not self._inside:
             return ["compute"], [starts, durations]
-        inner, self._inner = np.array(self._inner, np.int64).T, []
+        rows, self._inner = np.array(self._inner, np.int64).T, []
+        inner, looking = rows[:-1], rows[-1]
+        # The time that looking took is moved from between the calls into the next gap, which throughput leaves out.
+        moved = np.cumsum(looking) - looking
+        starts, self._moved_ns = starts - moved, int(moved[-1])
         inner[::2] += starts
         return ["host", *self._inside.phases], [starts, durations, *inner]

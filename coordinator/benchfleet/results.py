@@ -133,6 +133,7 @@ class Run(Result):
     attempts: int
     attempt_log: list[Attempt] = field(default_factory=list)
     labels: dict[str, str] = field(default_factory=dict)  # the device's, when the run started
+    follows: bool = False  # in a comparison, whether the coin made it the second of its pair
 
 
 @dataclass(frozen=True)
@@ -161,6 +162,17 @@ class Cell:
 
 
 @dataclass(frozen=True)
+class Gate:
+    """What a comparison asks. `margin` is a fraction, and `pairs` the most that a cell may take."""
+
+    metric: str = "median"
+    margin: float = 0.05
+    pairs: int = 40
+    inconclusive: str | None = None  # pass or fail
+    check_outputs: bool = False
+
+
+@dataclass(frozen=True)
 class Job:
     id: str
     name: str
@@ -173,6 +185,7 @@ class Job:
     aliases: list[str] = field(default_factory=list)
     runs: list[Run] = field(default_factory=list)
     cells: list[Cell] = field(default_factory=list)
+    gate: Gate | None = None  # if it is a comparison
 
 
 def job_state(counts: dict[str, int]) -> State:

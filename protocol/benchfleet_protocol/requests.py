@@ -42,6 +42,7 @@ class Plan:
     tags: dict[str, str] = field(default_factory=dict)
     priority: int = 0
     health_check: bool = False
+    gate: dict[str, Any] | None = None  # makes it a comparison, whose points are A and B in turn
 
 
 @dataclass(frozen=True)
@@ -74,6 +75,16 @@ class Import(Message):
 
 
 @dataclass(frozen=True)
+class Again(Message):
+    """A new job that repeats some runs of the job `source`, on the same devices and from the same files."""
+
+    job: Id
+    source: Id
+    runs: list[Id]
+    repeats: int
+
+
+@dataclass(frozen=True)
 class Find(Message):
     id: str
 
@@ -86,6 +97,7 @@ class GetJob(Message):
 @dataclass(frozen=True)
 class ListJobs(Message):
     limit: int
+    name: str | None = None
 
 
 @dataclass(frozen=True)

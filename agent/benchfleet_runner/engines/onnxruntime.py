@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import os
 import shutil
 import time
@@ -12,6 +13,7 @@ from typing import Any, Callable, Iterator
 # numpy's BLAS threads would spin for a while after they start, and nothing here uses them.
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+os.environ["TIDL_RT_PERFSTATS"] = "1"  # without which TI's provider keeps no time stamps
 
 import onnxruntime as ort
 
@@ -51,10 +53,13 @@ def run(request: dict[str, Any], recorder: Recorder) -> None:
 
     if settings["provider"] not in (CPU, ort_tidl.PROVIDER):  # whose own stamps tell
         _check_placement(settings, feed, recorder)
+        gc.collect()
     iterations = _time(settings, feed, recorder)
     if settings["profile"]:
+        gc.collect()  # the last pass's session, for which a device may have no room beside the next
         _profile(settings, feed, iterations, recorder)
     if "dump" in settings:
+        gc.collect()
         recorder.begin("dump")
         (_dump_traces if settings["provider"] == ort_tidl.PROVIDER else _dump)(settings, feed, recorder)
 

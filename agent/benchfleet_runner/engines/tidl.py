@@ -6,7 +6,7 @@ TI's module aborts where others would raise, so all that can be checked is check
 import contextlib
 import os
 import time
-from typing import Any, Dict, List
+from typing import Any, Dict, List, Tuple
 
 from ..recorder import Absent, Fault, Recorder, Tensor
 from . import tidl_board, tidl_dump, tidl_loop, tidl_plan
@@ -17,9 +17,7 @@ NEW_NETWORK_BYTES = 484384
 
 def probe() -> Dict[str, Any]:
     tidl = tidl_board.import_tidl()
-    eves, dsps = tidl_board.count_cores(tidl)
-    if not (eves or dsps):
-        raise Fault(tidl_board.NO_CORES, "lab")
+    eves, dsps = tidl_board.count_cores_apart()
     facts = {"eves": str(eves), "dsps": str(dsps)}
     memory = tidl_board.shared_memory()
     if memory:
@@ -28,7 +26,7 @@ def probe() -> Dict[str, Any]:
 
 
 def recover() -> None:
-    tidl_board.clean_heaps()
+    print(tidl_board.clean_heaps())
 
 
 def run(request: Dict[str, Any], recorder: Recorder) -> None:
@@ -40,7 +38,9 @@ def run(request: Dict[str, Any], recorder: Recorder) -> None:
         raise Fault("the module tidl has gone: {}".format(error), "lab") from None
     recorder.conditions(engine_version=tidl.__version__)
     tidl_board.clean_heaps()  # of what anyone's crash has left
-    settings = request["settings"]
+    settings, cores = request["settings"], tidl_board.count_cores(tidl)
+    if not any(cores):
+        raise Fault(tidl_board.NO_CORES, "lab")
     if settings.get("health_check") and not tidl_board.use_example(settings):
         recorder.warning("unchecked", "TI's example network is not on the board, so no frame was run.")
         return
@@ -51,16 +51,18 @@ def run(request: Dict[str, Any], recorder: Recorder) -> None:
             )
         )
     try:
-        _passes(tidl, settings, recorder)
+        _passes(tidl, settings, cores, recorder)
     except tidl.TidlError as error:
         raise Fault(str(error)) from None  # the coordinator explains it
 
 
-def _passes(tidl: Any, settings: Dict[str, Any], recorder: Recorder) -> None:
+def _passes(tidl: Any, settings: Dict[str, Any], cores: Tuple[int, int], recorder: Recorder) -> None:
     memory = tidl_board.shared_memory()
     file_bytes = os.path.getsize(settings["network"]) + os.path.getsize(settings["parameters"])
-    plan = tidl_plan.for_timing(settings, tidl_board.count_cores(tidl), memory, file_bytes)
-    recorder.conditions(**plan._asdict())
+    plan = tidl_plan.for_timing(settings, cores, memory, file_bytes)
+    recorder.conditions(dsp_layers=settings["dsp_layers"] if plan.pipeline else [], **plan._asdict())
+    for code, message in tidl_plan.doubts(plan, settings):
+        recorder.warning(code, message)
     frames = _read_frames(settings, recorder)
 
     started = time.perf_counter()

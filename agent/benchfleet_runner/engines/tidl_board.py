@@ -38,6 +38,22 @@ def count_cores(tidl: Any) -> Tuple[int, int]:
     return tidl.Executor.get_num_devices(tidl.DeviceType.EVE), tidl.Executor.get_num_devices(tidl.DeviceType.DSP)
 
 
+def count_cores_apart() -> Tuple[int, int]:
+    """In a child, since TI's runtime ends a process that is not root or finds no daemon."""
+    script = "import sys; sys.path[:] = sys.argv[1:]; from tidl import DeviceType as D, Executor as E; "
+    script += "print('cores', E.get_num_devices(D.EVE), E.get_num_devices(D.DSP))"
+    child = subprocess.run([sys.executable, "-c", script, *sys.path], stdout=subprocess.PIPE, stderr=subprocess.STDOUT)
+    said = child.stdout.decode(errors="replace").strip()
+    match = re.search(r"^cores (\d+) (\d+)$", said, re.MULTILINE)
+    if not match:
+        raise RuntimeError(
+            "TIDL needs the agent to be root, and ti-mct-daemon running; it said: {}".format(said[-300:])
+        )
+    if match.groups() == ("0", "0"):
+        raise RuntimeError(NO_CORES)
+    return int(match.group(1)), int(match.group(2))
+
+
 def _heap_check(*flags: str) -> str:
     try:
         command = ["ti-mct-heap-check", *flags]
@@ -48,9 +64,9 @@ def _heap_check(*flags: str) -> str:
         return ""
 
 
-def clean_heaps() -> None:
+def clean_heaps() -> str:
     """Frees the shared memory that dead processes still hold. Living ones keep theirs."""
-    print(_heap_check("-c"), end="")
+    return _heap_check("-c")
 
 
 def shared_memory() -> Optional[Memory]:

@@ -39,8 +39,9 @@ def dump(worker: Worker, frame: memoryview, wanted: Dict[str, Any], recorder: Re
                 continue
             name, tensor = own["name"], Tensor(own["dtype"], own["shape"], data)
             missing.discard(name)
-            unscaled += scale is None and own["dtype"] != "float32"
-            scale = None if own["dtype"] == "float32" else scale
+            quantised = not name.startswith(("argmax", "detectionoutput"))  # those are classes, and floats
+            unscaled += quantised and scale is None
+            scale = scale if quantised else None
         else:  # that a file's number is its tensor's dataId is inferred, so one that does not fit is not guessed at
             name, tensor = file_name[:-4], Tensor("uint8", [len(data) // (width * height), height, width], data)
             scale, strangers = None, strangers + 1

@@ -14,15 +14,17 @@ REPORT_EVERY_NS = 500000000
 
 def measure(workers: List[Worker], frames: List[memoryview], timing: Dict[str, Any], recorder: Recorder) -> List[bytes]:
     """Writes the trace. Returns the output of each frame from the first time that it was run."""
-    if not timing["duration_s"] and timing["iterations"] % len(workers):
-        message = (
-            "{} frames do not go evenly into {} workers, so the throughput is too low. Use a multiple, or a duration."
-        )
-        recorder.warning("partial_round", message.format(timing["iterations"], len(workers)))
     loop = _Loop(workers, frames, recorder)
     loop.run(timing["warmup_s"], 0, 0.0, warmup=True)
+    if not timing["duration_s"] and timing["iterations"] % len(workers):
+        loop.drain()  # or the last cores' warm-up would hide the first cores' frames
+        message = "{} frames do not go evenly into {} workers, so the throughput is off. Use a multiple, or a duration."
+        recorder.warning("partial_round", message.format(timing["iterations"], len(workers)))
     loop.run(timing["duration_s"], timing["iterations"], timing["idle_s"], warmup=False)
     loop.write()
+    if len(loop.outputs) < len(frames):
+        message = "Only {} of the {} frames were run, and have a row in the output. Raise --iterations for all."
+        recorder.warning("frames_left", message.format(len(loop.outputs), len(frames)))
     return loop.outputs
 
 
@@ -45,12 +47,13 @@ class _Loop:
     def run(self, duration_s: float, iterations: int, idle_s: float, warmup: bool) -> None:
         first, end_ns = self._started, None
         while end_ns is None or self._now_ns() < end_ns or self._started - first < iterations:
+            if idle_s and (duration_s or self._started - first < iterations):
+                self.drain()  # or the pause would count as the pending frames' latency
+                time.sleep(idle_s)
             for worker in self._workers:
                 if not duration_s and self._started - first == iterations:
                     return
                 self._collect(worker)
-                if idle_s:
-                    time.sleep(idle_s)
                 end_ns = end_ns or self._now_ns() + round(duration_s * 1e9)
                 worker.input[:] = self._frames[self._started % len(self._frames)]
                 self._pending[worker] = self._started, warmup, self._now_ns()
@@ -76,10 +79,13 @@ class _Loop:
             self._reported_ns = now
             self._recorder.write("progress", iterations=self._measured, mean_ms=self._busy_ns / self._measured / 1e6)
 
-    def write(self) -> None:
-        """Lets the frames in flight end first, so that the pause is a clean gap."""
+    def drain(self) -> None:
         for worker in sorted(self._pending, key=lambda worker: self._pending[worker][0]):
             self._collect(worker)
+
+    def write(self) -> None:
+        """Lets the frames in flight end first, so that the pause is a clean gap."""
+        self.drain()
         for warmup in True, False:
             starts, hosts, devices, cores = (self._rows[warmup][column::4] for column in range(4))
             if not starts:

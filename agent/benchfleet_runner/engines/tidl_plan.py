@@ -1,9 +1,9 @@
 """Which cores a run takes and how large its heaps are, given what the board has. Runs on Python 3.5."""
 
-from typing import Any, Dict, NamedTuple, Optional, Tuple
+from typing import Any, Dict, Iterator, NamedTuple, Optional, Tuple
 
 from ..recorder import Fault
-from .tidl_board import NO_CORES, Memory
+from .tidl_board import Memory
 
 MIB = 1 << 20
 NETWORK_HEAP, PARAM_HEAP = 64 * MIB, 9 * MIB  # TI's defaults
@@ -26,10 +26,23 @@ Plan = NamedTuple(
 def for_timing(settings: Dict[str, Any], board: Tuple[int, int], memory: Optional[Memory], file_bytes: int) -> Plan:
     eves, dsps = _cores(settings, *board)
     pipeline = bool(settings["dsp_layers"] and eves and dsps)
+    if settings["must_split"] and not pipeline:
+        raise Fault("options.dsp_layers needs an EVE and a DSP, and this run would have {} and {}".format(eves, dsps))
     double_buffer = pipeline if settings["double_buffer"] is None else settings["double_buffer"]
     param_heap = settings["param_heap"] or max(PARAM_HEAP, file_bytes + MIB)
     plan = Plan(eves, dsps, pipeline, double_buffer, settings["network_heap"] or NETWORK_HEAP, param_heap)
     return _fitted(plan, memory, file_bytes, may_shrink=not settings["network_heap"])
+
+
+def doubts(plan: Plan, settings: Dict[str, Any]) -> Iterator[Tuple[str, str]]:
+    """Warnings, each with its code."""
+    if settings["dsp_layers"] and not plan.pipeline:
+        yield "groups_unused", "The network's two layer groups ran as one, since the run has only one kind of core."
+    if plan.eves and plan.dsps and not plan.pipeline:
+        yield (
+            "unlike_cores",
+            "Frames go round in turn, so the slower kind of core paces all. Use one kind, or options.dsp_layers.",
+        )
 
 
 def for_dump(timed: Plan, settings: Dict[str, Any], memory: Optional[Memory], file_bytes: int) -> Plan:
@@ -40,8 +53,6 @@ def for_dump(timed: Plan, settings: Dict[str, Any], memory: Optional[Memory], fi
 
 
 def _cores(settings: Dict[str, Any], board_eves: int, board_dsps: int) -> Tuple[int, int]:
-    if not (board_eves or board_dsps):
-        raise Fault(NO_CORES, "lab")
     eves = board_eves if settings["eves"] == "all" else settings["eves"]
     dsps = board_dsps if settings["dsps"] == "all" else settings["dsps"]
     split = bool(settings["dsp_layers"])

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable
 from statistics import median
+from typing import Any, Protocol
 
 from ..results import Cell, Run, Spread
 
@@ -15,7 +16,15 @@ def spread(values: list[float | None]) -> Spread | None:
     return Spread(middle, low, high, 100 * (high - low) / middle if len(known) > 1 and middle else None)
 
 
-def point_of(run: Run | Cell) -> str:
+class AtPoint(Protocol):
+    @property
+    def case(self) -> str | None: ...
+
+    @property
+    def params(self) -> dict[str, Any]: ...
+
+
+def point_of(run: AtPoint) -> str:
     return json.dumps([run.case, run.params], sort_keys=True)
 
 

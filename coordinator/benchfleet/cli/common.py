@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from ..client.api import Client
     from ..client.connection import Connection
 
-JOB_FAULT, CANCELLED = 1, 130
+JOB_FAULT, SLOWER, DIFFERENT, INCONCLUSIVE, CANCELLED = 1, 3, 4, 5, 130
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
 Local = Annotated[bool, typer.Option("--local", help="Use this machine, even when there is a fleet.")]
@@ -63,17 +63,14 @@ def say(as_json: bool, document: Any, line: str) -> None:
     print(json.dumps(typed.dump(document), indent=2) if as_json else plain(line, keep="\n"))
 
 
+def first_status(*statuses: int) -> int:
+    order = JOB_FAULT, DIFFERENT, SLOWER, LabError.exit_status, INCONCLUSIVE, CANCELLED
+    return next((status for status in order if status in statuses), 0)
+
+
 def exit_status(job: Job) -> int:
-    faults = {run.error.fault for run in job.runs if run.error}
-    return (
-        JOB_FAULT
-        if "job" in faults
-        else LabError.exit_status
-        if faults
-        else CANCELLED
-        if job.state == "cancelled"
-        else 0
-    )
+    faults = (JOB_FAULT if run.error.fault == "job" else LabError.exit_status for run in job.runs if run.error)
+    return first_status(*faults, CANCELLED * (job.state == "cancelled"))
 
 
 @contextlib.contextmanager

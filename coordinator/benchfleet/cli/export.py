@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -9,6 +10,8 @@ import typer
 
 from benchfleet_protocol.errors import BadInput
 
+from ..analysis.cells import cells
+from ..results import Job
 from ..units import suggest
 from .common import Id, Json, Local, connected, explaining_writes, say, write
 from .read import named
@@ -20,7 +23,14 @@ app = typer.Typer()
 
 OF_TENSORS = ["npz", "raw"]
 BINARY = [*OF_TENSORS, "tensorrt-engine"]
-FORMATS = [*BINARY, "csv", "spec", *(f"trtexec-{each}" for each in ("log", "times", "profile", "output", "layers"))]
+FORMATS = [
+    *BINARY,
+    "csv",
+    "spec",
+    "markdown",
+    "junit",
+    *(f"trtexec-{each}" for each in ("log", "times", "profile", "output", "layers")),
+]
 
 
 @app.command()
@@ -84,6 +94,22 @@ def _text(client: "Client", id: str, format: str) -> Iterable[str]:
         job, chosen, journal = one_run(client, id, may_have_failed=format == "trtexec-log")
         return trtexec.export(format.removeprefix("trtexec-"), chosen, journal, job.created_at)
     job, run = named(client, id)
-    if format == "spec" and "imported" in job.spec:
-        raise BadInput("this job was imported, so it has no spec")
+    if format in ("markdown", "junit"):
+        return [_document(client, replace(job, runs=[run], cells=cells([run]), gate=None) if run else job, format)]
+    if format == "spec" and ("imported" in job.spec or job.gate):
+        raise BadInput("an import has no spec, and a comparison has two: `benchfleet show ID --json` has what there is")
     return [exports.spec_text(job) if format == "spec" else exports.csv_text([run] if run else job.runs)]
+
+
+def _document(client: "Client", job: Job, format: str) -> str:
+    from ..client.comparing import of_job
+    from ..report import documents
+
+    if not job.gate:
+        return documents.job_markdown(job) if format == "markdown" else documents.job_junit(job)
+    verdict = of_job(client, job)
+    return (
+        documents.comparison_markdown(verdict)
+        if format == "markdown"
+        else documents.comparison_junit(verdict, job.gate)
+    )

@@ -66,7 +66,15 @@ def show(
                 raise BadInput(f"--group-by: no run has a label or condition called {by}; {suggest(by, known)}")
             groups = cells(job.runs, lambda each: results.group(each, by))
             document["groups"] = [{"group": cell.device, **typed.dump(replace(cell, device=None))} for cell in groups]
-        emit(as_json, document, lambda: results.job_view(job, by, each_run))
+        if not job.gate:
+            emit(as_json, document, lambda: results.job_view(job, by, each_run))
+            return
+        from ..client.comparing import of_job
+        from ..report.verdicts import comparison_view
+
+        verdict = of_job(client, job)
+        view = [*results.job_view(job, by, each_run), "", *comparison_view(verdict)]
+        emit(as_json, {**document, "comparison": verdict}, lambda: view)
 
 
 @app.command()

@@ -14,7 +14,9 @@ from benchfleet_protocol.errors import BadInput, BenchfleetError
 
 from ..results import Job, Run
 from .common import Json, Local, connected, emit, exit_status, notify, seconds, write
-from .measure import On, follow, option, pairs, refuse_other_hosts, report
+from .flags import Name, On, Pick, Sets, Tag, option, pairs
+from .flags import read as read_flags
+from .measure import follow, report
 
 if TYPE_CHECKING:
     from benchfleet_protocol.journal import Journal
@@ -24,20 +26,17 @@ if TYPE_CHECKING:
 
 app = typer.Typer()
 
-Name = Annotated[str | None, option("NAME", "The job's name.", "--name")]
-Tags = Annotated[list[str] | None, option("KEY=VALUE", "A tag to keep with the job.")]
-
 
 @app.command(context_settings={"ignore_unknown_options": True})
 def trtexec(
     arguments: Annotated[list[str], typer.Argument(metavar="TRTEXEC-FLAGS")],
     on: On = None,
-    pick: Annotated[str | None, option("RULE", "Of the matching devices: all, any, or one-per:KEY.")] = None,
+    pick: Pick = None,
     local: Local = False,
     engine: Annotated[str, option("NAME", "Another engine, for the same report.")] = "tensorrt",
     name: Name = None,
-    tag: Tags = None,
-    sets: Annotated[list[str] | None, option("KEY=VALUE", "Any key of a spec.", "--set")] = None,
+    tag: Tag = None,
+    sets: Sets = None,
     as_json: Json = False,
 ) -> int:
     """Take trtexec's flags and print its report, for each device.
@@ -62,26 +61,21 @@ def trtexec(
     """
     from ..client.exchange import journal_of
     from ..formats.trtexec import flags, log_writer
-    from ..spec.keys import join_key, parse_value
 
     typed = shlex.join(["benchfleet", *sys.argv[1:]])
     with contextlib.ExitStack() as stack:
         try:
             command = flags.parse(arguments)
-            refuse_other_hosts(local, on)
+            values, _ = read_flags({"local": local, "on": on, "pick": pick, "name": name, "tag": tag, "sets": sets})
             _check_destinations(command)
-            values: dict[str, object] = {join_key(("tags", key)): value for key, value in pairs("--tag", tag)}
-            values |= {key: parse_value(value) for key, value in pairs("--set", sets)}
             if engine != "tensorrt" and ("layers" in command.files or "dumpLayerInfo" in command.printed):
                 values["collect.profile"] = True  # which is all that another engine tells of its layers
             client, connection = stack.enter_context(connected(local))
             # On its own machine trtexec takes the first GPU. Across a fleet, every one is wanted.
             device = command.device or ("cuda:0" if engine == "tensorrt" and not on else None)
             hosts = on or (["all"] if connection.runs_locally else [])
-            chosen: dict[str, object] = {"engine": engine, "name": name, "pick": pick}
-            chosen["on"] = [f"{each},*/{device}" if device else each for each in hosts]
-            spec = {**command.spec, **{key: value for key, value in chosen.items() if value}}
-            job = follow(client, client.submit(spec, values))
+            values |= {"on": [f"{each},*/{device}" if device else each for each in hosts]} if hosts else {}
+            job = follow(client, client.submit({**command.spec, "engine": engine}, values))
         except BenchfleetError:
             if not as_json:
                 sys.stdout.write(log_writer.banner("FAILED", typed))
@@ -156,7 +150,7 @@ def import_files(
     ],
     warmup: Annotated[str | None, option("TIME", "Of the times. Default: the log's, else 200ms.")] = None,
     name: Name = None,
-    tag: Tags = None,
+    tag: Tag = None,
     local: Local = False,
     as_json: Json = False,
 ) -> int:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from benchfleet_protocol import requests, typed
 from benchfleet_protocol.errors import BadInput
-from benchfleet_protocol.files import default_home, new_id
+from benchfleet_protocol.files import default_home
 from benchfleet_protocol.journal import Entry, Journal
 from benchfleet_protocol.messages import Get
 
@@ -60,15 +60,8 @@ class Client:
         """
         from . import submission
 
-        job = new_id()
         with submission.prepared(self._connection, document.read(spec, values, sweep)) as (plan, sources):
-            try:
-                submission.send(self._connection, job, plan, sources)
-                self._connection.home.remember(job, self._connection.runs_locally)
-            except KeyboardInterrupt:
-                self._connection.try_once(requests.Cancel(job))
-                raise
-        return job
+            return submission.submit(self._connection, plan, sources)
 
     def wait(self, id: str, on_progress: Callable[[Progress], None] | None = None) -> Job:
         """Returns the job once it has ended, whether or not its runs succeeded."""

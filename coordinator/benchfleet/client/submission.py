@@ -13,7 +13,7 @@ from typing import Any
 from benchfleet_protocol import typed
 from benchfleet_protocol.errors import BadInput
 from benchfleet_protocol.files import new_id
-from benchfleet_protocol.requests import Claim, Plan, Point, Submit
+from benchfleet_protocol.requests import Cancel, Claim, Plan, Point, Submit
 
 from ..engines.sources import Sources
 from ..spec.document import Spec
@@ -58,6 +58,18 @@ def send(connection: Connection, job: str, plan: Plan, sources: Sources, dry_run
     for note in answer["notes"]:
         connection.notify(note)
     return answer
+
+
+def submit(connection: Connection, plan: Plan, sources: Sources) -> str:
+    """Returns the job's id. Ctrl-C leaves no job behind."""
+    job = new_id()
+    try:
+        send(connection, job, plan, sources)
+        connection.home.remember(job, connection.runs_locally)
+    except KeyboardInterrupt:
+        connection.try_once(Cancel(job))
+        raise
+    return job
 
 
 def dry_run(connection: Connection, spec: Spec) -> dict[str, Any]:

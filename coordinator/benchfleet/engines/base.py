@@ -81,6 +81,12 @@ class Collect(Table):
     ] = []
 
 
+class Tolerance(Table):
+    atol: Annotated[FiniteFloat, Field(ge=0)] | None = None
+    rtol: Annotated[FiniteFloat, Field(ge=0)] | None = None
+    cosine: Annotated[FiniteFloat, Field(ge=-1, le=1)] | None = None
+
+
 class Setup(Table):
     """The keys of a spec that say what to measure, at one point of its sweep."""
 
@@ -91,6 +97,7 @@ class Setup(Table):
     inputs: dict[str, Input] = Field(default_factory=dict)
     options: dict[str, Any] = Field(default_factory=dict)
     collect: Collect = Field(default_factory=Collect)
+    tolerance: Tolerance = Field(default_factory=Tolerance)
 
 
 @dataclass

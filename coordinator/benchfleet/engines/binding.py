@@ -2,6 +2,7 @@
 
 import re
 from fnmatch import fnmatchcase
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -170,6 +171,13 @@ def choose_layers(setup: Setup, aliases: dict[str, str], outputs: list[str]) -> 
         chosen.update(matched)
     chosen.difference_update(outputs)
     return [name for name in aliases if name in chosen]
+
+
+def outputs_before(order: list[str], outputs: list[str], kept: list[str]) -> dict[str, str]:
+    """Outputs are recorded apart from dumps. For one in the middle of the graph, this is the next tensor kept."""
+    wanted, final = set(kept), set(outputs)
+    names = [name for name in order if name in wanted]
+    return {name: after for name, after in pairwise(names) if name in final}
 
 
 def is_raw(path: Path) -> bool:

@@ -11,7 +11,7 @@ from benchfleet_protocol.messages import Blob
 from ..formats import onnx_model
 from ..formats.onnx_model import Declared
 from .base import Setup
-from .binding import Binding, choose_layers
+from .binding import Binding, choose_layers, outputs_before
 from .sources import Sources
 
 MODEL = "model/benchfleet-model.onnx"
@@ -27,7 +27,13 @@ class Model:
         for name in declared.single_row_indices:
             if isinstance(described := self.binding.inputs.get(name), dict) and described.get("range", ()) is None:
                 described["range"] = [0, 0]
-        self.settings = {"model": MODEL, "inputs": self.binding.inputs}
+        self.settings: dict[str, Any] = {"model": MODEL, "inputs": self.binding.inputs}
+        outputs = [port.name for port in declared.outputs]
+        kept = outputs + (self.layers() if setup.collect.layers else [])
+        self.settings["outputs_before"] = outputs_before(declared.tensors, outputs, kept)
+        self.settings["scales"] = {name: declared.scales[name] for name in kept if name in declared.scales}
+        lowered = declared.precisions + ["int8"] * declared.integer_ops
+        self.conditions = {"model_sha256": self.sha256, "model_precision": "+".join(dict.fromkeys(lowered)) or "fp32"}
 
     def layers(self) -> list[str]:
         # Exporters start names with a slash, which nobody types.

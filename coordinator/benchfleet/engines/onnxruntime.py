@@ -58,13 +58,13 @@ def prepare(setup: Setup, options: Options, sources: Sources) -> Prepared:
         "provider_options": {key: str(value) for key, value in options.provider_options.items()},
     }
     settings = {**chosen, **model.settings, "nodes": declared.nodes, "random": declared.random}
-    conditions = {**chosen, "model_sha256": model.sha256}
+    conditions = {**chosen, **model.conditions}
     if options.artifacts:
         folder = sources.folder(options.artifacts)
         shipped = {f"artifacts/{path.name}": sources.blob(path) for path in artifacts.files(folder)}
         files |= shipped
         settings["provider_options"] = {**chosen["provider_options"], "artifacts_folder": "artifacts"}
-        conditions["artifacts_sha256"] = onnx_source.identity(shipped)
+        conditions |= {"artifacts_sha256": onnx_source.identity(shipped), "model_precision": "int8"}
         if setup.collect.layers:
             everything = "*" in setup.collect.layers
             settings["dump"] = {

@@ -107,7 +107,7 @@ def _prepare_onnx(setup: Setup, options: Options, sources: Sources, settings: di
             files[build[key]] = blob
     if options.calibration_cache:
         _check_calibration(sources.locate(options.calibration_cache))
-    conditions = {"model_sha256": model.sha256, "build": build, "plugins": options.plugins}
+    conditions = {**model.conditions, "build": build, "plugins": options.plugins}
     files["nodes.json"] = sources.blob_of(json.dumps(declared.node_names).encode())
     settings |= {**model.settings, "nodes": "nodes.json", "cache": options.cache}
     settings["build"] = {**build, "model_sha256": model.sha256, "model_precisions": declared.precisions}

@@ -172,6 +172,7 @@ def prepare(setup: Setup, options: Options, sources: Sources) -> Prepared:
     _refuse_what_has_no_effect(setup, options)
     path = sources.locate(setup.model)
     settings = options.model_dump(include={"eves", "dsps", "double_buffer", "network_heap", "param_heap"})
+    settings["must_split"] = bool(options.dsp_layers)
     if path.name == HEALTH_CHECK:
         return Prepared({}, {**settings, "health_check": True, "dsp_layers": [], "quantisation": {}}, {}, ["tidl"])
     if _is_network(path):
@@ -197,7 +198,7 @@ def prepare(setup: Setup, options: Options, sources: Sources) -> Prepared:
         "dsp_layers": dsp_layers,
         "quantisation": quantisation,
     }
-    if setup.collect.layers or config.values.get("enableTrace"):
+    if setup.collect.layers or (config.values.get("enableTrace") and "layers" not in setup.collect.model_fields_set):
         settings["dump"] = _dump(
             setup if setup.collect.layers else setup.model_copy(update={"collect": Collect(layers=["*"])}), network
         )
@@ -205,11 +206,11 @@ def prepare(setup: Setup, options: Options, sources: Sources) -> Prepared:
         "model_sha256": hashlib.sha256(
             (files["network.bin"].sha256 + files["parameters.bin"].sha256).encode()
         ).hexdigest(),
+        "model_precision": "int8",
         "inputs_sha256": frames.sha256,
         **{f"{role}_file": str(each) for role, each in named.items()},
         "frames": frames.size // port.size,
         "shapes": {tidl_frames.NAME: [1, *port.shape]},
-        "dsp_layers": dsp_layers,
         "quantisation": dict(zip(configs.QUANTISATION, (20, 5, 0), strict=True)) | quantisation,
     }
     return Prepared(files, settings, conditions, ["tidl"], batch=1)
@@ -233,7 +234,7 @@ def interpret(journal: Journal) -> Result:
 
 
 def explain(error: RunError, journal: Journal) -> RunError:
-    return tidl_faults.explain(error, journal.output())
+    return tidl_faults.explain(error, journal.output(), any(each["name"] == "dump" for each in journal.headers("pass")))
 
 
 def health_check(folder: Path, kind: str) -> tuple[dict[str, Any], dict[str, list[float]]]:

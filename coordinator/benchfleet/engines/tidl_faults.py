@@ -62,13 +62,19 @@ _CAUSES: list[tuple[str, Literal["job", "lab"], str]] = [
 _ABORTED = r"exited with status 6 |SIGABRT"  # TI's runtime turns the signal into a status
 
 
-def explain(error: RunError, output: str) -> RunError:
+def explain(error: RunError, output: str, dumping: bool) -> RunError:
+    if dumping and re.search("Memory allocation failed|malloc_ddr", f"{error.message}\n{output}"):
+        return RunError(
+            "job",
+            "the dump pass must hold every layer, and its heap is too small; raise options.network_heap if the board "
+            "has shared memory to spare, or run with collect.layers = false",
+        )
     for pattern, fault, message in _CAUSES:
         if match := re.search(pattern, f"{error.message}\n{output}"):
             words = (each.lower() if each in ("Network", "Param") else each.strip()[:300] for each in match.groups())
             return RunError(fault, message.format(*words))
     if "met its time limit" in error.message:
-        return RunError("job", f"TIDL waits for ever for a frame that failed in a pipeline, and {error.message}")
+        return RunError("job", f"TIDL did not return, and has no time limit of its own: {error.message}")
     if re.search(f"{_ABORTED}|SIGSEGV", error.message):
         return RunError(
             "job", f"TIDL {'aborted' if re.search(_ABORTED, error.message) else 'crashed'}: {error.message}"

@@ -12,7 +12,7 @@ from ..formats.onnx_model import Port
 from ..formats.torch_archive import Archive
 from ..results import Result
 from .base import BackEnd, Prepared, Setup, Table, Threads
-from .binding import Binding, choose_layers
+from .binding import Binding, choose_layers, outputs_before
 from .sources import Sources
 
 MODEL = "model.pt2"
@@ -53,7 +53,7 @@ def prepare(setup: Setup, options: Options, sources: Sources) -> Prepared:
     archive = _HEALTH_ARCHIVE if path.name == HEALTH_CHECK else sources.learn(path, Archive, torch_archive.declare)
     binding, model = Binding(archive.inputs, setup, sources), sources.blob(path)
     outputs = [port and port.name for port in archive.outputs]
-    settings = {
+    settings: dict[str, Any] = {
         **options.model_dump(),
         "model": None if archive is _HEALTH_ARCHIVE else MODEL,
         "exported_by": archive.exported_by,
@@ -65,10 +65,14 @@ def prepare(setup: Setup, options: Options, sources: Sources) -> Prepared:
     if setup.collect.layers:
         modules = {layer.output.name: layer.module for layer in archive.layers}
         settings["dump"] = choose_layers(setup, modules, [port.name for port in archive.outputs if port])
+    named = [name for name in outputs if name]
+    order = [layer.output.name for layer in archive.layers]
+    settings["outputs_before"] = outputs_before(order, named, named + settings.get("dump", []))
+    types = {layer.output.dtype for layer in archive.layers}
+    lowered = [name for name, dtype in (("fp16", "float16"), ("bf16", "bfloat16"), ("int8", "int8")) if dtype in types]
+    conditions = {"model_sha256": model.sha256, "model_precision": "+".join(lowered) or "fp32"}
     on_gpu_only = setup.timing.needs_cuda() or options.driver or options.tf32 is not None
-    return binding.prepared(
-        {MODEL: model}, settings, {"model_sha256": model.sha256}, ["cuda"] if on_gpu_only else ["cpu", "cuda"]
-    )
+    return binding.prepared({MODEL: model}, settings, conditions, ["cuda"] if on_gpu_only else ["cpu", "cuda"])
 
 
 def interpret(journal: Journal) -> Result:

@@ -13,6 +13,11 @@ from ..results import Trace
 from . import tensors
 
 
+def settings_of(journal: Journal) -> dict[str, Any]:
+    settings: dict[str, Any] = journal.entries[0].header.get("task", {}).get("settings", {})
+    return settings
+
+
 def read_trace(journal: Journal) -> Trace | None:
     entries = journal.find("trace")
     if not entries:
@@ -59,6 +64,12 @@ class Tensors(Mapping[str, NDArray[Any]]):
                     pieces = self._pieces.setdefault(entry.header["name"], [])
                     if not pieces or pieces[0].header["role"] == role:  # an input can be an output too
                         pieces.append(entry)
+        order = list(self._pieces)
+        for name, after in reversed(settings_of(journal).get("outputs_before", {}).items()):
+            if name in self._pieces and after in self._pieces:
+                order.remove(name)
+                order.insert(order.index(after), name)
+        self._pieces = {name: self._pieces[name] for name in order}
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._pieces)

@@ -36,7 +36,7 @@ def job_view(job: Job, by: str | None = None, each_run: bool = False) -> Lines:
     )
     yield from notes(job.runs)
     first = next((run for run in job.runs if run.state == "succeeded"), None)
-    if first and len(devices) == 1 and not (by or each_run):
+    if first and len(devices) == 1 and not (by or each_run or job.gate):
         yield ""
         yield from run_view(first)
 

@@ -30,6 +30,7 @@ _OPERATOR = (
         requests.Claim,
         requests.Submit,
         requests.Import,
+        requests.Again,
         requests.Cancel,
         requests.Retry,
         requests.Pin,

@@ -15,12 +15,13 @@ from benchfleet_protocol.requests import Plan
 
 from ..results import OPEN_STATES, Activity, Device, Progress, job_state
 from ..store import jobs, keys, queue, upkeep
-from ..store.changes import JobSubmitted, OpenJob, OpenRun
+from ..store.changes import JobSubmitted, OpenJob, OpenRun, Placed
 from ..store.database import Store
 from .access import Caller
 from .caretaker import Caretaker
 from .core import Core
 from .imports import import_run
+from .pairs import place_pairs
 from .selector import place, select
 from .transfers import Transfers
 
@@ -43,8 +44,8 @@ class Desk:
                 return jobs.find(store, wanted)
             case requests.GetJob(job):
                 return jobs.whole(store, job)
-            case requests.ListJobs(limit):
-                return jobs.recent(store, limit)
+            case requests.ListJobs(limit, name):
+                return jobs.recent(store, limit, name)
             case requests.Watch(job):
                 return self._watch(job)
             case requests.Index(run):
@@ -73,6 +74,8 @@ class Desk:
                 return write(lambda: upkeep.claim(store, job, blobs, time.time()))
             case requests.Submit():
                 return self._submit(caller, request)
+            case requests.Again():
+                return self._again(caller, request)
             case requests.Import():
                 return import_run(store, self._core, self._transfers, caller, request)
             case requests.Cancel(job):
@@ -138,28 +141,47 @@ class Desk:
         if request.local and not caller.owner:
             raise BadInput("only the owner of the coordinator's home can run on its machine with --local")
         plan = self._read_plan(request)
-        placed, notes = place(plan, self._devices(request.local), new_id)
+        placed, notes = (place_pairs if plan.gate else place)(plan, self._devices(request.local), new_id)
         if request.dry_run:
             runs = [{"point": run.point, "devices": sorted(run.pool), "repeat": run.repeat} for run in placed]
             return {"notes": notes, "runs": runs}
         for blob in {blob.sha256 for point in plan.points for blob in point.task.files.values()}:
             if not (self._store.blobs / blob).exists():
                 raise LabError(f"the coordinator lacks blob {blob[:12]}; submit again")
-        job = OpenJob(request.job, caller.name, plan.priority, plan.health_check, request.local)
-        queued = [
-            OpenRun(run.id, plan.points[run.point].task, run.pool, plan.points[run.point].wait_s) for run in placed
-        ]
-        submitted = JobSubmitted(job, plan, placed, time.time())
-        self._core.event(lambda scheduler, now: [submitted, *scheduler.add(job, queued, now)]).result()
+        self._enqueue(OpenJob(request.job, caller.name, plan.priority, plan.health_check, request.local), plan, placed)
         return {"notes": notes}
 
-    def _retry(self, job: str) -> int:
+    def _enqueue(self, job: OpenJob, plan: Plan, placed: list[Placed]) -> None:
+        queued = [OpenRun.new(run, plan.points[run.point]) for run in placed]
+        submitted = JobSubmitted(job, plan, placed, time.time())
+        self._core.event(lambda scheduler, now: [submitted, *scheduler.add(job, queued, now)]).result()
+
+    def _again(self, caller: Caller, request: requests.Again) -> None:
+        if jobs.exists(self._store, request.job):
+            return
+        self._check_repeatable(request.source)
+        places, head = jobs.places(self._store, request.source, request.runs), jobs.head(self._store, request.source)
+        if not 0 < len(places) * request.repeats <= requests.MAX_RUNS:
+            raise BadInput(f"expected 1 to {requests.MAX_RUNS:,} runs of the job to measure again")
+        source, points = queue.job_and_points(self._store, request.source)
+        plan = Plan(f"{head['name']}, again", points, head["spec"], {**head["tags"], "repeats_job": source.id})
+        placed = [
+            Placed(new_id(), point, frozenset([device]), repeat)
+            for repeat in range(request.repeats)
+            for point, device in places
+        ]
+        self._enqueue(OpenJob(request.job, caller.name, source.priority, attached=source.attached), plan, placed)
+
+    def _check_repeatable(self, job: str) -> None:
         jobs.counts(self._store, job)
         if jobs.is_imported(self._store, job):
             raise BadInput("this job was imported, so there is nothing to run again")
         self._refuse_fleet_job(job)
         if jobs.is_attached(self._store, job) and not self._devices(local=True):
             raise BadInput("this job ran on the coordinator's own machine; retry it there with --local")
+
+    def _retry(self, job: str) -> int:
+        self._check_repeatable(job)
         failed, (about, runs) = self._core.write(
             lambda: (queue.requeue_failed(self._store, job), queue.open_job(self._store, job))
         )

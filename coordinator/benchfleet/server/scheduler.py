@@ -61,7 +61,7 @@ class Scheduler:
         for stored in runs:
             job = self._jobs.setdefault(about.id, Job(about))
             job.open_runs += 1
-            run = Run(stored.id, job, stored.task, stored.pool, stored.wait_s, stored.tries)
+            run = Run(stored.id, job, stored.task, stored.pool, stored.wait_s, stored.tries, follows=stored.follows)
             if stored.attempt:
                 run.lease = self._leases[stored.attempt] = Lease(stored.attempt, run, stored.device)
             if run.lease and stored.running and run.lease.agent in self.fleet.agents:
@@ -235,22 +235,34 @@ class Scheduler:
                 self._send(agent)
 
     def _dispatch(self, agent: Agent, now: float) -> bool:
-        """Gives each free device to the job of highest priority, and among those to the one served longest ago."""
+        """Fills the host's free slots: with the second of a pair, else by priority, else the job served longest ago."""
+
+        def rank(choice: tuple[str, Lane]) -> tuple[bool, int, int]:
+            _, lane = choice
+            return not lane.runs[0].follows, -lane.job.about.priority, lane.job.turns.get(agent.name, 0)
+
         leased = False
-        for offer in agent.offer.devices if agent.present else []:
-            device, busy = f"{agent.name}/{offer.name}", agent.busy()
-            if len(busy) >= agent.offer.slots or device in busy.values():
-                continue
-            if lanes := [lane for lane in self._lanes[device] if not self.fleet.obstacle(device, lane.job.about, now)]:
-                run = min(lanes, key=lambda lane: (-lane.job.about.priority, lane.job.turns.get(agent.name, 0))).runs[0]
-                self._dequeue(run)
-                if run.lease:
-                    self._release(run.lease)
-                run.lease = lease = Lease(self._new_id(), run, device, agent.life)
-                self._leases[lease.attempt] = agent.leases[lease.attempt] = lease
-                self._turn += 1
-                run.tries, run.job.turns[agent.name], leased = run.tries + 1, self._turn, True
-                self._actions.append(AttemptStarted(lease.attempt, run.id, device, agent.offer.labels))
+        while agent.present and len(busy := agent.busy()) < agent.offer.slots:
+            free = (
+                name for offer in agent.offer.devices if (name := f"{agent.name}/{offer.name}") not in busy.values()
+            )
+            choices = [
+                (device, lane)
+                for device in free
+                for lane in self._lanes[device]
+                if not self.fleet.obstacle(device, lane.job.about, now)
+            ]
+            if not choices:
+                break
+            device, lane = min(choices, key=rank)
+            self._dequeue(run := lane.runs[0])
+            if run.lease:
+                self._release(run.lease)
+            run.lease = lease = Lease(self._new_id(), run, device, agent.life)
+            self._leases[lease.attempt] = agent.leases[lease.attempt] = lease
+            self._turn += 1
+            run.tries, run.job.turns[agent.name], leased = run.tries + 1, self._turn, True
+            self._actions.append(AttemptStarted(lease.attempt, run.id, device, agent.offer.labels))
         return leased
 
     def _release(self, lease: Lease) -> None:

@@ -27,6 +27,7 @@ class Run:
     pool: frozenset[str]
     wait_s: float
     tries: int
+    follows: bool = False  # it is the second of a pair
     lane: "Lane | None" = None  # while it is queued
     lease: "Lease | None" = None  # of its newest attempt, until that is sealed
 

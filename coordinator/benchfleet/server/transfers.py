@@ -23,6 +23,7 @@ from ..store.upkeep import damage
 from .access import Caller, check_attempt
 from .core import Core
 from .interpreter import Interpreter
+from .pairs import sealing
 from .settings import Settings
 from .state import Sealed
 
@@ -122,7 +123,7 @@ class Transfers:
                     message = f"the coordinator's copy of {blob} is damaged or missing; submit again, which restores it"
                     error, lost_input = RunError("lab", message), True
             sealed = Sealed(seal.id, attempt["job"], attempt["device"], journal, error, result, rebooted, lost_input)
-            self._core.event(lambda scheduler, now: scheduler.sealed(sealed, now)).result()
+            self._core.event(sealing(self._store, sealed, new_id)).result()
         return Have(seal.size, sealed=True)
 
     def _discard_damaged(self, attempt: dict[str, Any]) -> str | None:

@@ -73,7 +73,7 @@ def _point(case: str | None, params: dict[str, Any], keys: PointKeys, sources: S
         prepared.warnings.append(RunWarning("dim_ignored", message))
 
     timing, loop = keys.timing, keys.timing.effective()
-    settings = {
+    settings: dict[str, Any] = {
         **prepared.settings,
         "seed": keys.seed,
         "timing": loop,
@@ -84,6 +84,8 @@ def _point(case: str | None, params: dict[str, Any], keys: PointKeys, sources: S
         "warnings": typed.dump(prepared.warnings),
         "conditions": {**prepared.conditions, "seed": keys.seed, "timing": loop},
     }
+    if tolerance := keys.tolerance.model_dump(exclude_none=True):
+        settings["conditions"]["tolerance"] = tolerance
     planned_s = 2 * loop["warmup_s"] + loop["duration_s"] + loop["iterations"] * loop["idle_s"]
     timeout_s = timing.timeout or planned_s + SPARE_TIME_S
     build_timeout_s = timing.build_timeout or timing.timeout or BUILD_TIMEOUT_S

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from benchfleet_protocol.messages import Blob, Offer, Task
-from benchfleet_protocol.requests import Plan
+from benchfleet_protocol.requests import Plan, Point
 
 from ..results import RunError, State
 
@@ -28,6 +28,11 @@ class OpenRun:
     attempt: str | None = None  # its newest, unless that is sealed
     device: str = ""  # that attempt's
     running: bool = False
+    follows: bool = False
+
+    @staticmethod
+    def new(run: "Placed", point: Point) -> "OpenRun":
+        return OpenRun(run.id, point.task, run.pool, point.wait_s, follows=run.follows)
 
 
 @dataclass(frozen=True)
@@ -38,6 +43,7 @@ class Placed:
     point: int
     pool: frozenset[str]
     repeat: int
+    follows: bool = False  # the run before it, with nothing between them on that host
 
 
 @dataclass(frozen=True)
@@ -62,6 +68,14 @@ class JobSubmitted:
     plan: Plan
     runs: list[Placed]
     time: float
+
+
+@dataclass(frozen=True)
+class RunsAdded:
+    """To a job that has their points and pools already."""
+
+    job: str
+    runs: list[Placed]
 
 
 @dataclass(frozen=True)
@@ -106,4 +120,13 @@ class DeviceChanged:
     standing: Standing
 
 
-Change = JobSubmitted | JobCancelled | AttemptStarted | AttemptChanged | RunChanged | AgentChanged | DeviceChanged
+Change = (
+    JobSubmitted
+    | RunsAdded
+    | JobCancelled
+    | AttemptStarted
+    | AttemptChanged
+    | RunChanged
+    | AgentChanged
+    | DeviceChanged
+)

@@ -56,7 +56,7 @@ def counts(store: Store, job: str) -> dict[str, int]:
     return found
 
 
-def _head(store: Store, job: str) -> Json:
+def head(store: Store, job: str) -> Json:
     by_state, row = counts(store, job), store.row("SELECT * FROM jobs WHERE id = ?", job)
     return {
         "id": job,
@@ -67,20 +67,46 @@ def _head(store: Store, job: str) -> Json:
         "spec": from_json(row["spec"]),
         "state": job_state(by_state),
         "counts": by_state,
+        "gate": from_json(row["gate"]),
         "aliases": [each["alias"] for each in store.rows("SELECT alias FROM aliases WHERE job = ?", job)],
     }
 
 
-def recent(store: Store, limit: int) -> list[Json]:
+def recent(store: Store, limit: int, name: str | None = None) -> list[Json]:
+    where, named = ("", []) if name is None else ("WHERE name = ?", [name])
     with store.transaction(write=False):
-        return [
-            _head(store, row["id"]) for row in store.rows("SELECT id FROM jobs ORDER BY number DESC LIMIT ?", limit)
-        ]
+        rows = store.rows(f"SELECT id FROM jobs {where} ORDER BY number DESC LIMIT ?", *named, limit)
+        return [head(store, row["id"]) for row in rows]
+
+
+def gate(store: Store, job: str) -> Json | None:
+    found: Json | None = from_json(store.row("SELECT gate FROM jobs WHERE id = ?", job)[0])
+    return found
+
+
+def cell_of(store: Store, attempt: str) -> tuple[str, int, list[Json]]:
+    """In a comparison: the attempt's run, the number of its point A, and the runs of both sides on its device."""
+    own = store.row("SELECT runs.* FROM runs JOIN attempts ON run = runs.id WHERE attempts.id = ?", attempt)
+    first = own["point"] // 2 * 2
+    query = "SELECT * FROM runs WHERE job = ? AND pool = ? AND point IN (?, ?) ORDER BY number"
+    runs = store.rows(query, own["job"], own["pool"], first, first + 1)
+    points = {number: point_of(store, run) for number, run in {run["point"]: run["id"] for run in runs}.items()}
+    attempts = "SELECT * FROM attempts WHERE run = ? ORDER BY number"
+    return own["id"], first, [_run(run, points[run["point"]], store.rows(attempts, run["id"]), {}) for run in runs]
+
+
+def places(store: Store, job: str, runs: list[str]) -> list[tuple[int, str]]:
+    """The point and the device of each of these runs of the job."""
+    found = (
+        store.row("SELECT point, device FROM runs WHERE job = ? AND id = ? AND device IS NOT NULL", job, run)
+        for run in runs
+    )
+    return list(dict.fromkeys((row["point"], row["device"]) for row in found if row))
 
 
 def whole(store: Store, job: str) -> Json:
     with store.transaction(write=False):
-        head = _head(store, job)
+        about = head(store, job)
         points = [
             from_json(row[0]) for row in store.rows("SELECT point FROM points WHERE job = ? ORDER BY number", job)
         ]
@@ -91,7 +117,7 @@ def whole(store: Store, job: str) -> Json:
         ):
             attempts[row["run"]].append(row)
         labels = {row["name"]: from_json(row["offer"])["labels"] for row in store.rows("SELECT * FROM agents")}
-    return {**head, "runs": [_run(run, points[run["point"]], attempts[run["id"]], labels) for run in runs]}
+    return {**about, "runs": [_run(run, points[run["point"]], attempts[run["id"]], labels) for run in runs]}
 
 
 def _run(run: Any, point: Json, attempts: list[Any], labels: dict[str, dict[str, str]]) -> Json:
@@ -105,6 +131,7 @@ def _run(run: Any, point: Json, attempts: list[Any], labels: dict[str, dict[str,
         "environment": result.get("conditions", {}).get("environment") or point["task"]["environment"],
         "error": from_json(run["error"]),
         "attempts": len(attempts),
+        "follows": bool(run["follows"]),
         "attempt_log": [
             {"id": each["id"], "device": each["device"], "state": each["state"], "error": from_json(each["error"])}
             for each in attempts

@@ -9,7 +9,7 @@ from benchfleet_protocol.messages import Offer
 from benchfleet_protocol.requests import Point
 
 from . import changes
-from .changes import Change, OpenJob, OpenRun, Standing
+from .changes import Change, OpenJob, OpenRun, Placed, Standing
 from .database import Store, from_json, to_json
 
 OPEN = "state IN ('queued', 'running')"
@@ -19,6 +19,8 @@ def apply(store: Store, change: Change) -> None:
     match change:
         case changes.JobSubmitted():
             _insert_job(store, change)
+        case changes.RunsAdded(job, runs):
+            _insert_runs(store, job, runs)
         case changes.JobCancelled(job):
             running = "SELECT attempt FROM runs WHERE job = ? AND state = 'running'"
             store.rows(f"UPDATE attempts SET state = 'superseded' WHERE id IN ({running})", job)
@@ -45,25 +47,46 @@ def _insert_job(store: Store, submitted: changes.JobSubmitted) -> None:
     job, plan, many = submitted.job, submitted.plan, store.db.executemany
     described = job.id, plan.name, job.owner, submitted.time, to_json(plan.tags), to_json(plan.spec)
     store.rows(
-        "INSERT INTO jobs VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+        "INSERT INTO jobs VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
         *described,
         job.priority,
         job.health_check,
         job.attached,
+        to_json(plan.gate),
     )
     pools = {pool: number for number, pool in enumerate(dict.fromkeys(run.pool for run in submitted.runs))}
     blobs = {blob.sha256 for point in plan.points for blob in point.task.files.values()}
     many("INSERT INTO points VALUES (?, ?, ?)", ((job.id, n, to_json(point)) for n, point in enumerate(plan.points)))
     many("INSERT INTO pools VALUES (?, ?, ?)", ((job.id, n, to_json(sorted(pool))) for pool, n in pools.items()))
     many("INSERT INTO job_blobs VALUES (?, ?)", ((job.id, blob) for blob in blobs))
-    many(
-        "INSERT INTO runs (id, job, point, pool, repeat, device) VALUES (?, ?, ?, ?, ?, ?)",
+    _insert_runs(store, job.id, submitted.runs)
+    store.rows("DELETE FROM claims WHERE job = ?", job.id)
+
+
+def _pools(store: Store, job: str) -> list[frozenset[str]]:
+    return [
+        frozenset(from_json(row[0]))
+        for row in store.rows("SELECT devices FROM pools WHERE job = ? ORDER BY number", job)
+    ]
+
+
+def _insert_runs(store: Store, job: str, runs: list[Placed]) -> None:
+    pools = {pool: number for number, pool in enumerate(_pools(store, job))}
+    store.db.executemany(
+        "INSERT INTO runs (id, job, point, pool, repeat, device, follows) VALUES (?, ?, ?, ?, ?, ?, ?)",
         (
-            (run.id, job.id, run.point, pools[run.pool], run.repeat, min(run.pool) if len(run.pool) == 1 else None)
-            for run in submitted.runs
+            (
+                run.id,
+                job,
+                run.point,
+                pools[run.pool],
+                run.repeat,
+                min(run.pool) if len(run.pool) == 1 else None,
+                run.follows,
+            )
+            for run in runs
         ),
     )
-    store.rows("DELETE FROM claims WHERE job = ?", job.id)
 
 
 def open_job_ids(store: Store, attached: bool) -> list[str]:
@@ -78,24 +101,25 @@ def cancel_attached(store: Store) -> None:
             apply(store, changes.JobCancelled(job))
 
 
+def job_and_points(store: Store, job: str) -> tuple[OpenJob, list[Point]]:
+    row, stored = (
+        store.row("SELECT * FROM jobs WHERE id = ?", job),
+        store.rows("SELECT point FROM points WHERE job = ? ORDER BY number", job),
+    )
+    about = OpenJob(job, row["owner"], row["priority"], bool(row["health_check"]), bool(row["attached"]))
+    return about, [typed.load(Point, from_json(each[0])) for each in stored]
+
+
 def open_job(store: Store, job: str) -> tuple[OpenJob, list[OpenRun]]:
-    row = store.row("SELECT * FROM jobs WHERE id = ?", job)
-    points = [
-        typed.load(Point, from_json(each[0]))
-        for each in store.rows("SELECT point FROM points WHERE job = ? ORDER BY number", job)
-    ]
-    pools = [
-        frozenset(from_json(each[0]))
-        for each in store.rows("SELECT devices FROM pools WHERE job = ? ORDER BY number", job)
-    ]
+    (about, points), pools = job_and_points(store, job), _pools(store, job)
     query = f"""SELECT *, (SELECT id FROM attempts WHERE id = attempt AND state IN ('running', 'lost')) AS unsealed
                 FROM runs WHERE job = ? AND {OPEN} ORDER BY number"""
     runs = []
     for run in store.rows(query, job):
         point, running = points[run["point"]], run["state"] == "running"
-        latest = run["tries"], run["unsealed"], run["device"] or "", running
+        latest = run["tries"], run["unsealed"], run["device"] or "", running, bool(run["follows"])
         runs.append(OpenRun(run["id"], point.task, pools[run["pool"]], point.wait_s, *latest))
-    return OpenJob(job, row["owner"], row["priority"], bool(row["health_check"]), bool(row["attached"])), runs
+    return about, runs
 
 
 def requeue_failed(store: Store, job: str) -> set[str]:

@@ -39,6 +39,11 @@ MIGRATIONS = [
         key TEXT PRIMARY KEY, role TEXT NOT NULL, uses INTEGER NOT NULL, expires REAL NOT NULL, replaces TEXT,
         by TEXT NOT NULL)
     """,
+    """
+    ALTER TABLE jobs ADD COLUMN gate TEXT;
+    ALTER TABLE runs ADD COLUMN follows INTEGER NOT NULL DEFAULT 0;
+    CREATE INDEX jobs_by_name ON jobs (name, number)
+    """,
 ]
 
 

@@ -19,13 +19,14 @@ DeviceType = enum.IntEnum("DeviceType", "DSP EVE", start=0)
 DeviceId = enum.IntEnum("DeviceId", "ID0 ID1 ID2 ID3", start=0)
 NEEDED_HEAP = 20061184
 
-_FAULT = os.environ.get("STANDIN_FAULT") if sys.argv[1:2] == ["run"] else None
+_FAULT = os.environ.get("STANDIN_FAULT") if sys.argv[1:2] == ["run"] else os.environ.get("STANDIN_PROBE_FAULT")
 _COUNTS = {
     DeviceType.EVE: int(os.environ.get("STANDIN_EVES", 4)),
     DeviceType.DSP: int(os.environ.get("STANDIN_DSPS", 2)),
 }
 _clock = [time.perf_counter()]
 time.perf_counter = lambda: _clock[0]
+time.sleep = lambda seconds: _clock.append(_clock.pop() + seconds)
 
 
 class TidlError(Exception):
@@ -37,6 +38,14 @@ def _die(words, status=6):
     """TI's runtime turns an abort into exit(6). No `finally` runs."""
     os.write(2, words.encode() + b"\n")
     os._exit(status)
+
+
+def _slowdown():
+    """STANDIN_ALTERNATE lists factors, which successive executors take in turn."""
+    factors = os.environ.get("STANDIN_ALTERNATE", "1").split(",")
+    with open(os.environ["STANDIN_HEAP"] + ".turns", "a") as turns:
+        turns.write("." * (len(factors) > 1))
+        return float(factors[turns.tell() % len(factors)])
 
 
 def _network(path):
@@ -130,7 +139,7 @@ class Executor:
             for at in computing
             if configuration.run_full_net or configuration._groups.get(at, self.layers[at][1]) == group
         ]
-        self.seconds = (0.1 if kind == DeviceType.EVE else 0.3) * len(own) / len(computing)
+        self.seconds = (0.1 if kind == DeviceType.EVE else 0.3) * len(own) / len(computing) * _slowdown()
         self.group, self.dumps = group, configuration.enable_layer_dump
         self.remembers = configuration._keys.get("quantHistoryParam1") != "0"
 

@@ -1,6 +1,8 @@
 """Gives the real ONNX Runtime a stand-in for TI's provider. It offloads two subgraphs if allowedNode.txt is not "0"."""
 
 import os
+import time
+import weakref
 from pathlib import Path
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
@@ -9,10 +11,14 @@ import onnxruntime as ort
 
 TIDL, available = "TIDLExecutionProvider", ort.get_available_providers()
 
+LIVE = weakref.WeakSet()
+
 
 class Session(ort.InferenceSession):
     def __init__(self, model, options, providers, provider_options, **others):
         super().__init__(model, options, ["CPUExecutionProvider"], **others)
+        assert not LIVE, "the board has room for one session"
+        LIVE.add(self)
         self._asked, self._options, self._calls = providers, provider_options[0], 0
         if TIDL in providers:
             self._offloads = Path(self._options["artifacts_folder"], "allowedNode.txt").read_text() != "0"
@@ -30,8 +36,11 @@ class Session(ort.InferenceSession):
         return super().run(names, feed)
 
     def get_TI_benchmark_data(self):
+        time.sleep(0.01)
         stamps = {"ts:run_start": (now := 10**15 + 10**6 * self._calls), "ts:run_end": now + 5000}
-        for number, subgraph in enumerate(["0", "logits_out"] if self._offloads else []):
+        for number, subgraph in enumerate(
+            ["0", "logits_out"] if self._offloads and os.environ.get("TIDL_RT_PERFSTATS") else []
+        ):
             for step, start, end in ("copy_in", 10, 30), ("proc", 30, 530), ("copy_out", 530, 540):
                 stamps[f"ts:subgraph_{subgraph}_{step}_start"] = now + 1000 * number + start
                 stamps[f"ts:subgraph_{subgraph}_{step}_end"] = now + 1000 * number + end

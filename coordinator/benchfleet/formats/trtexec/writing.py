@@ -38,6 +38,6 @@ def export(what: str, run: Run, journal: Journal, created_at: str) -> Iterable[s
     remedy = (
         "import trtexec's file of them with the rest"
         if journal.entries[0].header.get("imported")
-        else "run it with --profile"
+        else "run it with --profile, where the engine has that"
     )
     raise BadInput(f"run {run.id[:8]} has no {what} to export; {remedy}")

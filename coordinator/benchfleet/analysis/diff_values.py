@@ -1,0 +1,117 @@
+"""Whether two tensors agree, and by how much they do not."""
+
+import json
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..results import Run
+
+CHUNK = 1 << 20
+MASKED = 1e30  # attention masks hold the least float, which would swamp every sum
+
+
+@dataclass(frozen=True)
+class Tolerance:
+    """Each value may be off by atol + rtol x (its own size, or the tensor's root mean square if that is more)."""
+
+    atol: float
+    rtol: float
+    cosine: float
+
+
+# From the finest to the coarsest.
+DEFAULTS = {
+    "fp32": Tolerance(1e-6, 1e-4, 0.99999),
+    "tf32": Tolerance(1e-4, 2e-2, 0.9999),
+    "fp16": Tolerance(1e-3, 5e-2, 0.999),
+    "bf16": Tolerance(1e-2, 3e-1, 0.995),
+    "fp8": Tolerance(1e-2, 1.0, 0.98),
+    "int8": Tolerance(1e-2, 1.0, 0.98),
+}
+
+
+@dataclass(frozen=True)
+class ValueDiff:
+    """`ok` is None for a pair that cannot be compared. `nan` counts the NaNs and infinities of only one side."""
+
+    name: str
+    ok: bool | None
+    max_abs: float | None = None
+    cosine: float | None = None
+    nan: int = 0
+    name_b: str | None = None
+    note: str | None = None
+
+
+def precision(*runs: Run) -> str:
+    """The coarsest that any of the runs computed in."""
+    used = {"fp32"}
+    for known in (run.conditions for run in runs):
+        build = known.get("build", {})
+        said = json.dumps([known.get("model_precision"), known.get("precision"), build.get("precision")]).lower()
+        used |= {name for name in DEFAULTS if name in said}
+        allowed = known.get("tf32", build.get("tf32", True))
+        if "gpu" in known and (any(allowed.values()) if isinstance(allowed, dict) else allowed):
+            used.add("tf32")
+    return max(used, key=list(DEFAULTS).index)
+
+
+def aligned(b: NDArray[Any], shape: tuple[int, ...]) -> tuple[NDArray[Any], str | None] | None:
+    """`b` in the other tensor's layout, and how it was turned. Dimensions of 1 may come and go."""
+    if b.shape == shape:
+        return b, None
+    turns: list[tuple[NDArray[Any], str | None]] = [(b, None)]
+    if b.ndim >= 3:
+        turns += [(np.moveaxis(b, -1, -3), "channels last in B"), (np.moveaxis(b, -3, -1), "channels last in A")]
+    fitting = [(each, how) for each, how in turns if [n for n in each.shape if n != 1] == [n for n in shape if n != 1]]
+    return (fitting[0][0].reshape(shape), fitting[0][1]) if fitting else None
+
+
+def compare(name: str, a: NDArray[Any], b: NDArray[Any], tolerance: Tolerance) -> ValueDiff:
+    if (turned := aligned(b, a.shape)) is None:
+        return ValueDiff(name, False, note=f"the shapes differ: {list(a.shape)} and {list(b.shape)}")
+    b, note = turned
+    if "O" in (a.dtype.kind, b.dtype.kind) or "c" in (a.dtype.kind, b.dtype.kind):
+        return ValueDiff(name, bool(np.array_equal(a, b)), note=note)
+    narrow = [each.dtype.kind in "iu" and each.dtype.itemsize <= 2 for each in (a, b)]
+    whole = [each.dtype.kind in "iub" for each in (a, b)]
+    if any(narrow) and not all(whole):
+        return ValueDiff(name, None, note="one side is integers of unknown scale; give it in the map")
+    if all(whole) and not any(narrow):  # indices, shapes and masks are right or wrong
+        wrong = int(np.count_nonzero(a != b))
+        gap = float(np.abs(a.astype(np.float64) - b.astype(np.float64)).max(initial=0))
+        return ValueDiff(name, not wrong, gap, note=f"{wrong:,} of {a.size:,} differ" if wrong else note)
+    with np.errstate(all="ignore"):
+        return _compare_numbers(name, a.reshape(-1), b.reshape(-1), tolerance, note)
+
+
+def _compare_numbers(name: str, a: NDArray[Any], b: NDArray[Any], tolerance: Tolerance, note: str | None) -> ValueDiff:
+    """A chunk at a time, so that widening to float64 takes no memory to speak of."""
+    chunks = [slice(start, start + CHUNK) for start in range(0, a.size, CHUNK)]
+    sums, count, nan, shared_nan = np.zeros(3), 0, 0, 0
+    for chunk in chunks:
+        x, y = a[chunk].astype(np.float64), b[chunk].astype(np.float64)
+        both_nan = np.isnan(x) & np.isnan(y)
+        nan += int((~(np.isfinite(x) & np.isfinite(y)) & (x != y) & ~both_nan).sum())
+        ordinary = (np.abs(x) < MASKED) & (np.abs(y) < MASKED)
+        x, y = x[ordinary], y[ordinary]
+        sums += x @ x, y @ y, x @ y
+        count, shared_nan = count + len(x), shared_nan + int(both_nan.sum())
+    typical = math.sqrt(sums[0] / count) if count else 0.0
+    largest, within = 0.0, True
+    for chunk in chunks:
+        x, y = a[chunk].astype(np.float64), b[chunk].astype(np.float64)
+        finite = np.isfinite(x) & np.isfinite(y)
+        errors = np.minimum(np.abs(x[finite] - y[finite]), np.finfo(np.float64).max)
+        largest = max(largest, float(errors.max(initial=0)))
+        within &= bool((errors <= tolerance.atol + tolerance.rtol * np.maximum(np.abs(x[finite]), typical)).all())
+    norms = math.sqrt(sums[0]) * math.sqrt(sums[1])
+    cosine = min(max(float(sums[2]) / norms, -1.0), 1.0) if norms else float(sums[0] == sums[1])
+    pointing = cosine >= tolerance.cosine or largest <= tolerance.atol  # the direction of next to nothing is noise
+    if shared_nan:
+        note = f"both have {shared_nan:,} NaN"
+    return ValueDiff(name, within and pointing and not nan, largest, cosine, nan, note=note)

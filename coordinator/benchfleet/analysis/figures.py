@@ -1,0 +1,53 @@
+"""The one figure of a launch that a verdict rests on."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, fields
+
+from ..results import Run, Stats, Summary
+
+SHORT = {
+    "median": "latency_ms.median",
+    "mean": "latency_ms.mean",
+    **{p: f"latency_ms.{p}" for p in ("p90", "p95", "p99")},
+}
+RATES = ["throughput_qps", "samples_per_s"]
+PHASES = [each.name for each in fields(Summary) if each.name.endswith("_ms")]
+OF_SUMMARY = [*SHORT, "throughput", *RATES, *(f"{phase}.{each.name}" for phase in PHASES for each in fields(Stats))]
+
+
+@dataclass(frozen=True)
+class Figure:
+    read: Callable[[Run], float | None]
+    unit: str
+    higher_is_better: bool
+
+    def badness(self, run: Run) -> float | None:
+        """Its logarithm, signed so that more is worse."""
+        value = self.read(run) if run.state == "succeeded" else None
+        return None if value is None or value <= 0 else math.log(value) * (-1 if self.higher_is_better else 1)
+
+    def badnesses(self, runs: Sequence[Run]) -> list[float]:
+        return [value for run in runs if (value := self.badness(run)) is not None]
+
+    def value(self, badness: float) -> float:
+        return math.exp(-badness if self.higher_is_better else badness)
+
+
+def figure(metric: str, runs: Sequence[Run]) -> Figure:
+    """`runs` are all that it will be read from, so that it means the same in each."""
+    path = SHORT.get(metric, metric)
+    if metric == "throughput":
+        path = RATES[all(run.summary.samples_per_s for run in runs if run.summary)]
+    if path in RATES:
+        return Figure(lambda run: getattr(run.summary, path, None), "samples/s" if path == RATES[1] else "qps", True)
+    if path in OF_SUMMARY:
+        phase, _, name = path.partition(".")
+        unit = "%" if name == "cv_percent" else "ms"
+        return Figure(lambda run: getattr(getattr(run.summary, phase, None), name, None), unit, False)
+    known = next((run.metrics[metric] for run in runs if metric in run.metrics), None)
+    return Figure(
+        lambda run: run.metrics[metric].value if metric in run.metrics else None,
+        known.unit if known else "",
+        known is not None and known.better == "higher",
+    )

@@ -1,0 +1,44 @@
+"""Confidence intervals for a ratio. They are taken on logarithms, of one figure from each launch."""
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean, variance
+
+import numpy as np
+
+
+@functools.lru_cache(maxsize=4096)
+def t_quantile(confidence: float, freedom: float) -> float:
+    """Student's two-sided critical value. With t = sqrt(freedom) tan(a), the density is cos(a)^(freedom - 1)."""
+    angles = np.linspace(0, math.pi / 2, 20_001)
+    density = np.cos((angles[1:] + angles[:-1]) / 2) ** (freedom - 1)
+    mass = np.concatenate([[0], np.cumsum(density)])
+    return math.sqrt(freedom) * math.tan(np.interp(confidence * mass[-1], mass, angles))
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """A mean of logarithms, or a difference of such. `errors` has each mean's variance and degrees of freedom."""
+
+    value: float
+    errors: tuple[tuple[float, int], ...]
+
+    @staticmethod
+    def of(values: Sequence[float]) -> "Estimate":
+        count = len(values)
+        return Estimate(fmean(values), ((variance(values) / count if count > 1 else 0.0, count - 1),))
+
+    def __sub__(self, other: "Estimate") -> "Estimate":
+        return Estimate(self.value - other.value, self.errors + other.errors)
+
+    def interval(self, confidence: float) -> tuple[float, float] | None:
+        """Of the ratio, with Welch's degrees of freedom. None if a mean rests on one value."""
+        if not all(freedom for _, freedom in self.errors):
+            return None
+        total, half = sum(each for each, _ in self.errors), 0.0
+        if total > 1e-30:
+            freedom = total**2 / sum(each**2 / freedom for each, freedom in self.errors)
+            half = t_quantile(confidence, round(freedom, 1)) * math.sqrt(total)
+        return math.exp(self.value - half), math.exp(min(self.value + half, 700))

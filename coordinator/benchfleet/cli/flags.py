@@ -1,0 +1,80 @@
+"""The flags that describe a run. Each is short for a key of a spec."""
+
+import re
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any
+
+import typer
+
+from benchfleet_protocol.errors import BadInput
+
+
+def option(metavar: str, help: str, *names: str) -> Any:
+    return typer.Option(*names, metavar=metavar, help=help)
+
+
+Engine = Annotated[str | None, option("NAME", "The engine. Default: by the model's type.", "--engine")]
+On = Annotated[list[str] | None, option("SELECTOR", "The devices to run on. Repeat it for a union.")]
+Pick = Annotated[str | None, option("RULE", "Of the matching devices: all, any, or one-per:KEY.")]
+Name = Annotated[str | None, option("NAME", "The job's name.", "--name")]
+Tag = Annotated[list[str] | None, option("KEY=VALUE", "A tag to keep with the job.")]
+Dim = Annotated[list[str] | None, option("NAME=N", "The size of a symbolic dimension.")]
+Shape = Annotated[list[str] | None, option("INPUT=1x3x224x224", "An input's shape.")]
+Input = Annotated[list[str] | None, option("INPUT=FILE", "An input's values: .npy, .npz, .pb or raw.")]
+Warmup = Annotated[str | None, option("TIME", "Default: 200ms.")]
+Duration = Annotated[str | None, option("TIME", "Measure for this long. Default: 3s and 10 iterations.")]
+Iterations = Annotated[int | None, option("N", "Measure this many iterations.")]
+Profile = Annotated[bool, typer.Option("--profile", help="Time each layer, in a pass of its own.")]
+DumpLayers = Annotated[bool, typer.Option("--dump-layers", help="Keep every layer's output.")]
+Sets = Annotated[list[str] | None, option("KEY=VALUE", "Any key of a spec.", "--set")]
+Sweep = Annotated[list[str] | None, option("KEY=V1,V2", "Run at each value of a key.")]
+DryRun = Annotated[bool, typer.Option("--dry-run", help="Print the runs, their devices and the time.")]
+Detach = Annotated[bool, typer.Option("--detach", help="Print the job's id and leave it to the fleet.")]
+
+# By the names of a command's parameters.
+_KEYS = {
+    **{name: name for name in ("engine", "on", "pick", "name", "repeats")},
+    **{name: f"timing.{name}" for name in ("warmup", "duration", "iterations")},
+    "profile": "collect.profile",
+    "dump_layers": "collect.layers",
+}
+
+
+def pairs(flag: str, items: list[str] | None) -> Iterator[tuple[str, str]]:
+    seen = set()
+    for item in items or []:
+        match = re.fullmatch(r"""((?:"[^"]*"|'[^']*'|[^=])+?)=(.*)""", item, re.DOTALL)
+        if not match:
+            raise BadInput(f"{flag} {item}: expected NAME=VALUE")
+        if match[1] in seen:
+            raise BadInput(f"{flag} gives {match[1]} twice")
+        seen.add(match[1])
+        yield match[1], match[2]
+
+
+def settings(flag: str, items: list[str] | None) -> dict[str, Any]:
+    from ..spec.keys import parse_value
+
+    return {key: parse_value(value) for key, value in pairs(flag, items)}
+
+
+def read(given: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, list[Any]]]:
+    """From a command's parameters, the keys that are set and those that are swept."""
+    from ..client.submission import within_host
+    from ..spec.keys import join_key, parse_values
+
+    if given.get("local") and any(within_host(each) != each.replace(" ", "") for each in given.get("on") or []):
+        raise BadInput("--local means this machine, so --on can only choose among its devices, as in --on kind=cuda")
+    values = {
+        key: value
+        for name, key in _KEYS.items()
+        if (value := given.get(name)) is not False and value not in (None, (), [])
+    }
+    values |= {join_key(("tags", key)): value for key, value in pairs("--tag", given.get("tag"))}
+    values |= {join_key(("dims", key)): value for key, value in settings("--dim", given.get("dim")).items()}
+    for name, key in ("shape", "shape"), ("input", "file"):
+        values |= {
+            join_key(("inputs", each.strip("'\""), key)): value for each, value in pairs(f"--{name}", given.get(name))
+        }
+    values |= settings("--set", given.get("sets"))
+    return values, {key: parse_values(value) for key, value in pairs("--sweep", given.get("sweep"))}

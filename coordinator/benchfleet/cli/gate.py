@@ -1,0 +1,58 @@
+"""How a command ends once a comparison has its verdict."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from benchfleet_protocol.errors import LabError
+
+from ..results import Gate, Job, Run
+from .common import CANCELLED, DIFFERENT, INCONCLUSIVE, JOB_FAULT, SLOWER, emit, first_status, write
+
+if TYPE_CHECKING:
+    from ..analysis.compare import Comparison
+    from ..client.api import Client
+
+
+@dataclass(frozen=True)
+class Documents:
+    markdown: Path | None = None
+    junit: Path | None = None
+
+
+def conclude_comparison(client: "Client", job: Job, as_json: bool, documents: Documents | None = None) -> int:
+    from ..client import comparing
+
+    assert job.gate
+    comparing.check_metric(job.gate.metric, job.runs)
+    return report_comparison(comparing.of_job(client, job), job.gate, job.runs, as_json, documents or Documents())
+
+
+def report_comparison(found: "Comparison", gate: Gate, runs: list[Run], as_json: bool, documents: Documents) -> int:
+    from ..report.documents import comparison_junit, comparison_markdown
+    from ..report.verdicts import comparison_view
+
+    emit(as_json, found, lambda: comparison_view(found))
+    if documents.markdown:
+        write(documents.markdown, [comparison_markdown(found)])
+    if documents.junit:
+        write(documents.junit, [comparison_junit(found, gate)])
+
+    by_id, statuses = {run.id: run for run in runs}, []
+    for cell in found.cells:
+        own = [by_id[id] for id in cell.runs]
+        faults = {run.error.fault for run in own if run.error and cell.failed}
+        statuses += [JOB_FAULT * ("job" in faults), LabError.exit_status * ("lab" in faults)]
+        statuses += [DIFFERENT * (cell.outputs_agree is False), SLOWER * (cell.verdict == "slower")]
+        if cell.verdict == "inconclusive" and found.id and any(run.state == "cancelled" for run in own):
+            statuses.append(CANCELLED)
+        elif (
+            cell.verdict == "inconclusive"
+        ):  # which only evidence can be let off for: having measured nothing is never 0
+            let_off = {"pass": 0, "fail": SLOWER}.get(gate.inconclusive or "", INCONCLUSIVE)
+            statuses.append(
+                let_off
+                if cell.ratio and not cell.failed and all(run.state not in ("queued", "running") for run in own)
+                else INCONCLUSIVE
+            )
+    return first_status(*statuses)

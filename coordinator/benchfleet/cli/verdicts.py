@@ -1,0 +1,244 @@
+"""Commands that judge: `compare`, `outliers`, `history` and `diff`."""
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+import typer
+
+from benchfleet_protocol import requests, typed
+from benchfleet_protocol.errors import BadInput
+from benchfleet_protocol.files import new_id
+
+from ..results import Gate, Job, Run
+from ..units import parse_percent, suggest
+from . import flags
+from .common import DIFFERENT, INCONCLUSIVE, SLOWER, Id, Json, Local, connected, emit, exit_status, first_status, say
+from .flags import option
+from .gate import Documents, conclude_comparison, report_comparison
+from .measure import follow, refuse_detach
+from .read import named
+
+if TYPE_CHECKING:
+    from ..client.api import Client
+
+app = typer.Typer()
+
+Metric = Annotated[
+    str | None, option("NAME", "median (the default), p99, throughput, a summary's key or a metric.", "--metric")
+]
+Margin = Annotated[str | None, option("5%", "The change that matters. Default: 5%.")]
+GroupBy = Annotated[
+    str | None, option("LABEL", "What like devices share. Default: `class`, else their hardware.", "--group-by")
+]
+Side = Annotated[list[str] | None, option("KEY=VALUE", "A key of the spec, for this side alone.")]
+
+
+def _margin(text: str | None) -> float:
+    try:
+        return parse_percent(text or "5%") / 100
+    except ValueError as error:
+        raise BadInput(f"--margin: {error}") from None
+
+
+def _is_stored(name: str) -> bool:
+    """An id or alias has no folder and no suffix of a model or spec."""
+    from .. import engines
+
+    is_file = "/" in name or os.path.exists(name) or name.endswith(".toml")
+    return not (is_file or any(engines.load(each).recognises(Path(name)) for each in engines.NAMES))
+
+
+@app.command()
+def compare(
+    a: Annotated[str, typer.Argument(metavar="A", help="A model or spec to measure now, or a stored job.")],
+    b: Annotated[str | None, typer.Argument(metavar="[B]", help="The same. Default: A, with --set-b.")] = None,
+    set_a: Side = None,
+    set_b: Side = None,
+    margin: Margin = None,
+    metric: Metric = None,
+    pairs: Annotated[
+        int | None, typer.Option(metavar="N", min=2, max=1000, help="The most to run. Default: 40.")
+    ] = None,
+    inconclusive: Annotated[Literal["pass", "fail"] | None, typer.Option(help="Exit 0 or 3 for it, not 5.")] = None,
+    rebuild: Annotated[bool, typer.Option("--rebuild", help="Build the engine anew for each pair.")] = False,
+    check_outputs: Annotated[bool, typer.Option("--check-outputs", help="Exit 4 unless the outputs agree.")] = False,
+    controls: Annotated[
+        str | None, option("SELECTOR", "Of stored jobs: the units that were left as they were.")
+    ] = None,
+    allow_unlike: Annotated[
+        bool, typer.Option("--allow-unlike", help="Compare paced with back-to-back, and so on.")
+    ] = False,
+    markdown: Annotated[Path | None, option("PATH", "Write the verdict as Markdown too.")] = None,
+    junit: Annotated[Path | None, option("PATH", "Write it as JUnit XML too.")] = None,
+    engine: flags.Engine = None,
+    on: flags.On = None,
+    pick: flags.Pick = None,
+    local: Local = False,
+    name: flags.Name = None,
+    tag: flags.Tag = None,
+    dim: flags.Dim = None,
+    shape: flags.Shape = None,
+    input: flags.Input = None,
+    warmup: flags.Warmup = None,
+    duration: flags.Duration = None,
+    iterations: flags.Iterations = None,
+    profile: flags.Profile = False,
+    dump_layers: flags.DumpLayers = False,
+    sets: flags.Sets = None,
+    sweep: flags.Sweep = None,
+    detach: flags.Detach = False,
+    as_json: Json = False,
+) -> int:
+    """Is B slower than A? Exits 0 for pass, 3 for slower and 5 for inconclusive."""
+    values, swept = flags.read(locals())
+    from ..client import comparing
+    from ..spec import document
+
+    gate = Gate(metric or "median", _margin(margin), pairs or 40, inconclusive, check_outputs)
+    documents, stored = Documents(markdown, junit), _is_stored(a)
+    if b is not None and _is_stored(b) != stored:
+        known, other = (b, a) if stored else (a, b)
+        raise BadInput(
+            f"{other}: no such file; and {known} is a model or spec, which cannot be paired with a stored job"
+        )
+    if stored and (values or swept or set_a or set_b or pairs or rebuild or detach):
+        raise BadInput(f"{a} is no file, so it is taken for a stored job, and flags for measuring would have no effect")
+    with connected(local, a if stored else None) as (client, connection):
+        if stored and b is None:
+            job = client.job(a)
+            if not job.gate or margin or metric or inconclusive or check_outputs or controls:
+                raise BadInput("name two jobs; one alone must be a comparison, and keeps the settings that it ran with")
+            return conclude_comparison(client, job, as_json, documents)
+        if stored and b:
+            sides = [_runs(client, each) for each in (a, b)]
+            found = comparing.of_stored(client, sides[0], sides[1], gate, controls, allow_unlike)
+            return report_comparison(found, gate, [run for side in sides for run in side], as_json, documents)
+        if controls or (detach and (markdown or junit)):
+            raise BadInput("--controls is for stored jobs" if controls else "after --detach, use `benchfleet export`")
+        if b is None and not (set_a or set_b):
+            raise BadInput("name a second model, or say how B differs with --set-b KEY=VALUE")
+        refuse_detach(connection, detach)
+        first = document.read(a, values | flags.settings("--set-a", set_a), swept)
+        second = document.read(b or a, values | flags.settings("--set-b", set_b), swept)
+        id = comparing.submit(connection, first, second, gate, rebuild, allow_unlike)
+        if detach:
+            say(as_json, client.job(id) if as_json else None, id)
+            return 0
+        return conclude_comparison(client, follow(client, id), as_json, documents)
+
+
+def _runs(client: "Client", id: str) -> list[Run]:
+    job, run = named(client, id)
+    return [run] if run else job.runs
+
+
+def _check_group_by(by: str | None, runs: list[Run]) -> None:
+    known = dict.fromkeys(key for each in runs for key in [*each.labels, *each.conditions])
+    if by and by not in known:
+        raise BadInput(f"--group-by: no run has a label or condition called {by}; {suggest(by, known)}")
+
+
+@app.command()
+def outliers(
+    id: Id,
+    confirm: Annotated[bool, typer.Option("--confirm", help="Measure each suspect's group again.")] = False,
+    margin: Margin = None,
+    metric: Metric = None,
+    by: GroupBy = None,
+    local: Local = False,
+    as_json: Json = False,
+) -> int:
+    """Find the slow unit among like devices. Exits 3 for one that is confirmed, and 5 for a suspect."""
+    from dataclasses import replace
+
+    from ..analysis import outliers
+    from ..client.comparing import check_metric
+    from ..client.connection import Need
+    from ..report.verdicts import outliers_view
+
+    metric, least, status = metric or "median", _margin(margin), 0
+    with connected(local, id) as (client, connection):
+        job = client.job(id)
+        check_metric(metric, job.runs)
+        _check_group_by(by, job.runs)
+        found = outliers.find(job.runs, metric, least, by)
+        if confirm and found.outliers:
+            chosen = [run.id for run in outliers.to_measure_again(found, job.runs, metric, by)]
+            connection.call(requests.Again(id := new_id(), job.id, chosen, outliers.LAUNCHES), Need.MEASURE)
+            again = follow(client, id)
+            found = replace(outliers.confirm(found, again.runs, metric, least, by), confirmation=again.id)
+            status = exit_status(again)
+    emit(as_json, found, lambda: outliers_view(found))
+    unsure = found.outliers or not any(group.judged for group in found.groups)
+    return first_status(status, SLOWER * any(each.confirmed for each in found.outliers), INCONCLUSIVE * bool(unsure))
+
+
+@app.command()
+def history(
+    name: Annotated[str, typer.Argument(metavar="NAME", help="The name that the jobs were given.")],
+    margin: Margin = None,
+    metric: Metric = None,
+    by: GroupBy = None,
+    limit: Annotated[int, typer.Option(metavar="N", min=1, max=10**5, help="How many of the newest jobs.")] = 500,
+    local: Local = False,
+    as_json: Json = False,
+) -> None:
+    """Show how the jobs of one name have fared, where the steps are, and what changed at each."""
+    from ..analysis.history import series
+    from ..client.comparing import check_metric
+    from ..report.verdicts import history_view
+
+    metric, least = metric or "median", _margin(margin)
+    with connected(local) as (client, connection):
+        listed = connection.call(requests.ListJobs(limit, name))
+        if not listed:
+            raise BadInput(
+                f"no job is called {name}; {suggest(name, dict.fromkeys(job.name for job in client.jobs(500)))}"
+            )
+        jobs = [
+            typed.load(Job, connection.call(requests.GetJob(each["id"])))
+            for each in reversed(listed)
+            if not each["gate"]
+        ]
+    runs = [run for job in jobs for run in job.runs]
+    check_metric(metric, runs)
+    _check_group_by(by, runs)
+    if not (found := series(jobs, metric, least, by)):
+        raise BadInput(f"no job called {name} has a run that succeeded, other than in a comparison")
+    emit(as_json, {"name": name, "metric": metric, "margin": least, "series": found}, lambda: history_view(found))
+
+
+def _limit(help: str, most: float = 1e300) -> Any:
+    return typer.Option(metavar="X", min=-1 if most == 1 else 0, max=most, help=help)
+
+
+@app.command()
+def diff(
+    a: Annotated[str, typer.Argument(metavar="RUN", help="The reference.")],
+    b: Annotated[str, typer.Argument(metavar="RUN")],
+    maps: Annotated[list[str] | None, option("A=B|FILE", "Match tensors whose names differ.", "--map")] = None,
+    atol: Annotated[float | None, _limit("The error allowed in any value.")] = None,
+    rtol: Annotated[float | None, _limit("And this much of its size, or of the tensor's typical size.")] = None,
+    cosine: Annotated[float | None, _limit("The least cosine between two tensors.", 1)] = None,
+    times: Annotated[bool, typer.Option("--times", help="Compare only times per layer.")] = False,
+    any_inputs: Annotated[bool, typer.Option("--any-inputs", help="Take the inputs to be the same.")] = False,
+    everything: Annotated[bool, typer.Option("--all", help="Print every tensor and layer.")] = False,
+    local: Local = False,
+    as_json: Json = False,
+) -> int:
+    """Find the first layer whose values diverge (exit 4), and the layers whose times changed."""
+    from ..client import diffing
+    from ..report.verdicts import diff_view
+
+    tolerances = {
+        key: value for key, value in (("atol", atol), ("rtol", rtol), ("cosine", cosine)) if value is not None
+    }
+    if any(value != value for value in tolerances.values()):
+        raise BadInput("a tolerance cannot be nan")
+    if times and (tolerances or maps or any_inputs):
+        raise BadInput("--times leaves values out, so tolerances, --map and --any-inputs would have no effect")
+    with connected(local, "last" if "last" in (a, b) else None) as (client, _):
+        found = diffing.diff(client, (a, b), diffing.read_map(maps or []), tolerances, not times, any_inputs)
+    emit(as_json, found, lambda: diff_view(found, everything))
+    return DIFFERENT if found.first_diverging else 0

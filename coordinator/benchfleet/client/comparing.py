@@ -1,0 +1,152 @@
+"""Comparisons: submitting one, and reading the verdict of one or of two stored jobs."""
+
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from benchfleet_protocol import typed
+from benchfleet_protocol.errors import BadInput, LabError
+from benchfleet_protocol.requests import Plan, Point
+
+from ..analysis import compare, conditions, upgrade
+from ..analysis.compare import SIDE, Compared, Comparison
+from ..analysis.conditions import Difference
+from ..analysis.figures import OF_SUMMARY, figure
+from ..results import Device, Gate, Job, Run
+from ..server.selector import select
+from ..spec.document import Spec
+from ..units import suggest
+from . import diffing, submission
+from .api import Client
+from .connection import Connection
+
+METRICS = ["load_s", "build_s", "peak_memory_mib", "peak_gpu_memory_mib", "power_w", "energy_per_inference_mj"]
+
+
+def submit(connection: Connection, a: Spec, b: Spec, gate: Gate, rebuild: bool, allow_unlike: bool) -> str:
+    if gate.metric not in OF_SUMMARY + METRICS and (
+        near := suggest(gate.metric, OF_SUMMARY + METRICS, 0.75)
+    ).startswith("did"):
+        raise BadInput(f"--metric: there is no {gate.metric}; {near}")  # any other name may be an engine's own
+    with submission.prepared(connection, a) as (first, sources), submission.prepared(connection, b) as (second, more):
+        sources.paths.update(more.paths)
+        points = [point for pair in _pair_up(first, second) for point in _sides(*pair, rebuild, allow_unlike)]
+        if rebuild and not any("cache" in point.task.settings for point in points):
+            raise BadInput("--rebuild would have no effect: neither side builds an engine")
+        name = first.name if first.name == second.name else f"{first.name} vs {second.name}"[:200]
+        spec = {"a": first.spec, "b": second.spec}
+        return submission.submit(
+            connection,
+            Plan(name, points, spec, first.tags | second.tags, first.priority, gate=typed.dump(gate)),
+            sources,
+        )
+
+
+def _pair_up(first: Plan, second: Plan) -> list[tuple[Point, Point]]:
+    a, b = (
+        {json.dumps([each.case, each.params], sort_keys=True): each for each in plan.points} for plan in (first, second)
+    )
+    for key in a.keys() ^ b.keys():
+        raise BadInput(f"A and B must have the same cases and sweeps, but only {'A' if key in a else 'B'} has {key}")
+    return [(a[key], b[key]) for key in a]
+
+
+def _sides(a: Point, b: Point, rebuild: bool, allow_unlike: bool) -> list[Point]:
+    """A spec's `repeats` is for `run`: here pairs take its place."""
+    kinds = [kind for kind in a.kinds if kind in b.kinds]
+    if not kinds:
+        raise BadInput(f"A needs a {a.kind} device and B a {b.kind} one, and a pair runs on one device")
+    if not allow_unlike:
+        timings = [
+            {f"timing.{key}": value for key, value in (each["timing"] | each.get("cuda", {})).items()}
+            for each in (a.task.settings, b.task.settings)
+        ]
+        _refuse_unlike(conditions.unlike(timings[0], timings[1]))
+    sides = []
+    for side, point in zip("AB", (a, b), strict=True):
+        settings = (
+            {**point.task.settings, "cache": False}
+            if rebuild and "cache" in point.task.settings
+            else point.task.settings
+        )
+        task, params = replace(point.task, settings=settings), {**point.params, SIDE: side}
+        sides.append(replace(point, task=task, params=params, kind=kinds[0], kinds=kinds, wait_s=a.wait_s))
+    return sides
+
+
+def _refuse_unlike(found: Sequence[Difference]) -> None:
+    if found:
+        told = "; ".join(f"{each.key} is {json.dumps(each.a)} in A and {json.dumps(each.b)} in B" for each in found[:3])
+        raise BadInput(f"A and B measure different things: {told}\nPass --allow-unlike to compare them all the same.")
+
+
+def check_metric(metric: str, runs: Sequence[Run]) -> None:
+    succeeded = [run for run in runs if run.state == "succeeded"]
+    if succeeded and not figure(metric, runs).badnesses(runs):
+        known = dict.fromkeys(["median", "p99", "throughput", *(name for run in succeeded for name in run.metrics)])
+        able = [name for name in known if figure(name, runs).badnesses(runs)]
+        raise BadInput(f"--metric: no run has a {metric} above 0; {suggest(metric, able)}")
+
+
+def of_job(client: Client, job: Job) -> Comparison:
+    """The verdict of a job that was submitted as a comparison, from the pairs that it has so far."""
+    assert job.gate
+    found = compare.paired(job.id, job.runs, job.gate)
+    return _with_outputs(client, found, job.gate, job.runs, lambda run: bool(run.params[SIDE] == "A"))
+
+
+def of_stored(
+    client: Client, a: list[Run], b: list[Run], gate: Gate, controls: str | None, allow_unlike: bool
+) -> Comparison:
+    cells = [sides for sides in upgrade.matched(a, b).values() if all(sides)]
+    if not cells:
+        raise BadInput("the jobs have no device and sweep point in common; `benchfleet show` lists those of each")
+    check_metric(gate.metric, a + b)
+    for before, after in [] if allow_unlike else cells:
+        if (folded := conditions.of_runs(before)) and (other := conditions.of_runs(after)):
+            _refuse_unlike(conditions.unlike(folded, other))
+    found = upgrade.compare(a, b, gate, _controls(controls, [after[0] for _, after in cells]) if controls else ())
+    first = {run.id for run in a}
+    return _with_outputs(client, found, gate, a + b, lambda run: run.id in first)
+
+
+def _controls(selector: str, runs: list[Run]) -> set[str]:
+    devices = {
+        str(run.device): Device(
+            str(run.device), "idle", {}, run.labels, {key: str(value) for key, value in run.conditions.items()}
+        )
+        for run in runs
+    }
+    try:
+        chosen = {device.name for device in select(selector, list(devices.values()))}
+    except LabError as error:
+        raise BadInput(f"--controls: of the devices in both jobs, {str(error).splitlines()[0]}") from None
+    if chosen == devices.keys():
+        raise BadInput(f"--controls: {selector} matches every device, so none is left to judge")
+    return chosen
+
+
+def _with_outputs(
+    client: Client, found: Comparison, gate: Gate, runs: list[Run], is_a: Callable[[Run], bool]
+) -> Comparison:
+    if not gate.check_outputs:
+        return found
+    succeeded = {run.id: run for run in runs if run.state == "succeeded"}
+
+    def checked(cell: Compared) -> Compared:
+        own = [succeeded[id] for id in cell.runs if id in succeeded]
+        a, b = ({run.device: run for run in reversed(own) if is_a(run) == side} for side in (True, False))
+        for device in sorted(a.keys() & b.keys(), key=str):
+            try:
+                wrong = diffing.first_wrong_output(client, a[device], b[device])
+            except BadInput as error:  # what was asked for cannot be shown, which must not pass
+                return replace(
+                    cell, outputs_agree=False, note=f"outputs cannot be checked: {str(error).splitlines()[0]}"
+                )
+            if wrong:
+                hint = f"benchfleet diff {a[device].id[:8]} {b[device].id[:8]}"
+                return replace(cell, outputs_agree=False, note=f"the output {wrong} differs; see `{hint}`")
+            cell = replace(cell, outputs_agree=True)
+        return cell
+
+    return replace(compare.conclude(found.id, gate, map(checked, found.cells)), unmatched=found.unmatched)

@@ -1,0 +1,87 @@
+"""A comparison's runs: its first pairs, and those that its results call for. Its points are A, B, A, B, ..."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+from benchfleet_protocol import typed
+from benchfleet_protocol.errors import BadInput, LabError
+from benchfleet_protocol.requests import MAX_RUNS, Plan
+
+from ..results import Device, Gate, Run
+from ..store import jobs, queue
+from ..store.changes import OpenRun, Placed, RunChanged, RunsAdded
+from ..store.database import Store
+from .scheduler import Action, Scheduler
+from .selector import place
+from .state import Sealed
+
+NewId = Callable[[], str]
+
+
+def _pairs(point: int, device: str, numbers: range, new_id: NewId) -> Iterator[Placed]:
+    for number in numbers:
+        ids = new_id(), new_id()
+        first = int(ids[0], 16) % 2  # a coin, since ids are random
+        for follows, side in enumerate((first, 1 - first)):
+            yield Placed(ids[follows], point + side, frozenset([device]), number, bool(follows))
+
+
+def place_pairs(plan: Plan, devices: list[Device], new_id: NewId) -> tuple[list[Placed], list[str]]:
+    from ..analysis.compare import SIDE, looks
+
+    try:
+        gate = typed.load(Gate, plan.gate)
+    except typed.Malformed as error:
+        raise BadInput(f"the comparison is malformed: {error}") from None
+    if [point.params.get(SIDE) for point in plan.points] != ["A", "B"] * (len(plan.points) // 2) or gate.pairs < 2:
+        raise BadInput("the comparison is malformed: it needs two pairs or more, of points A and B in turn")
+    runs: list[Placed] = []
+    notes: dict[str, None] = {}
+    for number in range(0, len(plan.points), 2):
+        a, b = plan.points[number : number + 2]
+        for_b, left_out = place(replace(plan, points=[replace(b, pick="all", repeats=1)]), devices, new_id)
+        able = [device for device in devices if any(device.name in run.pool for run in for_b)]
+        try:
+            pools, more = place(replace(plan, points=[replace(a, repeats=1)]), able, new_id)
+        except LabError as error:
+            raise LabError(f"of the devices that can run B, none can run A: {error}") from None
+        notes |= dict.fromkeys(left_out + more)
+        states = {device.name: device.state for device in able}
+        for pool in (run.pool for run in pools):
+            device = min(pool, key=lambda name: (states[name] != "idle", states[name] != "busy", name))
+            runs += _pairs(number, device, range(looks(gate.pairs)[0]), new_id)
+    if (most := len(runs) // looks(gate.pairs)[0] * gate.pairs) > MAX_RUNS:
+        raise BadInput(f"the comparison could come to {most:,} runs, and the limit is {MAX_RUNS:,}; split it")
+    return sorted(runs, key=lambda run: run.repeat), list(notes)
+
+
+def sealing(store: Store, sealed: Sealed, new_id: NewId) -> Callable[[Scheduler, float], list[Action]]:
+    """The event of a seal, with any pairs that it calls for, so that a comparison never looks finished too soon."""
+    added = None if sealed.error else _further(store, sealed, new_id)
+    if not added:
+        return lambda scheduler, now: scheduler.sealed(sealed, now)
+    job, points = queue.job_and_points(store, sealed.job)
+    queued = [OpenRun.new(run, points[run.point]) for run in added]
+
+    def happen(scheduler: Scheduler, now: float) -> list[Action]:
+        actions = scheduler.sealed(sealed, now)
+        if any(isinstance(action, RunChanged) and action.state == "succeeded" for action in actions):
+            actions += [RunsAdded(job.id, added), *scheduler.add(job, queued, now)]
+        return actions
+
+    return happen
+
+
+def _further(store: Store, sealed: Sealed, new_id: NewId) -> list[Placed]:
+    if not (gate := jobs.gate(store, sealed.job)):
+        return []
+    from ..analysis.compare import more_pairs
+
+    own, point, stored = jobs.cell_of(store, sealed.attempt)
+    if sum(run["state"] != "succeeded" for run in stored) > 1:
+        return []
+    ended: dict[str, Any] = {**(sealed.result or {}), "state": "succeeded"}
+    runs = [typed.load(Run, {**run, **ended} if run["id"] == own else run) for run in stored]
+    start = 1 + max(run.repeat for run in runs)
+    return list(_pairs(point, sealed.device, range(start, start + more_pairs(runs, typed.load(Gate, gate))), new_id))

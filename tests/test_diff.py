@@ -1,0 +1,160 @@
+"""`diff`: the first layer that diverges, and the layers that account for a change in time."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+from onnx import numpy_helper
+
+import models
+from benchfleet import BadInput
+from benchfleet.analysis import diff_times, diff_values
+from benchfleet.client import diffing
+from benchfleet.formats import squeezenet
+from benchfleet.results import LayerTime
+from gpus import succeeded
+from helpers import QUICK, cli, cli_json
+from models import T, graph, node, port
+
+DUMPS = QUICK | {"collect.layers": True}
+FP32 = diff_values.DEFAULTS["fp32"]
+
+
+def diff(client, a, b, maps=(), **options):
+    return diffing.diff(client, (a.id, b.id), diffing.read_map(list(maps)), options.pop("tolerances", {}), **options)
+
+
+def test_one_weight_changed_in_the_middle_of_a_network_names_that_layer(client):
+    model = onnx.load_model_from_string(squeezenet.build())
+    onnx.save(model, "a.onnx")
+    convolutions = [each for each in model.graph.node if each.op_type == "Conv"]
+    changed = convolutions[len(convolutions) // 2]
+    weights = next(each for each in model.graph.initializer if each.name == changed.input[1])
+    values = numpy_helper.to_array(weights).copy()
+    values[0, 0, 0, 0] += 0.01
+    weights.CopyFrom(numpy_helper.from_array(values, weights.name))
+    onnx.save(model, "b.onnx")
+
+    cases = [{"model": "a.onnx"}, {"model": "b.onnx"}, {"model": "a.onnx", "options": {"optimization": "none"}}]
+    a, b, unfused = succeeded(client.run({"case": cases}, DUMPS))
+    found = cli_json("diff", a.id, b.id, status=4)
+    assert (
+        found["first_diverging"] == found["first_changed"] == changed.output[0]
+        and found["conditions"][0]["key"] == "model_sha256"
+    )
+    assert f"first diverging: {changed.output[0]}" in cli("diff", a.id, b.id, status=4).stdout
+    assert diff(client, a, b, tolerances={"rtol": 0.5}).first_diverging is None
+    other_kernels = diff(client, a, unfused)
+    assert other_kernels.first_diverging is None and len(other_kernels.values) > 60
+
+
+def test_an_output_in_the_middle_keeps_its_place_and_unlike_runs_are_an_error(client):
+    def chain(path, factor, names=("middle", "late", "y")):
+        nodes = [
+            node("Mul", ["x", "k"], [names[0]]),
+            node("Sin", [names[0]], [names[1]]),
+            node("Cos", [names[1]], [names[2]]),
+        ]
+        return models.save(
+            graph(nodes, [port("x", shape=[8])], [port(names[2]), port(names[0])], k=np.float32(factor)), path
+        )
+
+    cases = [{"model": chain("a.onnx", 1)}, {"model": chain("b.onnx", 1.01)}, {"model": chain("c.onnx", 1, "pqr")}]
+    cases += [{"model": "a.onnx", "seed": 1}, {"model": "b.onnx", "tolerance": {"rtol": 0.02, "cosine": 0.99}}]
+    a, b, renamed, seeded, lenient = succeeded(client.run({"case": cases}, DUMPS))
+    assert diff(client, a, b).first_diverging == "middle" and diff(client, a, lenient).first_diverging is None
+    assert [(each.name_b, each.ok) for each in diff(client, a, renamed, ["y=r"]).values] == [("r", True)]
+    assert diff(client, a, seeded, any_inputs=True).first_diverging == "middle"
+    for other, options, cause in (
+        (seeded, {}, "had different inputs"),
+        (renamed, {}, "no tensor in common"),
+        (renamed, {"maps": ["y=s"]}, "B has no tensor s"),
+        (b, {"values": False}, "--profile"),
+    ):
+        with pytest.raises(BadInput, match=cause):
+            diff(client, a, other, **options)
+
+
+def test_layouts_and_scales_are_taken_into_account(client):
+    image, scale = port("x", shape=[1, 3, 4, 5]), {"scale": np.float32(1 / 100), "zero": np.uint8(128)}
+    plain = graph([node("Sin", ["x"], ["y"])], [image], [port("y")])
+    steps = [
+        node("Sin", ["x"], ["s"]),
+        node("Transpose", ["s"], ["t"], perm=[0, 2, 3, 1]),
+        node("QuantizeLinear", ["t", "scale", "zero"], ["y"]),
+    ]
+    bare = [
+        node("Sin", ["x"], ["s"]),
+        node("Div", ["s", "scale"], ["t"]),
+        node("Transpose", ["t"], ["u"], perm=[3, 2, 1, 0]),
+        node("Cast", ["u"], ["y"], to=T.INT8),
+    ]
+    made = (
+        plain,
+        graph(steps, [image], [port("y", T.UINT8)], **scale),
+        graph(bare, [image], [port("y", T.INT8)], **scale),
+    )
+    a, quantised, integers = succeeded(
+        client.run({"case": [{"model": models.save(each, f"{at}.onnx")} for at, each in enumerate(made)]}, QUICK)
+    )
+    found = diff(client, a, quantised)
+    assert (found.precision, found.values[0].ok, found.values[0].note) == ("int8", True, "channels last in B")
+    assert 0 < found.values[0].max_abs <= 0.0051
+    Path("map.toml").write_text("y = { transpose = [3, 2, 1, 0] }")
+    with pytest.raises(BadInput, match="no tensor in common that can be compared"):
+        diff(client, a, integers, ["map.toml"])
+    Path("map.toml").write_text("y = { transpose = [3, 2, 1, 0], scale = 0.01 }")
+    assert diff(client, a, integers, ["map.toml"], tolerances={"atol": 0.011, "cosine": 0.999}).values[0].ok
+
+
+@pytest.mark.parametrize(
+    ("a", "b", "ok", "nan"),
+    [
+        ([1, np.nan, np.inf], [1, np.nan, np.inf], True, 0),
+        ([1, 2, np.inf], [1, np.nan, -np.inf], False, 2),
+        ([0.0, 0.0], [0.0, 0.0], True, 0),
+        ([1e-9, 0], [0, 1e-9], True, 0),
+        ([-3e38, 1, 2], [-3e38, 1, 2.1], False, 0),  # a mask must not hide the rest
+        ([-3e38, 1], [0.0, 1], False, 0),
+        ([1e308, 1], [-1e308, 1], False, 0),
+        ([100_000, 1], [100_001, 1], False, 0),
+        ([1.0, 2], [1.0, 2, 3], False, 0),
+        ([], [], True, 0),
+    ],
+)
+def test_awkward_values(a, b, ok, nan, monkeypatch):
+    monkeypatch.setattr(diff_values, "CHUNK", 2)
+    found = diff_values.compare("t", np.array(a), np.array(b), FP32)
+    assert (found.ok, found.nan) == (ok, nan) and np.isfinite([found.max_abs or 0, found.cosine or 0]).all()
+
+
+def test_layers_meet_across_fusions_by_their_nodes():
+    def layer(name, ms, *nodes):
+        return LayerTime(name, ms, ms, ms, 0, nodes=list(nodes) or None)
+
+    a = [layer("conv1", 1), layer("relu1", 0.25), layer("conv2", 1), layer("add", 0.5), layer("pool", 1)]
+    b = [
+        layer("conv1 + relu1", 1, "conv1", "relu1"),
+        layer("k0", 3, "conv2"),
+        layer("k1", 1, "conv2", "add"),
+        layer("copy", 0.5),
+        layer("pool", 1),
+    ]
+    rows = [(each.name, each.delta_ms, each.matched) for each in diff_times.compare(a, b)]
+    assert rows == [("conv2 + add", 2.5, True), ("copy", 0.5, False), ("conv1 + relu1", -0.25, True), ("pool", 0, True)]
+
+
+def test_one_layer_made_heavier_comes_first(client):
+    def network(path, kernel):
+        nodes, weights = [], {}
+        for at in range(5):
+            size = kernel if at == 2 else 1
+            weights[f"w{at}"] = np.full((16, 16, size, size), 0.01, np.float32)
+            nodes.append(node("Conv", [f"t{at}", f"w{at}"], [f"t{at + 1}"], f"conv{at}", pads=[size // 2] * 4))
+        return models.save(graph(nodes, [port("t0", shape=[1, 16, 48, 48])], [port("t5")], **weights), path)
+
+    values = QUICK | {"collect.profile": True, "options.optimization": "basic", "timing.iterations": 9}
+    a, b = succeeded(client.run({"case": [{"model": network("a.onnx", 1)}, {"model": network("b.onnx", 15)}]}, values))
+    assert re.match(r"largest changes of 5.*\nconv2 ", cli("diff", a.id, b.id, "--times").stdout)
