@@ -1,7 +1,9 @@
 """`compare`, `outliers` and `history` as commands. The stand-in board has exact times, so each verdict is certain."""
 
+import os
 import re
 import signal
+import subprocess
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -10,7 +12,7 @@ import pytest
 import boards
 import gpus
 import models
-from helpers import QUICK_FLAGS, cli, cli_json, log_events, runner_pid, until
+from helpers import BIN, QUICK_FLAGS, ROOT, cli, cli_json, log_events, runner_pid, until
 
 BRIEF = ["--warmup", "0", "--iterations", "4"]
 
@@ -177,6 +179,19 @@ def test_an_upgrade_an_outlier_and_a_history_on_a_fleet(lab):
     assert "--allow-unlike" in cli("compare", after, paced, status=2).stderr
     cli("compare", after, paced, "--allow-unlike", status=5)
     assert len(admin.jobs()) == 6
+
+
+@pytest.mark.extended
+def test_the_example_gate(lab):
+    lab.serve()
+    for name in "b1", "b2":
+        lab.agent(name, "--label", "class=bbai", config=boards.am57x(heap=Path(f"{name}.heap").absolute()))
+    variables = {**os.environ, "PATH": f"{BIN}:{os.environ['PATH']}", "GITHUB_STEP_SUMMARY": "summary"}
+    subprocess.run([ROOT / "examples/gate.sh", boards.model(), boards.model(), *BRIEF], env=variables, check=True)
+    assert (
+        Path("summary").read_text().startswith("### pass")
+        and len(ElementTree.parse("verdict.xml").findall("*/testcase")) == 1
+    )
 
 
 def test_a_jobs_documents_treat_names_as_data(client):

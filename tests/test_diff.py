@@ -144,6 +144,10 @@ def test_layers_meet_across_fusions_by_their_nodes():
     ]
     rows = [(each.name, each.delta_ms, each.matched) for each in diff_times.compare(a, b)]
     assert rows == [("conv2 + add", 2.5, True), ("copy", 0.5, False), ("conv1 + relu1", -0.25, True), ("pool", 0, True)]
+    (row,) = diff_times.compare(
+        [layer("fc", 2)], [layer("fc_quant", 0.5), layer("fc_output_0_output_quantized_cast", 0.25)]
+    )
+    assert (row.name, row.delta_ms, row.matched) == ("fc", -1.25, True)
 
 
 def test_one_layer_made_heavier_comes_first(client):

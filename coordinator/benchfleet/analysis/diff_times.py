@@ -1,5 +1,6 @@
 """Which layers account for a change in time. Engines fuse differently, so layers meet by their source nodes."""
 
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -29,8 +30,9 @@ def compare(a: Sequence[LayerTime], b: Sequence[LayerTime]) -> list[TimeDiff]:
             leaders[key] = key = leaders[above]
         return key
 
+    lone = {layer.name for layer in a} ^ {layer.name for layer in b}
     for layer in [*a, *b]:
-        for node in layer.nodes or []:
+        for node in layer.nodes or _quantised_from(layer.name, lone):
             own = leader(layer.name)
             leaders[leader(node)] = own
     groups: dict[str, tuple[list[LayerTime], list[LayerTime]]] = defaultdict(lambda: ([], []))
@@ -38,6 +40,12 @@ def compare(a: Sequence[LayerTime], b: Sequence[LayerTime]) -> list[TimeDiff]:
         for layer in layers:
             groups[leader(layer.name)][side].append(layer)
     return sorted((_row(*group) for group in groups.values()), key=lambda row: -abs(row.delta_ms))
+
+
+def _quantised_from(name: str, lone: set[str]) -> list[str]:
+    """ONNX Runtime's quantiser replaces a node by several that are named for it, such as `MatMul_quant`."""
+    origin = re.sub(r"(_output_\d+)?_(output_)?quant.*", "", name)
+    return [origin] if origin != name and name in lone and origin in lone else []
 
 
 def _row(a: list[LayerTime], b: list[LayerTime]) -> TimeDiff:
