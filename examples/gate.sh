@@ -6,6 +6,7 @@
 set -u
 release=$1 candidate=$2
 shift 2
+rm -f verdict.md verdict.xml # an earlier run's
 
 benchfleet compare "$release" "$candidate" --on all --pick one-per:class --check-outputs \
   --tag "commit=$(git rev-parse --short HEAD 2> /dev/null || echo unknown)" \

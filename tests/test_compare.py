@@ -122,6 +122,14 @@ def test_a_detached_comparison_survives_a_restart_and_a_lost_agent_and_keeps_its
 
 
 @pytest.mark.extended
+@pytest.mark.parametrize(("choice", "status"), [("pass", 0), ("fail", 3)])
+def test_a_change_too_near_the_margin_may_be_let_off_or_failed(choice, status):
+    gpus.configure(boards.am57x() + boards.am57x("new", alternate="1.04,1.06"))
+    flags = "--set-b", "environment=new", "--pairs", "2", "--inconclusive", choice, *BRIEF
+    assert cli_json("compare", boards.model(), *flags, status=status)["verdict"] == "inconclusive"
+
+
+@pytest.mark.extended
 def test_an_upgrade_an_outlier_and_a_history_on_a_fleet(lab):
     admin = lab.serve()
 
@@ -162,10 +170,7 @@ def test_an_upgrade_an_outlier_and_a_history_on_a_fleet(lab):
     (cell,) = cli_json("compare", before, after, "--controls", "c*", status=3)["cells"]
     assert (cell["device"], cell["ratio"]) == ("b1/tidl, b2/tidl", pytest.approx(131 / 111))
     assert [each["needed"] for each in cli_json("compare", first, after, status=5)["cells"]] == [5] * 4
-    (
-        cli("compare", first, before, "--inconclusive", "pass"),
-        cli("compare", first, before, "--inconclusive", "fail", status=3),
-    )
+    cli("compare", first, before, "--inconclusive", "pass", status=5)  # one launch is no evidence to let off
     assert "matches every device" in cli("compare", before, after, "--controls", "all", status=2).stderr
 
     (series,) = cli_json("history", "net")["series"]
@@ -206,3 +211,12 @@ def test_a_jobs_documents_treat_names_as_data(client):
     } == {9}
     suite = ElementTree.fromstring(cli("export", job.id, "--format", "junit").stdout).find("testsuite")
     assert (suite.get("tests"), suite.get("failures"), suite.get("name")) == ("2", "1", "<b>|*x*@me\\x1b")
+
+
+@pytest.mark.extended
+def test_a_device_that_can_run_only_a_is_not_left_out_of_the_verdict(lab):
+    lab.serve()
+    lab.agent("both", config=boards.am57x() + boards.am57x("new"))
+    lab.agent("old", config=boards.am57x())
+    done = cli("compare", boards.model(), "--set-b", "environment=new", "--on", "all", *BRIEF, status=6)
+    assert "old/tidl can run A but not B" in done.stderr

@@ -162,3 +162,25 @@ def test_one_layer_made_heavier_comes_first(client):
     values = QUICK | {"collect.profile": True, "options.optimization": "basic", "timing.iterations": 9}
     a, b = succeeded(client.run({"case": [{"model": network("a.onnx", 1)}, {"model": network("b.onnx", 15)}]}, values))
     assert re.match(r"largest changes of 5.*\nconv2 ", cli("diff", a.id, b.id, "--times").stdout)
+
+
+@pytest.mark.parametrize(("gain", "ok"), [(0.01, False), (0.5, False), (1.05, True), (1.9, False)])
+def test_a_wrong_scale_is_outside_even_the_coarsest_tolerance(gain, ok):
+    a = np.linspace(-3, 5, 50)
+    found = diff_values.compare("y", a, a * gain, diff_values.DEFAULTS["int8"])
+    assert (found.ok, found.note) == (ok, None if ok else f"B is {gain} times A")
+
+
+def test_an_output_that_was_not_compared_is_no_agreement(client):
+    def model(op, output):
+        nodes = [node("Sin", ["x"], ["middle"]), node(op, ["middle"], [output])]
+        return {
+            "model": str(
+                models.save(graph(nodes, [port("x", T.FLOAT, [4])], [port(output, T.FLOAT, [4])]), f"{op}.onnx")
+            )
+        }
+
+    a, b = succeeded(client.run({"case": [model("Relu", "y"), model("Neg", "out")]}, DUMPS))
+    assert "the output y was not compared" in cli("diff", a.id, b.id, status=5).stdout
+    assert diff(client, a, b, ["y=out"]).first_diverging == "y"
+    assert diff_values.compare("y", np.full(3, np.nan), np.full(3, np.nan), FP32).ok is None

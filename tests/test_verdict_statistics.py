@@ -9,6 +9,7 @@ import pytest
 
 from benchfleet.analysis import compare, history, outliers, upgrade
 from benchfleet.analysis.intervals import t_quantile
+from benchfleet.report.documents import comparison_junit
 from benchfleet.results import Gate, Job, Metric, Run, RunError, RunWarning, Stats, Summary
 
 IDS = itertools.count()
@@ -172,7 +173,44 @@ def test_stored_jobs_say_how_many_launches_they_need():
     verdict, needed = cell([1, 1.05, 0.95], [1.1, 1.15, 1.05])
     assert verdict == "inconclusive" and 10 < needed < 14
     assert cell([1, 1.05, 0.95] * 4, [1.1, 1.15, 1.05] * 4)[0] == "slower"
-    assert upgrade.compare([launch(1), launch(1, "gone/cpu")], [launch(1)], Gate()).unmatched == ["gone/cpu"]
+
+
+def launches(ms, *devices, **others):
+    return [launch(ms * each, device, **others) for device in devices or ["a/cpu"] for each in (1, 1.001, 0.999)]
+
+
+def test_what_is_missing_broken_or_unfinished_never_passes_nor_is_let_off():
+    def cell(before, after, **options):
+        found = upgrade.compare(before, after, Gate(), **options)
+        return found.verdict, found.cells[0].failed, found.cells[0].complete
+
+    crashed = [launch(1, state="failed", error=RunError("job", "crash"))]
+    assert cell(launches(1), launches(1) + crashed) == ("inconclusive", True, False)
+    assert cell(launches(1) + crashed, launches(1)) == ("pass", False, True)
+    assert cell(launches(1, "a/cpu", "c/cpu"), launches(1, "a/cpu", "c/cpu") + crashed, controls=["c/cpu"])[1]
+    assert cell(launches(1), launches(10)[:2]) == ("inconclusive", False, False)
+    before = launches(1, "a/cpu", "gone/cpu")
+    assert cell(before, launches(1)) == ("inconclusive", False, False)
+    assert upgrade.compare(before, launches(1), Gate(), allow_missing=True).unmatched == ["gone/cpu"]
+    assert cell(launches(1), before)[0] == "pass"
+
+    gate = Gate(inconclusive="pass")
+    for state, failures in ("succeeded", 0), ("cancelled", 1), ("running", 1):
+        *runs, last = pairs(1, 1.1, 1, 1.1)
+        found = compare.paired("j", [*runs, replace(last, state=state)], gate)
+        assert f'failures="{failures}"' in comparison_junit(found, gate)
+
+
+def test_controls_hide_neither_one_slow_unit_nor_what_they_are():
+    units, controls = [f"{at}/cpu" for at in range(30)], ["c/cpu", "d/cpu"]
+    before = launches(1, *units, conditions={"driver": 1}) + launches(
+        1, *controls, conditions={"board": "x", "driver": 1}
+    )
+    after = launches(1.5, units[0], conditions={"driver": 2}) + launches(1, *units[1:], conditions={"driver": 2})
+    after += launches(1, *controls, conditions={"board": "x", "driver": 2})
+    slow, all_units = upgrade.compare(before, after, Gate(), controls).cells
+    assert (slow.device, slow.verdict, slow.complete, all_units.verdict) == ("0/cpu", "inconclusive", False, "pass")
+    assert all_units.note.endswith("controls of another class; these changed on a control too: driver")
 
 
 def test_an_outlier_is_told_apart_from_its_own_kind():
@@ -218,6 +256,9 @@ def test_an_outlier_is_told_apart_from_its_own_kind():
         ([1, 1.01, 1, 1.01, 1.3], [4]),
         ([1, 1, 1, 1.03, 1.03, 1.03], []),
         ([1, 2], []),
+        ([1, 1, 3], [2]),
+        ([1, 10, 10], [1]),
+        ([1, 1, 2, 2, 4], [2, 4]),
         ([1, 1.01, 2, 2.01], [2]),
     ],
 )

@@ -40,6 +40,7 @@ class Compared:
     conditions: list[Difference] = field(default_factory=list)
     outputs_agree: bool | None = None
     failed: bool = False  # a run did, and so the evidence is not whole
+    complete: bool = False  # enough was measured, and all of it is in. Only then can `inconclusive` be let off
 
 
 @dataclass(frozen=True)
@@ -122,7 +123,9 @@ def _cell(runs: Sequence[Run], gate: Gate) -> Compared:
         note = f"{len(pairs) - len(logs)} pairs have no {gate.metric} above 0"
     elif cell.verdict == "inconclusive" and len(logs) >= gate.pairs:
         note = "the change is too near the margin for this much noise; raise --pairs, or quieten the device"
-    return described(replace(cell, note=note, failed=bool(error)), chosen, [a for a, _ in pairs], [b for _, b in pairs])
+    complete = len(logs) > 1 and all(run.state == "succeeded" for run in runs)
+    cell = replace(cell, note=note, failed=bool(error), complete=complete)
+    return described(cell, chosen, [a for a, _ in pairs], [b for _, b in pairs])
 
 
 def by_cell(runs: Sequence[Run]) -> list[list[Run]]:

@@ -111,7 +111,13 @@ def _compare_numbers(name: str, a: NDArray[Any], b: NDArray[Any], tolerance: Tol
         within &= bool((errors <= tolerance.atol + tolerance.rtol * np.maximum(np.abs(x[finite]), typical)).all())
     norms = math.sqrt(sums[0]) * math.sqrt(sums[1])
     cosine = min(max(float(sums[2]) / norms, -1.0), 1.0) if norms else float(sums[0] == sums[1])
-    pointing = cosine >= tolerance.cosine or largest <= tolerance.atol  # the direction of next to nothing is noise
+    # This is the cosine where the two are as long as each other. It falls with a wrong gain too, as from a wrong scale.
+    likeness = 2 * float(sums[2]) / float(sums[0] + sums[1]) if norms else cosine
+    pointing = likeness >= tolerance.cosine - 1e-12 or largest <= tolerance.atol  # next to nothing has no direction
+    if not pointing and norms and cosine >= tolerance.cosine:
+        note = f"B is {math.sqrt(sums[1] / sums[0]):.3g} times A"
+    if shared_nan and shared_nan == a.size:
+        return ValueDiff(name, None, note="both are all NaN")
     if shared_nan:
         note = f"both have {shared_nan:,} NaN"
     return ValueDiff(name, within and pointing and not nan, largest, cosine, nan, note=note)

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import pairwise
-from statistics import median
+from statistics import median, median_low
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,7 @@ from .conditions import Difference, device_class, differences, of_runs
 from .figures import Figure, figure
 
 LEAST_NOISE = 0.005
+SHORT, MOST_NOISE = 8, 0.1  # in a shorter series most differences may be steps, so its noise is capped
 
 
 @dataclass(frozen=True)
@@ -31,7 +32,7 @@ class Entry:
 
 @dataclass(frozen=True)
 class Step:
-    """`job` is the first at the new level. Above 1, `ratio` is worse. A step is confirmed once a second job agrees."""
+    """`job` is the first at the new level. Above 1, `ratio` is worse. It is confirmed if each level has two jobs."""
 
     job: str
     previous: str
@@ -56,7 +57,8 @@ def find_steps(values: Sequence[float], margin: float) -> list[int]:
     if len(values) < 3:
         return []
     # From neighbours' differences, which a few steps do not disturb.
-    noise = max(1.4826 * median(abs(b - a) for a, b in pairwise(values)) / math.sqrt(2), LEAST_NOISE)
+    noise = max(1.4826 * median_low(abs(b - a) for a, b in pairwise(values)) / math.sqrt(2), LEAST_NOISE)
+    noise = min(noise, MOST_NOISE) if len(values) < SHORT else noise
     price = noise**2 * (6 + 2 * math.log(len(values)))
     # One odd job between two that agree is no step.
     smooth = np.array([values[0], *(median(values[at - 1 : at + 2]) for at in range(1, len(values) - 1)), values[-1]])
@@ -104,7 +106,7 @@ def _series(name: str, measured: list[tuple[Job, list[Run]]], chosen: Figure, ma
         for (job, runs), value in zip(measured, values, strict=True)
     ]
     bounds, steps = [0, *find_steps(values, margin), len(values)], []
-    for (start, end), size in zip(pairwise(bounds[1:]), _sizes(values, bounds), strict=True):
+    for since, start, end, size in zip(bounds, bounds[1:], bounds[2:], _sizes(values, bounds), strict=False):
         before, after = (
             {
                 **of_runs(runs),
@@ -115,7 +117,14 @@ def _series(name: str, measured: list[tuple[Job, list[Run]]], chosen: Figure, ma
         )
         entry, changes = entries[start], differences(before, after, same_unit=False)
         steps.append(
-            Step(entry.job, entries[start - 1].job, entry.created_at, math.exp(size), end - start > 1, changes)
+            Step(
+                entry.job,
+                entries[start - 1].job,
+                entry.created_at,
+                math.exp(size),
+                min(start - since, end - start) > 1,
+                changes,
+            )
         )
     first = measured[0][1][0]
     return Series(name, first.case, first.params, chosen.unit, entries, steps)

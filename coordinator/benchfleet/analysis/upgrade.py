@@ -8,7 +8,7 @@ from statistics import stdev
 
 from ..results import Gate, Run
 from .cells import point_of
-from .compare import Compared, Comparison, conclude, described, judged
+from .compare import Compared, Comparison, Verdict, conclude, described, judged
 from .conditions import device_class
 from .figures import Figure, figure
 from .intervals import Estimate, t_quantile
@@ -28,16 +28,24 @@ def matched(a: Sequence[Run], b: Sequence[Run]) -> dict[tuple[str, str], Sides]:
     return cells
 
 
-def compare(a: Sequence[Run], b: Sequence[Run], gate: Gate, controls: Collection[str] = ()) -> Comparison:
+def compare(
+    a: Sequence[Run], b: Sequence[Run], gate: Gate, controls: Collection[str] = (), allow_missing: bool = False
+) -> Comparison:
     """`controls` are the devices that were left as they were: their change is the lab's drift, and is taken out."""
     chosen, cells = figure(gate.metric, [*a, *b]), matched(a, b)
     both = {key: sides for key, sides in cells.items() if all(sides)}
-    found = (
+    found = list(
         _against_controls(both, controls, chosen, gate)
         if controls
         else (_alone(each, chosen, gate) for each in both.values())
     )
-    lone = [(sides[0] or sides[1])[0] for sides in cells.values() if not all(sides)]
+    lone = []
+    for (_, device), sides in cells.items():
+        # An upgrade that breaks a unit's engine takes that unit out of B.
+        if not (sides[1] or allow_missing or device in controls):
+            found.append(replace(_blank([sides], chosen), note="B has no run of it; if that is meant, --allow-missing"))
+        elif not all(sides):
+            lone.append((sides[0] or sides[1])[0])
     names = [" ".join(str(each) for each in (run.device, run.case, run.params or None) if each) for run in lone]
     return replace(conclude(None, gate, found), unmatched=names)
 
@@ -53,13 +61,29 @@ def _blank(units: Sequence[Sides], chosen: Figure) -> Compared:
     return described(Compared(a[0].case, device, a[0].params, runs=[run.id for run in a + b]), chosen, a, b)
 
 
+def _with_faults(cell: Compared, units: Sequence[Sides]) -> Compared:
+    """The launches that survive say nothing of those that B broke."""
+    runs = [run for sides in units for side in sides for run in side]
+    broken = [run.error for _, after in units for run in after if run.error and run.error.fault == "job"]
+    if not broken:
+        return replace(cell, complete=cell.complete and all(run.state in ("succeeded", "failed") for run in runs))
+    note = f"{len(broken)} of B's launches failed: {broken[0].message}"
+    verdict: Verdict = "slower" if cell.verdict == "slower" else "inconclusive"
+    return replace(cell, verdict=verdict, note=note, failed=True, complete=False)
+
+
 def _alone(sides: Sides, chosen: Figure, gate: Gate) -> Compared:
+    return _with_faults(_by_launches(sides, chosen, gate), [sides])
+
+
+def _by_launches(sides: Sides, chosen: Figure, gate: Gate) -> Compared:
     cell, change = _blank([sides], chosen), _change(sides, chosen)
     if change is None:
         failed = any(run.error for side in sides if not chosen.badnesses(side) for run in side)
         return replace(cell, note=f"one side has no run that succeeded and has {gate.metric}", failed=failed)
     cell, values = judged(cell, change, CONFIDENCE, gate.margin), [chosen.badnesses(side) for side in sides]
     have = min(map(len, values))
+    cell = replace(cell, complete=have >= LEAST_LAUNCHES)
     if have >= LEAST_LAUNCHES and cell.verdict != "inconclusive":
         return cell
     needed = (
@@ -99,13 +123,27 @@ def _against_controls(
             yield replace(cell, note="no control has this point in both jobs")
             continue
         change, drift = _across(units, chosen), _across(others, chosen)
-        cell = judged(cell, change - drift, CONFIDENCE, gate.margin)
+        cell = replace(judged(cell, change - drift, CONFIDENCE, gate.margin), complete=True)
         note = f"less the {math.expm1(drift.value):+.1%} of {len(others)} control{'s' * (len(others) > 1)}"
+        note += "" if (point, kind) in kept else " of another class"
+        theirs = {each.key for sides in others for each in _blank([sides], chosen).conditions}
+        if shared := [each.key for each in cell.conditions if each.key in theirs]:
+            note += f"; these changed on a control too: {', '.join(shared)}"
         lone = [chosen.badnesses(side) for group in (units, others) if len(group) == 1 for side in group[0]]
         if any(len(values) < LEAST_LAUNCHES for values in lone):
-            cell = replace(cell, verdict="inconclusive", needed=ADVISED_LAUNCHES)
+            cell = replace(cell, verdict="inconclusive", needed=ADVISED_LAUNCHES, complete=False)
             note += f"; a unit that is alone on its side needs {ADVISED_LAUNCHES} launches"
-        yield replace(cell, note=note)
+        yield _with_faults(replace(cell, note=note), units)
+        if cell.verdict != "slower" and units[1:]:
+            yield from _standing_out(units, drift, chosen, gate)
+
+
+def _standing_out(units: Sequence[Sides], drift: Estimate, chosen: Figure, gate: Gate) -> Iterator[Compared]:
+    """A class's mean would hide one slow unit. Among many it may be chance, so it is only a suspect."""
+    for sides in units:
+        own = judged(_blank([sides], chosen), _across([sides], chosen) - drift, CONFIDENCE, gate.margin)
+        if (own.low or own.ratio or 0) > 1 + gate.margin:
+            yield replace(own, verdict="inconclusive", note="it slowed more than its class; measure it again")
 
 
 def _across(units: Sequence[Sides], chosen: Figure) -> Estimate:

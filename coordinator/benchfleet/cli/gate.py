@@ -32,11 +32,11 @@ def report_comparison(found: "Comparison", gate: Gate, runs: list[Run], as_json:
     from ..report.documents import comparison_junit, comparison_markdown
     from ..report.verdicts import comparison_view
 
-    emit(as_json, found, lambda: comparison_view(found))
     if documents.markdown:
         write(documents.markdown, [comparison_markdown(found)])
     if documents.junit:
         write(documents.junit, [comparison_junit(found, gate)])
+    emit(as_json, found, lambda: comparison_view(found))
 
     by_id, statuses = {run.id: run for run in runs}, []
     for cell in found.cells:
@@ -46,13 +46,7 @@ def report_comparison(found: "Comparison", gate: Gate, runs: list[Run], as_json:
         statuses += [DIFFERENT * (cell.outputs_agree is False), SLOWER * (cell.verdict == "slower")]
         if cell.verdict == "inconclusive" and found.id and any(run.state == "cancelled" for run in own):
             statuses.append(CANCELLED)
-        elif (
-            cell.verdict == "inconclusive"
-        ):  # which only evidence can be let off for: having measured nothing is never 0
+        elif cell.verdict == "inconclusive":
             let_off = {"pass": 0, "fail": SLOWER}.get(gate.inconclusive or "", INCONCLUSIVE)
-            statuses.append(
-                let_off
-                if cell.ratio and not cell.failed and all(run.state not in ("queued", "running") for run in own)
-                else INCONCLUSIVE
-            )
+            statuses.append(let_off if cell.complete else INCONCLUSIVE)
     return first_status(*statuses)

@@ -45,7 +45,7 @@ def _is_stored(name: str) -> bool:
     """An id or alias has no folder and no suffix of a model or spec."""
     from .. import engines
 
-    is_file = "/" in name or os.path.exists(name) or name.endswith(".toml")
+    is_file = "/" in name or (os.path.exists(name) and not os.path.isdir(name)) or name.endswith(".toml")
     return not (is_file or any(engines.load(each).recognises(Path(name)) for each in engines.NAMES))
 
 
@@ -68,6 +68,9 @@ def compare(
     ] = None,
     allow_unlike: Annotated[
         bool, typer.Option("--allow-unlike", help="Compare paced with back-to-back, and so on.")
+    ] = False,
+    allow_missing: Annotated[
+        bool, typer.Option("--allow-missing", help="Of stored jobs: B need not have all of A's devices and points.")
     ] = False,
     markdown: Annotated[Path | None, option("PATH", "Write the verdict as Markdown too.")] = None,
     junit: Annotated[Path | None, option("PATH", "Write it as JUnit XML too.")] = None,
@@ -112,10 +115,12 @@ def compare(
             return conclude_comparison(client, job, as_json, documents)
         if stored and b:
             sides = [_runs(client, each) for each in (a, b)]
-            found = comparing.of_stored(client, sides[0], sides[1], gate, controls, allow_unlike)
+            found = comparing.of_stored(client, sides[0], sides[1], gate, controls, allow_unlike, allow_missing)
             return report_comparison(found, gate, [run for side in sides for run in side], as_json, documents)
-        if controls or (detach and (markdown or junit)):
-            raise BadInput("--controls is for stored jobs" if controls else "after --detach, use `benchfleet export`")
+        if controls or allow_missing:
+            raise BadInput("--controls and --allow-missing are for stored jobs")
+        if detach and (markdown or junit):
+            raise BadInput("after --detach, use `benchfleet export`")
         if b is None and not (set_a or set_b):
             raise BadInput("name a second model, or say how B differs with --set-b KEY=VALUE")
         refuse_detach(connection, detach)
@@ -170,7 +175,7 @@ def outliers(
             found = replace(outliers.confirm(found, again.runs, metric, least, by), confirmation=again.id)
             status = exit_status(again)
     emit(as_json, found, lambda: outliers_view(found))
-    unsure = found.outliers or not any(group.judged for group in found.groups)
+    unsure = found.outliers or found.unmeasured or not any(group.judged for group in found.groups)
     return first_status(status, SLOWER * any(each.confirmed for each in found.outliers), INCONCLUSIVE * bool(unsure))
 
 
@@ -241,4 +246,4 @@ def diff(
     with connected(local, "last" if "last" in (a, b) else None) as (client, _):
         found = diffing.diff(client, (a, b), diffing.read_map(maps or []), tolerances, not times, any_inputs)
     emit(as_json, found, lambda: diff_view(found, everything))
-    return DIFFERENT if found.first_diverging else 0
+    return first_status(DIFFERENT * bool(found.first_diverging), INCONCLUSIVE * bool(found.outputs_left))

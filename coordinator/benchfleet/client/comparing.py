@@ -47,7 +47,12 @@ def _pair_up(first: Plan, second: Plan) -> list[tuple[Point, Point]]:
         {json.dumps([each.case, each.params], sort_keys=True): each for each in plan.points} for plan in (first, second)
     )
     for key in a.keys() ^ b.keys():
-        raise BadInput(f"A and B must have the same cases and sweeps, but only {'A' if key in a else 'B'} has {key}")
+        point = a.get(key) or b[key]
+        what = " ".join([point.case or "", *(f"{name}={value}" for name, value in point.params.items())]).strip()
+        raise BadInput(
+            f"A and B must have the same cases and sweeps, but only {'A' if key in a else 'B'} has "
+            f"{what or 'none'}\nSetting a key for one side takes it out of that side's sweep."
+        )
     return [(a[key], b[key]) for key in a]
 
 
@@ -96,7 +101,13 @@ def of_job(client: Client, job: Job) -> Comparison:
 
 
 def of_stored(
-    client: Client, a: list[Run], b: list[Run], gate: Gate, controls: str | None, allow_unlike: bool
+    client: Client,
+    a: list[Run],
+    b: list[Run],
+    gate: Gate,
+    controls: str | None,
+    allow_unlike: bool,
+    allow_missing: bool,
 ) -> Comparison:
     cells = [sides for sides in upgrade.matched(a, b).values() if all(sides)]
     if not cells:
@@ -105,7 +116,9 @@ def of_stored(
     for before, after in [] if allow_unlike else cells:
         if (folded := conditions.of_runs(before)) and (other := conditions.of_runs(after)):
             _refuse_unlike(conditions.unlike(folded, other))
-    found = upgrade.compare(a, b, gate, _controls(controls, [after[0] for _, after in cells]) if controls else ())
+    found = upgrade.compare(
+        a, b, gate, _controls(controls, [after[0] for _, after in cells]) if controls else (), allow_missing
+    )
     first = {run.id for run in a}
     return _with_outputs(client, found, gate, a + b, lambda run: run.id in first)
 

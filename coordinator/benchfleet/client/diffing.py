@@ -45,6 +45,7 @@ class Diff:
     values: list[ValueDiff] = field(default_factory=list)
     only_a: list[str] = field(default_factory=list)
     only_b: list[str] = field(default_factory=list)
+    outputs_left: list[str] = field(default_factory=list)  # A's that were not compared
     precision: str | None = None
     tolerance: Tolerance | None = None
 
@@ -87,6 +88,7 @@ def diff(
     tolerance, roles = _tolerance(a, b, tolerances), ("layer", "output")
     sides = _Side(journal_a, roles), _Side(journal_b, roles)
     compared = list(_values(*sides, matches, tolerance))
+    judged = {each.name for each in compared if each.ok is not None}
     used = {each.name_b or each.name for each in compared}
     return replace(
         found,
@@ -95,6 +97,7 @@ def diff(
         values=compared,
         only_a=[name for name in sides[0].tensors if name not in matches and name not in sides[1].tensors],
         only_b=[name for name in sides[1].tensors if name not in used],
+        outputs_left=[name for name in Tensors(journal_a, ("output",)) if name not in judged],
         precision=diff_values.precision(a, b),
         tolerance=tolerance,
     )

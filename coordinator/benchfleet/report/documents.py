@@ -106,7 +106,7 @@ def comparison_junit(comparison: Comparison, gate: Gate) -> str:
     cases: list[Case] = []
     for cell in comparison.cells:
         passes = cell.verdict == "pass" or (
-            cell.verdict == "inconclusive" and gate.inconclusive == "pass" and bool(cell.ratio)
+            cell.verdict == "inconclusive" and gate.inconclusive == "pass" and cell.complete
         )
         outcome = "error" if cell.failed else None if passes and cell.outputs_agree is not False else "failure"
         title = f"{comparison.metric} {t.point(cell.case, cell.params)}".rstrip()

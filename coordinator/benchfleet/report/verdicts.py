@@ -169,6 +169,8 @@ def _values(diff: Diff, everything: bool) -> Lines:
     compared, wrong = sum(each.ok is not None for each in diff.values), sum(each.ok is False for each in diff.values)
     if diff.first_diverging:
         yield t.text(f"first diverging: {diff.first_diverging}", "bold red")
+    elif diff.outputs_left:
+        yield t.text(f"inconclusive: the output {diff.outputs_left[0]} was not compared; see --map", "bold yellow")
     else:
         yield t.text("values agree" if diff.first_changed else "values are identical", "bold green")
     limits = f"atol {diff.tolerance.atol:g}, rtol {diff.tolerance.rtol:g}, cosine {diff.tolerance.cosine:g}"
@@ -177,7 +179,7 @@ def _values(diff: Diff, everything: bool) -> Lines:
         yield t.text(f"first to differ at all: {diff.first_changed}")
     if diff.only_a or diff.only_b or compared < len(diff.values):
         lone = f"{len(diff.only_a)} only in A, {len(diff.only_b)} only in B"
-        yield f"not compared: {lone}, {len(diff.values) - compared} of unknown scale"
+        yield f"not compared: {lone}, {len(diff.values) - compared} of unknown scale or all NaN"
     at = next((index for index, each in enumerate(diff.values) if each.ok is False), len(diff.values))
     around = [*diff.values[max(at - 2, 0) : at + ROWS_SHOWN - 3], diff.values[-1]]
     rows = [

@@ -46,6 +46,12 @@ def place_pairs(plan: Plan, devices: list[Device], new_id: NewId) -> tuple[list[
             pools, more = place(replace(plan, points=[replace(a, repeats=1)]), able, new_id)
         except LabError as error:
             raise LabError(f"of the devices that can run B, none can run A: {error}") from None
+        for_a, _ = place(replace(plan, points=[replace(a, repeats=1)]), devices, new_id)
+        if lost := [min(run.pool) for run in for_a if not any(device.name in run.pool for device in able)]:
+            raise LabError(  # a pass on the others would read as a pass on these
+                f"{', '.join(lost[:5])} can run A but not B{f' ({left_out[0]})' if left_out else ''}\n"
+                "Leave such devices out with --on."
+            )
         notes |= dict.fromkeys(left_out + more)
         states = {device.name: device.state for device in able}
         for pool in (run.pool for run in pools):
