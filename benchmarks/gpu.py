@@ -117,12 +117,13 @@ def measure(client, spec, values):
     (run,) = client.run(spec, {"on": "*/cuda:0", "timing.duration": f"{SECONDS}s", **values}).runs
     if run.error:
         sys.exit(f"{run.engine}: {run.error.message}")
+    print(f"{run.engine}: {run.summary.compute_ms.median:.4f} ms", file=sys.stderr)
     return run
 
 
 def large_enough(client, spec_at):
-    """The least batch, in powers of two, that takes LEAST_MS."""
-    for batch in (2**power for power in itertools.count(1)):
+    """The least batch of 16, 64, 256 and so on that takes LEAST_MS."""
+    for batch in (4**power for power in itertools.count(2)):
         run = measure(
             client,
             spec_at(batch),

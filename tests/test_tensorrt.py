@@ -14,7 +14,7 @@ from benchfleet.client.exchange import journal_of
 from gpus import codes, failure, succeeded
 from models import T, graph, node, port
 
-BRIEF = {"engine": "tensorrt", "timing.warmup": "0", "timing.iterations": 4, "options.tf32": False}
+BRIEF = {"engine": "tensorrt", "timing.warmup": "0", "timing.iterations": 4}
 BUILT = {"timing.warmup": "0", "timing.iterations": 4}
 REAL = pytest.param("real", marks=pytest.mark.gpu)
 
@@ -25,6 +25,13 @@ def connect(version="10.16.1", config="", **variables):
     else:
         gpus.configure(config, gpus.simulated(tensorrt=version, **variables))
     return benchfleet.connect()
+
+
+def finest(version):
+    """The options for this version's most exact products, and the error that those leave. RTX has only TF32."""
+    if version == "real" and gpus.real("tensorrt").startswith("rtx"):
+        return {}, 5e-3
+    return {"options.tf32": False}, 1e-4
 
 
 def built(client, run):
@@ -39,13 +46,14 @@ def dense_values(x):
 
 @pytest.mark.parametrize("version", ["8.5.2", "11.4.0", REAL])
 def test_a_model_is_built_timed_profiled_and_dumped(version):
+    exact, atol = finest(version)
     asked = {"dims.batch": 4, "timing.streams": 2, "collect.profile": True, "collect.layers": True}
     with connect(version) as client:
-        run = succeeded(client.run(models.dense(), BRIEF | asked))
+        run = succeeded(client.run(models.dense(), BRIEF | asked | exact))
         tensors, expected = client.tensors(run.id), dense_values(client.inputs(run.id)["x"])
         assert list(tensors) == list(expected)
         for name, values in expected.items():
-            np.testing.assert_allclose(tensors[name], values, atol=1e-4)
+            np.testing.assert_allclose(tensors[name], values, atol=atol)
     assert (run.device, run.summary.iterations, run.conditions["timing"]["streams"]) == ("local/cuda:0", 4, 2)
     assert run.summary.samples_per_s == 4 * run.summary.throughput_qps and run.summary.h2d_ms.min > 0
     assert {name for layer in run.profile for name in layer.nodes} >= {"matmul", "tanh"}
@@ -85,14 +93,15 @@ def test_an_upgrade_builds_anew_from_the_timing_cache_of_its_own():
 @pytest.mark.parametrize("version", ["8.6.1", REAL])
 @pytest.mark.extended
 def test_graphs_and_both_back_ends_give_the_same_values(version):
+    exact, atol = finest(version)
     cases = [{"timing": {"cuda_graph": True, "transfers": False}}, {"timing": {"cuda_graph": True}}]
     with connect(version) as client:
-        job = client.run({"model": models.dense(), "case": [*cases, {"options": {"driver": "pycuda"}}]}, BRIEF)
+        job = client.run({"model": models.dense(), "case": [*cases, {"options": {"driver": "pycuda"}}]}, BRIEF | exact)
         for run in job.runs:
             if not (version == "real" and run.error and "not installed" in run.error.message):
                 assert run.error is None
                 np.testing.assert_allclose(
-                    client.tensors(run.id)["y"], dense_values(client.inputs(run.id)["x"])["y"], atol=1e-4
+                    client.tensors(run.id)["y"], dense_values(client.inputs(run.id)["x"])["y"], atol=atol
                 )
     assert version == "real" or [run.conditions["driver"] for run in job.runs] == ["cuda-bindings"] * 2 + ["pycuda"]
 
@@ -124,16 +133,17 @@ def test_an_input_that_gives_a_shape(version):
 @pytest.mark.parametrize("version", ["10.16.1", REAL])
 @pytest.mark.extended
 def test_a_built_engine_runs_with_the_inputs_that_it_declares(version):
+    exact, atol = finest(version)
     x = np.random.RandomState(0).randn(3, 8).astype(np.float32)
     x.tofile("x.bin")
     Path("foreign.plan").write_bytes(b"no engine" * 9)
     with connect(version) as client:
         kept = {"options.keep_engine": True, "options.max_shapes.x": "4x8"}
         Path("m.engine").write_bytes(
-            journal_of(client, succeeded(client.run(models.dense(), BRIEF | kept)).id).file("engine")
+            journal_of(client, succeeded(client.run(models.dense(), BRIEF | kept | exact)).id).file("engine")
         )
         run = succeeded(client.run("m.engine", BUILT | {"inputs.x.shape": "3x8", "inputs.x.file": "x.bin"}))
-        np.testing.assert_allclose(client.tensors(run.id)["y"], dense_values(x)["y"], atol=1e-4)
+        np.testing.assert_allclose(client.tensors(run.id)["y"], dense_values(x)["y"], atol=atol)
         assert run.summary.samples_per_s == 3 * run.summary.throughput_qps
         run = succeeded(client.run("m.engine", BUILT))
         assert run.conditions["shapes"] == {"x": [1, 8]} and "dim_defaulted" in codes(run)
@@ -150,7 +160,7 @@ def test_precision_is_honoured_or_refused():
     Path("scales").write_text(scales := "TRT-8601-EntropyCalibration2\nx: 3c010a14\n")
     int8 = {"options.precision": "int8+fp16", "options.calibration_cache": "scales", "options.workspace": "1GiB"}
     with connect("8.6.1") as client:
-        run = succeeded(client.run(models.dense(), BRIEF | int8))
+        run = succeeded(client.run(models.dense(), BRIEF | int8 | {"options.tf32": False}))
         assert built(client, run) | {"dla": 0} == {
             "flags": ["FP16", "INT8"],
             "workspace": 2**30,
@@ -181,7 +191,7 @@ def test_a_dla_is_a_device_that_must_be_asked_for():
                 models.dense(), BRIEF | {"on": "*/dla:1", "options.precision": "fp16", "options.gpu_fallback": True}
             )
         )
-        assert (built(client, run)["dla"], built(client, run)["flags"]) == (1, ["FP16", "GPU_FALLBACK"])
+        assert (built(client, run)["dla"], built(client, run)["flags"]) == (1, ["FP16", "GPU_FALLBACK", "TF32"])
 
 
 @pytest.mark.extended

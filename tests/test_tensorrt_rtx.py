@@ -44,7 +44,6 @@ def test_a_network_builds_with_a_profile_and_is_then_cached(build):
     values = {
         "options.workspace": "256MiB",
         "options.optimization_level": 1,
-        "options.tf32": False,
         "options.sparsity": True,
     }
     values |= {
@@ -98,3 +97,5 @@ def test_the_parsers_and_the_builders_errors_name_the_cause(build):
         build(models.save(pair), {"dims.n": 2, "dims.m": 3})
     with pytest.raises(Fault, match="has no timing cache"):
         build(models.dense(), {"options.timing_cache": True})
+    with pytest.raises(Fault, match="cannot turn TF32 off"):
+        build(models.dense(), {"options.tf32": False})

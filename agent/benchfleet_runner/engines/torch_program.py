@@ -69,10 +69,12 @@ class Program:
 
     def first_call(self) -> dict[str, Tensor]:
         """As the program's user would make it, through its checks of the inputs. Returns the outputs."""
-        args, kwargs = pytree.tree_unflatten(self.arguments(self.inputs()), self._structure)
-        before = self._writes_to_state()
+        given = self.inputs()
+        args, kwargs = pytree.tree_unflatten(self.arguments(given), self._structure)
+        before, versions = self._writes_to_state(), [each._version for each in given.values()]
         results = pytree.tree_leaves(self._module(*args, **kwargs))
         self.has_state = self._writes_to_state() != before
+        self.changes_inputs = [each._version for each in given.values()] != versions
         return {name: from_torch(value) for name, value in self.named(results)}
 
     def _writes_to_state(self) -> list[int]:

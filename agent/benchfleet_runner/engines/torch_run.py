@@ -49,7 +49,8 @@ def _passes(
     if driver:
         make_query = functools.partial(_Query, program, driver)
         iterations, last = loop.measure(driver, make_query, program.inputs_as_stored(), settings, recorder)
-        outputs = outputs if program.has_state else {name: last[name] for name in outputs}
+        drifts = program.has_state or (program.changes_inputs and not settings["cuda"]["transfers"])
+        outputs = outputs if drifts else {name: last[name] for name in outputs}
         torch.cuda.set_stream(torch.cuda.default_stream())
     else:
         step = functools.partial(program.call, *program.arguments(program.inputs()))

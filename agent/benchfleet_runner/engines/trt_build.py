@@ -52,6 +52,8 @@ def obtain(settings: dict[str, Any], feed: dict[str, Tensor], target: Target, ca
         return Plan(data)
 
     timings = None
+    if not options["tf32"] and IS_RTX:  # it takes the flag, and its products have TF32's errors all the same
+        raise Fault("TensorRT-RTX cannot turn TF32 off; remove options.tf32")
     if options["timing_cache"] and IS_RTX:
         raise Fault("TensorRT-RTX has no timing cache; remove options.timing_cache")
     if options["timing_cache"]:

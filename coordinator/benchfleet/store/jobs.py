@@ -17,9 +17,9 @@ def find(store: Store, wanted: str) -> Json:
     """The job, and perhaps the run, that an alias or the start of an id names."""
     if pinned := store.row("SELECT job FROM aliases WHERE alias = ?", wanted):
         return {"job": pinned["job"], "run": None}
-    query = """SELECT id AS job, NULL AS run FROM jobs WHERE id >= ?1 AND id < ?1 || 'g'
-               UNION ALL SELECT job, id FROM runs WHERE id >= ?1 AND id < ?1 || 'g' LIMIT 4"""
-    found = store.rows(query, wanted.lower()) if re.fullmatch("[0-9a-f]+", wanted.lower()) else []
+    query = """SELECT id AS job, NULL AS run FROM jobs WHERE id >= ? AND id < ? || 'g'
+               UNION ALL SELECT job, id FROM runs WHERE id >= ? AND id < ? || 'g' LIMIT 4"""
+    found = store.rows(query, *[wanted.lower()] * 4) if re.fullmatch("[0-9a-f]+", wanted.lower()) else []
     if not found:
         raise BadInput(f"there is no job, run or alias {wanted}; `benchfleet jobs` lists the jobs")
     if len(found) > 1:
