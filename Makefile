@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: install demo test lint bench verdicts soak gpu
+.PHONY: install demo test lint bench verdicts graphs soak gpu
 
 install: .venv/installed
 
@@ -32,6 +32,9 @@ bench: install
 
 verdicts: install
 	$(BIN)/python benchmarks/verdicts.py
+
+graphs: install
+	PYTHONPATH=tests $(BIN)/python benchmarks/graphs.py
 
 soak: install
 	$(BIN)/python tests/soak.py

@@ -24,6 +24,7 @@ Input = Annotated[list[str] | None, option("INPUT=FILE", "An input's values: .np
 Warmup = Annotated[str | None, option("TIME", "Default: 200ms.")]
 Duration = Annotated[str | None, option("TIME", "Measure for this long. Default: 3s and 10 iterations.")]
 Iterations = Annotated[int | None, option("N", "Measure this many iterations.")]
+Repeats = Annotated[int | None, option("N", "Launches of each point on each device.")]
 Profile = Annotated[bool, typer.Option("--profile", help="Time each layer, in a pass of its own.")]
 DumpLayers = Annotated[bool, typer.Option("--dump-layers", help="Keep every layer's output.")]
 Sets = Annotated[list[str] | None, option("KEY=VALUE", "Any key of a spec.", "--set")]

@@ -108,7 +108,7 @@ def run(
     warmup: flags.Warmup = None,
     duration: flags.Duration = None,
     iterations: flags.Iterations = None,
-    repeats: Annotated[int | None, flags.option("N", "Launches of each point on each device.")] = None,
+    repeats: flags.Repeats = None,
     profile: flags.Profile = False,
     dump_layers: flags.DumpLayers = False,
     sets: flags.Sets = None,

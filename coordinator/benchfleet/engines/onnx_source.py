@@ -2,13 +2,14 @@
 
 import hashlib
 import posixpath
+import tempfile
 from pathlib import Path
 from typing import Any
 
 from benchfleet_protocol.errors import BadInput
 from benchfleet_protocol.messages import Blob
 
-from ..formats import onnx_model
+from ..formats import composite, onnx_model
 from ..formats.onnx_model import Declared
 from .base import Setup
 from .binding import Binding, choose_layers, outputs_before
@@ -20,8 +21,13 @@ MODEL = "model/benchfleet-model.onnx"
 class Model:
     def __init__(self, setup: Setup, sources: Sources) -> None:
         self._setup = setup
-        self.declared = declared = sources.learn(sources.locate(setup.model), Declared, onnx_model.declare)
-        self.files = sources.once((setup.model, "files"), lambda: _model_files(setup.model, declared, sources))
+        path = sources.locate(setup.model)
+        if composite.recognises(path):
+            path = sources.once(
+                (path, "lowered"), lambda: sources.paths[sources.blob_of(_lowered(sources.locate(setup.model)))]
+            )
+        self.declared = declared = sources.learn(path, Declared, onnx_model.declare)
+        self.files = sources.once((setup.model, "files"), lambda: _model_files(setup.model, path, declared, sources))
         self.sha256 = identity(self.files)
         self.binding = Binding(declared.inputs, setup, sources)
         for name in declared.single_row_indices:
@@ -41,8 +47,24 @@ class Model:
         return choose_layers(self._setup, aliases, [port.name for port in self.declared.outputs])
 
 
-def _model_files(reference: str, declared: Declared, sources: Sources) -> dict[str, Blob]:
-    files = {MODEL: sources.blob(sources.locate(reference))}
+def _lowered(path: Path) -> bytes:
+    kernel = composite.read(path)
+    try:
+        return bytes(kernel.to_onnx(kernel.graph.whole).SerializeToString())
+    except BadInput as error:
+        raise BadInput(f"{path}: {error}") from None
+
+
+def inspect(model: Path) -> dict[str, list[dict[str, Any]]]:
+    if not composite.recognises(model):
+        return onnx_model.inspect(model)
+    with tempfile.NamedTemporaryFile(prefix="benchfleet-") as lowered:
+        Path(lowered.name).write_bytes(_lowered(model))
+        return onnx_model.inspect(Path(lowered.name))
+
+
+def _model_files(reference: str, model: Path, declared: Declared, sources: Sources) -> dict[str, Blob]:
+    files = {MODEL: sources.blob(model)}
     for location, size in declared.weights.items():
         name = posixpath.normpath(location)
         if name.startswith("/") or name.split("/")[0] in ("..", "."):

@@ -8,12 +8,12 @@ from pydantic import AfterValidator, BeforeValidator, Field
 from benchfleet_protocol.errors import BadInput
 from benchfleet_protocol.journal import Journal
 
-from ..formats import onnx_model
-from ..formats.onnx_model import inspect
+from ..formats import composite, onnx_model
 from ..formats.tidl import artifacts
 from ..results import Result
 from . import onnx_source
 from .base import Prepared, Setup, Table, Text, Threads, Timing
+from .onnx_source import inspect
 from .sources import Sources
 
 __all__ = ["Options", "health_check", "inspect", "interpret", "prepare", "recognises"]
@@ -44,7 +44,7 @@ class Options(Table):
 
 
 def recognises(model: PurePath) -> bool:
-    return model.suffix.lower() == ".onnx"
+    return model.suffix.lower() == ".onnx" or composite.recognises(model)
 
 
 def prepare(setup: Setup, options: Options, sources: Sources) -> Prepared:

@@ -70,7 +70,7 @@ def inspect(model: Path) -> dict[str, list[dict[str, Any]]]:
             f"only the TensorRT and GPU that built {model} can read it; "
             "run it, then `benchfleet export last --format trtexec-layers`"
         )
-    return onnx_model.inspect(model)
+    return onnx_source.inspect(model)
 
 
 def prepare(setup: Setup, options: Options, sources: Sources) -> Prepared:

@@ -60,7 +60,7 @@ def _load(path: Path) -> Any:
     return model
 
 
-def _port(value: Any) -> Port:
+def port_of(value: Any) -> Port:
     import onnx
 
     kind, containers = value.type, []
@@ -93,7 +93,7 @@ def _parts(message: Any) -> Iterator[Any]:
 
 def _inputs(graph: Any) -> list[Port]:
     constant = {tensor.name for tensor in graph.initializer} | {each.values.name for each in graph.sparse_initializer}
-    return [_port(value) for value in graph.input if value.name not in constant]
+    return [port_of(value) for value in graph.input if value.name not in constant]
 
 
 def _precisions(graph: Any, nodes: list[Any], parts: list[Any]) -> list[str]:
@@ -147,7 +147,7 @@ def declare(path: Path) -> Declared:
     gathers = [node for node in nodes if node.op_type == "Gather" and not any(each.i for each in node.attribute)]
     declared = Declared(
         inputs=_inputs(graph),
-        outputs=[_port(value) for value in graph.output],
+        outputs=[port_of(value) for value in graph.output],
         tensors=[name for node in graph.node if node.op_type != "Constant" for name in node.output if name],
         nodes=len(nodes),
         weights=weights,
@@ -173,7 +173,7 @@ def inspect(path: Path) -> dict[str, list[dict[str, Any]]]:
         graph = onnx.shape_inference.infer_shapes(model, data_prop=True).graph
     except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError):
         graph = model.graph
-    shapes = {value.name: _port(value).shape for value in [*graph.value_info, *graph.output]}
+    shapes = {value.name: port_of(value).shape for value in [*graph.value_info, *graph.output]}
 
     def described(port: Port) -> dict[str, Any]:
         return {"name": port.name, "dtype": port.dtype, "shape": port.shape, "container": port.container}
@@ -184,7 +184,7 @@ def inspect(path: Path) -> dict[str, list[dict[str, Any]]]:
 
     return {
         "inputs": [described(port) for port in _inputs(graph)],
-        "outputs": [described(_port(value)) for value in graph.output],
+        "outputs": [described(port_of(value)) for value in graph.output],
         "layers": [layer(node) for node in graph.node if node.op_type != "Constant"],
     }
 

@@ -1,0 +1,107 @@
+"""Holds each layer of a profiled run against the bound of the ops that went into it."""
+
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from ..results import LayerTime
+from .cost import Ceilings, estimate
+from .model import Graph
+
+# What ONNX Runtime puts around the name of a node or a tensor when it rewrites it.
+_DECORATION = r"^fused |(_(bn|mul))?_nchwc$|_token_\d+$|/\w*Fusion\w*/?$"
+
+
+@dataclass(frozen=True)
+class Roof:
+    """The bound and what follows from it are None for a layer whose ops are not known, or have no cost rule."""
+
+    name: str
+    type: str | None
+    measured_ms: float
+    ops: list[str]
+    bound_ms: float | None = None
+    above_ms: float | None = None
+    share_of_roof: float | None = None
+    limit: str | None = None  # memory or compute
+
+
+def by_layer(graph: Graph, layers: Sequence[LayerTime], ceilings: Ceilings) -> list[Roof]:
+    """The furthest above its bound first."""
+    owners = _owners(graph, layers)
+    parts, times, names = defaultdict(list), defaultdict(list), defaultdict(list)
+    for at, owner in sorted(owners.items()):
+        parts[owner].append(at)
+    for number, layer in enumerate(layers):
+        # An engine may make several kernels of one op. They are one row.
+        shared = [owners[at] for at in _told(graph, layer)[:1] if layer.nodes]
+        row = shared[0] if shared and number not in parts else number
+        times[row].append(layer.mean_ms if layer.median_ms is None else layer.median_ms)
+        names[row].append(layer.name)
+    rows = [
+        _roof(graph, " + ".join(names[row]), layers[row].type, sum(times[row]), parts[row], ceilings) for row in times
+    ]
+    return sorted(
+        rows, key=lambda row: (row.above_ms is None, -(row.measured_ms if row.above_ms is None else row.above_ms))
+    )
+
+
+def _roof(graph: Graph, name: str, type: str | None, measured_ms: float, part: list[int], ceilings: Ceilings) -> Roof:
+    ops = [graph.ops[at].outputs[0] for at in part]
+    if not part or any(graph.ops[at].kind == "unknown" for at in part):
+        return Roof(name, type, measured_ms, ops)
+    cost = estimate(graph, part, ceilings)
+    bound_ms, share = cost.time_us / 1000, cost.roof_us / 1000 / measured_ms if measured_ms else None
+    return Roof(
+        name,
+        type,
+        measured_ms,
+        ops,
+        bound_ms,
+        measured_ms - bound_ms,
+        share,
+        "memory" if cost.dma_ratio >= 0.5 else "compute",
+    )
+
+
+def _told(graph: Graph, layer: LayerTime) -> list[int]:
+    """The ops that a layer names."""
+    if layer.nodes:
+        return [graph.by_node[name] for name in layer.nodes if name in graph.by_node]
+    name = layer.name
+    while name not in graph.by_node and name not in graph.writer and (shorter := re.sub(_DECORATION, "", name)) != name:
+        name = shorter
+    at = graph.by_node.get(name, graph.writer.get(name))
+    return [] if at is None else [at]
+
+
+def _owners(graph: Graph, layers: Sequence[LayerTime]) -> dict[int, int]:
+    """The layer of each op. ONNX Runtime names a fused product for one of its ops, and does not tell the others."""
+    owners: dict[int, int] = {}
+    products = set()
+    for number, layer in enumerate(layers):
+        for at in _told(graph, layer):
+            if layer.nodes or (layer.type or "").endswith(graph.ops[at].type):
+                owners.setdefault(at, number)
+            elif re.search("Conv|Gemm|MatMul", layer.type or "") and (chain := _back_to_product(graph, at)):
+                owners.update(dict.fromkeys(chain, number))
+            if not layer.nodes and re.search("Conv|Gemm|MatMul", layer.type or ""):
+                products.add(number)
+    for at, op in enumerate(graph.ops):  # an epilogue goes with the last product that feeds only it
+        feeding = [graph.writer[name] for name in op.inputs if name in graph.writer and len(graph.readers[name]) == 1]
+        feeding = [each for each in feeding if owners.get(each) in products]
+        if at not in owners and op.kind == "elementwise" and feeding:
+            owners[at] = max(owners[each] for each in feeding)
+    return owners
+
+
+def _back_to_product(graph: Graph, at: int) -> list[int]:
+    chain = [at]
+    while not graph.ops[chain[-1]].macs:
+        op = graph.ops[chain[-1]]
+        sources = [graph.writer[name] for name in op.inputs if name in graph.writer]
+        if op.kind != "elementwise" or len(sources) != 1:
+            return []
+        chain += sources
+    return chain

@@ -1,0 +1,41 @@
+"""Splitting by names. Parts always come in an order in which they can run."""
+
+from collections.abc import Iterable
+
+from benchfleet_protocol.errors import BadInput
+
+from ..units import suggest
+from .model import Graph, Part, in_order
+
+
+def by_names(graph: Graph, config: str) -> list[Part]:
+    """`a,b|c` makes a part of the ops that write a and b, one of the op that writes c, and one of the rest."""
+    parts: list[list[int]] = []
+    taken: set[int] = set()
+    for group in config.split("|"):
+        parts.append([])
+        for name in filter(None, map(str.strip, group.split(","))):
+            if name not in graph.writer:
+                why = "it is an input or a constant" if name in graph.values else suggest(name, graph.writer)
+                raise BadInput(f"no op writes {name}; {why}")
+            if graph.writer[name] in taken:
+                raise BadInput(f"the op that writes {name} is named twice")
+            taken.add(graph.writer[name])
+            parts[-1].append(graph.writer[name])
+    if not taken:
+        raise BadInput("expected output tensors, as in 'a,b|c', or auto")
+    return ordered(graph, filter(None, [*parts, [at for at in graph.whole if at not in taken]]))
+
+
+def ordered(graph: Graph, groups: Iterable[Iterable[int]]) -> list[Part]:
+    parts = [sorted(each) for each in groups]
+    owner = {at: number for number, part in enumerate(parts) for at in part}
+    needs = [{owner[graph.writer[name]]: name for name in graph.reads(part) if name in graph.writer} for part in parts]
+    order, cycle = in_order(needs)
+    if cycle:
+        steps = zip(cycle, [*cycle[1:], cycle[0]], strict=True)
+        told = ", and ".join(
+            f"part {reader} reads {needs[reader][writer]} of part {writer}" for reader, writer in steps
+        )
+        raise BadInput(f"the parts depend on each other: {told}")
+    return [parts[number] for number in order]
