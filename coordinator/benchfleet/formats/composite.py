@@ -11,7 +11,7 @@ from typing import Any
 from benchfleet_protocol.errors import BadInput
 
 from ..graph import ops
-from ..graph.model import Graph, Op, Part, Value, execution_order
+from ..graph.model import Graph, Op, Part, Value, building, execution_order
 from .dtypes import byte_size
 
 Entry = dict[str, Any]
@@ -143,6 +143,7 @@ def _texts(found: Any) -> Iterator[str]:
         yield from _texts(each)
 
 
+@building()
 def read(path: Path) -> Kernel:
     if path.stat().st_size > MAX_FILE:
         raise BadInput(f"{path} is past the limit of 1 GiB")

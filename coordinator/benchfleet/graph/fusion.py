@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 
 from .cost import Ceilings, estimate
-from .model import Graph, Part
+from .model import Graph, Part, building
 from .split import ordered
 
 MAX_OPS = 200
@@ -47,6 +47,7 @@ class _Group:
     sinks: set["_Group"] = field(default_factory=set)
 
 
+@building()
 def split(graph: Graph, ceilings: Ceilings) -> list[Part]:
     owner = [_Group([at], at, estimate(graph, [at], ceilings).time_us) for at in graph.whole]
     links = []

@@ -1,8 +1,10 @@
 """A graph of ops over tensors whose shapes are known, and what crosses the boundary of a part of it."""
 
+import gc
 import heapq
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from math import prod
 from typing import Literal
@@ -96,6 +98,18 @@ class Graph:
 
     def bytes(self, part: Part) -> int:
         return sum(self.values[name].size for name in self.reads(part) + self.writes(part))
+
+
+@contextmanager
+def building() -> Iterator[None]:
+    """Holds off the collector, which would walk a large graph again and again as it grows, and find nothing."""
+    was_on = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_on:
+            gc.enable()
 
 
 def in_order(needs: Sequence[Collection[int]]) -> tuple[list[int], list[int]]:
