@@ -93,6 +93,12 @@ def test_costs_are_as_the_docs_define_them():
     assert [names(each, [each.whole])[0] for each in written] == [["top"], ["shifted", "raised", "total"], ["y"]]
 
 
+def test_a_lookup_is_charged_only_for_the_rows_that_it_reads():
+    graph = read(kernel({"table": [1000, 8], "at": [2]}, [("Gather", ["table", "at"], "rows", [2, 8])])).graph
+    found = cost.estimate(graph, graph.whole, NOMINAL)
+    assert (found.bytes, found.memory_us) == (32000 + 8 + 64, pytest.approx((64 + 8 + 64) / 900e3))
+
+
 def test_an_op_without_a_rule_is_listed_and_its_source_never_runs():
     source = {"func_source_str": "open('ran', 'w')"}
     path = kernel({"x": [4]}, [("Custom", ["x"], "odd", [4], source), ("Neg", ["odd"], "y", [4])])

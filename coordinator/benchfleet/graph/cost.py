@@ -1,5 +1,6 @@
 """A lower bound on a part's time, by the roofline model. docs/graphs.md has the definitions."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -66,9 +67,22 @@ def estimate(graph: Graph, part: Part, ceilings: Ceilings, naive: bool = False) 
         used = {name for op in ops for name in op.inputs}
         results = (graph.values[op.outputs[0]].elements for op in ops if op.kind == "reduce" and op.outputs[0] in used)
         width = min([width, *(ceilings.lanes_per_unit * each for each in results)])
-    memory, saturation = size / ceilings.bandwidth_gb_s / 1e3, min(1, max(width, 1) / ceilings.lanes)
+    memory, saturation = (
+        (size - _untouched(graph, part)) / ceilings.bandwidth_gb_s / 1e3,
+        min(1, max(width, 1) / ceilings.lanes),
+    )
     time = (0 if naive else ceilings.launch_us) + max(memory, compute) / saturation
     return _cost(sum(op.macs for op in ops), flops, size, memory, compute, max(memory, compute), time, saturation)
+
+
+def _untouched(graph: Graph, part: Part) -> int:
+    """The bytes of its inputs that a part never reads, such as most of an embedding table."""
+    taken: dict[str, int] = defaultdict(int)
+    for op in (graph.ops[at] for at in part):
+        for place, name in enumerate(op.inputs):
+            picks = not place and op.type.startswith(("Gather", "Slice", "StridedSlice", "UnPadAkg"))
+            taken[name] += graph.values[op.outputs[0] if picks else name].size
+    return sum(max(graph.values[name].size - taken[name], 0) for name in graph.reads(part))
 
 
 def together(costs: Sequence[Cost]) -> Cost:
