@@ -160,7 +160,7 @@ def _values(a: _Side, b: _Side, matches: Mapping[str, Match], tolerance: Toleran
             if wanted not in tensors:
                 raise BadInput(f"--map: {side} has no tensor {wanted}; {suggest(wanted, tensors)}")
     compared = False
-    for name in a.tensors:
+    for name in a.tensors.in_graph_order():
         if (match := matches.get(name, Match(name))).name in b.tensors:
             other = b.real(match.name, match)
             if match.transpose is not None and sorted(match.transpose) != list(range(other.ndim)):

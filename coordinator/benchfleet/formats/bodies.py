@@ -53,7 +53,7 @@ def read_profile(journal: Journal) -> tuple[list[dict[str, str]], NDArray[np.int
 
 
 class Tensors(Mapping[str, NDArray[Any]]):
-    """A run's tensors by name, in graph order. Each is read when asked for, so together they may exceed memory."""
+    """A run's tensors by name. Each is read when asked for, so together they may exceed memory."""
 
     def __init__(self, journal: Journal, roles: tuple[str, ...]) -> None:
         self._journal = journal
@@ -64,12 +64,15 @@ class Tensors(Mapping[str, NDArray[Any]]):
                     pieces = self._pieces.setdefault(entry.header["name"], [])
                     if not pieces or pieces[0].header["role"] == role:  # an input can be an output too
                         pieces.append(entry)
+
+    def in_graph_order(self) -> list[str]:
+        """With each output in its place among the layers, rather than after them as the model declares it."""
         order = list(self._pieces)
-        for name, after in reversed(settings_of(journal).get("outputs_before", {}).items()):
+        for name, after in reversed(settings_of(self._journal).get("outputs_before", {}).items()):
             if name in self._pieces and after in self._pieces:
                 order.remove(name)
                 order.insert(order.index(after), name)
-        self._pieces = {name: self._pieces[name] for name in order}
+        return order
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._pieces)
