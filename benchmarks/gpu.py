@@ -70,18 +70,21 @@ def torch_export(path):
 def tensorrt_by_hand(path):
     import numpy as np
 
-    from benchfleet_runner.engines.trt_library import trt
+    from benchfleet_runner.engines.trt_library import LOG, trt
 
     cuda = driver.open_driver({"driver": None, "cuda": {"cuda_graph": False}}, 0)
-    stream, runtime = cuda.stream(), trt.Runtime(trt.Logger())
+    stream, runtime = cuda.stream(), trt.Runtime(LOG)
     engine = runtime.deserialize_cuda_engine(Path(path).read_bytes())
     context = engine.create_execution_context()
     for name in map(engine.get_tensor_name, range(engine.num_io_tensors)):
         if engine.get_tensor_mode(name) == trt.TensorIOMode.INPUT:
-            context.set_input_shape(name, engine.get_tensor_profile_shape(name, 0)[1])
-        values = np.random.uniform(-1, 1, tuple(context.get_tensor_shape(name))).astype(np.float32)
-        context.set_tensor_address(name, address := cuda.allocate(values.nbytes))
-        cuda.upload(address, values, stream)
+            context.set_input_shape(name, shape := engine.get_tensor_profile_shape(name, 0)[1])
+        else:
+            shape = context.get_tensor_shape(name)
+        values = np.random.uniform(-1, 1, tuple(shape)).astype(np.float32).reshape(-1).view(np.uint8)
+        (host := cuda.pinned(len(values)))[:] = values
+        context.set_tensor_address(name, address := cuda.allocate(len(values)))
+        cuda.upload(address, host, stream)
         cuda.finish(stream)
 
     def record():
