@@ -195,7 +195,9 @@ def assess(sample_at, seconds=3):
     starts = np.arange(100 * (1 + seconds)) * 10**7
     trace = Trace({"compute": starts}, {"compute": np.full_like(starts, 10**7)}, warmup=100)
     samples = [{"time_ns": tenth * 10**8, **sample_at(tenth / 10)} for tenth in range(int(10 * (2 + seconds)))]
-    return telemetry.assess(samples, trace, summarise(trace))
+    return telemetry.assess(
+        samples, (trace.span_ns[0][trace.warmup], trace.span_ns[1][-1]), summarise(trace).throughput_qps
+    )
 
 
 def test_energy_is_that_of_the_measured_iterations_alone():

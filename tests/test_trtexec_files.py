@@ -11,6 +11,7 @@ import pytest
 import models
 from benchfleet import BadInput
 from benchfleet.client import exchange
+from benchfleet.formats import importing
 from benchfleet.formats.trtexec import writing
 from helpers import QUICK, cli, cli_json, strict_json
 
@@ -18,7 +19,10 @@ KINDS = ["log", "times", "profile", "output", "layers"]
 
 
 def load(client, *paths, warmup_s=None):
-    (run,) = client.job(exchange.import_files(client._connection, list(map(Path, paths)), warmup_s, None, {})).runs
+    paths = list(map(Path, paths))
+    (run,) = client.job(
+        exchange.import_files(client._connection, paths, importing.read(paths, warmup_s), None, {})
+    ).runs
     return run
 
 

@@ -50,6 +50,13 @@ class Bench:
     log: Log
 
 
+def _granted(what: str, wanted: list[str], paths: dict[str, str]) -> dict[str, str]:
+    for name in wanted:
+        if name not in paths or not Path(paths[name]).exists():
+            raise Failure("lab", f"this agent no longer has the {what} {name}")
+    return {name: paths[name] for name in wanted}
+
+
 class Attempt:
     def __init__(self, bench: Bench, held: Held) -> None:
         self._bench, self._held = bench, held
@@ -108,6 +115,10 @@ class Attempt:
 
         place = {"device": order.device, "facts": facts, "cores": host.cores()}
         place |= {"cache": str(bench.cache.folder), "plugins": bench.config.plugins}
+        place |= {
+            "programs": _granted("program", task.programs, bench.config.programs),
+            "datasets": _granted("dataset", task.datasets, bench.config.datasets),
+        }
         with lock_host(self._wait_for_lock) as lock, self._uploading():
             self._check_stop()
             spawn = functools.partial(

@@ -3,6 +3,7 @@
 import difflib
 import os
 import re
+import shutil
 import sys
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
@@ -28,6 +29,8 @@ class Config:
     labels: dict[str, str] = field(default_factory=dict)
     environments: dict[str, Environment] = field(default_factory=dict)
     plugins: dict[str, str] = field(default_factory=dict)
+    programs: dict[str, str] = field(default_factory=dict)
+    datasets: dict[str, str] = field(default_factory=dict)
     allow_code: list[str] = field(default_factory=list)  # engines whose models are programs
     cache_size: int | None = None
     spool_size: int = 32 << 30
@@ -49,7 +52,21 @@ def read_config(home: Path) -> Config:
             _refuse_unknown(environment, Environment, f"environments.{name}.")
     except typed.Malformed as error:
         raise BadInput(f"{path}: {error}") from None
-    return replace(config, environments={"default": Environment(), **config.environments})
+    return replace(
+        config,
+        environments={"default": Environment(), **config.environments},
+        programs={name: _program(each, home) for name, each in config.programs.items()},
+        datasets={name: _path(each, home) for name, each in config.datasets.items()},
+    )
+
+
+def _path(text: str, home: Path) -> str:
+    return str(home.absolute() / os.path.expanduser(text))
+
+
+def _program(text: str, home: Path) -> str:
+    """Settled now, so that no file which a spec ships can be found in its place."""
+    return os.path.abspath(("/" not in text and shutil.which(text)) or _path(text, home))
 
 
 def _label(value: object) -> object:

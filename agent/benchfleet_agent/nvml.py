@@ -1,6 +1,7 @@
 """A GPU's sensors, through NVML. Nothing here changes a setting."""
 
 import contextlib
+import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -58,9 +59,21 @@ class Gpu:
         memory = {process.pid: process.usedGpuMemory for processes in lists.values() for process in processes}
         if not memory:
             return {}
-        # In a container NVML gives the host's ids, but one of the processes must still be the runner.
-        own = memory.get(self._pid) if len(memory) > 1 else next(iter(memory.values()))
-        return {"other_gpu_processes": len(memory) - 1, **({"own_gpu_memory_mib": own / 2**20} if own else {})}
+        sessions = {pid: _session(pid) for pid in memory}
+        own = [
+            pid for pid in memory if self._pid in (pid, sessions[pid])
+        ]  # the runner, or the programs that it started
+        # In a container NVML gives the host's ids, but one of those must still be the runner's.
+        unseen = [] if own else [pid for pid in memory if sessions[pid] is None]
+        used = sum(memory[pid] or 0 for pid in own or (unseen if len(unseen) == 1 else []))
+        others = len(memory) - len(own or unseen[:1])
+        return {"other_gpu_processes": others, **({"own_gpu_memory_mib": used / 2**20} if used else {})}
+
+
+def _session(pid: int) -> int | None:
+    with contextlib.suppress(OSError):
+        return os.getsid(pid) or None  # 0 is one from outside this container
+    return None
 
 
 def _read(readings: Readings) -> dict[str, Any]:

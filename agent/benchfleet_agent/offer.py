@@ -1,5 +1,6 @@
 """From what the probes of a host's environments found, to what its agent offers."""
 
+import os
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,10 +13,21 @@ Probes = dict[str, dict[str, Any]]  # by environment
 
 def compose(probes: Probes, facts: dict[str, str], config: Config, trusting: bool) -> Offer:
     offer = Offer([DeviceOffer("cpu", {}, facts)], config.labels)
+    for name, path in config.programs.items():
+        if os.path.isfile(path) and os.access(path, os.X_OK):
+            offer.programs.append(name)
+        else:
+            offer.problems.append(f"no program {name}: {path} is missing, or cannot be executed")
+    for name, path in config.datasets.items():
+        if os.access(path, os.R_OK):
+            offer.datasets.append(name)
+        else:
+            offer.problems.append(f"no dataset {name}: {path} is missing, or cannot be read")
     for name, probe in probes.items():
         if "problem" in probe:
             offer.problems.append(f"environment {name}: {probe['problem']}")
         engines = probe.get("engines", {})
+        engines = {key: each for key, each in engines.items() if offer.programs or not each.get("runs_programs")}
         useful = any("version" in answer for answer in engines.values())
         for engine, answer in engines.items():
             lacks = f"environment {name} has no {engine}"

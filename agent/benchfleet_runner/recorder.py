@@ -1,7 +1,7 @@
 """What a runner tells its agent, one method to a kind of record. Runs on Python 3.5."""
 
 import contextlib
-from typing import IO, Any, Iterator, List, NamedTuple, Sequence
+from typing import IO, Any, Iterator, List, NamedTuple, Optional, Sequence
 
 from . import records
 
@@ -21,6 +21,13 @@ class Fault(Exception):
 
 class Absent(Fault):
     """Something that a host need not have, such as an engine or a GPU, is not there."""
+
+
+def peak_kibibytes(process: str) -> Optional[int]:
+    """Not by getrusage: its maximum survives exec, so it would count the parent's memory."""
+    with contextlib.suppress(OSError, StopIteration), open("/proc/{}/status".format(process), "rb") as status:
+        return next(int(line.split()[1]) for line in status if line.startswith(b"VmHWM:"))
+    return None
 
 
 class Recorder:
@@ -61,9 +68,8 @@ class Recorder:
             )
 
     def peak_memory(self) -> None:
-        # Not getrusage: its maximum survives exec, so it would count the agent's memory.
-        with contextlib.suppress(OSError, StopIteration), open("/proc/self/status") as status:
-            kibibytes = next(int(line.split()[1]) for line in status if line.startswith("VmHWM:"))
+        kibibytes = peak_kibibytes("self")
+        if kibibytes:
             self.metric("peak_memory_mib", kibibytes / 1024, "MiB")
 
     def tensor(self, role: str, name: str, tensor: Tensor, sample: int = 0, **about: Any) -> None:

@@ -159,6 +159,7 @@ class Cell:
     p99_ms: Spread | None
     throughput_qps: Spread | None
     samples_per_s: Spread | None
+    metrics: dict[str, Spread] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -232,6 +233,8 @@ class Device:
     problems: list[str] = field(default_factory=list)
     clock_offset_s: float | None = None
     notes: list[str] = field(default_factory=list)  # why its agent offers no GPU, or lacks an engine
+    programs: list[str] = field(default_factory=list)
+    datasets: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

@@ -97,6 +97,8 @@ class Task:
     build_timeout_s: float
     environment: str | None = None
     progress_renews: bool = False  # whether `timeout_s` starts again with each sign of progress
+    programs: list[str] = field(default_factory=list)  # the names that the agent's config must define
+    datasets: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -120,6 +122,8 @@ class Offer:
     problems: list[str] = field(default_factory=list)  # what is broken
     slots: int = 1  # runs at a time on this host
     notes: list[str] = field(default_factory=list)  # what is merely absent, and why
+    programs: list[str] = field(default_factory=list)
+    datasets: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

@@ -30,6 +30,7 @@ class Point:
     case: str | None = None
     params: dict[str, Any] = field(default_factory=dict)
     kinds: list[str] = field(default_factory=list)  # all that the task can run on; empty means any
+    edit: str | None = None  # what is changed in a file of the user's, as a diff
 
 
 @dataclass(frozen=True)

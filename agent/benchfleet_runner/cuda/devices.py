@@ -1,12 +1,13 @@
-"""The GPUs that this process can see. It asks the driver's library directly, so no package need be installed."""
+"""The GPUs that this process can see. It asks the driver's library directly, so no package need be installed.
 
-from __future__ import annotations
+Runs on Python 3.5, for the command engine: JetPack 4 has 3.6.
+"""
 
 import ctypes
 import functools
 import re
 import uuid
-from typing import Any
+from typing import Any, Dict
 
 from ..recorder import Absent, Fault, Recorder
 
@@ -32,7 +33,7 @@ class _Library:
             name = ctypes.c_char_p()
             self._library.cuGetErrorName(status, ctypes.pointer(name))
             cause = (name.value or b"error %d" % status).decode()
-            raise Fault(f"the NVIDIA driver does not work: {function} gave {cause}; see nvidia-smi", "lab")
+            raise Fault("the NVIDIA driver does not work: {} gave {}; see nvidia-smi".format(function, cause), "lab")
 
     def ask(self, function: str, answer: Any, *arguments: int) -> Any:
         self._check(function, getattr(self._library, function)(ctypes.pointer(answer), *arguments))
@@ -48,11 +49,11 @@ def _driver_version() -> str:
             match = re.search(r"\s(\d+\.\d+(\.\d+)*)\s", file.readline())
     except OSError:
         return ""
-    return match[1] if match else ""
+    return match.group(1) if match else ""
 
 
 @functools.lru_cache(maxsize=None)
-def devices() -> dict[str, dict[str, str]]:
+def devices() -> Dict[str, Dict[str, str]]:
     """Each GPU's facts by its name, `cuda:N`. Raises with the reason if there is none."""
     library, found = _Library(), {}
     version = library.number("cuDriverGetVersion")
@@ -65,21 +66,21 @@ def devices() -> dict[str, dict[str, str]]:
         identity = library.ask("cuDeviceGetUuid", ctypes.create_string_buffer(16), device).raw
         facts = {
             "gpu": library.ask("cuDeviceGetName", ctypes.create_string_buffer(256), 256, device).value.decode(),
-            "gpu_uuid": f"GPU-{uuid.UUID(bytes=identity)}",
+            "gpu_uuid": "GPU-{}".format(uuid.UUID(bytes=identity)),
             "gpu_memory_mib": str(library.ask("cuDeviceTotalMem_v2", ctypes.c_size_t(), device).value >> 20),
             "gpu_integrated": "true" if integrated else "false",
             "multiprocessors": str(multiprocessors),
-            "compute_capability": f"{major}.{minor}",
-            "cuda": f"{version // 1000}.{version % 1000 // 10}",
+            "compute_capability": "{}.{}".format(major, minor),
+            "cuda": "{}.{}".format(version // 1000, version % 1000 // 10),
             "nvidia_driver": _driver_version(),
         }
-        found[f"cuda:{ordinal}"] = {key: value for key, value in facts.items() if value}
+        found["cuda:{}".format(ordinal)] = {key: value for key, value in facts.items() if value}
     if not found:
         raise Absent("the NVIDIA driver finds no GPU")
     return found
 
 
-def usable() -> dict[str, dict[str, str]]:
+def usable() -> Dict[str, Dict[str, str]]:
     """For an engine that can do without a GPU."""
     try:
         return devices()
@@ -87,14 +88,14 @@ def usable() -> dict[str, dict[str, str]]:
         return {}
 
 
-def claim(request: dict[str, Any], recorder: Recorder) -> int:
+def claim(request: Dict[str, Any], recorder: Recorder) -> int:
     """The ordinal of the run's GPU, once it is known to be the one that the agent offered. A DLA goes through GPU 0."""
     name = request["device"] if request["device"].startswith("cuda:") else "cuda:0"
     try:
         facts = devices().get(name, {})
     except Fault as error:
-        raise Fault(f"{name} has gone: {error}", "lab") from None
+        raise Fault("{} has gone: {}".format(name, error), "lab") from None
     if facts.get("gpu_uuid") != request["facts"]["gpu_uuid"]:
-        raise Fault(f"{name} is no longer the GPU that this agent offered; restart the agent", "lab")
+        raise Fault("{} is no longer the GPU that this agent offered; restart the agent".format(name), "lab")
     recorder.conditions(**facts)  # again, since a driver can be upgraded under a running agent
     return int(name.partition(":")[2])

@@ -1,6 +1,7 @@
 """The runner's half of each engine: a module with `probe()` and `run(request, recorder)`. Runs on Python 3.5.
 
-A probe gives the engine's `version`, its `devices` with their facts, and `runs_code` if its models are programs.
+A probe gives the engine's `version`, its `devices` with their facts, `runs_code` if its models are programs, and
+`runs_programs` if it is of no use without those of the agent's config.
 An engine that writes a `recover` record has `recover()` too, which is called in a new process if the run fails.
 """
 
@@ -10,7 +11,7 @@ from typing import Any, Dict
 
 from ..recorder import Absent, Fault
 
-OLDEST_PYTHON = {"onnxruntime": (3, 8), "tensorrt": (3, 8), "torch": (3, 8), "tidl": (3, 5)}
+OLDEST_PYTHON = {"onnxruntime": (3, 8), "tensorrt": (3, 8), "torch": (3, 8), "tidl": (3, 5), "command": (3, 5)}
 
 
 def load(name: str) -> Any:
@@ -24,7 +25,7 @@ def load(name: str) -> Any:
 def probe() -> Dict[str, Any]:
     """What each engine's probe says, and for each kind of accelerator what there is of it."""
     engines = {name: _answer(lambda name: load(name).probe(), name) for name in OLDEST_PYTHON}
-    return {"engines": engines, "kinds": {"cuda": _answer(_gpus)} if sys.version_info >= (3, 8) else {}}
+    return {"engines": engines, "kinds": {"cuda": _answer(_gpus)} if sys.version_info >= (3, 6) else {}}
 
 
 def _gpus() -> Dict[str, Any]:

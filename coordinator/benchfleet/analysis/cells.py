@@ -6,6 +6,7 @@ from statistics import median
 from typing import Any, Protocol
 
 from ..results import Cell, Run, Spread
+from .figures import rate
 
 
 def spread(values: list[float | None]) -> Spread | None:
@@ -13,7 +14,7 @@ def spread(values: list[float | None]) -> Spread | None:
     if not known:
         return None
     middle, low, high = median(known), min(known), max(known)
-    return Spread(middle, low, high, 100 * (high - low) / middle if len(known) > 1 and middle else None)
+    return Spread(middle, low, high, 100 * (high - low) / abs(middle) if len(known) > 1 and middle else None)
 
 
 class AtPoint(Protocol):
@@ -37,15 +38,21 @@ def cells(runs: list[Run], column: Callable[[Run], str | None] = lambda run: run
 
 
 def _fold(runs: list[Run], device: str | None) -> Cell:
-    summaries = [run.summary for run in runs if run.state == "succeeded" and run.summary]
+    succeeded = [run for run in runs if run.state == "succeeded"]
+    summaries = [run.summary for run in succeeded if run.summary]
+    metrics = {
+        name: spread([run.metrics[name].value for run in succeeded if name in run.metrics])
+        for name in dict.fromkeys(name for run in succeeded for name in run.metrics)
+    }
     return Cell(
         case=runs[0].case,
         params=runs[0].params,
         device=device,
         runs=[run.id for run in runs],
-        succeeded=sum(run.state == "succeeded" for run in runs),
+        succeeded=len(succeeded),
         latency_ms=spread([summary.latency_ms.median for summary in summaries]),
         p99_ms=spread([summary.latency_ms.p99 for summary in summaries]),
-        throughput_qps=spread([summary.throughput_qps for summary in summaries]),
-        samples_per_s=spread([summary.samples_per_s for summary in summaries]),
+        throughput_qps=spread([rate(run, "throughput_qps") for run in succeeded]),
+        samples_per_s=spread([rate(run, "samples_per_s") for run in succeeded]),
+        metrics={name: each for name, each in metrics.items() if each},
     )

@@ -12,7 +12,15 @@ from ..results import Run
 Folded = dict[str, Any]
 
 IDENTITY = {"hostname", "serial", "gpu_uuid", "gpu_serial"}
-INCIDENTAL = {"disk_free_mib", "profile_iterations", "engine_cached", "network_file", "parameters_file", "command"}
+INCIDENTAL = {
+    "disk_free_mib",
+    "profile_iterations",
+    "engine_cached",
+    "network_file",
+    "parameters_file",
+    "model_file",
+    "command",
+}
 WARNINGS = ["throttled", "gpu_shared"]
 # Readings always differ a little. These are the least differences that mean something: absolute, and relative.
 READINGS = {

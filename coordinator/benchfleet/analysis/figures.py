@@ -34,13 +34,26 @@ class Figure:
         return math.exp(-badness if self.higher_is_better else badness)
 
 
+def rate(run: Run, name: str) -> float | None:
+    """The summary's, or that of a program which reports its own."""
+    return getattr(run.summary, name, None) or (run.metrics[name].value if name in run.metrics else None)
+
+
+def lead(runs: Sequence[Run]) -> str:
+    """The figure to judge by when none is named. A program without a summary has it first among its metrics."""
+    succeeded = [run for run in runs if run.state == "succeeded"]
+    if any(run.summary for run in succeeded):
+        return "median"
+    return next((name for run in succeeded for name in run.metrics), "median")
+
+
 def figure(metric: str, runs: Sequence[Run]) -> Figure:
     """`runs` are all that it will be read from, so that it means the same in each."""
     path = SHORT.get(metric, metric)
     if metric == "throughput":
         path = RATES[all(run.summary.samples_per_s for run in runs if run.summary)]
     if path in RATES:
-        return Figure(lambda run: getattr(run.summary, path, None), "samples/s" if path == RATES[1] else "qps", True)
+        return Figure(lambda run: rate(run, path), "samples/s" if path == RATES[1] else "qps", True)
     if path in OF_SUMMARY:
         phase, _, name = path.partition(".")
         unit = "%" if name == "cv_percent" else "ms"

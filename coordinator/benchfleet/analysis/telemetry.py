@@ -4,22 +4,23 @@ from itertools import pairwise
 from statistics import fmean, median
 from typing import Any
 
-from ..results import Metric, Result, RunWarning, Summary, Trace
+from ..results import Metric, Result, RunWarning
 
 Samples = list[dict[str, Any]]
 
 LEAST_SPAN_S = 1.0  # sensors are read, and many are updated, only ten times a second
 
 
-def assess(samples: Samples, trace: Trace, summary: Summary) -> Result:
-    first, last = trace.span_ns[0][trace.warmup], trace.span_ns[1][-1]
+def assess(samples: Samples, span_ns: tuple[int, int], throughput_qps: float | None = None) -> Result:
+    first, last = span_ns
     during = [sample for sample in samples if first <= sample["time_ns"] <= last]
     metrics = {}
     if memory := _values(samples, "own_gpu_memory_mib"):
         metrics["peak_gpu_memory_mib"] = Metric(max(memory), "MiB", "lower")
-    if (watts := _mean_power(during)) is not None and summary.throughput_qps:
+    if (watts := _mean_power(during)) is not None:
         metrics["power_w"] = Metric(watts, "W", "lower")
-        metrics["energy_per_inference_mj"] = Metric(1000 * watts / summary.throughput_qps, "mJ", "lower")
+    if watts is not None and throughput_qps:
+        metrics["energy_per_inference_mj"] = Metric(1000 * watts / throughput_qps, "mJ", "lower")
 
     conditions = {}
     for key, fold in (

@@ -1,4 +1,4 @@
-"""The `export` command."""
+"""The commands `import` and `export`."""
 
 import sys
 from collections.abc import Iterable
@@ -13,7 +13,9 @@ from benchfleet_protocol.errors import BadInput
 from ..analysis.cells import cells
 from ..results import Job
 from ..units import suggest
-from .common import Id, Json, Local, connected, explaining_writes, say, write
+from .common import Id, Json, Local, connected, exit_status, explaining_writes, say, seconds, write
+from .flags import Name, Tag, option, pairs
+from .measure import report
 from .read import named
 
 if TYPE_CHECKING:
@@ -22,15 +24,40 @@ if TYPE_CHECKING:
 app = typer.Typer()
 
 OF_TENSORS = ["npz", "raw"]
-BINARY = [*OF_TENSORS, "tensorrt-engine"]
+BINARY = [*OF_TENSORS, "tensorrt-engine", "files"]
 FORMATS = [
     *BINARY,
     "csv",
+    "ck",
     "spec",
     "markdown",
     "junit",
     *(f"trtexec-{each}" for each in ("log", "times", "profile", "output", "layers")),
 ]
+
+
+@app.command("import")
+def import_files(
+    files: Annotated[list[Path], typer.Argument(metavar="FILE...", help="What one run wrote, in any order.")],
+    warmup: Annotated[str | None, option("TIME", "Of trtexec's times. Default: the log's, else 200ms.")] = None,
+    spec: Annotated[Path | None, option("SPEC", "Read the files by this spec's parser and figures.", "--spec")] = None,
+    name: Name = None,
+    tag: Tag = None,
+    local: Local = False,
+    as_json: Json = False,
+) -> int:
+    """Store as a run the files of trtexec, a CNTK log, or Collective Knowledge's results."""
+    from ..client import exchange
+    from ..formats import importing
+
+    if spec and warmup:
+        raise BadInput("--warmup would have no effect with --spec")
+    warmup_s = None if warmup is None else seconds("--warmup", warmup)
+    run = exchange.read_by_spec(files, spec) if spec else importing.read(files, warmup_s)
+    with connected(local) as (client, connection):
+        job = client.job(exchange.import_files(connection, files, run, name, dict(pairs("--tag", tag))))
+    report(job, as_json)
+    return exit_status(job)
 
 
 @app.command()
@@ -60,6 +87,8 @@ def export(
             return
         if format in OF_TENSORS:
             _write_tensors(client, id, format, inputs, output)
+        elif format == "files":
+            _write_files(client, id, output)
         else:
             write(output, [_engine(client, id)] if format in BINARY else _text(client, id, format))
     say(as_json, {"format": format, "path": str(output)}, f"Wrote {output}")
@@ -75,6 +104,32 @@ def _write_tensors(client: "Client", id: str, format: str, inputs: bool, output:
         raise BadInput("this run's inputs were not kept: they are kept up to 1 MiB, or with --set collect.inputs=true")
     with explaining_writes(output):
         (exports.write_npz if format == "npz" else exports.write_raw)(tensors, output)
+
+
+def _write_files(client: "Client", id: str, output: Path) -> None:
+    from ..client.exchange import one_run
+    from ..formats import exports
+    from ..formats.bodies import Files
+
+    if not (files := Files(one_run(client, id, may_have_failed=True)[2])):
+        raise BadInput("this run kept no files; the command engine keeps its template and options.outputs")
+    with explaining_writes(output):
+        exports.write_files(files, output)
+
+
+def _ck(client: "Client", id: str) -> str:
+    from ..client.exchange import one_run
+    from ..formats import ck, text
+    from ..formats.bodies import settings_of
+
+    job, run, journal = one_run(client, id)
+    if not run.profile:
+        raise BadInput(f"run {run.id[:8]} has no times per layer; run it with --profile, where the engine has that")
+    was_read = settings_of(journal).get("reading", {}).get("parser") == "tensorrt-time"
+    original = journal.file(f"folder/{ck.PROFILE}" if was_read else "ck")
+    case = next((each for each in job.spec.get("case", []) if each.get("case") == run.case), job.spec)
+    model = run.params.get("model") or case.get("model") or job.spec.get("model", "")
+    return ck.write(run, model, text.decode(original) if original else None)
 
 
 def _engine(client: "Client", id: str) -> bytes:
@@ -93,6 +148,8 @@ def _text(client: "Client", id: str, format: str) -> Iterable[str]:
     if format.startswith("trtexec-"):
         job, chosen, journal = one_run(client, id, may_have_failed=format == "trtexec-log")
         return trtexec.export(format.removeprefix("trtexec-"), chosen, journal, job.created_at)
+    if format == "ck":
+        return [_ck(client, id)]
     job, run = named(client, id)
     if format in ("markdown", "junit"):
         return [_document(client, replace(job, runs=[run], cells=cells([run]), gate=None) if run else job, format)]

@@ -24,7 +24,7 @@ def conclude_comparison(client: "Client", job: Job, as_json: bool, documents: Do
     from ..client import comparing
 
     assert job.gate
-    comparing.check_metric(job.gate.metric, job.runs)
+    comparing.checked_metric(job.gate.metric, job.runs)
     return report_comparison(comparing.of_job(client, job), job.gate, job.runs, as_json, documents or Documents())
 
 

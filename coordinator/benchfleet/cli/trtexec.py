@@ -1,4 +1,4 @@
-"""trtexec's flags and files: `trtexec` and `import`."""
+"""The `trtexec` command."""
 
 import contextlib
 import os
@@ -13,10 +13,10 @@ import typer
 from benchfleet_protocol.errors import BadInput, BenchfleetError
 
 from ..results import Job, Run
-from .common import Json, Local, connected, emit, exit_status, notify, seconds, write
-from .flags import Name, On, Pick, Sets, Tag, option, pairs
+from .common import Json, Local, connected, emit, exit_status, notify, write
+from .flags import Name, On, Pick, Sets, Tag, option
 from .flags import read as read_flags
-from .measure import follow, report
+from .measure import follow
 
 if TYPE_CHECKING:
     from benchfleet_protocol.journal import Journal
@@ -141,24 +141,3 @@ def _write_files(command: "Command", job: Job, run: Run, journal: "Journal") -> 
         else:  # an engine from the agent's cache leaves the timing cache as it was
             continue
         notify(f"Wrote {path}")
-
-
-@app.command("import")
-def import_files(
-    files: Annotated[
-        list[Path], typer.Argument(metavar="FILE...", help="What one run of trtexec wrote, in any order.")
-    ],
-    warmup: Annotated[str | None, option("TIME", "Of the times. Default: the log's, else 200ms.")] = None,
-    name: Name = None,
-    tag: Tag = None,
-    local: Local = False,
-    as_json: Json = False,
-) -> int:
-    """Store trtexec's log, times, profile, layer information and output as a run."""
-    from ..client import exchange
-
-    warmup_s = None if warmup is None else seconds("--warmup", warmup)
-    with connected(local) as (client, connection):
-        job = client.job(exchange.import_files(connection, files, warmup_s, name, dict(pairs("--tag", tag))))
-    report(job, as_json)
-    return exit_status(job)

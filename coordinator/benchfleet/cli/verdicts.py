@@ -1,6 +1,7 @@
 """Commands that judge: `compare`, `outliers`, `history` and `diff`."""
 
 import os
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -25,7 +26,12 @@ if TYPE_CHECKING:
 app = typer.Typer()
 
 Metric = Annotated[
-    str | None, option("NAME", "median (the default), p99, throughput, a summary's key or a metric.", "--metric")
+    str | None,
+    option(
+        "NAME",
+        "median, p99, throughput, a summary's key or a metric. Default: median, or a program's first figure.",
+        "--metric",
+    ),
 ]
 Margin = Annotated[str | None, option("5%", "The change that matters. Default: 5%.")]
 GroupBy = Annotated[
@@ -98,7 +104,7 @@ def compare(
     from ..client import comparing
     from ..spec import document
 
-    gate = Gate(metric or "median", _margin(margin), pairs or 40, inconclusive, check_outputs)
+    gate = Gate(metric or "", _margin(margin), pairs or 40, inconclusive, check_outputs)
     documents, stored = Documents(markdown, junit), _is_stored(a)
     if b is not None and _is_stored(b) != stored:
         known, other = (b, a) if stored else (a, b)
@@ -115,6 +121,7 @@ def compare(
             return conclude_comparison(client, job, as_json, documents)
         if stored and b:
             sides = [_runs(client, each) for each in (a, b)]
+            gate = replace(gate, metric=comparing.checked_metric(metric, sides[0] + sides[1]))
             found = comparing.of_stored(client, sides[0], sides[1], gate, controls, allow_unlike, allow_missing)
             return report_comparison(found, gate, [run for side in sides for run in side], as_json, documents)
         if controls or allow_missing:
@@ -155,17 +162,15 @@ def outliers(
     as_json: Json = False,
 ) -> int:
     """Find the slow unit among like devices. Exits 3 for one that is confirmed, and 5 for a suspect."""
-    from dataclasses import replace
-
     from ..analysis import outliers
-    from ..client.comparing import check_metric
+    from ..client.comparing import checked_metric
     from ..client.connection import Need
     from ..report.verdicts import outliers_view
 
-    metric, least, status = metric or "median", _margin(margin), 0
+    least, status = _margin(margin), 0
     with connected(local, id) as (client, connection):
         job = client.job(id)
-        check_metric(metric, job.runs)
+        metric = checked_metric(metric, job.runs)
         _check_group_by(by, job.runs)
         found = outliers.find(job.runs, metric, least, by)
         if confirm and found.outliers:
@@ -191,10 +196,10 @@ def history(
 ) -> None:
     """Show how the jobs of one name have fared, where the steps are, and what changed at each."""
     from ..analysis.history import series
-    from ..client.comparing import check_metric
+    from ..client.comparing import checked_metric
     from ..report.verdicts import history_view
 
-    metric, least = metric or "median", _margin(margin)
+    least = _margin(margin)
     with connected(local) as (client, connection):
         listed = connection.call(requests.ListJobs(limit, name))
         if not listed:
@@ -207,7 +212,7 @@ def history(
             if not each["gate"]
         ]
     runs = [run for job in jobs for run in job.runs]
-    check_metric(metric, runs)
+    metric = checked_metric(metric, runs)
     _check_group_by(by, runs)
     if not (found := series(jobs, metric, least, by)):
         raise BadInput(f"no job called {name} has a run that succeeded, other than in a comparison")

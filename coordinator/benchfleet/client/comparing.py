@@ -11,7 +11,7 @@ from benchfleet_protocol.requests import Plan, Point
 from ..analysis import compare, conditions, upgrade
 from ..analysis.compare import SIDE, Compared, Comparison
 from ..analysis.conditions import Difference
-from ..analysis.figures import OF_SUMMARY, figure
+from ..analysis.figures import OF_SUMMARY, figure, lead
 from ..results import Device, Gate, Job, Run
 from ..server.selector import select
 from ..spec.document import Spec
@@ -24,12 +24,15 @@ METRICS = ["load_s", "build_s", "peak_memory_mib", "peak_gpu_memory_mib", "power
 
 
 def submit(connection: Connection, a: Spec, b: Spec, gate: Gate, rebuild: bool, allow_unlike: bool) -> str:
-    if gate.metric not in OF_SUMMARY + METRICS and (
-        near := suggest(gate.metric, OF_SUMMARY + METRICS, 0.75)
-    ).startswith("did"):
-        raise BadInput(f"--metric: there is no {gate.metric}; {near}")  # any other name may be an engine's own
+    """A gate without a metric gets the one that A's engine leads with."""
     with submission.prepared(connection, a) as (first, sources), submission.prepared(connection, b) as (second, more):
         sources.paths.update(more.paths)
+        own = first.points[0].task.settings.get("lead")
+        known = OF_SUMMARY + METRICS
+        near = suggest(gate.metric, known, 0.75)
+        if gate.metric not in known and not own and near.startswith("did"):  # any other name may be an engine's own
+            raise BadInput(f"--metric: there is no {gate.metric}; {near}")
+        gate = replace(gate, metric=gate.metric or own or "median")
         points = [point for pair in _pair_up(first, second) for point in _sides(*pair, rebuild, allow_unlike)]
         if rebuild and not any("cache" in point.task.settings for point in points):
             raise BadInput("--rebuild would have no effect: neither side builds an engine")
@@ -85,12 +88,14 @@ def _refuse_unlike(found: Sequence[Difference]) -> None:
         raise BadInput(f"A and B measure different things: {told}\nPass --allow-unlike to compare them all the same.")
 
 
-def check_metric(metric: str, runs: Sequence[Run]) -> None:
+def checked_metric(metric: str | None, runs: Sequence[Run]) -> str:
+    metric = metric or lead(runs)
     succeeded = [run for run in runs if run.state == "succeeded"]
     if succeeded and not figure(metric, runs).badnesses(runs):
         known = dict.fromkeys(["median", "p99", "throughput", *(name for run in succeeded for name in run.metrics)])
         able = [name for name in known if figure(name, runs).badnesses(runs)]
         raise BadInput(f"--metric: no run has a {metric} above 0; {suggest(metric, able)}")
+    return metric
 
 
 def of_job(client: Client, job: Job) -> Comparison:
@@ -112,7 +117,6 @@ def of_stored(
     cells = [sides for sides in upgrade.matched(a, b).values() if all(sides)]
     if not cells:
         raise BadInput("the jobs have no device and sweep point in common; `benchfleet show` lists those of each")
-    check_metric(gate.metric, a + b)
     for before, after in [] if allow_unlike else cells:
         if (folded := conditions.of_runs(before)) and (other := conditions.of_runs(after)):
             _refuse_unlike(conditions.unlike(folded, other))

@@ -19,8 +19,9 @@ from .connection import Connection
 def examine(connection: Connection, selector: str, wait: Callable[[str], Job]) -> dict[str, list[Finding]]:
     devices = Client(connection).devices(selector)
     able: dict[tuple[str, str, str], list[str]] = {}
+    checkable = [name for name in engines.NAMES if hasattr(engines.load(name), "health_check")]
     for device in devices:
-        for engine in engines.NAMES if device.state != "offline" else []:
+        for engine in checkable if device.state != "offline" else []:
             for environment in device.engines.get(engine, {}):
                 able.setdefault((engine, environment, device.facts["kind"]), []).append(device.name)
     expected, cases = {}, []

@@ -3,6 +3,7 @@
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from benchfleet_protocol.errors import BadInput
 from benchfleet_protocol.files import hash_file, new_id
@@ -13,6 +14,9 @@ from benchfleet_protocol.requests import Import
 from ..results import Job, Run
 from .api import Client
 from .connection import SLOW_S, Connection, Need
+
+if TYPE_CHECKING:
+    from ..formats.imported import Imported
 
 
 def journal_of(client: Client, run: str) -> Journal:
@@ -27,16 +31,28 @@ def one_run(client: Client, id: str, may_have_failed: bool = False) -> tuple[Job
     return job, run, journal_of(client, run_id) if may_have_failed and run.state == "failed" else client._result(id)
 
 
+def read_by_spec(paths: Sequence[Path], spec: Path) -> "Imported":
+    """As the spec would read its program's results. The one file that it does not name is the program's output."""
+    from ..engines.command_figures import read_files
+    from ..engines.command_options import Reading
+    from ..spec import checks, document
+
+    options = next(document.read(spec).points())[2].get("options")
+    keys = {key: options[key] for key in Reading.model_fields if isinstance(options, dict) and key in options}
+    if not (keys.get("parser") or keys.get("figures")):
+        raise BadInput(f"{spec} has no options.parser or options.figures")
+    return read_files(checks.check(Reading, keys, ("options",)), paths)
+
+
 def import_files(
-    connection: Connection, paths: Sequence[Path], warmup_s: float | None, name: str | None, tags: dict[str, str]
+    connection: Connection, paths: Sequence[Path], run: "Imported", name: str | None, tags: dict[str, str]
 ) -> str:
     """Returns the id of the new job, which has one run."""
     from ..formats import imported
-    from ..formats.trtexec import reading
 
     if name is not None and not 0 < len(name) <= 200:
         raise BadInput("--name: expected 1 to 200 characters")
-    run, job, attempt = reading.read(paths, warmup_s), new_id(), new_id()
+    job, attempt = new_id(), new_id()
     with tempfile.NamedTemporaryFile(prefix="benchfleet-") as file:
         file.writelines(imported.records(run, attempt))
         file.flush()

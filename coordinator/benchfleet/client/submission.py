@@ -87,6 +87,7 @@ def dry_run(connection: Connection, spec: Spec) -> dict[str, Any]:
                 "engine": point.task.engine,
                 "devices": devices,
                 "repeat": run["repeat"],
+                "edit": point.edit,
             }
         )
         load[min(devices, key=lambda device: load[device])] += _least_ms(point)

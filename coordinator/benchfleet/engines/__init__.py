@@ -11,7 +11,7 @@ from ..units import suggest
 if TYPE_CHECKING:
     from .base import Engine
 
-NAMES = ["onnxruntime", "tensorrt", "torch", "tidl"]
+NAMES = ["onnxruntime", "tensorrt", "torch", "tidl", "command"]
 
 
 def load(name: str) -> "Engine":

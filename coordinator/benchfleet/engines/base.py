@@ -90,7 +90,7 @@ class Tolerance(Table):
 class Setup(Table):
     """The keys of a spec that say what to measure, at one point of its sweep."""
 
-    model: str
+    model: str = ""
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
     timing: Timing = Field(default_factory=Timing)
     dims: dict[str, Count] = Field(default_factory=dict)
@@ -111,10 +111,17 @@ class Prepared:
     batch: int | None = None
     warnings: list[RunWarning] = field(default_factory=list)
     dims: list[str] = field(default_factory=list)  # the symbolic dimensions that the model has
+    loops: bool = True  # whether it has a timing loop
+    programs: list[str] = field(default_factory=list)  # what an agent must have
+    datasets: list[str] = field(default_factory=list)
+    edit: str | None = None  # a diff, for a dry run
 
 
 class Engine(Protocol):
-    """One whose library dies with cryptic last words may add `explain(error, journal)`, to give a better error."""
+    """One whose library dies with cryptic last words may add `explain(error, journal)`, to give a better error.
+
+    One that needs no model says `MODEL_IS_OPTIONAL`, and has no health check.
+    """
 
     Options: type[Table]
 

@@ -1,6 +1,7 @@
 """Interprets the journal of a run that was imported, as an engine does that of one which it ran."""
 
 import json
+from collections.abc import Sequence
 from dataclasses import replace
 
 from benchfleet_protocol import typed
@@ -9,7 +10,7 @@ from benchfleet_protocol.journal import Journal
 from ..analysis.summary import histogram, summarise
 from ..analysis.warnings import UNSTABLE_ON_ACCELERATOR, timing_warnings
 from ..formats.bodies import Tensors, read_trace
-from ..results import Result
+from ..results import Result, RunWarning, Trace
 from ..units import shared_batch
 from .passes import check_outputs
 
@@ -18,12 +19,16 @@ def interpret(journal: Journal) -> Result:
     result, trace = typed.load(Result, json.loads(journal.file("reported") or b"")), read_trace(journal)
     if result.error:
         return Result(error=result.error, conditions=result.conditions, metrics=result.metrics)
-    summary, conditions = result.summary, result.conditions
     if trace:
-        told = summary and summary.warmup_iterations  # from 8.5, trtexec leaves those rows out
+        told = result.summary and result.summary.warmup_iterations  # from 8.5, trtexec leaves those rows out
         summary = replace(summarise(trace), warmup_iterations=trace.warmup or told or 0)
-        result = replace(result, histogram=histogram(trace, summary.latency_ms))
-    warnings = check_outputs(Tensors(journal, ("output",)))
+        result = replace(result, summary=summary, histogram=histogram(trace, summary.latency_ms))
+    return complete(result, trace, check_outputs(Tensors(journal, ("output",))))
+
+
+def complete(result: Result, trace: Trace | None = None, doubts: Sequence[RunWarning] = ()) -> Result:
+    """Adds what follows from another tool's figures: samples a second, and warnings."""
+    summary, conditions, warnings = result.summary, result.conditions, list(doubts)
     if summary:
         batch = conditions.get("implicit_batch") or shared_batch(conditions.get("shapes", {}))
         summary = replace(

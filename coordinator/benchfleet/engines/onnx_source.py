@@ -27,7 +27,7 @@ class Model:
                 (path, "lowered"), lambda: sources.paths[sources.blob_of(_lowered(sources.locate(setup.model)))]
             )
         self.declared = declared = sources.learn(path, Declared, onnx_model.declare)
-        self.files = sources.once((setup.model, "files"), lambda: _model_files(setup.model, path, declared, sources))
+        self.files = files_of(setup.model, path, sources)
         self.sha256 = identity(self.files)
         self.binding = Binding(declared.inputs, setup, sources)
         for name in declared.single_row_indices:
@@ -61,6 +61,12 @@ def inspect(model: Path) -> dict[str, list[dict[str, Any]]]:
     with tempfile.NamedTemporaryFile(prefix="benchfleet-") as lowered:
         Path(lowered.name).write_bytes(_lowered(model))
         return onnx_model.inspect(Path(lowered.name))
+
+
+def files_of(reference: str, model: Path, sources: Sources) -> dict[str, Blob]:
+    """The model with its external weights."""
+    declared = sources.learn(model, Declared, onnx_model.declare)
+    return sources.once((reference, "files"), lambda: _model_files(reference, model, declared, sources))
 
 
 def _model_files(reference: str, model: Path, declared: Declared, sources: Sources) -> dict[str, Blob]:

@@ -10,7 +10,7 @@ from ..analysis import telemetry
 from ..analysis.summary import histogram, layer_times, summarise
 from ..analysis.warnings import UNSTABLE_ON_ACCELERATOR, UNSTABLE_ON_CPU, non_finite_warning, timing_warnings
 from ..formats import tensors
-from ..formats.bodies import Tensors, read_profile, read_samples, read_trace
+from ..formats.bodies import Tensors, read_profile, read_samples, read_trace, settings_of
 from ..formats.dtypes import PACKED_BITS
 from ..results import Metric, Result, RunError, RunWarning
 from ..units import shared_batch
@@ -25,6 +25,15 @@ def conditions(journal: Journal) -> dict[str, Any]:
     return found
 
 
+def metrics(journal: Journal) -> dict[str, Metric]:
+    return {each["name"]: Metric(each["value"], each["unit"], each["better"]) for each in journal.headers("metric")}
+
+
+def warnings(journal: Journal) -> list[RunWarning]:
+    said = settings_of(journal)["warnings"] + journal.headers("warning")
+    return [RunWarning(each["code"], each["message"]) for each in said]
+
+
 def interpret(journal: Journal) -> Result:
     attempt, trace = journal.entries[0].header, read_trace(journal)
     settings, found = attempt["task"]["settings"], conditions(journal)
@@ -37,30 +46,29 @@ def interpret(journal: Journal) -> Result:
         if outputs[name].ravel().tolist() != expected:
             return Result(error=RunError("job", f"the output {name} does not have its known values"))
 
-    sensed = telemetry.assess(read_samples(journal), trace, summary)
+    samples = read_samples(journal, journal.headers("trace")[0].get("origin_ns", 0))
+    sensed = telemetry.assess(samples, (trace.span_ns[0][trace.warmup], trace.span_ns[1][-1]), summary.throughput_qps)
     if settings.get("expected"):
         sensed.conditions["known_output"] = True
-    metrics = {each["name"]: Metric(each["value"], each["unit"], each["better"]) for each in journal.headers("metric")}
-    warnings = [RunWarning(each["code"], each["message"]) for each in settings["warnings"] + journal.headers("warning")]
-    warnings += [*check_outputs(outputs), *sensed.warnings]
+    figures, doubts = metrics(journal), [*warnings(journal), *check_outputs(outputs), *sensed.warnings]
     usual = UNSTABLE_ON_CPU if attempt["device"] == "cpu" else UNSTABLE_ON_ACCELERATOR
     limit = usual if settings["unstable_above"] is None else settings["unstable_above"]
-    warnings += timing_warnings(summary, trace, limit, found["timing"].get("streams", 1))
+    doubts += timing_warnings(summary, trace, limit, found["timing"].get("streams", 1))
     profile = None
     if settings["profile"]:
         measured = read_profile(journal)
         profile = layer_times(*measured) if measured else []
         sensed.conditions["profile_iterations"] = measured[1].shape[1] if measured else 0
-    if profile is not None and "profile_latency_ms" in metrics:
+    if profile is not None and "profile_latency_ms" in figures:
         # Against the profile pass's own latency: the timing pass's differs by noise and by the profiler's cost.
-        unaccounted = metrics["profile_latency_ms"].value - sum(layer.mean_ms for layer in profile)
-        metrics["profile_unaccounted_ms"] = Metric(unaccounted, "ms", "lower")
+        unaccounted = figures["profile_latency_ms"].value - sum(layer.mean_ms for layer in profile)
+        figures["profile_unaccounted_ms"] = Metric(unaccounted, "ms", "lower")
     return Result(
         summary=summary,
         histogram=histogram(trace, summary.latency_ms),
-        metrics={**metrics, **sensed.metrics},
+        metrics={**figures, **sensed.metrics},
         conditions=sensed.conditions,
-        warnings=warnings,
+        warnings=doubts,
         profile=profile,
     )
 

@@ -36,9 +36,8 @@ def read_trace(journal: Journal) -> Trace | None:
     )
 
 
-def read_samples(journal: Journal) -> list[dict[str, Any]]:
-    """The sensors' readings, with `time_ns` on the trace's clock."""
-    origin_ns = journal.headers("trace")[0].get("origin_ns", 0)
+def read_samples(journal: Journal, origin_ns: int) -> list[dict[str, Any]]:
+    """The sensors' readings, with `time_ns` counted from a time on the host's monotonic clock."""
     samples = (sample for record in journal.records(journal.find("samples")) for sample in json.loads(record.body))
     return [{**sample, "time_ns": sample["time_ns"] - origin_ns} for sample in samples]
 
@@ -50,6 +49,29 @@ def read_profile(journal: Journal) -> tuple[list[dict[str, str]], NDArray[np.int
         layers += header["layers"]
         rows.append(np.frombuffer(body, "<i8").reshape(-1, header["rows"]))
     return (layers, np.concatenate(rows)) if rows else None
+
+
+class Files(Mapping[str, Iterator[bytes]]):
+    """The files that were kept of a program's folder, each in pieces."""
+
+    def __init__(self, journal: Journal) -> None:
+        self._journal = journal
+        self._pieces: dict[str, list[Entry]] = {}
+        for entry in journal.find("file"):
+            if entry.header["name"].startswith("folder/"):
+                self._pieces.setdefault(entry.header["name"].removeprefix("folder/"), []).append(entry)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._pieces)
+
+    def __len__(self) -> int:
+        return len(self._pieces)
+
+    def __getitem__(self, name: str) -> Iterator[bytes]:
+        return (record.body for record in self._journal.records(self._pieces[name]))
+
+    def size(self, name: str) -> int:
+        return int(self._pieces[name][0].header["size"])
 
 
 class Tensors(Mapping[str, NDArray[Any]]):

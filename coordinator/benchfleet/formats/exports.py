@@ -18,7 +18,7 @@ from benchfleet_protocol.errors import BadInput
 from benchfleet_protocol.files import replacing
 
 from ..results import Job, Run
-from .bodies import Tensors
+from .bodies import Files, Tensors
 from .dtypes import is_extended
 
 
@@ -40,11 +40,24 @@ def write_npz(tensors: Tensors, path: Path) -> None:
                 np.lib.format.write_array(member, array, allow_pickle=False)
 
 
-def write_raw(tensors: Tensors, folder: Path) -> None:
-    """A numbered file to each tensor. A name is never a path, so `index.json` says which is which."""
+def _make_empty(folder: Path) -> None:
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise BadInput(f"{folder} exists and is not an empty folder; choose another, so that runs do not get mixed")
     folder.mkdir(parents=True, exist_ok=True)
+
+
+def write_files(files: Files, folder: Path) -> None:
+    _make_empty(folder)
+    for name, pieces in files.items():
+        if {"", ".."} & set(name.split("/")) or "\0" in name:  # an agent's word is not taken for where to write
+            raise BadInput(f"the run has a file called {name}, which would lie outside {folder}")
+        with replacing(folder / name) as file:
+            file.writelines(pieces)
+
+
+def write_raw(tensors: Tensors, folder: Path) -> None:
+    """A numbered file to each tensor. A name is never a path, so `index.json` says which is which."""
+    _make_empty(folder)
     index = []
     for number, name in enumerate(tensors):
         described = tensors.describe(name)

@@ -8,6 +8,7 @@ from ..analysis.compare import Comparison
 from ..results import Gate, Job, Run
 from ..units import plain
 from . import text as t
+from .results import metric_columns
 from .verdicts import answer, changed_conditions, evidence, headline, where
 
 
@@ -29,7 +30,8 @@ def _table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
 
 
 def job_markdown(job: Job) -> str:
-    runs = {run.id: run for run in job.runs}
+    runs, names = {run.id: run for run in job.runs}, metric_columns(job.cells)
+    names = [name for name in names if name not in ("samples_per_s", "throughput_qps")]
     rows = [
         (
             t.point(cell.case, cell.params),
@@ -39,11 +41,13 @@ def job_markdown(job: Job) -> str:
                 each and t.number(each.median)
                 for each in (cell.latency_ms, cell.p99_ms, cell.throughput_qps, cell.samples_per_s)
             ),
+            *(name in cell.metrics and t.number(cell.metrics[name].median) for name in names),
             " ".join(dict.fromkeys(warning.code for id in cell.runs for warning in runs[id].warnings)),
         )
         for cell in job.cells
     ]
-    headings = ["Point", "Device", ">Succeeded", ">Median ms", ">p99 ms", ">Queries/s", ">Samples/s", "Warnings"]
+    headings = ["Point", "Device", ">Succeeded", ">Median ms", ">p99 ms", ">Queries/s", ">Samples/s"]
+    headings += [*(f">{_inert(name)}" for name in names), "Warnings"]
     failures = dict.fromkeys((run.device, run.error.fault, run.error.message) for run in job.runs if run.error)
     title = f"### {_inert(job.name)}: {job.state}\n\nJob `{job.id[:8]}`, {job.created_at}\n\n"
     return title + _table(headings, rows) + _table(["Failed on", "Fault", "Cause"], failures)

@@ -13,6 +13,7 @@ from . import text as t
 
 Lines = Iterator[RenderableType]
 
+EDITS_SHOWN = 3
 LEVEL_STYLES = {"ok": "green", "note": "dim", "warning": "yellow", "failure": "red"}
 
 
@@ -33,6 +34,7 @@ def devices_view(devices: list[Device]) -> Lines:
             for engine, environments in device.engines.items()
             for environment, version in environments.items()
         ]
+        engines += [f"{what} {name}" for what in ("program", "dataset") for name in getattr(device, f"{what}s")]
         labels = " ".join(f"{key}={value}" for key, value in device.labels.items())
         return [device.name, t.state(device.state), ", ".join(engines) or "none", labels]
 
@@ -103,11 +105,19 @@ def dry_run_view(plan: dict[str, Any]) -> Lines:
 
     rows = Counter((t.point(run["case"], run["params"]), run["engine"], where(run["devices"])) for run in plan["runs"])
     yield t.table(["point", "engine", "device", ">runs"], [(*row, runs) for row, runs in rows.items()])
+    edits = {t.point(run["case"], run["params"]): run["edit"] for run in plan["runs"] if run["edit"]}
+    for point, edit in list(edits.items())[:EDITS_SHOWN]:
+        yield ""
+        yield from [t.text(point, "bold")] if point else []
+        for line in edit.split("\n"):
+            yield t.text(line.expandtabs(4), {"+": "green", "-": "red"}.get(line[:1], ""))
+    if len(edits) > EDITS_SHOWN:
+        yield f"... and the edits of {t.count(len(edits) - EDITS_SHOWN, 'more point')}, which --json has."
     devices = {device for run in plan["runs"] for device in run["devices"]}
     yield ""
     yield (
         f"{t.count(len(plan['runs']), 'run')} on {t.count(len(devices), 'device')}: "
-        f"about {t.duration(plan['estimate_s'])}, plus transfers, loading and any queue. Nothing was run."
+        f"about {t.duration(plan['estimate_s'])}, plus transfers, loading, programs and any queue. Nothing was run."
     )
 
 

@@ -8,7 +8,7 @@ from rich.console import RenderableType
 from rich.text import Text
 
 from ..analysis.cells import cells
-from ..results import Cell, CoreSummary, Histogram, Job, Metric, Run
+from ..results import Cell, CoreSummary, Histogram, Job, Metric, Run, Spread
 from . import text as t
 
 Lines = Iterator[RenderableType]
@@ -29,11 +29,16 @@ def job_view(job: Job, by: str | None = None, each_run: bool = False) -> Lines:
         folded = [cell for run in job.runs for cell in cells([run])]
     else:
         folded = cells(job.runs, lambda run: group(run, by)) if by else job.cells
-    rows = (_row(cell, [runs[id] for id in cell.runs], bool(by) or len(devices) > 1) for cell in folded)
-    yield t.table(
-        ["point", by or "device", "run", ">median ms", ">spread", ">p99 ms", ">queries/s", ">samples/s"],
-        _trim(list(rows)),
-    )
+    heads = [(cell, _head(cell, [runs[id] for id in cell.runs], bool(by) or len(devices) > 1)) for cell in folded]
+    headings, names = ["point", by or "device", "run"], metric_columns(folded)
+    timed = [(cell, head) for cell, head in heads if cell.latency_ms or not (names or cell.metrics)]
+    if timed:
+        rows = _trim([[*head, *_times(cell, runs[cell.runs[0]])] for cell, head in timed])
+        yield t.table([*headings, ">median ms", ">spread", ">p99 ms", ">queries/s", ">samples/s"], rows)
+    if names:
+        rows = [[*head, *_figures(cell, runs[cell.runs[0]], names)] for cell, head in heads if not cell.latency_ms]
+        yield from [""] if timed else []
+        yield t.table([*headings, f">{names[0]}", ">spread", *(f">{name}" for name in names[1:])], rows)
     yield from notes(job.runs)
     first = next((run for run in job.runs if run.state == "succeeded"), None)
     if first and len(devices) == 1 and not (by or each_run or job.gate):
@@ -46,18 +51,35 @@ def group(run: Run, by: str) -> str:
     return "(none)" if value is None else t.value(value)
 
 
-def _row(cell: Cell, runs: list[Run], with_device: bool) -> list[object]:
+def metric_columns(folded: list[Cell]) -> list[str]:
+    """For the cells that have no latency: the figure that each leads with, and its wall time."""
+    named = [list(cell.metrics) for cell in folded if cell.metrics and not cell.latency_ms]
+    return list(dict.fromkeys([*(each[0] for each in named), *("wall_s" for each in named if "wall_s" in each)]))
+
+
+def _head(cell: Cell, runs: list[Run], with_device: bool) -> list[object]:
     which = (
         runs[0].id[:8]
         if len(runs) == 1
         else t.text(f"{cell.succeeded} of {len(runs)}", "" if cell.succeeded == len(runs) else "red")
     )
-    head = [t.point(cell.case, cell.params), (cell.device or "(any)") if with_device else "", which]
+    return [t.point(cell.case, cell.params), (cell.device or "(any)") if with_device else "", which]
+
+
+def _spread(figure: Spread | None) -> str:
+    return "" if figure is None or figure.spread_percent is None else f"{figure.spread_percent:.1f}%"
+
+
+def _figures(cell: Cell, first: Run, names: list[str]) -> list[object]:
+    lead, *rest = (t.number(cell.metrics[name].median) if name in cell.metrics else "" for name in names)
+    return [lead if cell.metrics else t.state(first.state), _spread(cell.metrics.get(names[0])), *rest]
+
+
+def _times(cell: Cell, first: Run) -> list[object]:
     if not cell.latency_ms:
-        return [*head, t.state(runs[0].state), "", "", "", ""]
-    spread = "" if cell.latency_ms.spread_percent is None else f"{cell.latency_ms.spread_percent:.1f}%"
+        return [t.state(first.state), "", "", "", ""]
     rest = [t.number(each.median) if each else "" for each in (cell.p99_ms, cell.throughput_qps, cell.samples_per_s)]
-    return [*head, t.number(cell.latency_ms.median), spread, *rest]
+    return [t.number(cell.latency_ms.median), _spread(cell.latency_ms), *rest]
 
 
 def _trim(rows: list[list[object]]) -> list[list[object]]:
@@ -122,8 +144,12 @@ def run_view(run: Run) -> Lines:
         rate = f"{t.number(summary.throughput_qps)} queries/s{samples}"
         counted = "" if summary.iterations is None else f"{t.count(summary.iterations, 'iteration')} in "
         yield f"{counted}{summary.walltime_s:.3g} s: {rate}"
-        if metrics := [_metric(*each) for each in run.metrics.items() if not each[0].startswith("profile_")]:
-            yield t.text(", ".join(metrics))
+    metrics = {name: each for name, each in run.metrics.items() if not name.startswith("profile_")}
+    if metrics and summary:
+        yield t.text(", ".join(_metric(*each) for each in metrics.items()))
+    elif metrics:
+        yield ""
+        yield t.table(["", ">", ""], [(name, t.number(each.value), each.unit) for name, each in metrics.items()])
     if summary and summary.cores:
         yield ""
         yield _cores(summary.cores)

@@ -72,7 +72,10 @@ def value(item: Any, key: str = "") -> str:
 
 
 def point(case: str | None, params: dict[str, Any]) -> str:
-    short = {re.sub(r"^(dims|options|timing|inputs)\.", "", key): item for key, item in params.items()}
+    short = {
+        re.sub(r"^(dims|options(\.vars|\.template\.set)?|timing|inputs)\.", "", key): item
+        for key, item in params.items()
+    }
     return " ".join([*([case] if case else []), *(f"{key}={value(item, key)}" for key, item in short.items())])
 
 
@@ -80,7 +83,7 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Table:
     """A heading that starts with ">" marks a column of figures, which never wraps. Empty columns are left out."""
     cells = [[cell if isinstance(cell, Text) else text("" if cell is None else cell) for cell in row] for row in rows]
     used = [index for index in range(len(headings)) if any(row[index].plain for row in cells)]
-    made = Table(box=None, pad_edge=False, header_style="bold", show_header=any(headings))
+    made = Table(box=None, pad_edge=False, header_style="bold", show_header=any(each.lstrip(">") for each in headings))
     for index in used:
         figures = headings[index].startswith(">")
         narrow = max(len(row[index]) for row in cells) <= 12

@@ -99,6 +99,6 @@ class Fleet:
                 engine: each.get("default") or min(each.values()) for engine, each in offer.engines.items() if each
             }
             facts = {**offer.facts, **versions, "kind": offer.name.partition(":")[0]}
-            about_host = problems, agent.clock_offset_s, agent.offer.notes
+            about_host = problems, agent.clock_offset_s, agent.offer.notes, agent.offer.programs, agent.offer.datasets
             devices.append(Device(name, state, offer.engines, agent.offer.labels, facts, hold, *about_host))
         return devices

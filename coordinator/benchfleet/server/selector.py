@@ -75,6 +75,13 @@ def _unfit(device: Device, point: Point) -> str | None:
     offered = device.engines.get(engine, {})
     if point.kinds and device.facts["kind"] not in point.kinds:
         return f"{device.name} is no {' or '.join(point.kinds)} device, which {engine} needs with these settings"
+    for what, needed, has in (
+        ("program", point.task.programs, device.programs),
+        ("dataset", point.task.datasets, device.datasets),
+    ):
+        for name in (each for each in needed if each not in has):
+            why = _why([device], f"no {what} {name}:") or [f"[{what}s] in its agent.toml has {_some(has) or 'none'}"]
+            return f"{device.name} has no {what} {name} ({why[0]})"
     if choose_environment(offered, wanted):
         return None
     if not offered:
@@ -118,7 +125,10 @@ def place(plan: Plan, devices: list[Device], new_id: Callable[[], str]) -> tuple
     notes: dict[str, None] = {}
     targets = []
     for point in plan.points:
-        key = (*point.on, point.kind, tuple(point.kinds), point.pick, point.task.engine, point.task.environment)
+        task = point.task
+        key = repr(
+            (point.on, point.kind, point.kinds, point.pick, task.engine, task.environment, task.programs, task.datasets)
+        )
         if key not in known:
             known[key] = _pools(point, devices, notes)
         targets.append(known[key])

@@ -58,6 +58,7 @@ def check(kind: type[M], table: dict[str, Any], prefix: tuple[str, ...] = ()) ->
 def _hint(kind: Any, path: list[str]) -> str:
     for part in path[:-1]:
         kind = typing.get_args(kind)[1] if typing.get_origin(kind) is dict else kind.model_fields[part].annotation
+        kind = typing.get_args(kind)[0] if type(None) in typing.get_args(kind) else kind
     known = list(kind.model_fields)
     if kind is PointKeys:
         for name, field in kind.model_fields.items():

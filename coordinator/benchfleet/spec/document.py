@@ -162,7 +162,7 @@ def _map_paths(value: Any, change: Callable[[str], str], key: Key = ()) -> Any:
         }
     is_input = len(key) == 3 and (key[0], key[2]) == ("inputs", "file")
     is_path = (
-        key == ("model",)
+        key in (("model",), ("options", "template", "file"))
         or is_input
         or (len(key) == 2 and key[0] == "options" and key[1].endswith(("_cache", "artifacts")))
     )

@@ -1,6 +1,7 @@
 """From a spec to a plan: every point checked and prepared by its engine, before anything is dispatched."""
 
 import json
+from dataclasses import replace
 from pathlib import PurePath
 from typing import Any
 
@@ -43,7 +44,7 @@ def _plan(spec: Spec, sources: Sources) -> Plan:
         except BadInput as error:
             raise BadInput(f"case {case}: {error}" if case else str(error)) from None
         points.append(point)
-        models.append(keys.model)
+        models.append(keys.model or prepared.programs[0])
         dims_set.update(keys.dims)
         dims_declared.update(prepared.dims)
         if (runs := runs + keys.repeats) > MAX_RUNS:
@@ -63,16 +64,22 @@ def _refuse_unknown_dims(given: set[str], declared: set[str]) -> None:
 
 
 def _point(case: str | None, params: dict[str, Any], keys: PointKeys, sources: Sources) -> tuple[Point, Prepared]:
-    sources.locate(keys.model)
+    if keys.model:
+        sources.locate(keys.model)
+    elif not (keys.engine and hasattr(engines.load(keys.engine), "MODEL_IS_OPTIONAL")):
+        raise BadInput("the key model is missing")
     name = keys.engine or engines.for_model(keys.model)
     engine = engines.load(name)
     prepared = engine.prepare(keys, check(engine.Options, keys.options, ("options",)), sources)
 
     for dim in sorted(keys.dims.keys() - set(prepared.dims)):
-        message = f"dims.{dim} had no effect, since {keys.model} has no such dimension. See `benchfleet inspect`."
+        message = (
+            f"dims.{dim} had no effect, since {keys.model or name} has no such dimension. See `benchfleet inspect`."
+        )
         prepared.warnings.append(RunWarning("dim_ignored", message))
 
     timing, loop = keys.timing, keys.timing.effective()
+    loop = loop if prepared.loops else dict.fromkeys(loop, 0)
     settings: dict[str, Any] = {
         **prepared.settings,
         "seed": keys.seed,
@@ -82,7 +89,7 @@ def _point(case: str | None, params: dict[str, Any], keys: PointKeys, sources: S
         "batch": prepared.batch,
         "unstable_above": timing.unstable_above,
         "warnings": typed.dump(prepared.warnings),
-        "conditions": {**prepared.conditions, "seed": keys.seed, "timing": loop},
+        "conditions": {**prepared.conditions, "seed": keys.seed, **({"timing": loop} if prepared.loops else {})},
     }
     if tolerance := keys.tolerance.model_dump(exclude_none=True):
         settings["conditions"]["tolerance"] = tolerance
@@ -91,9 +98,12 @@ def _point(case: str | None, params: dict[str, Any], keys: PointKeys, sources: S
     build_timeout_s = timing.build_timeout or timing.timeout or BUILD_TIMEOUT_S
     # Nobody knows how long so many iterations take, so a limit that the user did not set only catches a hang.
     task = Task(name, settings, prepared.files, timeout_s, build_timeout_s, keys.environment, timing.timeout is None)
+    task = replace(task, programs=prepared.programs, datasets=prepared.datasets)
     if len(json.dumps(typed.dump(task))) > MAX_MESSAGE // 2:
         raise BadInput(
-            f"{keys.model} has so many inputs or files that a run's description is past the limit of 512 KiB"
+            f"{keys.model or name} has so many inputs or files that a run's description is past the limit of 512 KiB"
         )
     kinds = prepared.kinds
-    return Point(task, keys.on or [], kinds[0], keys.pick, keys.wait, keys.repeats, case, params, kinds), prepared
+    return Point(
+        task, keys.on or [], kinds[0], keys.pick, keys.wait, keys.repeats, case, params, kinds, prepared.edit
+    ), prepared

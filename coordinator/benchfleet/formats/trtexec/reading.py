@@ -14,7 +14,6 @@ from ...results import Result, Summary, Trace
 from ..imported import Imported
 from . import layers, log_reader, outputs, profile, times
 
-MAX_FILE = 1 << 30
 DEFAULT_WARMUP_S = 0.2
 
 # By how each starts, or for a log by any line of it.
@@ -27,36 +26,25 @@ _KINDS: dict[str, tuple[str, Callable[[str], Any]]] = {
 }
 
 
-def _text(path: Path) -> str:
-    try:
-        with path.open("rb") as file:
-            data = file.read(MAX_FILE + 1)
-    except OSError as error:
-        raise BadInput(f"{path}: {error.strerror}") from None
-    if len(data) > MAX_FILE:
-        raise BadInput(f"{path} is past the limit of 1 GiB for an imported file")
-    text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", errors="replace")
-    return re.sub(r"\r+\n?", "\n", text)
+def kind_of(text: str) -> str | None:
+    return next((kind for kind, (mark, _) in _KINDS.items() if re.search(mark, text)), None)
 
 
 def _parse(path: Path, text: str) -> tuple[str, Any]:
-    for kind, (mark, parse) in _KINDS.items():
-        if re.search(mark, text):
-            try:
-                return kind, parse(text)
-            except (ValueError, RecursionError) as error:
-                raise BadInput(f"{path} looks like trtexec's {kind}, but cannot be read: {error}") from None
-    if re.fullmatch(r"\s*(\[\s*\]\s*)?", text):
-        raise BadInput(f"{path} is empty, and so holds no result")
-    raise BadInput(f"{path} was not written by trtexec: it is no log, times, profile, layer information or output")
+    kind = kind_of(text)
+    assert kind
+    try:
+        return kind, _KINDS[kind][1](text)
+    except (ValueError, RecursionError) as error:
+        raise BadInput(f"{path} looks like trtexec's {kind}, but cannot be read: {error}") from None
 
 
-def read(paths: Sequence[Path], warmup_s: float | None) -> Imported:
+def read(texts: Sequence[tuple[Path, str]], warmup_s: float | None) -> Imported:
     found: dict[str, Any] = {}
     origins: dict[str, Path] = {}
     run = Imported("tensorrt", Result())
-    for path in paths:
-        kind, value = _parse(path, text := _text(path))
+    for path, text in texts:
+        kind, value = _parse(path, text)
         if kind in found:
             raise BadInput(
                 f"{origins[kind]} and {path} are both trtexec's {kind}, and a run has one; import each run alone"
@@ -85,7 +73,7 @@ def read(paths: Sequence[Path], warmup_s: float | None) -> Imported:
     run.reported = replace(run.reported, conditions=conditions, profile=times_per_layer)
     has_layers = described and described["Layers"]
     if not (run.reported.error or run.reported.summary or run.trace or times_per_layer or has_layers or run.outputs):
-        raise BadInput(f"{paths[0]} holds no result: trtexec skipped the inference, or the file is cut short")
+        raise BadInput(f"{texts[0][0]} holds no result: trtexec skipped the inference, or the file is cut short")
     return run
 
 

@@ -1,0 +1,151 @@
+"""The command engine: starts a program that the agent lists, never through a shell. Runs on Python 3.5."""
+
+import contextlib
+import glob
+import hashlib
+import json
+import os
+import re
+import shutil
+import signal
+import subprocess
+import threading
+import time
+from typing import Any, Dict, List
+
+from ..recorder import PIECE, Fault, Recorder, peak_kibibytes
+
+
+def probe() -> Dict[str, Any]:
+    found = {"cpu": {}}  # type: Dict[str, Any]
+    with contextlib.suppress(ImportError):  # a board's Python may lack ctypes
+        from ..cuda import devices
+
+        found.update(devices.usable())
+    return {"version": "1", "devices": found, "runs_programs": True}
+
+
+def run(request: Dict[str, Any], recorder: Recorder) -> None:
+    recorder.begin("load")
+    settings = request["settings"]
+    program = request["programs"].get(settings["program"])
+    if not program or not os.access(program, os.X_OK):
+        raise Fault("the program {} is not, or no longer, on this agent".format(settings["program"]), "lab")
+    recorder.conditions(program_sha256=_sha256(program))
+
+    kind = request["device"].partition(":")[0]
+    values = {"datasets." + name: path for name, path in request["datasets"].items()}
+    values.update({"folder": os.getcwd(), "device.name": request["device"], "device.kind": kind})
+    values["device.index"] = "-1" if kind == "cpu" else "0"  # among the GPUs that it sees
+    variables = dict(os.environ, **{name: _fill(pieces, values) for name, pieces in settings["env"].items()})
+    variables["CUDA_VISIBLE_DEVICES"] = "" if kind == "cpu" else _claim_gpu(request, recorder)
+    _part_twins()
+    if "template" in settings:
+        _render(settings["template"], values, recorder)
+
+    with recorder.quiet("timing"):
+        ended = _launch([program] + [_fill(each, values) for each in settings["args"]], variables, recorder)
+    kept = {settings["template"]["name"]} if "template" in settings else set()
+    missing = [pattern for pattern in settings["outputs"] if not _collect(pattern, kept, recorder)]
+    recorder.write("program", missing=missing, **ended)
+
+
+def _sha256(path: str) -> Any:
+    digest = hashlib.sha256()
+    with contextlib.suppress(PermissionError), open(path, "rb") as file:
+        for data in iter(lambda: file.read(PIECE), b""):
+            digest.update(data)
+        return digest.hexdigest()
+
+
+def _claim_gpu(request: Dict[str, Any], recorder: Recorder) -> str:
+    from ..cuda import devices
+
+    ordinal, facts = devices.claim(request, recorder), request["facts"]
+    # By UUID, since the agent may itself see only some GPUs. A Jetson has one, and may not know it by UUID.
+    return str(ordinal if facts.get("gpu_integrated") == "true" else facts["gpu_uuid"])
+
+
+def _part_twins() -> None:
+    """Files with the same bytes are links to one blob, and the program may write to one of them."""
+    for folder, _, names in os.walk("."):
+        for path in (os.path.join(folder, name) for name in names):
+            if os.stat(path).st_nlink > 2:
+                os.replace(shutil.copyfile(path, path + ".own"), path)
+
+
+def _fill(pieces: List[Any], values: Dict[str, str]) -> str:
+    def filled(name: str, quoting: Dict[str, Any]) -> str:
+        refused = re.search(quoting["refuse"], values[name])
+        if refused:
+            raise Fault(
+                "{} cannot hold the {!r} in {}, which is {{{}}} on this agent".format(
+                    quoting["format"], refused.group(), values[name], name
+                )
+            )
+        return "{0}{1}{0}".format(quoting["quote"], values[name].translate(str.maketrans(quoting["escape"])))
+
+    return "".join(each if isinstance(each, str) else filled(each["name"], each["quoting"]) for each in pieces)
+
+
+def _render(template: Dict[str, str], values: Dict[str, str], recorder: Recorder) -> None:
+    with open(template["pieces"]) as source:
+        data = _fill(json.load(source), values).encode("utf-8", "surrogateescape")
+    os.remove(template["pieces"])
+    with open(template["name"], "xb") as file:
+        file.write(data)
+    _keep(template["name"], recorder)
+
+
+def _launch(command: List[str], variables: Dict[str, str], recorder: Recorder) -> Dict[str, Any]:
+    own_peak, seen_peak, ended = peak_kibibytes("self") or 0, [0], threading.Event()
+
+    def watch() -> None:
+        pause = 0.001
+        while not ended.is_set():
+            seen_peak[0] = max(seen_peak[0], peak_kibibytes(str(child.pid)) or 0)
+            ended.wait(pause)
+            pause = min(2 * pause, 0.1)
+
+    started = time.monotonic()
+    try:  # it inherits the host's lock, and prints to the agent
+        child = subprocess.Popen(command, stdin=subprocess.DEVNULL, env=variables, close_fds=False)
+    except OSError as error:
+        raise Fault("{} cannot be started: {}".format(command[0], error.strerror)) from None
+    threading.Thread(target=watch, daemon=True).start()
+    _, status, usage = os.wait4(child.pid, 0)
+    duration = time.monotonic() - started
+    ended.set()
+    child.returncode = status
+
+    recorder.metric("cpu_s", usage.ru_utime + usage.ru_stime, "s")
+    # The kernel's figure starts at this process's own size, so that of a smaller program has to be caught as it runs.
+    peak = usage.ru_maxrss if usage.ru_maxrss > own_peak + 1024 else seen_peak[0]
+    if peak:
+        recorder.metric("peak_memory_mib", peak / 1024, "MiB")
+    return {"start_ns": round(started * 1e9), "duration_ns": round(duration * 1e9), "failure": _describe(status)}
+
+
+def _describe(status: int) -> str:
+    if os.WIFSIGNALED(status):
+        number = os.WTERMSIG(status)
+        return "was killed by {}".format(next((each.name for each in signal.Signals if each == number), number))
+    return "exited with status {}".format(os.WEXITSTATUS(status)) if status else ""
+
+
+def _collect(pattern: str, kept: Any, recorder: Recorder) -> bool:
+    names = [name for name in sorted(glob.glob(pattern, recursive=True)) if os.path.isfile(name)]
+    for name in names:
+        if not os.path.realpath(name).startswith(os.path.join(os.path.realpath("."), "")):
+            raise Fault("the output {} leads outside the run's folder, so it was not collected".format(name))
+        if name not in kept:
+            kept.add(name)
+            _keep(name, recorder)
+    return bool(names)
+
+
+def _keep(name: str, recorder: Recorder) -> None:
+    with open(name, "rb") as file:
+        size = os.fstat(file.fileno()).st_size
+        for _ in range(0, max(size, 1), PIECE):
+            recorder.write("file", file.read(PIECE), name="folder/" + name, size=size)

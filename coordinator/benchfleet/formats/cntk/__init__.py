@@ -1,0 +1,1 @@
+"""CNTK: its BrainScript configuration files, and its logs."""

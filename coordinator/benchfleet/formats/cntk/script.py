@@ -1,0 +1,128 @@
+"""Finds the assignments in a BrainScript file, so that a value can be replaced and every other byte left alone."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from difflib import get_close_matches
+
+CLOSERS = {"(": ")", "[": "]", "{": "}"}
+MAX_DEPTH = 100
+_COMMENT = re.compile(r"(?:^|(?<=[ \t\r\ufeff]))#[^\r\n]*", re.MULTILINE)  # to CNTK, even within quotes
+_TOKEN = re.compile(r'"[^"\r\n]*"|["()\[\]{};\r\n]')
+_NAME = re.compile(r"[\s\ufeff]*([A-Za-z_]\w*)[ \t]*=(?![=>])(?:\s*(?=[\[{])|[ \t]*)")
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """`start` and `end` enclose its value. The records of a list are numbered in `path`, from 1."""
+
+    path: tuple[str, ...]
+    start: int
+    end: int
+    is_block: bool
+
+    @property
+    def key(self) -> str:
+        return ".".join(self.path)
+
+
+@dataclass
+class _Group:
+    """A pair of brackets: those within it, and the places where its statements end."""
+
+    start: int
+    end: int = 0
+    inner: "list[_Group]" = field(default_factory=list)
+    breaks: list[int] = field(default_factory=list)
+
+
+def assignments(text: str) -> list[Assignment]:
+    """Raises ValueError."""
+    code = _COMMENT.sub(lambda comment: " " * len(comment[0]), text)
+    return list(_of_block(code, _groups(code), ()))
+
+
+def _groups(code: str) -> _Group:
+    def fault(at: int, what: str) -> ValueError:
+        return ValueError(f"the {code[at]} on line {code.count(chr(10), 0, at) + 1} {what}")
+
+    stack = [_Group(-1, len(code))]
+    for token in _TOKEN.finditer(code):
+        mark, at = token[0], token.start()
+        if mark == '"':
+            raise fault(at, "is not closed; a # after a space starts a comment, even within quotes")
+        if mark in CLOSERS:
+            if len(stack) > MAX_DEPTH:
+                raise fault(at, "is nested too deeply")
+            stack[-1].inner.append(_Group(at))
+            stack.append(stack[-1].inner[-1])
+        elif mark in CLOSERS.values():
+            if len(stack) == 1 or CLOSERS[code[stack[-1].start]] != mark:
+                raise fault(at, "closes nothing")
+            stack.pop().end = at
+        elif len(mark) == 1:
+            stack[-1].breaks.append(at)
+    if stack[1:]:
+        raise fault(stack[-1].start, "is not closed")
+    return stack[0]
+
+
+def _of_block(code: str, block: _Group, path: tuple[str, ...]) -> Iterator[Assignment]:
+    start, groups = block.start + 1, block.inner[::-1]
+    for end in [*block.breaks, block.end]:
+        blank = not code[start:end].strip()
+        name = None if blank else _NAME.match(code, start, block.end)
+        if name and name.end() > end:  # its bracket is on a later line
+            continue
+        own = []
+        while groups and groups[-1].start < end:
+            own.append(groups.pop())
+        if name:
+            records = list(_records(code, own, name.end()))
+            value = code[name.end() : end].rstrip()
+            yield Assignment((*path, name[1]), name.end(), name.end() + len(value), bool(records))
+            for number, record in enumerate(records, 1):
+                yield from _of_block(code, record, (*path, name[1], *[str(number)] * (len(records) > 1)))
+        start = end + 1
+
+
+def _records(code: str, groups: list[_Group], start: int) -> Iterator[_Group]:
+    """Those of `{...}` or `({...}:{...})`. Brackets after a name, as in `Input {10}`, are a call."""
+    for group in groups:
+        if code[start : group.start].strip() in ("", ":"):
+            if code[group.start] == "(":
+                yield from _records(code, group.inner, group.start + 1)
+            else:
+                yield group
+        start = group.end + 1
+
+
+def _within(wanted: list[str], path: tuple[str, ...]) -> bool:
+    blocks = iter(part.lower() for part in path[:-1])
+    return wanted[-1] == path[-1].lower() and all(part in blocks for part in wanted[:-1])
+
+
+def find(key: str, found: list[Assignment]) -> tuple[list[Assignment], list[str]]:
+    """The assignments of one key, and the keys of deeper blocks that it also fits. Raises ValueError.
+
+    A key may leave blocks out, as long as only one assignment fits, or one fits with none left out.
+    """
+    wanted = [part.strip() for part in key.lower().split(".")]
+    fitting = [each for each in found if _within(wanted, each.path)]
+    chosen = [each for each in fitting if len(each.path) == len(wanted)] or fitting
+    if not chosen:
+        values = [each for each in found if not each.is_block]
+        names = get_close_matches(wanted[-1], {each.path[-1].lower() for each in values}, 2, 0.7)
+        near = [each for name in names for each in values if each.path[-1].lower() == name]
+        raise ValueError(f"matches nothing; {'the nearest are' if near else 'there are'}: {_keys(near or values)}")
+    if len({each.key.lower() for each in chosen}) > 1:
+        raise ValueError(f"is ambiguous; name one of: {_keys(chosen)}")
+    if any(each.is_block for each in chosen):
+        inside = [each for each in found if chosen[0].start < each.start < chosen[0].end and not each.is_block]
+        raise ValueError(f"is a block; name one of its values: {_keys(inside)}")
+    return chosen, [each.key for each in fitting if each not in chosen]
+
+
+def _keys(found: list[Assignment]) -> str:
+    keys = list(dict.fromkeys(each.key for each in found))
+    return ", ".join(keys[:12]) + (", ..." if keys[12:] else "") or "none"

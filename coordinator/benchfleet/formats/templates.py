@@ -1,0 +1,148 @@
+"""Text with placeholders. Those that only an agent can fill become holes, each with its format's rules of quoting."""
+
+import difflib
+import json
+import re
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import PurePath
+from typing import Any
+
+from ..results import RunWarning
+from .cntk import script
+
+_NAME = r"[A-Za-z_][\w.-]*"
+PLACEHOLDER = re.compile(rf"\{{(\{{{_NAME}\}})\}}|(?<!\$)\{{({_NAME})\}}")
+CONTROL = r"[\x00-\x1f\x7f]"
+
+
+@dataclass(frozen=True)
+class Quoting:
+    """A value is refused if `refuse` is found in it. Else its characters are replaced, and `quote` put round it."""
+
+    format: str
+    refuse: str = CONTROL
+    escape: dict[str, str] = field(default_factory=dict)
+    quote: str = ""
+
+    def apply(self, text: str) -> str:
+        if found := re.search(self.refuse, text):
+            raise ValueError(f"{self.format} cannot hold the {found[0]!r} in {text!r}")
+        return self.quote + "".join(self.escape.get(each, each) for each in text) + self.quote
+
+
+_BACKSLASHES = {"\\": "\\\\", '"': '\\"', "\n": "\\n", "\t": "\\t", "\r": "\\r"}
+_OTHER_CONTROL = r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f]"
+ARGUMENT, TEXT = Quoting("an argument", r"\x00"), Quoting("a line of text")
+BRAINSCRIPT = Quoting("BrainScript", rf'{CONTROL}|"|(?:^| )#|\$')
+IN_DOUBLE_QUOTES = Quoting("a quoted string", _OTHER_CONTROL, _BACKSLASHES)
+IN_SINGLE_QUOTES = Quoting("a string in single quotes", rf"{CONTROL}|['\\]")
+AS_STRING = Quoting("a string", _OTHER_CONTROL, _BACKSLASHES, '"')
+PLAIN_YAML = Quoting("YAML, outside quotes,", r"[^\w./+ -]|^[ -]\D| $")
+XML = Quoting("XML", escape={"&": "&amp;", "<": "&lt;", ">": "&gt;", '"': "&quot;", "'": "&apos;"})
+
+
+@dataclass(frozen=True)
+class Late:
+    """The value of a placeholder that only the agent knows."""
+
+    is_number: bool = False
+
+
+@dataclass(frozen=True)
+class Hole:
+    name: str
+    quoting: Quoting
+
+
+Pieces = list[str | Hole]
+Lookup = Callable[[str], Any]  # a placeholder's value. It raises ValueError for one that does not exist
+
+
+def _is_number(value: Any) -> bool:
+    return value.is_number if isinstance(value, Late) else not isinstance(value, str)
+
+
+def expand(text: str, lookup: Lookup, quoting: Callable[[int], Quoting] = lambda at: ARGUMENT) -> Pieces:
+    """`{{name}}` is the text `{name}`, and other braces, those of `${name}` too, are left alone. Raises ValueError."""
+    pieces: Pieces = []
+    end = 0
+    for match in PLACEHOLDER.finditer(text):
+        pieces.append(text[end : match.start()] + (match[1] or ""))
+        end = match.end()
+        if name := match[2]:
+            value = lookup(name)
+            rules = TEXT if _is_number(value) else quoting(match.start())
+            if isinstance(value, Late):
+                pieces.append(Hole(name, rules))
+            else:
+                pieces.append(rules.apply(value if isinstance(value, str) else json.dumps(value)))
+    return [each for each in [*pieces, text[end:]] if each]
+
+
+def expand_file(name: str, text: str, lookup: Lookup) -> Pieces:
+    suffix = PurePath(name).suffix.lower()
+
+    def quoting(at: int) -> Quoting:
+        if suffix not in (".json", ".toml", ".yaml", ".yml", ".prototxt", ".pbtxt"):
+            return XML if suffix == ".xml" else TEXT
+        before = text[text.rfind("\n", 0, at) + 1 : at]
+        unclosed = re.sub(r"""\"(?:[^"\\]|\\.)*"|'[^']*'|(["']).*|.""", lambda match: match[1] or "", before)
+        bare = PLAIN_YAML if suffix in (".yaml", ".yml") else AS_STRING
+        return {'"': IN_DOUBLE_QUOTES, "'": IN_SINGLE_QUOTES}.get(unclosed, bare)
+
+    return expand(text, lookup, quoting)
+
+
+def edit_brainscript(text: str, values: Mapping[str, Any], lookup: Lookup) -> tuple[Pieces, list[RunWarning]]:
+    """Raises ValueError."""
+    found, warnings = script.assignments(text), []
+    edits: dict[script.Assignment, tuple[str, Pieces]] = {}
+    for key, value in values.items():
+        try:
+            chosen, deeper = script.find(key, found)
+        except ValueError as error:
+            raise ValueError(f"the key {key} {error}") from None
+        if chosen[0] in edits:
+            raise ValueError(f"the keys {edits[chosen[0]][0]} and {key} both set {chosen[0].key}; drop one")
+        try:
+            edits |= dict.fromkeys(chosen, (key, list(_brainscript_value(value, lookup))))
+        except ValueError as error:
+            raise ValueError(f"the key {key}: {error}") from None
+        warnings += [(key, each) for each in deeper]
+
+    pieces: Pieces = []
+    end = 0
+    for each in sorted(edits, key=lambda each: each.start):
+        pieces += [text[end : each.start], *edits[each][1]]
+        end = each.end
+    return [*pieces, text[end:]], [
+        RunWarning("key_shadowed", f"{key} was set, but {other} has a value of its own, which wins in its block.")
+        for key, other in warnings
+        if all(each.key != other for each in edits)
+    ]
+
+
+def _brainscript_value(value: Any, lookup: Lookup) -> Iterator[str | Hole]:
+    if isinstance(value, list):
+        words = [each if isinstance(each, str) else json.dumps(each) for each in value]
+        if not words or not all(re.fullmatch(r"[\w.*+-]+", word) for word in words):
+            raise ValueError("a list becomes A:B:C, so it must hold numbers or plain words")
+        yield ":".join(words)
+    elif not isinstance(value, str):
+        yield json.dumps(value)
+    else:
+        pieces, whole = expand(value, lookup, lambda at: BRAINSCRIPT), PLACEHOLDER.fullmatch(value)
+        # What the spec wrote may refer to a $Variable$, though what a placeholder gives may not.
+        Quoting("BrainScript", rf'{CONTROL}|"| #').apply(show(pieces))
+        quote = "" if whole and whole[2] and _is_number(lookup(whole[2])) else '"'
+        yield from [quote, *pieces, quote]
+
+
+def show(pieces: Pieces) -> str:
+    return "".join(each if isinstance(each, str) else f"{{{each.name}}}" for each in pieces)
+
+
+def diff(name: str, before: str, pieces: Pieces) -> str:
+    lines = difflib.unified_diff(before.splitlines(), show(pieces).splitlines(), name, name, n=1, lineterm="")
+    return "\n".join(lines).encode(errors="replace").decode()
