@@ -85,7 +85,8 @@ def test_rebuilding_a_failed_side_and_a_metric_that_no_run_has():
     assert found["cells"][0]["ratio"] == pytest.approx(2, rel=0.03)
     assert [run["conditions"]["engine_cached"] for run in cli_json("show", "last")["runs"]] == [False] * 4
     assert (
-        "no run has a watts" in cli("compare", "relu.onnx", "relu.onnx", *flags, "--metric", "watts", status=2).stderr
+        "no run has a power_w"
+        in cli("compare", "relu.onnx", "relu.onnx", *flags, "--metric", "power_w", status=2).stderr
     )
     found = cli_json(
         "compare", "relu.onnx", *flags, "--set-b", "options.plugins=absent", "--inconclusive", "pass", status=1

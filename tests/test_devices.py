@@ -211,7 +211,7 @@ def test_energy_is_that_of_the_measured_iterations_alone():
     assert (sensed.metrics["power_w"].value, sensed.metrics["energy_per_inference_mj"].value) == pytest.approx(
         (20, 200)
     )
-    assert sensed.conditions == {"gpu_mhz": 900, "gpu_temperature_c": 40} and sensed.warnings == []
+    assert sensed.conditions == {"watched_for": [], "gpu_mhz": 900, "gpu_temperature_c": 40} and sensed.warnings == []
     # A counter that moves every 0.7 s, beside a power reading that trails.
     counted = assess(lambda at: {"energy_mj": round(10 * at) // 7 * 70_000, "power_w": 30})
     assert counted.metrics["power_w"].value == pytest.approx(100)

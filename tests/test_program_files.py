@@ -164,7 +164,13 @@ def test_cntk_logs_of_our_own():
     assert figures_of(python)["startup_samples_per_s"] == 23703.7
     assert [each.code for each in log.parse(python).warnings] == ["only_startup"]
     assert "out of memory" in log.parse(LOG + "EXCEPTION occurred: out of memory").error.message
-    for text, message in (LOG[:-11], "cut short"), (2 * LOG, "several trainings"), ("COMPLETED.", "stderr=-"):
+    for text, message in (
+        (LOG[:-11], "cut short"),
+        (2 * LOG, "several trainings"),
+        ("COMPLETED.", "stderr=-"),
+        (python.replace("of 1", "of 2"), "cut short"),
+        (f"{python}\n{python}", "several"),
+    ):
         with pytest.raises(ValueError, match=message):
             log.parse(text)
 

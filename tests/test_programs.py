@@ -1,5 +1,6 @@
 """The command engine."""
 
+import csv
 import json
 import os
 import re
@@ -13,7 +14,9 @@ import benchfleet
 import gpus
 import models
 from benchfleet import BadInput, LabError
+from benchfleet.analysis.figures import figure, lead
 from benchfleet.formats.cntk import script
+from benchfleet.formats.exports import csv_text
 from helpers import BIN, ROOT, alive, cli, cli_json, needed, until
 
 CNTK = ROOT / "tests/standins/cntk"
@@ -139,10 +142,8 @@ def test_what_a_program_is_given_and_what_comes_back(host):
         seen = [sys.argv[1:], os.environ["CUDA_VISIBLE_DEVICES"], os.environ["SIZE"], open("in/twin.txt").read()]
         json.dump(dict(seen=seen, here=os.getcwd(), rate=[1, 3]), open("out/a.json", "w"))
     """
-    figure = {"file": "out/a.json", "key": "rate", "take": "mean", "better": "higher"}
-    spec = python(
-        code, "$HOME; a b", "{device.index}", "{folder}", files="in/*", outputs="out/*", figures={"r": figure}
-    )
+    mean = {"file": "out/a.json", "key": "rate", "take": "mean", "better": "higher"}
+    spec = python(code, "$HOME; a b", "{device.index}", "{folder}", files="in/*", outputs="out/*", figures={"r": mean})
     (run,) = host.run(spec, {"options.env.SIZE": "{dims.n}"}, sweep={"dims.n": [7]}).runs
     assert list(run.metrics) == ["r", "wall_s", "cpu_s", "peak_memory_mib"] and run.metrics["r"].value == 2
     assert 100 < run.metrics["peak_memory_mib"].value < 140
@@ -153,7 +154,7 @@ def test_what_a_program_is_given_and_what_comes_back(host):
     assert not Path(written["here"]).exists() and Path("in/a.txt").read_text() == "same"
 
     (small,) = host.run({"engine": "command", "options": {"program": "sleep", "args": [0.2]}}).runs
-    assert small.metrics["peak_memory_mib"].value < 5 and small.metrics["wall_s"].value >= 0.2
+    assert (gpus.codes(run), gpus.codes(small)) == (set(), {"memory_floor"}) and small.metrics["wall_s"].value >= 0.2
 
 
 def test_failures_are_loud(host, own_home):
@@ -172,6 +173,7 @@ def test_failures_are_loud(host, own_home):
         "reported a failure: an ERROR here": python("print('an ERROR here')", fail_on="ERROR"),
         "the figure x, in the output: nothing matches": python("", figures=endless),
         "its pattern took over 3 s": python("print('a' * 60)", figures=endless),
+        "wrote no file that matches secret": python("", files="secret", outputs="secret"),
         "its output was cut": python("print('a' * 99999)"),
         "leads outside the run's folder": python(f"import os; os.symlink({os.getcwd()!r}, 'd')", outputs="d/secret"),
         "time limit of 1 s": python("import os, time; print(os.getpid()); time.sleep(99)")
@@ -204,6 +206,7 @@ def test_failures_are_loud(host, own_home):
         ({"options.files": ["*.json"], "options.parser": "tensorrt-time"}, "old figures"),
         ({"options.args": ["{device.indx}"]}, "did you mean device.index"),
         ({"options.vars.batch": 1}, "would have no effect"),
+        ({"seed": 1}, "would have no effect"),
         ({"dims.batch": 1}, "no such symbolic dimension"),
         ({"timing.iterations": 5}, "would have no effect"),
         ({"options.template.fil": "a"}, "did you mean file"),
@@ -265,3 +268,23 @@ def test_python_35_can_host_it(own_home):
     with benchfleet.connect() as client:
         (run,) = client.run(inception()).runs
     assert run.conditions["python"].startswith("3.5") and run.metrics["samples_per_s"].value == 2560
+
+
+def test_a_dotted_name_is_one_key_with_quotes_or_without():
+    from benchfleet.spec import document
+
+    spec = {"options": {"template": {"set": {"SGD": {"a": 1}, "SGD.b": 32}}}, "sweep": {'expect."p99.max"': [1, 2]}}
+    points = document.read(spec, {"expect.p99.max": 3}, {"options.template.set.SGD.b": [8, 16]}).points()
+    assert [(each["options"]["template"]["set"], each["expect"]) for _, _, each in points] == [
+        ({"SGD": {"a": 1, "b": size}}, {"p99": {"max": 3}}) for size in (8, 16)
+    ]
+    with pytest.raises(BadInput, match="given twice"):
+        document.read({"expect": {"p99": {"max": 1}, "p99.max": 2}})
+
+
+def test_a_figure_may_have_any_name(host):
+    figures = {name: {"pattern": r"(\d+)", "better": "higher"} for name in ("throughput", "device")}
+    job = host.run(python("print(7)", figures=figures))
+    assert figure(lead(job.runs), job.runs).read(job.runs[0]) == 7
+    (row,) = csv.DictReader(csv_text(job.runs).splitlines())
+    assert (row["device"], row["metrics.device"]) == ("local/cpu", "7.0")

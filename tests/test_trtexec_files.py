@@ -275,7 +275,11 @@ def test_an_import_is_a_job_like_any_other_on_a_fleet(lab):
     assert "no output to export" in cli("export", "last", "--format", "trtexec-output", status=2).stderr
 
     failed = saved("failed.log", "[03/04/2021-10:00:00] [E] No such layer\n&&&& FAILED TensorRT.trtexec # trtexec\n")
-    assert cli_json("import", failed, status=1)["runs"][0]["error"] == {"fault": "job", "message": "No such layer"}
+    assert cli_json("import", failed, status=1)["runs"][0]["error"] == {
+        "fault": "job",
+        "message": "No such layer",
+        "bad_input": False,
+    }
     assert "&&&& FAILED" in cli("export", "last", "--format", "trtexec-log").stdout
     assert "nothing to run again" in cli("retry", "last", status=2).stderr
     assert cli_json("store", "check") == {"ok": True, "journals": 2, "blobs": 0, "problems": []}

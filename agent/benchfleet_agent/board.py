@@ -82,6 +82,8 @@ class Board:
             "gpu_mhz": self._gpu and _number(self._gpu / "cur_freq", 1e6),
             "gpu_load_percent": self._gpu and _number(self._gpu / "device/load", 10),
             "gpu_temperature_c": self._zone and _number(self._zone / "temp", 1000),
-            "throttled_by": sorted({f"temperature ({name})" for path, name in self._brakes.items() if _number(path)}),
+            "throttled_by": sorted({f"temperature ({name})" for path, name in self._brakes.items() if _number(path)})
+            if self._brakes
+            else None,
         }
         return {key: value for key, value in found.items() if value is not None}

@@ -57,7 +57,11 @@ def facts() -> dict[str, str]:
 
 def telemetry(sys: str = "/sys") -> dict[str, Any]:
     clocks = _numbers(f"{sys}/devices/system/cpu/cpufreq", "policy*/scaling_cur_freq")
-    temperatures = _numbers(f"{sys}/class/thermal", "thermal_zone*/temp")
+    zones = Path(f"{sys}/class/thermal").glob("thermal_zone*")
+    # A Jetson's power chip gives a constant 50 or 100 degrees.
+    temperatures = [
+        each for zone in zones if "pmic" not in read(zone / "type").lower() for each in _numbers(str(zone), "temp")
+    ]
     found = {
         "cpu_governor": read(f"{sys}/devices/system/cpu/cpufreq/policy0/scaling_governor") or None,
         "cpu_mhz": max(clocks) / 1000 if clocks else None,

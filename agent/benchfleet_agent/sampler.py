@@ -5,14 +5,45 @@ import json
 import threading
 import time
 from collections import deque
+from collections.abc import Iterator
 from typing import Any
 
+from . import host
 from .board import Board
 from .spool import Spooled
 
 PERIOD_S = 0.1
 PATIENCE_S = 5.0  # for a sensor that hangs, as those of a sick GPU do
 SAMPLES_PER_RECORD = 600
+
+
+class _Processor:
+    """Its clock and temperature. A server has hundreds of files of them, so they are read only twice a second."""
+
+    def __init__(self) -> None:
+        self._next = 0.0
+
+    def settings(self) -> dict[str, Any]:
+        return {}
+
+    def sample(self) -> dict[str, Any]:
+        if time.monotonic() < self._next:
+            return {}
+        self._next = time.monotonic() + 0.5
+        return {key: value for key, value in host.telemetry().items() if key in ("cpu_mhz", "temperature_c")}
+
+
+@contextlib.contextmanager
+def sensors(gpu_uuid: str | None, pid: int) -> Iterator[list[Any]]:
+    """Those that the host has, each with `settings()` and `sample()`."""
+    with contextlib.ExitStack() as stack:
+        board = Board()
+        sources: list[Any] = [_Processor()] * bool(_Processor().sample()) + [board] * board.has_sensors()
+        if gpu_uuid:
+            from . import nvml
+
+            sources += filter(None, [stack.enter_context(nvml.watching(gpu_uuid, pid))])
+        yield sources
 
 
 class Sampler:
@@ -30,12 +61,7 @@ class Sampler:
     def _watch(self, gpu_uuid: str | None, pid: int) -> None:
         with contextlib.ExitStack() as stack:
             stack.callback(self._ready.set)
-            board = Board()
-            sources: list[Any] = [board] if board.has_sensors() else []
-            if gpu_uuid:
-                from . import nvml
-
-                sources += filter(None, [stack.enter_context(nvml.watching(gpu_uuid, pid))])
+            sources = stack.enter_context(sensors(gpu_uuid, pid))
             self._settings = {key: value for source in sources for key, value in source.settings().items()}
             self._ready.set()
             while sources and not self._ended.is_set():

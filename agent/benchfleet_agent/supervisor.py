@@ -10,6 +10,7 @@ from benchfleet_protocol.journal import DamagedRecord, Decoder
 from benchfleet_protocol.messages import Task
 
 from . import host
+from .cooling import cool
 from .outcome import Failure
 from .process import RunnerProcess, describe_exit
 from .quiet import Quiet
@@ -37,7 +38,7 @@ class Supervisor:
 
     def supervise(self, process: RunnerProcess, place: dict[str, Any], check_stop: Callable[[], None]) -> None:
         """Returns if the runner finished its work, and raises a Failure if not. `place` tells it of this host."""
-        self._process, self._gpu_uuid = process, place["facts"].get("gpu_uuid")
+        self._process, self._gpu_uuid, self._check_stop = process, place["facts"].get("gpu_uuid"), check_stop
         process.tell(json.dumps({"engine": self._task.engine, "settings": self._task.settings, **place}))
         with self._measuring:
             while not (ended := process.ended()) and time.monotonic() < self._deadline:
@@ -96,10 +97,23 @@ class Supervisor:
             self._report(self._pass, {})
             if header["quiet"]:
                 asked = time.monotonic()
+                self._cool()
                 self._start_measuring()
                 self._deadline += time.monotonic() - asked
             if self._pass != "load" and self._limit[0] == "build_timeout":
                 self._limit, self._deadline = ("timeout", self._task.timeout_s), time.monotonic() + self._task.timeout_s
+
+    def _cool(self) -> None:
+        """Now, not before the launch: building an engine heats a device."""
+
+        def pause(temperature_c: float) -> None:
+            self._check_stop()
+            self._report("cooling", {"temperature_c": temperature_c})
+
+        if self._pass == "timing" and (to_c := self._task.cool_to_c) is not None:
+            values = cool(to_c, self._task.cool_timeout_s, self._gpu_uuid, self._process.pid, pause)
+            self._journal.note("telemetry", during=self._pass, values=values)
+            self._report(self._pass, {})
 
     def _start_measuring(self) -> None:
         self._measuring.enter_context(self._quiet.measuring())

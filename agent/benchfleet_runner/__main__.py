@@ -29,7 +29,7 @@ def load_package() -> None:
 
 def main(action: str, descriptor: int) -> int:
     from benchfleet_runner import engines
-    from benchfleet_runner.recorder import Fault, Recorder
+    from benchfleet_runner.recorder import BadData, Fault, Recorder
 
     os.set_inheritable(descriptor, False)
     recorder = Recorder(os.fdopen(descriptor, "wb"), sys.stdin.buffer)
@@ -42,9 +42,11 @@ def main(action: str, descriptor: int) -> int:
             engines.load(request["engine"]).recover()
             return 0
         recorder.conditions(python=platform.python_version())
+        if "data" in request["settings"]:
+            importlib.import_module("benchfleet_runner.data").locate(request)
         engines.load(request["engine"]).run(request, recorder)
     except Fault as error:
-        recorder.write("error", fault=error.fault, message=str(error)[:4000])
+        recorder.write("error", fault=error.fault, message=str(error)[:4000], bad_input=isinstance(error, BadData))
     except MemoryError as error:
         recorder.write("error", fault="job", message="the runner ran out of memory: {}".format(error))
     except Exception as error:

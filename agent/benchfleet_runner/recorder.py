@@ -19,13 +19,17 @@ class Fault(Exception):
         self.fault = fault
 
 
+class BadData(Fault):
+    """The job's samples or labels are wrong."""
+
+
 class Absent(Fault):
     """Something that a host need not have, such as an engine or a GPU, is not there."""
 
 
-def peak_kibibytes(process: str) -> Optional[int]:
+def peak_kibibytes() -> Optional[int]:
     """Not by getrusage: its maximum survives exec, so it would count the parent's memory."""
-    with contextlib.suppress(OSError, StopIteration), open("/proc/{}/status".format(process), "rb") as status:
+    with contextlib.suppress(OSError, StopIteration), open("/proc/self/status", "rb") as status:
         return next(int(line.split()[1]) for line in status if line.startswith(b"VmHWM:"))
     return None
 
@@ -68,7 +72,7 @@ class Recorder:
             )
 
     def peak_memory(self) -> None:
-        kibibytes = peak_kibibytes("self")
+        kibibytes = peak_kibibytes()
         if kibibytes:
             self.metric("peak_memory_mib", kibibytes / 1024, "MiB")
 

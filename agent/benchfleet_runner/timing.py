@@ -9,6 +9,7 @@ from typing import Any, Callable, Protocol
 
 import numpy as np
 
+from . import pacing
 from .recorder import Recorder
 
 BUFFER_ROWS = 1 << 16  # with four phases, the most that a record holds
@@ -29,6 +30,8 @@ def measure(
     step: Callable[[], object], timing: dict[str, Any], recorder: Recorder, inside: Inside | None = None
 ) -> int:
     """Calls `step` through the warm-up and the measurement, writes the trace, and returns the iterations measured."""
+    if timing.get("rate"):
+        return _paced(step, timing, recorder, inside)
     loop = _Loop(step, timing["idle_s"], recorder, inside)
     gc.disable()  # a collection would be charged to whichever iteration it hit
     try:
@@ -36,6 +39,22 @@ def measure(
         return loop.run(timing["duration_s"], timing["iterations"], warmup=False)
     finally:
         gc.enable()
+
+
+def _paced(step: Callable[[], object], timing: dict[str, Any], recorder: Recorder, inside: Inside | None) -> int:
+    clock = time.perf_counter_ns
+    origin = clock()
+
+    def call() -> list[int]:
+        start = clock()
+        step()
+        row = [start - origin, clock() - start]
+        for at, value in enumerate(inside.read() if inside else ()):
+            row.append(value if at % 2 else value + row[0])
+        return row
+
+    phases = ["host", *inside.phases] if inside else ["compute"]
+    return pacing.measure([pacing.Server(lambda: None, call, None)], phases, origin, timing, recorder)
 
 
 def fill(

@@ -12,15 +12,17 @@ from typing import TYPE_CHECKING, Any
 from benchfleet_protocol import __version__
 from benchfleet_protocol.errors import BadInput, BenchfleetError, LabError
 
-from .results import Cell, Device, Job, Progress, Run, Stats, Summary, Trace
+from .results import Answer, Cell, Check, Device, Job, Progress, Run, Stats, Summary, Trace
 
 if TYPE_CHECKING:
     from .client.api import Client, connect
 
 __all__ = [
+    "Answer",
     "BadInput",
     "BenchfleetError",
     "Cell",
+    "Check",
     "Client",
     "Device",
     "Job",

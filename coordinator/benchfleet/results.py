@@ -9,6 +9,12 @@ if TYPE_CHECKING:
 
 State = Literal["queued", "running", "succeeded", "failed", "cancelled"]
 OPEN_STATES = ("queued", "running")
+WARNING_CODES = """
+    d2h_bound dim_defaulted dim_ignored drift dumps_unmatched enqueue_bound few_iterations frames_left gpu_shared
+    groups_unused h2d_bound key_shadowed layers_missing memory_floor missed_deadlines multiple_streams nodes_on_cpu
+    non_finite_output not_cooled one_cold_inference only_startup partial_round precision_unused precision_widened
+    scale_unknown throttled unchecked unlike_cores unstable warming_up
+""".split()  # noqa: SIM905
 
 
 @dataclass(frozen=True)
@@ -73,6 +79,41 @@ class RunWarning:
 class RunError:
     fault: Literal["job", "lab"]
     message: str
+    bad_input: bool = False  # what only the agent could find wrong, such as a sample in its dataset
+
+
+@dataclass(frozen=True)
+class Check:
+    """A budget, and how a run or cell fared. A value that was not measured is None, and fails."""
+
+    metric: str
+    limit: float
+    value: float | None
+    ok: bool
+    bound: Literal["min", "max"]
+
+
+@dataclass(frozen=True)
+class Window:
+    """A tenth of a long run. The readings are medians, and the GPU's where it has them."""
+
+    start_s: float
+    iterations: int
+    median_ms: float
+    max_ms: float
+    clock_mhz: float | None
+    temperature_c: float | None
+    power_w: float | None
+
+
+@dataclass(frozen=True)
+class Answer:
+    """What a model gave for one sample. `inputs` is a hash of the sample's values."""
+
+    name: str
+    label: int | None
+    inputs: str
+    outputs: "dict[str, NDArray[Any]]"
 
 
 @dataclass(frozen=True)
@@ -105,7 +146,8 @@ class Result:
     metrics: dict[str, Metric] = field(default_factory=dict)
     conditions: dict[str, Any] = field(default_factory=dict)
     warnings: list[RunWarning] = field(default_factory=list)
-    checks: list[dict[str, Any]] = field(default_factory=list)
+    checks: list[Check] = field(default_factory=list)
+    course: list[Window] | None = None
     profile: list[LayerTime] | None = None
 
 
@@ -160,6 +202,8 @@ class Cell:
     throughput_qps: Spread | None
     samples_per_s: Spread | None
     metrics: dict[str, Spread] = field(default_factory=dict)
+    checks: list[Check] = field(default_factory=list)  # each as its worst run had it
+    unbeaten: bool | None = None  # whether no other cell of its device is better in both latency and throughput
 
 
 @dataclass(frozen=True)
@@ -238,6 +282,13 @@ class Device:
 
 
 @dataclass(frozen=True)
+class Pace:
+    period_ns: int
+    deadline_ns: int
+    due: int  # queries; more than were run, if the run gave up
+
+
+@dataclass(frozen=True)
 class Trace:
     """Times per iteration in nanoseconds, by phase: `compute`, and on an accelerator `enqueue`, `h2d` and `d2h`.
 
@@ -246,6 +297,7 @@ class Trace:
 
     The first `warmup` rows are the warm-up. `gaps` are the (start, duration) of the pauses in which the runner wrote
     the trace out. `cores` has the name of each iteration's core, on a device that has several.
+    A paced run has the phase `response`, from when each query was due to its end.
     """
 
     start_ns: "dict[str, NDArray[np.int64]]"
@@ -253,6 +305,7 @@ class Trace:
     warmup: int = 0
     gaps: list[tuple[int, int]] = field(default_factory=list)
     cores: "NDArray[np.str_] | None" = None
+    pace: Pace | None = None
 
     def _in_latency(self) -> list[str]:
         return (

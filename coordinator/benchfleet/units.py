@@ -1,5 +1,6 @@
 """Durations, shapes and other values as people type them."""
 
+import contextlib
 import difflib
 import re
 from collections.abc import Iterable
@@ -36,6 +37,26 @@ def parse_percent(value: object) -> float:
     if not match:
         raise ValueError(f"expected a percentage such as 5%, got {value!r}")
     return float(match[1])
+
+
+def parse_with_unit(value: object, units: str, example: str) -> float:
+    """A number, bare or with one of the `units`."""
+    match = re.fullmatch(rf"{_NUMBER}\s*(?:{units})?", str(value).strip(), re.IGNORECASE)
+    if not match:
+        raise ValueError(f"expected {example}, got {value!r}")
+    return float(match[1])
+
+
+def parse_time(text: str, now: float, end_of_day: bool = False) -> float:
+    """Unix time, from a date or a time in UTC, or from how long ago it was."""
+    with contextlib.suppress(ValueError):
+        return now - parse_duration(text)
+    try:
+        moment = datetime.fromisoformat(text.strip().removesuffix("Z"))
+    except ValueError:
+        raise ValueError(f"expected a date such as 2025-03-31, or an age such as 7d, got {text!r}") from None
+    whole_day = end_of_day and len(text.strip()) <= len("2025-03-31")
+    return moment.replace(tzinfo=moment.tzinfo or timezone.utc).timestamp() + 86400 * whole_day
 
 
 def parse_shape(value: object) -> list[int]:

@@ -99,6 +99,8 @@ class Task:
     progress_renews: bool = False  # whether `timeout_s` starts again with each sign of progress
     programs: list[str] = field(default_factory=list)  # the names that the agent's config must define
     datasets: list[str] = field(default_factory=list)
+    cool_to_c: float | None = None  # what the device is to cool to before the timing pass
+    cool_timeout_s: float = 0.0
 
 
 @dataclass(frozen=True)

@@ -99,6 +99,11 @@ class GetJob(Message):
 class ListJobs(Message):
     limit: int
     name: str | None = None
+    name_like: str | None = None  # a glob
+    owner: str | None = None
+    tags: dict[str, str] = field(default_factory=dict)  # globs
+    since: float | None = None  # Unix time
+    until: float | None = None
 
 
 @dataclass(frozen=True)

@@ -53,13 +53,24 @@ class Slot:
         self._launch = query.enqueue
         self.events = [self._driver.event(spin) for _ in range(6)]  # the start and end of h2d, compute and d2h
         self.enqueued = 0, 0
-        self._uploads = []
-        for name, address in query.inputs.items():
-            if len(feed[name].data):
-                host = self._driver.pinned(len(feed[name].data))
-                host[:] = np.frombuffer(feed[name].data, np.uint8)
-                self._uploads.append((address, host))
+        self._staged = {
+            name: self._driver.pinned(len(feed[name].data)) for name in query.inputs if len(feed[name].data)
+        }
+        self._uploads = [(query.inputs[name], host) for name, host in self._staged.items()]
         self._pinned: dict[str, Any] = {}
+        self._stage(feed)
+
+    def _stage(self, feed: dict[str, Tensor]) -> None:
+        for name, host in self._staged.items():
+            host[:] = np.frombuffer(feed[name].data, np.uint8)
+
+    def infer(self, feed: dict[str, Tensor]) -> dict[str, Tensor]:
+        """One untimed query with other values of the same shapes."""
+        for name in feed.keys() - self.query.inputs.keys():
+            raise Fault(f"the input {name} settles shapes, so samples cannot change it")
+        self._stage(feed)
+        self.submit(transfers=True)
+        return self.results(download=False)
 
     def prime(self, cuda_graph: bool) -> None:
         """One query that is not timed: it uploads the inputs, and lets the engine do what it does only once."""

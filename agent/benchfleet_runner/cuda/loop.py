@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from .. import pacing
 from ..recorder import Recorder, Tensor
 from ..timing import BUFFER_ROWS, REPORT_EVERY_NS
 from .driver import Driver
@@ -23,13 +24,38 @@ def measure(
     cuda, timing = settings["cuda"], settings["timing"]
     recorder.conditions(timing={**timing, **cuda}, driver=driver.name, driver_package_version=driver.version)
     lanes = [Lane(driver, number, make_query, feed, cuda) for number in range(cuda["streams"])]
+    phases = ["enqueue", "h2d", "compute", "d2h"] if cuda["transfers"] else ["enqueue", "compute"]
     with recorder.quiet("timing"):
         gc.disable()  # a collection would starve the GPU
         try:
-            iterations = _Loop(driver, lanes, timing, cuda["transfers"], recorder).run()
+            if timing.get("rate"):
+                iterations = _paced(lanes[0], phases, _start(driver, lanes), timing, recorder)
+            else:
+                iterations = _Loop(driver, lanes, timing, phases, recorder).run()
         finally:
             gc.enable()
     return iterations, lanes[0].results()
+
+
+def _start(driver: Driver, lanes: list[Lane]) -> int:
+    """Gives the lanes a common zero, and returns the host's time at it."""
+    zero = driver.event(True)
+    driver.record(zero, lanes[0].compute)
+    driver.synchronize(zero)
+    origin_ns = time.perf_counter_ns()
+    for lane in lanes:
+        lane.start(zero)
+    return origin_ns
+
+
+def _paced(lane: Lane, phases: list[str], origin_ns: int, timing: dict[str, Any], recorder: Recorder) -> int:
+    """One query at a time, so that the host sees each end on the clock by which it was due."""
+
+    def finish() -> list[int]:
+        enqueued, *rest = lane.collect()
+        return [enqueued - origin_ns, *rest]
+
+    return pacing.measure([pacing.Server(lane.submit, finish, None)], phases, origin_ns, timing, recorder)
 
 
 def run_once(driver: Driver, make_query: MakeQuery, feed: dict[str, Tensor]) -> Lane:
@@ -43,10 +69,10 @@ class _Loop:
     """Fills a fixed buffer. Only when that is full does the GPU drain and rest, in a recorded gap, for the writing."""
 
     def __init__(
-        self, driver: Driver, lanes: list[Lane], timing: dict[str, Any], transfers: bool, recorder: Recorder
+        self, driver: Driver, lanes: list[Lane], timing: dict[str, Any], phases: list[str], recorder: Recorder
     ) -> None:
         self._lanes, self._recorder, self._idle_s = lanes, recorder, timing["idle_s"]
-        self._phases = ["enqueue", "h2d", "compute", "d2h"] if transfers else ["enqueue", "compute"]
+        self._phases = phases
         self._compute = 2 * self._phases.index("compute")  # the column of its start
         self._warmup_ns, self._iterations = round(timing["warmup_s"] * 1e9), timing["iterations"]
         self._end_ns = self._warmup_ns + round(timing["duration_s"] * 1e9)
@@ -55,12 +81,7 @@ class _Loop:
         self._filled = self._measured = self._written = 0
         self._progress_ns = self._reported_ns = self._busy_ns = self._paused_ns = 0
 
-        zero = driver.event(True)
-        driver.record(zero, lanes[0].compute)
-        driver.synchronize(zero)
-        self._origin_ns = time.perf_counter_ns()
-        for lane in lanes:
-            lane.start(zero)
+        self._origin_ns = _start(driver, lanes)
 
     def run(self) -> int:
         while self._measured < self._iterations or self._progress_ns < self._end_ns:

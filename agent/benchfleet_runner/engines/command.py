@@ -9,7 +9,6 @@ import re
 import shutil
 import signal
 import subprocess
-import threading
 import time
 from typing import Any, Dict, List
 
@@ -43,11 +42,13 @@ def run(request: Dict[str, Any], recorder: Recorder) -> None:
     if "template" in settings:
         _render(settings["template"], values, recorder)
 
+    before = {path: _stamp(path) for path in _files()}
     with recorder.quiet("timing"):
         ended = _launch([program] + [_fill(each, values) for each in settings["args"]], variables, recorder)
-    kept = {settings["template"]["name"]} if "template" in settings else set()
-    missing = [pattern for pattern in settings["outputs"] if not _collect(pattern, kept, recorder)]
-    recorder.write("program", missing=missing, **ended)
+    written = {pattern: _written(pattern, before) for pattern in settings["outputs"]}
+    for name in sorted({name for names in written.values() for name in names}):
+        _keep(name, name + ".after" * (name == settings.get("template", {}).get("name")), recorder)
+    recorder.write("program", missing=[pattern for pattern in settings["outputs"] if not written[pattern]], **ended)
 
 
 def _sha256(path: str) -> Any:
@@ -68,10 +69,18 @@ def _claim_gpu(request: Dict[str, Any], recorder: Recorder) -> str:
 
 def _part_twins() -> None:
     """Files with the same bytes are links to one blob, and the program may write to one of them."""
-    for folder, _, names in os.walk("."):
-        for path in (os.path.join(folder, name) for name in names):
-            if os.stat(path).st_nlink > 2:
-                os.replace(shutil.copyfile(path, path + ".own"), path)
+    for path in _files():
+        if os.stat(path).st_nlink > 2:
+            os.replace(shutil.copyfile(path, path + ".own"), path)
+
+
+def _files() -> List[str]:
+    return [os.path.normpath(os.path.join(folder, name)) for folder, _, names in os.walk(".") for name in names]
+
+
+def _stamp(path: str) -> Any:
+    stat = os.stat(path)
+    return stat.st_ino, stat.st_size, stat.st_mtime_ns
 
 
 def _fill(pieces: List[Any], values: Dict[str, str]) -> str:
@@ -94,35 +103,23 @@ def _render(template: Dict[str, str], values: Dict[str, str], recorder: Recorder
     os.remove(template["pieces"])
     with open(template["name"], "xb") as file:
         file.write(data)
-    _keep(template["name"], recorder)
+    _keep(template["name"], template["name"], recorder)
 
 
 def _launch(command: List[str], variables: Dict[str, str], recorder: Recorder) -> Dict[str, Any]:
-    own_peak, seen_peak, ended = peak_kibibytes("self") or 0, [0], threading.Event()
-
-    def watch() -> None:
-        pause = 0.001
-        while not ended.is_set():
-            seen_peak[0] = max(seen_peak[0], peak_kibibytes(str(child.pid)) or 0)
-            ended.wait(pause)
-            pause = min(2 * pause, 0.1)
-
     started = time.monotonic()
     try:  # it inherits the host's lock, and prints to the agent
         child = subprocess.Popen(command, stdin=subprocess.DEVNULL, env=variables, close_fds=False)
     except OSError as error:
         raise Fault("{} cannot be started: {}".format(command[0], error.strerror)) from None
-    threading.Thread(target=watch, daemon=True).start()
     _, status, usage = os.wait4(child.pid, 0)
     duration = time.monotonic() - started
-    ended.set()
     child.returncode = status
 
     recorder.metric("cpu_s", usage.ru_utime + usage.ru_stime, "s")
-    # The kernel's figure starts at this process's own size, so that of a smaller program has to be caught as it runs.
-    peak = usage.ru_maxrss if usage.ru_maxrss > own_peak + 1024 else seen_peak[0]
-    if peak:
-        recorder.metric("peak_memory_mib", peak / 1024, "MiB")
+    recorder.metric("peak_memory_mib", usage.ru_maxrss / 1024, "MiB")
+    if usage.ru_maxrss <= (peak_kibibytes() or 0) + 1024:  # the kernel's figure starts at this process's own size
+        recorder.warning("memory_floor", "The program is smaller than its runner, so peak_memory_mib is only a bound.")
     return {"start_ns": round(started * 1e9), "duration_ns": round(duration * 1e9), "failure": _describe(status)}
 
 
@@ -133,19 +130,17 @@ def _describe(status: int) -> str:
     return "exited with status {}".format(os.WEXITSTATUS(status)) if status else ""
 
 
-def _collect(pattern: str, kept: Any, recorder: Recorder) -> bool:
-    names = [name for name in sorted(glob.glob(pattern, recursive=True)) if os.path.isfile(name)]
+def _written(pattern: str, before: Dict[str, Any]) -> List[str]:
+    """A file that is as it was shipped is no output."""
+    names = [name for name in glob.glob(pattern, recursive=True) if os.path.isfile(name)]
     for name in names:
         if not os.path.realpath(name).startswith(os.path.join(os.path.realpath("."), "")):
             raise Fault("the output {} leads outside the run's folder, so it was not collected".format(name))
-        if name not in kept:
-            kept.add(name)
-            _keep(name, recorder)
-    return bool(names)
+    return [name for name in names if _stamp(name) != before.get(name)]
 
 
-def _keep(name: str, recorder: Recorder) -> None:
-    with open(name, "rb") as file:
+def _keep(path: str, name: str, recorder: Recorder) -> None:
+    with open(path, "rb") as file:
         size = os.fstat(file.fileno()).st_size
         for _ in range(0, max(size, 1), PIECE):
             recorder.write("file", file.read(PIECE), name="folder/" + name, size=size)

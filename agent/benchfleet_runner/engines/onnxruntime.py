@@ -17,7 +17,7 @@ os.environ["TIDL_RT_PERFSTATS"] = "1"  # without which TI's provider keeps no ti
 
 import onnxruntime as ort
 
-from .. import inputs, passes, timing
+from .. import data, inputs, passes, timing
 from ..cuda import devices
 from ..recorder import Fault, Recorder, Tensor
 from . import ort_profile, ort_tidl, ort_values
@@ -54,7 +54,7 @@ def run(request: dict[str, Any], recorder: Recorder) -> None:
     if settings["provider"] not in (CPU, ort_tidl.PROVIDER):  # whose own stamps tell
         _check_placement(settings, feed, recorder)
         gc.collect()
-    iterations = _time(settings, feed, recorder)
+    iterations = _time(settings, feed, tensors, recorder)
     if settings["profile"]:
         gc.collect()  # the last pass's session, for which a device may have no room beside the next
         _profile(settings, feed, iterations, recorder)
@@ -64,7 +64,7 @@ def run(request: dict[str, Any], recorder: Recorder) -> None:
         (_dump_traces if settings["provider"] == ort_tidl.PROVIDER else _dump)(settings, feed, recorder)
 
 
-def _time(settings: dict[str, Any], feed: dict[str, Any], recorder: Recorder) -> int:
+def _time(settings: dict[str, Any], feed: dict[str, Any], tensors: dict[str, Tensor], recorder: Recorder) -> int:
     started = time.perf_counter()
     session = open_session(settings["model"], settings)
     recorder.metric("load_s", time.perf_counter() - started, "s")
@@ -79,7 +79,17 @@ def _time(settings: dict[str, Any], feed: dict[str, Any], recorder: Recorder) ->
     recorder.peak_memory()
     for name, tensor in call.outputs(_output_names(session)):
         recorder.tensor("output", name, tensor)
+    if "data" in settings:  # by the very session that was timed
+        data.run(settings, tensors, functools.partial(_infer, session, settings), recorder)
     return iterations
+
+
+def _infer(session: Any, settings: dict[str, Any], sample: dict[str, Tensor]) -> dict[str, Tensor]:
+    with _inference_errors():
+        call = Call(session, {name: inputs.to_array(tensor) for name, tensor in sample.items()}, settings)
+        call.step()
+    outputs = call.outputs(_output_names(session))
+    return {name: each._replace(data=memoryview(bytes(each.data))) for name, each in outputs}  # they die with the call
 
 
 def _profile(settings: dict[str, Any], feed: dict[str, Any], timed: int, recorder: Recorder) -> None:

@@ -4,13 +4,15 @@ TI's module aborts where others would raise, so all that can be checked is check
 """
 
 import contextlib
+import functools
 import os
 import time
+from collections import OrderedDict
 from typing import Any, Dict, List, Tuple
 
 from ..recorder import Absent, Fault, Recorder, Tensor
 from . import tidl_board, tidl_dump, tidl_loop, tidl_plan
-from .tidl_workers import Workers
+from .tidl_workers import Worker, Workers
 
 NEW_NETWORK_BYTES = 484384
 
@@ -72,11 +74,35 @@ def _passes(tidl: Any, settings: Dict[str, Any], cores: Tuple[int, int], recorde
             outputs = tidl_loop.measure(workers.all, frames, settings["timing"], recorder)
     recorder.peak_memory()
     _record_outputs(outputs, settings, recorder)
+    if "data" in settings:
+        from .. import data  # late: a board's Python may lack what it imports
+
+        # New workers, and one alone: TIDL's quantisation follows the frames that a core has seen.
+        with contextlib.closing(Workers(tidl, settings, plan, len(frames[0]))) as workers:
+            timed = Tensor(settings["frames"]["dtype"], [1] + settings["frames"]["shape"][1:], frames[0])
+            data.run(settings, {"input": timed}, functools.partial(_infer, workers.all[0], settings), recorder)
     if "dump" in settings:
         recorder.begin("dump")
         plan = tidl_plan.for_dump(plan, settings, memory, file_bytes)
         with contextlib.closing(Workers(tidl, settings, plan, len(frames[0]), dump=True)) as workers:
             tidl_dump.dump(workers.all[0], frames[0], settings["dump"], recorder)
+
+
+def _infer(worker: Worker, settings: Dict[str, Any], sample: Dict[str, Tensor]) -> Dict[str, Tensor]:
+    worker.input[:] = sample["input"].data
+    worker.start(0)
+    worker.wait()
+    return _split([bytes(worker.output)], settings)
+
+
+def _split(frames: List[bytes], settings: Dict[str, Any]) -> Dict[str, Tensor]:
+    """A frame's outputs lie end to end. Each becomes one tensor, with a row to each frame."""
+    start, tensors = 0, OrderedDict()
+    for each in settings["outputs"]:
+        values = b"".join(frame[start : start + each["size"]] for frame in frames)
+        tensors[each["name"]] = Tensor(each["dtype"], [len(frames)] + each["shape"], memoryview(values))
+        start += each["size"]
+    return tensors
 
 
 def _read_frames(settings: Dict[str, Any], recorder: Recorder) -> List[memoryview]:
@@ -90,17 +116,13 @@ def _read_frames(settings: Dict[str, Any], recorder: Recorder) -> List[memoryvie
 
 
 def _record_outputs(outputs: List[bytes], settings: Dict[str, Any], recorder: Recorder) -> None:
-    """A frame's outputs lie end to end. Each becomes one tensor, with a row to each frame."""
     expected = sum(each["size"] for each in settings["outputs"])
     if len(outputs[0]) != expected:
         raise Fault(
             "TIDL's output buffer has {} bytes, but the network file declares {}".format(len(outputs[0]), expected)
         )
-    start = 0
-    for each in settings["outputs"]:
-        data = b"".join(frame[start : start + each["size"]] for frame in outputs)
-        recorder.tensor("output", each["name"], Tensor(each["dtype"], [len(outputs), *each["shape"]], memoryview(data)))
-        start += each["size"]
+    for name, tensor in _split(outputs, settings).items():
+        recorder.tensor("output", name, tensor)
     if "reference" in settings:
         with open(settings["reference"], "rb") as file:
             if outputs[0] != file.read():

@@ -1,10 +1,13 @@
 """The timing pass on AM57x: frames go round the workers, which compute at the same time. Runs on Python 3.5."""
 
+import itertools
 import struct
 import time
 from array import array
+from functools import partial
 from typing import Any, Dict, List
 
+from .. import pacing
 from ..recorder import Recorder
 from .tidl_workers import Worker
 
@@ -14,6 +17,39 @@ REPORT_EVERY_NS = 500000000
 
 def measure(workers: List[Worker], frames: List[memoryview], timing: Dict[str, Any], recorder: Recorder) -> List[bytes]:
     """Writes the trace. Returns the output of each frame from the first time that it was run."""
+    outputs = (_paced if timing.get("rate") else _back_to_back)(workers, frames, timing, recorder)
+    if len(outputs) < len(frames):
+        message = "Only {} of the {} frames were run, and have a row in the output. Raise --iterations for all."
+        recorder.warning("frames_left", message.format(len(outputs), len(frames)))
+    return outputs
+
+
+def _paced(workers: List[Worker], frames: List[memoryview], timing: Dict[str, Any], recorder: Recorder) -> List[bytes]:
+    origin_ns, numbers = pacing.now_ns(), itertools.count()
+    outputs = []  # type: List[bytes]
+    started = {}  # type: Dict[Worker, int]
+
+    def start(worker: Worker) -> None:
+        index = next(numbers)
+        worker.input[:] = frames[index % len(frames)]
+        started[worker] = pacing.now_ns() - origin_ns
+        worker.start(index)
+
+    def finish(worker: Worker) -> List[int]:
+        worker.wait()
+        row = [started[worker], pacing.now_ns() - origin_ns - started[worker]]
+        if len(outputs) < len(frames):
+            outputs.append(bytes(worker.output))
+        return row + [row[0], worker.device_ns() or 0] if worker.timed else row
+
+    servers = [pacing.Server(partial(start, each), partial(finish, each), each.name) for each in workers]
+    pacing.measure(servers, ["host", "compute"] if workers[0].timed else ["host"], origin_ns, timing, recorder)
+    return outputs
+
+
+def _back_to_back(
+    workers: List[Worker], frames: List[memoryview], timing: Dict[str, Any], recorder: Recorder
+) -> List[bytes]:
     loop = _Loop(workers, frames, recorder)
     loop.run(timing["warmup_s"], 0, 0.0, warmup=True)
     if not timing["duration_s"] and timing["iterations"] % len(workers):
@@ -22,9 +58,6 @@ def measure(workers: List[Worker], frames: List[memoryview], timing: Dict[str, A
         recorder.warning("partial_round", message.format(timing["iterations"], len(workers)))
     loop.run(timing["duration_s"], timing["iterations"], timing["idle_s"], warmup=False)
     loop.write()
-    if len(loop.outputs) < len(frames):
-        message = "Only {} of the {} frames were run, and have a row in the output. Raise --iterations for all."
-        recorder.warning("frames_left", message.format(len(loop.outputs), len(frames)))
     return loop.outputs
 
 

@@ -16,7 +16,7 @@ class Worker:
     """Holds one frame at a time. `cores` are its execution objects."""
 
     def __init__(self, handle: Any, cores: List[Any], timed: bool) -> None:
-        self._handle, self.cores, self._timed = handle, cores, timed
+        self._handle, self.cores, self.timed = handle, cores, timed
         self.name = str(handle.get_device_name())
         self.input = memoryview(handle.get_input_buffer()).cast("B")
         self.output = memoryview(handle.get_output_buffer()).cast("B")
@@ -32,7 +32,7 @@ class Worker:
 
     def device_ns(self) -> Optional[int]:
         """Of the last frame. A core that two workers share may be telling of the other's."""
-        return round(float(sum(core.get_process_time_in_ms() for core in self.cores)) * 1e6) if self._timed else None
+        return round(float(sum(core.get_process_time_in_ms() for core in self.cores)) * 1e6) if self.timed else None
 
     def forget(self) -> None:
         self.input.release()

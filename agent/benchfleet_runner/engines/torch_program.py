@@ -70,11 +70,15 @@ class Program:
     def first_call(self) -> dict[str, Tensor]:
         """As the program's user would make it, through its checks of the inputs. Returns the outputs."""
         given = self.inputs()
-        args, kwargs = pytree.tree_unflatten(self.arguments(given), self._structure)
         before, versions = self._writes_to_state(), [each._version for each in given.values()]
-        results = pytree.tree_leaves(self._module(*args, **kwargs))
+        outputs = self.checked_call(given)
         self.has_state = self._writes_to_state() != before
         self.changes_inputs = [each._version for each in given.values()] != versions
+        return outputs
+
+    def checked_call(self, given: dict[str, Any]) -> dict[str, Tensor]:
+        args, kwargs = pytree.tree_unflatten(self.arguments(given), self._structure)
+        results = pytree.tree_leaves(self._module(*args, **kwargs))
         return {name: from_torch(value) for name, value in self.named(results)}
 
     def _writes_to_state(self) -> list[int]:
@@ -93,8 +97,10 @@ class Program:
         self._module.recompile()
         self.call: Callable[..., Any] = self._module.forward
 
-    def inputs(self) -> dict[str, Any]:
-        return {name: to_torch(tensor, self._orders[name], self._device) for name, tensor in self._feed.items()}
+    def inputs(self, feed: dict[str, Tensor] | None = None) -> dict[str, Any]:
+        return {
+            name: to_torch(tensor, self._orders[name], self._device) for name, tensor in (feed or self._feed).items()
+        }
 
     def inputs_as_stored(self) -> dict[str, Tensor]:
         """Their bytes in the order that they have in memory."""

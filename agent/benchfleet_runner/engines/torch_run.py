@@ -10,7 +10,7 @@ from typing import Any, Callable
 
 import torch
 
-from .. import inputs, passes, timing
+from .. import data, inputs, passes, timing
 from ..cuda import devices, loop
 from ..cuda.driver import Driver, fault, open_driver
 from ..cuda.lanes import Output
@@ -59,6 +59,9 @@ def _passes(
     recorder.peak_memory()
     for name, tensor in outputs.items():
         recorder.tensor("output", name, tensor)
+    if "data" in settings:
+        # Loaded anew, with its checks of the inputs and without the state that the timing pass has left.
+        data.run(settings, feed, functools.partial(_infer, Program(settings, feed, device)), recorder)
     if settings["profile"]:
         _profile(program, _on_gpu if driver else _on_cpu, iterations, recorder)
     if "dump" in settings:
@@ -67,6 +70,11 @@ def _passes(
             program = Program(settings, feed, device)
             program.flatten()
         _dump(program, set(settings["dump"]), recorder)
+
+
+def _infer(program: Program, sample: dict[str, Tensor]) -> dict[str, Tensor]:
+    with passes.blaming("inference failed", fault):
+        return program.checked_call(program.inputs(sample))
 
 
 def _select_gpu(ordinal: int, settings: dict[str, Any], recorder: Recorder) -> str:

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from .. import inputs, passes
+from .. import data, inputs, passes
 from ..built import Built
 from ..cuda import devices, loop
 from ..cuda.driver import Driver, fault, open_driver
@@ -71,6 +71,14 @@ def _passes(settings: dict[str, Any], target: Target, cache: Built, driver: Driv
     recorder.peak_memory()
     for name, tensor in outputs.items():
         recorder.tensor("output", name, tensor)
+    if "data" in settings:
+        slot = loop.run_once(driver, make_query, feed).free[0]
+
+        def infer(sample: dict[str, Tensor]) -> dict[str, Tensor]:
+            with passes.blaming("inference failed", fault):
+                return slot.infer({name: _narrow(name, sample[name], loaded.dtypes[name]) for name in feed})
+
+        data.run(settings, given, infer, recorder)
     recorder.file("layers", loaded.layers().encode())
     if "nodes" in settings and API < (8, 6):  # whose inspector does not name them
         recorder.file("nodes", _read(settings["nodes"]))

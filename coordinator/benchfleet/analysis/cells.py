@@ -2,10 +2,12 @@
 
 import json
 from collections.abc import Callable
+from dataclasses import replace
 from statistics import median
 from typing import Any, Protocol
 
 from ..results import Cell, Run, Spread
+from .budgets import of_cell
 from .figures import rate
 
 
@@ -34,7 +36,25 @@ def cells(runs: list[Run], column: Callable[[Run], str | None] = lambda run: run
     groups: dict[tuple[str, str | None], list[Run]] = {}
     for run in runs:
         groups.setdefault((point_of(run), column(run)), []).append(run)
-    return [_fold(members, device) for (_, device), members in groups.items()]
+    return _marked([_fold(members, device) for (_, device), members in groups.items()])
+
+
+def _marked(folded: list[Cell]) -> list[Cell]:
+    """Going up in latency, a cell is unbeaten if no quicker one of its device has more throughput."""
+    by_samples = all(cell.samples_per_s for cell in folded if cell.latency_ms)
+    rated = [
+        (cell.latency_ms.median, rate.median, at)
+        for at, cell in enumerate(folded)
+        if cell.latency_ms and (rate := cell.samples_per_s if by_samples else cell.throughput_qps)
+    ]
+    most: dict[str | None, float] = {}
+    for _, throughput, at in sorted(rated):
+        before = most.get(folded[at].device, 0)
+        folded[at], most[folded[at].device] = (
+            replace(folded[at], unbeaten=throughput >= before),
+            max(before, throughput),
+        )
+    return folded
 
 
 def _fold(runs: list[Run], device: str | None) -> Cell:
@@ -55,4 +75,5 @@ def _fold(runs: list[Run], device: str | None) -> Cell:
         throughput_qps=spread([rate(run, "throughput_qps") for run in succeeded]),
         samples_per_s=spread([rate(run, "samples_per_s") for run in succeeded]),
         metrics={name: each for name, each in metrics.items() if each},
+        checks=of_cell(succeeded),
     )

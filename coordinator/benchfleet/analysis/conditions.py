@@ -19,12 +19,15 @@ INCIDENTAL = {
     "network_file",
     "parameters_file",
     "model_file",
+    "lead",
+    "watched_for",
+    "cooling_s",
     "command",
 }
 WARNINGS = ["throttled", "gpu_shared"]
 # Readings always differ a little. These are the least differences that mean something: absolute, and relative.
 READINGS = {
-    **dict.fromkeys(("temperature_c", "gpu_temperature_c"), (8, 0)),
+    **dict.fromkeys(("temperature_c", "gpu_temperature_c", "start_temperature_c"), (8, 0)),
     **dict.fromkeys(("cpu_mhz", "gpu_mhz", "gpu_memory_mhz"), (0, 0.03)),
     "other_load_cores": (0.25, 0),
     "gpu_load_percent": (10, 0),

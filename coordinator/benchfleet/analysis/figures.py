@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, fields
 
-from ..results import Run, Stats, Summary
+from ..results import Result, Run, Stats, Summary
 
 SHORT = {
     "median": "latency_ms.median",
@@ -13,12 +13,19 @@ SHORT = {
 }
 RATES = ["throughput_qps", "samples_per_s"]
 PHASES = [each.name for each in fields(Summary) if each.name.endswith("_ms")]
-OF_SUMMARY = [*SHORT, "throughput", *RATES, *(f"{phase}.{each.name}" for phase in PHASES for each in fields(Stats))]
+TOTALS = {"iterations": "", "warmup_iterations": "", "missed_deadlines": "", "walltime_s": "s", "total_compute_s": "s"}
+OF_SUMMARY = [
+    *SHORT,
+    "throughput",
+    *RATES,
+    *TOTALS,
+    *(f"{phase}.{each.name}" for phase in PHASES for each in fields(Stats)),
+]
 
 
 @dataclass(frozen=True)
 class Figure:
-    read: Callable[[Run], float | None]
+    read: Callable[[Result], float | None]
     unit: str
     higher_is_better: bool
 
@@ -34,31 +41,33 @@ class Figure:
         return math.exp(-badness if self.higher_is_better else badness)
 
 
-def rate(run: Run, name: str) -> float | None:
+def rate(run: Result, name: str) -> float | None:
     """The summary's, or that of a program which reports its own."""
     return getattr(run.summary, name, None) or (run.metrics[name].value if name in run.metrics else None)
 
 
 def lead(runs: Sequence[Run]) -> str:
-    """The figure to judge by when none is named. A program without a summary has it first among its metrics."""
+    """The figure to judge by when none is named. A program without a summary says so, or has it first."""
     succeeded = [run for run in runs if run.state == "succeeded"]
     if any(run.summary for run in succeeded):
         return "median"
-    return next((name for run in succeeded for name in run.metrics), "median")
+    return next((run.conditions.get("lead", name) for run in reversed(succeeded) for name in run.metrics), "median")
 
 
-def figure(metric: str, runs: Sequence[Run]) -> Figure:
+def figure(metric: str, runs: Sequence[Result]) -> Figure:
     """`runs` are all that it will be read from, so that it means the same in each."""
-    path = SHORT.get(metric, metric)
-    if metric == "throughput":
-        path = RATES[all(run.summary.samples_per_s for run in runs if run.summary)]
+    known = next((run.metrics[metric] for run in runs if metric in run.metrics), None)
+    path = "" if known and metric not in RATES else SHORT.get(metric, metric)  # a program may call its own `mean`
+    if path == "throughput":
+        path = RATES[all(rate(run, RATES[1]) for run in runs if rate(run, RATES[0]))]
     if path in RATES:
         return Figure(lambda run: rate(run, path), "samples/s" if path == RATES[1] else "qps", True)
+    if path in TOTALS:
+        return Figure(lambda run: getattr(run.summary, path, None), TOTALS[path], path.endswith("iterations"))
     if path in OF_SUMMARY:
         phase, _, name = path.partition(".")
         unit = "%" if name == "cv_percent" else "ms"
         return Figure(lambda run: getattr(getattr(run.summary, phase, None), name, None), unit, False)
-    known = next((run.metrics[metric] for run in runs if metric in run.metrics), None)
     return Figure(
         lambda run: run.metrics[metric].value if metric in run.metrics else None,
         known.unit if known else "",

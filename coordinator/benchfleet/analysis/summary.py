@@ -33,6 +33,14 @@ def summarise(trace: Trace, batch: int | None = None) -> Summary:
         began = max(began, trace.span_ns[1][trace.warmup - 1])
     paused_ns = sum(duration for start, duration in trace.gaps if starts[0] < start < ends[-1])
     walltime_s = int(ends[-1] - began - paused_ns) / 1e9
+    response = missed = None
+    if trace.pace:
+        due, responses = (each["response"][trace.warmup :] for each in (trace.start_ns, trace.duration_ns))
+        # The last query has its whole period, or a short run would seem to beat its own rate.
+        ended = max(due[-1] + trace.pace.period_ns, (due + responses).max())
+        walltime_s = int(ended - due[0] - sum(duration for _, duration in trace.gaps)) / 1e9
+        response = stats(responses / 1e6)
+        missed = int((responses > trace.pace.deadline_ns).sum()) + trace.pace.due - len(due)
     throughput = len(starts) / walltime_s if walltime_s > 0 else None
     compute = phase("compute")
     return Summary(
@@ -42,10 +50,10 @@ def summarise(trace: Trace, batch: int | None = None) -> Summary:
         throughput_qps=throughput,
         samples_per_s=throughput * batch if throughput and batch else None,
         total_compute_s=int(trace.duration_ns["compute"][trace.warmup :].sum()) / 1e9 if compute else None,
-        missed_deadlines=None,
+        missed_deadlines=missed,
         latency_ms=stats(trace.latency_ms),
         end_to_end_ms=stats((ends - starts) / 1e6),
-        response_ms=None,
+        response_ms=response,
         enqueue_ms=phase("enqueue"),
         h2d_ms=phase("h2d"),
         compute_ms=compute,

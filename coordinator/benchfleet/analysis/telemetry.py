@@ -31,6 +31,8 @@ def assess(samples: Samples, span_ns: tuple[int, int], throughput_qps: float | N
     ):
         if values := _values(during, key):
             conditions[key] = fold(values)
+    read = {"throttled": "throttled_by", "gpu_shared": "other_gpu_processes"}
+    conditions["watched_for"] = [code for code, key in read.items() if _values(during or samples, key)]
     # A very short run may fall between two samples. What was on the GPU just before it still counts.
     return Result(metrics=metrics, conditions=conditions, warnings=_warnings(during or samples))
 

@@ -37,6 +37,14 @@ def timing_warnings(
             f"Compute time varies by {cv_percent:.1f}% (the limit is {unstable_above:g}%). "
             "Stop other load, fix the clocks, and use --repeats before trusting small differences.",
         )
+    if summary.missed_deadlines and trace and trace.pace:
+        left = trace.pace.due - len(trace.latency_ms)
+        yield RunWarning(
+            "missed_deadlines",
+            f"{summary.missed_deadlines:,} of {trace.pace.due:,} queries missed their deadline of "
+            f"{trace.pace.deadline_ns / 1e6:.4g} ms{f', and {left:,} of those were given up' * bool(left)}. "
+            "Read response_ms, which counts the wait, rather than latency_ms.",
+        )
     if streams > 1:
         yield RunWarning(
             "multiple_streams",

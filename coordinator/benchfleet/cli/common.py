@@ -13,7 +13,7 @@ from benchfleet_protocol import typed
 from benchfleet_protocol.errors import BadInput, LabError
 from benchfleet_protocol.files import default_home
 
-from ..results import Job
+from ..results import Job, RunError
 from ..units import parse_duration, plain
 
 if TYPE_CHECKING:
@@ -64,13 +64,22 @@ def say(as_json: bool, document: Any, line: str) -> None:
 
 
 def first_status(*statuses: int) -> int:
-    order = JOB_FAULT, DIFFERENT, SLOWER, LabError.exit_status, INCONCLUSIVE, CANCELLED
+    order = BadInput.exit_status, JOB_FAULT, DIFFERENT, SLOWER, LabError.exit_status, INCONCLUSIVE, CANCELLED
     return next((status for status in order if status in statuses), 0)
 
 
-def exit_status(job: Job) -> int:
-    faults = (JOB_FAULT if run.error.fault == "job" else LabError.exit_status for run in job.runs if run.error)
+def error_status(error: RunError) -> int:
+    return BadInput.exit_status if error.bad_input else JOB_FAULT if error.fault == "job" else LabError.exit_status
+
+
+def fault_status(job: Job) -> int:
+    faults = (error_status(run.error) for run in job.runs if run.error)
     return first_status(*faults, CANCELLED * (job.state == "cancelled"))
+
+
+def exit_status(job: Job) -> int:
+    over_budget = any(not check.ok for run in job.runs for check in run.checks)
+    return first_status(fault_status(job), SLOWER * over_budget)
 
 
 @contextlib.contextmanager

@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 app = typer.Typer()
 
 OF_TENSORS = ["npz", "raw"]
-BINARY = [*OF_TENSORS, "tensorrt-engine", "files"]
+BINARY = [*OF_TENSORS, "tensorrt-engine", "files", "answers"]
 FORMATS = [
     *BINARY,
     "csv",
@@ -87,6 +87,11 @@ def export(
             return
         if format in OF_TENSORS:
             _write_tensors(client, id, format, inputs, output)
+        elif format == "answers":
+            from ..formats.exports import write_answers
+
+            with explaining_writes(output):
+                write_answers(client.answers(id), output)
         elif format == "files":
             _write_files(client, id, output)
         else:
@@ -102,6 +107,8 @@ def _write_tensors(client: "Client", id: str, format: str, inputs: bool, output:
     assert isinstance(tensors, Tensors)
     if inputs and not tensors:
         raise BadInput("this run's inputs were not kept: they are kept up to 1 MiB, or with --set collect.inputs=true")
+    if not tensors:
+        raise BadInput("this run has no tensors; for a program's outputs, use --format files")
     with explaining_writes(output):
         (exports.write_npz if format == "npz" else exports.write_raw)(tensors, output)
 
@@ -124,7 +131,9 @@ def _ck(client: "Client", id: str) -> str:
 
     job, run, journal = one_run(client, id)
     if not run.profile:
-        raise BadInput(f"run {run.id[:8]} has no times per layer; run it with --profile, where the engine has that")
+        raise BadInput(
+            f"run {run.id[:8]} has no times per layer; ONNX Runtime, TensorRT and torch give them with --profile"
+        )
     was_read = settings_of(journal).get("reading", {}).get("parser") == "tensorrt-time"
     original = journal.file(f"folder/{ck.PROFILE}" if was_read else "ck")
     case = next((each for each in job.spec.get("case", []) if each.get("case") == run.case), job.spec)

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -29,6 +30,8 @@ Profile = Annotated[bool, typer.Option("--profile", help="Time each layer, in a 
 DumpLayers = Annotated[bool, typer.Option("--dump-layers", help="Keep every layer's output.")]
 Sets = Annotated[list[str] | None, option("KEY=VALUE", "Any key of a spec.", "--set")]
 Sweep = Annotated[list[str] | None, option("KEY=V1,V2", "Run at each value of a key.")]
+Markdown = Annotated[Path | None, option("PATH", "Write the result as Markdown too.")]
+JUnit = Annotated[Path | None, option("PATH", "Write it as JUnit XML too.")]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Print the runs, their devices and the time.")]
 Detach = Annotated[bool, typer.Option("--detach", help="Print the job's id and leave it to the fleet.")]
 

@@ -4,10 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from benchfleet_protocol.errors import LabError
-
 from ..results import Gate, Job, Run
-from .common import CANCELLED, DIFFERENT, INCONCLUSIVE, JOB_FAULT, SLOWER, emit, first_status, write
+from .common import CANCELLED, DIFFERENT, INCONCLUSIVE, SLOWER, emit, error_status, first_status, write
 
 if TYPE_CHECKING:
     from ..analysis.compare import Comparison
@@ -41,8 +39,7 @@ def report_comparison(found: "Comparison", gate: Gate, runs: list[Run], as_json:
     by_id, statuses = {run.id: run for run in runs}, []
     for cell in found.cells:
         own = [by_id[id] for id in cell.runs]
-        faults = {run.error.fault for run in own if run.error and cell.failed}
-        statuses += [JOB_FAULT * ("job" in faults), LabError.exit_status * ("lab" in faults)]
+        statuses += [error_status(run.error) for run in own if run.error and cell.failed]
         statuses += [DIFFERENT * (cell.outputs_agree is False), SLOWER * (cell.verdict == "slower")]
         if cell.verdict == "inconclusive" and found.id and any(run.state == "cancelled" for run in own):
             statuses.append(CANCELLED)

@@ -9,9 +9,9 @@ from benchfleet_protocol.files import replacing
 
 from ..results import Job
 from . import flags
-from .common import Id, Json, Local, connected, emit, exit_status, notify, say
+from .common import Id, Json, Local, connected, emit, exit_status, notify, say, write
 from .flags import Detach, On
-from .gate import conclude_comparison
+from .gate import Documents, conclude_comparison
 
 if TYPE_CHECKING:
     from ..client.api import Client
@@ -41,13 +41,26 @@ def report(job: Job, as_json: bool) -> None:
     emit(as_json, job, lambda: job_view(job))
 
 
-def _conclude(client: "Client", id: str, as_json: bool, detach: bool = False, cancels: bool = True) -> int:
+def _conclude(
+    client: "Client",
+    id: str,
+    as_json: bool,
+    detach: bool = False,
+    cancels: bool = True,
+    documents: Documents | None = None,
+) -> int:
     if detach:
         say(as_json, client.job(id) if as_json else None, id)
         return 0
     job = follow(client, id, cancels)
     if job.gate:
-        return conclude_comparison(client, job, as_json)
+        return conclude_comparison(client, job, as_json, documents)
+    if documents and (documents.markdown or documents.junit):
+        from ..report.documents import job_junit, job_markdown
+
+        for path, make in (documents.markdown, job_markdown), (documents.junit, job_junit):
+            if path:
+                write(path, [make(job)])
     report(job, as_json)
     return exit_status(job)
 
@@ -113,12 +126,16 @@ def run(
     dump_layers: flags.DumpLayers = False,
     sets: flags.Sets = None,
     sweep: flags.Sweep = None,
+    markdown: flags.Markdown = None,
+    junit: flags.JUnit = None,
     dry_run: flags.DryRun = False,
     detach: Detach = False,
     as_json: Json = False,
 ) -> int:
-    """Benchmark a model, or run a spec."""
+    """Benchmark a model, or run a spec. Exits 3 if a budget is broken."""
     values, swept = flags.read(locals())
+    if (detach or dry_run) and (markdown or junit):
+        raise BadInput("--markdown and --junit need the result; after --detach, use `benchfleet export`")
     from ..spec import document
 
     with connected(local) as (client, connection):
@@ -130,7 +147,9 @@ def run(
             emit(as_json, plan, lambda: dry_run_view(plan))
             return 0
         refuse_detach(connection, detach)
-        return _conclude(client, client.submit(source, values, sweep=swept), as_json, detach)
+        return _conclude(
+            client, client.submit(source, values, sweep=swept), as_json, detach, documents=Documents(markdown, junit)
+        )
 
 
 @app.command()

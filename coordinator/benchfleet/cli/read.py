@@ -1,5 +1,6 @@
 """Commands that only read."""
 
+import time
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -8,12 +9,15 @@ import typer
 
 from benchfleet_protocol import typed
 from benchfleet_protocol.errors import BadInput
+from benchfleet_protocol.requests import ListJobs
 
-from ..results import Job, Run
-from ..units import plain, suggest
+from ..results import Cell, Job, Run
+from ..units import parse_time, plain, suggest
 from .common import Id, Json, Local, connected, emit, say
+from .flags import option, pairs
 
 if TYPE_CHECKING:
+    from ..analysis.budgets import Best
     from ..client.api import Client
 
 app = typer.Typer()
@@ -28,16 +32,27 @@ def named(client: "Client", id: str) -> tuple[Job, Run | None]:
 @app.command()
 def jobs(
     limit: Annotated[int, typer.Option(metavar="N", min=1, max=10**9, help="How many of the newest.")] = 50,
+    name: Annotated[str | None, option("GLOB", "Only jobs of this name.", "--name")] = None,
+    tag: Annotated[list[str] | None, option("KEY=GLOB", "Only jobs with this tag.")] = None,
+    owner: Annotated[str | None, option("NAME", "Only this person's.")] = None,
+    since: Annotated[str | None, option("WHEN", "From this date in UTC, or this age, such as 7d.")] = None,
+    until: Annotated[str | None, option("WHEN", "Up to and including it.")] = None,
     local: Local = False,
     as_json: Json = False,
 ) -> None:
     """List jobs, the newest first."""
     from ..report.listings import jobs_view
 
-    with connected(local) as (client, _):
-        found = client.jobs(limit)
+    try:
+        first = parse_time(since, time.time()) if since else None
+        last = parse_time(until, time.time(), end_of_day=True) if until else None
+    except ValueError as error:
+        raise BadInput(f"--since, --until: {error}") from None
+    request = ListJobs(limit, None, name, owner, dict(pairs("--tag", tag)), first, last)
+    with connected(local) as (_, connection):
+        found = [typed.load(Job, each) for each in connection.call(request)]
     listed = [{key: value for key, value in typed.dump(job).items() if key not in ("runs", "cells")} for job in found]
-    emit(as_json, listed, lambda: jobs_view(found))
+    emit(as_json, listed, lambda: jobs_view(found) if found or request == ListJobs(limit) else ["No job matches."])
 
 
 @app.command()
@@ -46,6 +61,8 @@ def show(
     by: Annotated[
         str | None, typer.Option("--group-by", metavar="LABEL", help="Fold devices by a label or condition.")
     ] = None,
+    best: Annotated[str | None, option("FIGURE", "Name each device's best point by this figure.", "--best")] = None,
+    where: Annotated[list[str] | None, option("FIGURE<=N", "A condition that the best point must meet.")] = None,
     each_run: Annotated[bool, typer.Option("--runs", help="A row for each run.")] = False,
     local: Local = False,
     as_json: Json = False,
@@ -53,19 +70,39 @@ def show(
     """Show a job's results, or one run in full."""
     from ..analysis.cells import cells
     from ..report import results
+    from ..report.budgets import best_view, checks_view
 
     with connected(local, id) as (client, _):
         job, run = named(client, id)
+        if (where and not best) or (best and (run or job.gate or each_run)):
+            raise BadInput("--where goes with --best, which chooses among the points of a job that is no comparison")
         if run:
-            emit(as_json, run, lambda: [*results.run_view(run), *results.notes([run]), *results.conditions_view(run)])
+            emit(
+                as_json,
+                run,
+                lambda: [
+                    *results.run_view(run),
+                    *results.notes([run]),
+                    *checks_view(cells([run])),
+                    *results.conditions_view(run),
+                ],
+            )
             return
-        document = typed.dump(job)
+        document, groups = typed.dump(job), job.cells
         if by:
             known = dict.fromkeys(key for each in job.runs for key in [*each.labels, *each.conditions])
             if by not in known:
                 raise BadInput(f"--group-by: no run has a label or condition called {by}; {suggest(by, known)}")
             groups = cells(job.runs, lambda each: results.group(each, by))
             document["groups"] = [{"group": cell.device, **typed.dump(replace(cell, device=None))} for cell in groups]
+        if best:
+            chosen = _best(job, groups, best, where or [])
+            emit(
+                as_json,
+                {**document, "best": chosen},
+                lambda: [*results.job_view(job, by, brief=True), *best_view(chosen, best, by)],
+            )
+            return
         if not job.gate:
             emit(as_json, document, lambda: results.job_view(job, by, each_run))
             return
@@ -75,6 +112,22 @@ def show(
         verdict = of_job(client, job)
         view = [*results.job_view(job, by, each_run), "", *comparison_view(verdict)]
         emit(as_json, {**document, "comparison": verdict}, lambda: view)
+
+
+def _best(job: Job, folded: list[Cell], metric: str, where: list[str]) -> "list[Best]":
+    from ..analysis.budgets import Where, best
+    from ..analysis.figures import OF_SUMMARY, figure
+
+    try:
+        conditions = [Where.parse(each) for each in where]
+    except ValueError as error:
+        raise BadInput(f"--where: {error}") from None
+    known = [*OF_SUMMARY, *dict.fromkeys(name for run in job.runs for name in run.metrics)]
+    measured = [name for name in known if any(each is not None for each in map(figure(name, job.runs).read, job.runs))]
+    for name in metric, *(each.metric for each in conditions):
+        if name not in measured:
+            raise BadInput(f"no run of this job has the figure {name}; {suggest(name, measured)}")
+    return best(folded, job.runs, metric, conditions)
 
 
 @app.command()

@@ -14,7 +14,7 @@ from benchfleet_protocol.files import new_id
 from ..results import Gate, Job, Run
 from ..units import parse_percent, suggest
 from . import flags
-from .common import DIFFERENT, INCONCLUSIVE, SLOWER, Id, Json, Local, connected, emit, exit_status, first_status, say
+from .common import DIFFERENT, INCONCLUSIVE, SLOWER, Id, Json, Local, connected, emit, fault_status, first_status, say
 from .flags import option
 from .gate import Documents, conclude_comparison, report_comparison
 from .measure import follow, refuse_detach
@@ -40,11 +40,15 @@ GroupBy = Annotated[
 Side = Annotated[list[str] | None, option("KEY=VALUE", "A key of the spec, for this side alone.")]
 
 
-def _margin(text: str | None) -> float:
+def _percent(flag: str, text: str) -> float:
     try:
-        return parse_percent(text or "5%") / 100
+        return parse_percent(text)
     except ValueError as error:
-        raise BadInput(f"--margin: {error}") from None
+        raise BadInput(f"{flag}: {error}") from None
+
+
+def _margin(text: str | None) -> float:
+    return _percent("--margin", text or "5%") / 100
 
 
 def _is_stored(name: str) -> bool:
@@ -78,8 +82,8 @@ def compare(
     allow_missing: Annotated[
         bool, typer.Option("--allow-missing", help="Of stored jobs: B need not have all of A's devices and points.")
     ] = False,
-    markdown: Annotated[Path | None, option("PATH", "Write the verdict as Markdown too.")] = None,
-    junit: Annotated[Path | None, option("PATH", "Write it as JUnit XML too.")] = None,
+    markdown: flags.Markdown = None,
+    junit: flags.JUnit = None,
     engine: flags.Engine = None,
     on: flags.On = None,
     pick: flags.Pick = None,
@@ -178,7 +182,7 @@ def outliers(
             connection.call(requests.Again(id := new_id(), job.id, chosen, outliers.LAUNCHES), Need.MEASURE)
             again = follow(client, id)
             found = replace(outliers.confirm(found, again.runs, metric, least, by), confirmation=again.id)
-            status = exit_status(again)
+            status = fault_status(again)
     emit(as_json, found, lambda: outliers_view(found))
     unsure = found.outliers or found.unmeasured or not any(group.judged for group in found.groups)
     return first_status(status, SLOWER * any(each.confirmed for each in found.outliers), INCONCLUSIVE * bool(unsure))
@@ -231,6 +235,10 @@ def diff(
     atol: Annotated[float | None, _limit("The error allowed in any value.")] = None,
     rtol: Annotated[float | None, _limit("And this much of its size, or of the tensor's typical size.")] = None,
     cosine: Annotated[float | None, _limit("The least cosine between two tensors.", 1)] = None,
+    samples: Annotated[
+        str | None, option("99%", "With [data]: the share that must be within. Default: 100%.", "--samples")
+    ] = None,
+    top1: Annotated[str | None, option("99%", "With [data]: the share whose top class must agree.", "--top1")] = None,
     times: Annotated[bool, typer.Option("--times", help="Compare only times per layer.")] = False,
     any_inputs: Annotated[bool, typer.Option("--any-inputs", help="Take the inputs to be the same.")] = False,
     everything: Annotated[bool, typer.Option("--all", help="Print every tensor and layer.")] = False,
@@ -244,6 +252,7 @@ def diff(
     tolerances = {
         key: value for key, value in (("atol", atol), ("rtol", rtol), ("cosine", cosine)) if value is not None
     }
+    tolerances |= {key: _percent(f"--{key}", text) for key, text in (("samples", samples), ("top1", top1)) if text}
     if any(value != value for value in tolerances.values()):
         raise BadInput("a tolerance cannot be nan")
     if times and (tolerances or maps or any_inputs):

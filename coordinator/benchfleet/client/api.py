@@ -13,7 +13,7 @@ from benchfleet_protocol.journal import Entry, Journal
 from benchfleet_protocol.messages import Get
 
 from ..analysis.cells import cells
-from ..results import OPEN_STATES, Device, Job, Progress, Trace
+from ..results import OPEN_STATES, Answer, Device, Job, Progress, Trace
 from ..spec import document
 from ..spec.document import Source
 from .connection import Connection, Need
@@ -123,6 +123,14 @@ class Client:
         from ..formats.bodies import Tensors
 
         return Tensors(self._result(id), ("input",))
+
+    def answers(self, id: str) -> Iterator[Answer]:
+        """A run's outputs for each of its samples, fetched as they are read."""
+        from ..formats.bodies import read_answers
+
+        if not (journal := self._result(id)).find("answers"):
+            raise BadInput(f"{id} ran no samples; give it some with --set data.files=PATTERN")
+        return read_answers(journal)
 
     def logs(self, id: str) -> str:
         """What the runner of a run's newest attempt printed."""

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from fnmatch import fnmatchcase
 
 from benchfleet_protocol import typed
 from benchfleet_protocol.errors import BadInput, LabError
@@ -12,6 +13,7 @@ from ..analysis import compare, conditions, upgrade
 from ..analysis.compare import SIDE, Compared, Comparison
 from ..analysis.conditions import Difference
 from ..analysis.figures import OF_SUMMARY, figure, lead
+from ..engines.base import METRICS
 from ..results import Device, Gate, Job, Run
 from ..server.selector import select
 from ..spec.document import Spec
@@ -20,22 +22,23 @@ from . import diffing, submission
 from .api import Client
 from .connection import Connection
 
-METRICS = ["load_s", "build_s", "peak_memory_mib", "peak_gpu_memory_mib", "power_w", "energy_per_inference_mj"]
-
 
 def submit(connection: Connection, a: Spec, b: Spec, gate: Gate, rebuild: bool, allow_unlike: bool) -> str:
     """A gate without a metric gets the one that A's engine leads with."""
     with submission.prepared(connection, a) as (first, sources), submission.prepared(connection, b) as (second, more):
         sources.paths.update(more.paths)
-        own = first.points[0].task.settings.get("lead")
-        known = OF_SUMMARY + METRICS
-        near = suggest(gate.metric, known, 0.75)
-        if gate.metric not in known and not own and near.startswith("did"):  # any other name may be an engine's own
-            raise BadInput(f"--metric: there is no {gate.metric}; {near}")
-        gate = replace(gate, metric=gate.metric or own or "median")
+        settings = [point.task.settings for point in first.points]
+        known = [*OF_SUMMARY, *(name for each in settings for name in each.get("metrics", METRICS))]
+        if gate.metric and not any(fnmatchcase(gate.metric, each) for each in known):
+            raise BadInput(f"--metric: there is no {gate.metric}; {suggest(gate.metric, dict.fromkeys(known))}")
+        if gate.check_outputs and any(point.task.programs for point in first.points + second.points):
+            raise BadInput("--check-outputs compares tensors, and a program gives none")
+        gate = replace(gate, metric=gate.metric or settings[0].get("lead", "median"))
         points = [point for pair in _pair_up(first, second) for point in _sides(*pair, rebuild, allow_unlike)]
         if rebuild and not any("cache" in point.task.settings for point in points):
             raise BadInput("--rebuild would have no effect: neither side builds an engine")
+        if any(point.task.settings["expect"] for point in points):
+            connection.notify("[expect] has no part in a comparison's verdict; `benchfleet show` has its checks.")
         name = first.name if first.name == second.name else f"{first.name} vs {second.name}"[:200]
         spec = {"a": first.spec, "b": second.spec}
         return submission.submit(

@@ -96,6 +96,8 @@ def dry_run(connection: Connection, spec: Spec) -> dict[str, Any]:
 
 def _least_ms(point: Point) -> int:
     timing = point.task.settings["timing"]
-    measured = max(timing["duration_s"], timing["iterations"] * timing["idle_s"])
+    measured = max(
+        timing["duration_s"], timing["iterations"] * (1 / timing["rate"] if "rate" in timing else timing["idle_s"])
+    )
     profiled = LAUNCH_S + min(measured, 1) if point.task.settings["profile"] else 0
     return round(1000 * float(LAUNCH_S + timing["warmup_s"] + measured + profiled))

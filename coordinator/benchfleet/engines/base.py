@@ -1,16 +1,17 @@
 """What an engine is given and what it must provide."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path, PurePath
 from typing import Annotated, Any, Literal, Protocol
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, FiniteFloat
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, FiniteFloat, model_validator
 
 from benchfleet_protocol.journal import Journal
 from benchfleet_protocol.messages import Blob
 
 from ..results import Result, RunWarning
-from ..units import parse_duration, parse_percent, parse_shape
+from ..units import parse_duration, parse_percent, parse_shape, parse_with_unit
 from .sources import Sources
 
 Seconds = Annotated[float, BeforeValidator(parse_duration)]
@@ -32,10 +33,27 @@ Threads = Annotated[int, Field(ge=1, le=1024)]
 BackEnd = Literal["cuda-bindings", "pycuda"]
 
 
+METRICS = """
+    load_s build_s peak_memory_mib peak_gpu_memory_mib context_memory_mib engine_size_mib power_w ddr_*_mb
+    energy_per_inference_mj top1_percent top5_percent profile_latency_ms profile_unaccounted_ms
+""".split()  # noqa: SIM905
+
+
 class Table(BaseModel):
     """A table in a spec. An unknown key is an error, and so is `true` for a number."""
 
     model_config = ConfigDict(extra="forbid", strict=True, frozen=True, defer_build=True)
+
+
+def _rate(value: object) -> float:
+    return parse_with_unit(value, "/s|hz|fps|qps", "queries a second, such as 30 or 30/s")
+
+
+def _celsius(value: object) -> float:
+    return parse_with_unit(value, "°? ?c", "degrees Celsius, such as 45")
+
+
+Percent = Annotated[float, BeforeValidator(parse_percent), Field(le=100)]
 
 
 class Timing(Table):
@@ -43,6 +61,10 @@ class Timing(Table):
     duration: Annotated[Seconds, Field(gt=0)] | None = None
     iterations: Count | None = None
     idle: Seconds = 0.0
+    rate: Annotated[float, BeforeValidator(_rate), Field(gt=0, le=1e6)] | None = None
+    deadline: Annotated[Seconds, Field(gt=0)] | None = None
+    cool_to: Annotated[float, BeforeValidator(_celsius), Field(le=150)] | None = None
+    cool_timeout: Seconds = 600.0
     streams: Annotated[int, Field(ge=1, le=64)] = 1
     in_flight: Annotated[int, Field(ge=1, le=2)] = 2
     transfers: bool = True
@@ -52,18 +74,31 @@ class Timing(Table):
     build_timeout: Annotated[Seconds, Field(gt=0)] | None = None
     unstable_above: Annotated[float, BeforeValidator(parse_percent)] | None = None
 
+    @model_validator(mode="after")
+    def _consistent(self) -> "Timing":
+        if self.rate and (
+            self.idle or self.streams > 1 or ("in_flight" in self.model_fields_set and self.in_flight > 1)
+        ):
+            raise ValueError("with a rate, a GPU takes one query at a time and there is no idle; drop one or the other")
+        for key, needs in ("deadline", "rate"), ("cool_timeout", "cool_to"):
+            if key in self.model_fields_set and getattr(self, needs) is None:
+                raise ValueError(f"{key} would have no effect without timing.{needs}")
+        return self
+
     def effective(self) -> dict[str, Any]:
         """`iterations` alone means exactly that many, `duration` alone that long, and both mean both."""
         unset = self.duration is None and self.iterations is None
         duration, iterations = (3.0, 10) if unset else (self.duration or 0.0, self.iterations or 1)
-        return {"warmup_s": self.warmup, "duration_s": duration, "iterations": iterations, "idle_s": self.idle}
+        paced = {"rate": self.rate, "deadline_s": self.deadline or 1 / self.rate} if self.rate else {}
+        return {"warmup_s": self.warmup, "duration_s": duration, "iterations": iterations, "idle_s": self.idle, **paced}
 
     def cuda(self) -> dict[str, Any]:
-        return {key: getattr(self, key) for key in ("streams", "in_flight", "transfers", "cuda_graph", "spin_wait")}
+        chosen = {key: getattr(self, key) for key in ("streams", "in_flight", "transfers", "cuda_graph", "spin_wait")}
+        return {**chosen, "in_flight": 1} if self.rate else chosen
 
     def needs_cuda(self) -> list[str]:
         """The keys that are set, and that only the CUDA loop heeds."""
-        return [key for key, value in self.cuda().items() if value != Timing.model_fields[key].default]
+        return [key for key in self.cuda() if getattr(self, key) != Timing.model_fields[key].default]
 
 
 class Input(Table):
@@ -85,6 +120,25 @@ class Tolerance(Table):
     atol: Annotated[FiniteFloat, Field(ge=0)] | None = None
     rtol: Annotated[FiniteFloat, Field(ge=0)] | None = None
     cosine: Annotated[FiniteFloat, Field(ge=-1, le=1)] | None = None
+    samples: Percent | None = None
+    top1: Percent | None = None
+
+
+class Data(Table):
+    files: Annotated[Texts, Field(min_length=1)]
+    labels: str | None = None
+    label_array: str | None = None
+    output: str | None = None
+    limit: Count | None = None
+    whole: bool = False
+
+    @model_validator(mode="after")
+    def _consistent(self) -> "Data":
+        if self.labels and self.label_array:
+            raise ValueError("give labels or label_array, not both")
+        if self.output and not (self.labels or self.label_array):
+            raise ValueError("output would have no effect without labels")
+        return self
 
 
 class Setup(Table):
@@ -98,6 +152,7 @@ class Setup(Table):
     options: dict[str, Any] = Field(default_factory=dict)
     collect: Collect = Field(default_factory=Collect)
     tolerance: Tolerance = Field(default_factory=Tolerance)
+    data: Annotated[Data | None, BeforeValidator(lambda value: None if value is False else value)] = None
 
 
 @dataclass
@@ -111,6 +166,8 @@ class Prepared:
     batch: int | None = None
     warnings: list[RunWarning] = field(default_factory=list)
     dims: list[str] = field(default_factory=list)  # the symbolic dimensions that the model has
+    ports: dict[str, Any] | None = None  # each input's `dtype`, `shape`, and the axes that samples are `free` to vary
+    metrics: Sequence[str] = tuple(METRICS)  # the names, or patterns, that a budget may have
     loops: bool = True  # whether it has a timing loop
     programs: list[str] = field(default_factory=list)  # what an agent must have
     datasets: list[str] = field(default_factory=list)

@@ -13,10 +13,11 @@ from ..formats.dtypes import byte_size, is_extended
 from ..formats.onnx_model import Port
 from ..results import RunWarning
 from ..units import format_shape, shared_batch, suggest
-from .base import Input, Prepared, Setup
+from .base import Data, Input, Prepared, Setup
 from .sources import Sources
 
 MAX_INPUT = 64 << 30
+_SAMPLES = "the first sample"
 _UNSET = Input.model_construct()
 
 
@@ -41,11 +42,28 @@ class Binding:
             return given.shape is not None or bool(given.file and not is_raw(Path(given.file)))
 
         self.inputs: dict[str, Any] = dict.fromkeys(names)
+        self._free: dict[str, list[int]] = {}
         for port in sorted(ports, key=brings_shape, reverse=True):
+            if setup.data and not brings_shape(port):
+                self._follow_samples(port, setup.data, len(ports))
             try:
                 self.inputs[port.name] = self._bind(port, setup.inputs.get(port.name, _UNSET))
             except BadInput as error:
                 raise BadInput(f"input {port.name} of {setup.model}: {error}") from None
+
+    def _follow_samples(self, port: Port, data: Data, inputs: int) -> None:
+        """A size that the spec leaves open is timed as the first sample has it, and may differ between samples."""
+        from .data import first_shapes
+
+        shapes = first_shapes(data, self._sources)
+        first = next(iter(shapes.values())) if len(shapes) == inputs == 1 else shapes.get(port.name, [])
+        for axis, symbol in enumerate(port.shape or []):
+            factor, root, offset = _linear(symbol) if isinstance(symbol, str) else (1, "", 0)
+            is_open = symbol is None or (root and self._sizes.get(root, (0, _SAMPLES))[1] == _SAMPLES)
+            if is_open and (axis or data.whole):
+                self._free.setdefault(port.name, []).append(axis)
+                if root and (back := len(port.shape or []) - axis) <= len(first):
+                    self._sizes.setdefault(root, ((first[-back] - offset) // factor, _SAMPLES))
 
     def prepared(
         self, files: dict[str, Blob], settings: dict[str, Any], conditions: dict[str, Any], kinds: list[str]
@@ -54,7 +72,11 @@ class Binding:
         shapes = {name: each["shape"] for name, each in self.inputs.items() if isinstance(each, dict)}
         batch = shared_batch(shapes) if len(shapes) == len(self.inputs) else None
         conditions = {**conditions, "shapes": shapes}
-        return Prepared({**files, **self.files}, settings, conditions, kinds, batch, self.warnings, self.symbols)
+        ports = {
+            name: {**each, "free": self._free.get(name, [])} if isinstance(each, dict) else each
+            for name, each in self.inputs.items()
+        }
+        return Prepared({**files, **self.files}, settings, conditions, kinds, batch, self.warnings, self.symbols, ports)
 
     def _bind(self, port: Port, given: Input) -> Any:
         if port.dtype == "unknown" or port.dtype.startswith(("complex", "float6_")):

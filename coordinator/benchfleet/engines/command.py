@@ -25,6 +25,11 @@ MODEL_IS_OPTIONAL = True
 PIECES = ".benchfleet-template.json"
 MAX_TEMPLATE, MAX_PARSED = 1 << 20, 64 << 20
 OWN_METRICS = "wall_s", "cpu_s", "peak_memory_mib", "peak_gpu_memory_mib", "power_w", "energy_j"
+PARSED = {
+    "cntk": ("startup_samples_per_s", "epoch_s", "epoch_[0-9]*_s", "train_*", "final_*"),
+    "trtexec": ("latency_median_ms", "load_s", "build_s"),
+    "tensorrt-time": ("time_fw_ms",),
+}
 LEADS = {"cntk": "samples_per_s", "trtexec": "median", "tensorrt-time": "time_fw_ms"}
 
 
@@ -98,9 +103,11 @@ def prepare(setup: Setup, options: Options, sources: Sources) -> Prepared:
         "lead": LEADS.get(options.parser or "") or next(iter(options.figures), "wall_s"),
     }
     for name in placeholders.known.keys() - placeholders.used:
-        if name == "model" or name.startswith("vars."):
-            key = name if name == "model" else f"options.{name}"
+        if name.startswith("vars.") or name in setup.model_fields_set:
+            key = f"options.{name}" if "." in name else name
             raise BadInput(f"{key} would have no effect: no argument, variable or template has {{{name}}}")
+    prepared.metrics = [*OWN_METRICS, *options.figures, *PARSED.get(options.parser or "", ())]
+    prepared.settings["metrics"] = prepared.metrics
     return replace(prepared, dims=placeholders.of("dims"), datasets=placeholders.of("datasets"))
 
 
@@ -108,7 +115,7 @@ def _refuse_what_has_no_effect(setup: Setup, options: Options) -> None:
     timing = setup.timing.model_fields_set - {"timeout", "cool_to", "cool_timeout"}
     collect = [key for key, value in setup.collect if value]
     given = [*(f"timing.{key}" for key in sorted(timing)), *(f"collect.{key}" for key in collect)]
-    for key in [*given, *sorted(setup.model_fields_set & {"inputs", "tolerance", "data"})]:
+    for key in [*given, *sorted(setup.model_fields_set & {"inputs", "tolerance"}), *["data"] * bool(setup.data)]:
         raise BadInput(f"{key} would have no effect on the command engine, which starts a program once for each repeat")
     for name in options.figures.keys() & set(OWN_METRICS):
         raise BadInput(f"options.figures.{name}: benchfleet measures a figure of that name; choose another")

@@ -43,7 +43,7 @@ def read_files(reading: Reading, paths: Sequence[Path]) -> Imported:
 
     def file(name: str) -> str:
         if PurePath(name).name not in given:
-            raise ValueError("that file was not given")
+            raise ValueError(f"no file called {PurePath(name).name} was given")
         return text.read(given[PurePath(name).name])
 
     output = text.read(others[0]) if others else ""
@@ -64,7 +64,7 @@ def _figure(name: str, figure: Figure, output: str, file: Read) -> Metric:
 
 def _trtexec(output: str, file: Read) -> Result:
     result = log_reader.parse(output).reported
-    if result.error:
+    if result.error or (result.profile and not result.summary):
         return result
     if not (summary := result.summary):
         raise ValueError("it has no performance summary")

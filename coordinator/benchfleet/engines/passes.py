@@ -6,11 +6,12 @@ import numpy as np
 
 from benchfleet_protocol.journal import Journal
 
-from ..analysis import telemetry
+from ..analysis import course, telemetry
+from ..analysis.samples import accuracy
 from ..analysis.summary import histogram, layer_times, summarise
 from ..analysis.warnings import UNSTABLE_ON_ACCELERATOR, UNSTABLE_ON_CPU, non_finite_warning, timing_warnings
 from ..formats import tensors
-from ..formats.bodies import Tensors, read_profile, read_samples, read_trace, settings_of
+from ..formats.bodies import Tensors, read_answers, read_profile, read_samples, read_trace, settings_of
 from ..formats.dtypes import PACKED_BITS
 from ..results import Metric, Result, RunError, RunWarning
 from ..units import shared_batch
@@ -31,7 +32,11 @@ def metrics(journal: Journal) -> dict[str, Metric]:
 
 def warnings(journal: Journal) -> list[RunWarning]:
     said = settings_of(journal)["warnings"] + journal.headers("warning")
-    return [RunWarning(each["code"], each["message"]) for each in said]
+    found, known = [RunWarning(each["code"], each["message"]) for each in said], conditions(journal)
+    if "cool_to_c" in known and (start_c := known["start_temperature_c"]) > known["cool_to_c"]:
+        told = f"After {known['cooling_s']:g} s the device was still at {start_c:g} C, not {known['cool_to_c']:g}"
+        found.append(RunWarning("not_cooled", f"{told}. Raise timing.cool_to or timing.cool_timeout."))
+    return found
 
 
 def interpret(journal: Journal) -> Result:
@@ -54,6 +59,15 @@ def interpret(journal: Journal) -> Result:
     usual = UNSTABLE_ON_CPU if attempt["device"] == "cpu" else UNSTABLE_ON_ACCELERATOR
     limit = usual if settings["unstable_above"] is None else settings["unstable_above"]
     doubts += timing_warnings(summary, trace, limit, found["timing"].get("streams", 1))
+    if over_time := course.windows(trace, samples):
+        sensed.conditions["watched_for"].append("drift")
+        doubts += course.drift(over_time)
+    if (data := settings.get("data")) and (data["labels"] or data["label_array"]):
+        try:
+            figures = accuracy(read_answers(journal), data["output"]) | figures
+        except ValueError as error:
+            return Result(error=RunError("job", str(error), bad_input=True))
+
     profile = None
     if settings["profile"]:
         measured = read_profile(journal)
@@ -70,6 +84,7 @@ def interpret(journal: Journal) -> Result:
         conditions=sensed.conditions,
         warnings=doubts,
         profile=profile,
+        course=over_time,
     )
 
 

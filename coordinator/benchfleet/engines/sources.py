@@ -33,7 +33,7 @@ def locate(reference: str, base: Path) -> tuple[Path, str]:
 
 class Sources:
     def __init__(self, base: Path, cache: Path, scratch: Path) -> None:
-        self._base, self._cache, self._scratch = base, cache, scratch
+        self._base, self._cache, self.scratch = base, cache, scratch
         self._memo: dict[object, Any] = {}
         self.paths: dict[Blob, Path] = {}
         self.pinned: dict[str, str] = {}
@@ -62,7 +62,7 @@ class Sources:
     def blob_of(self, data: bytes) -> Blob:
         blob = Blob(hashlib.sha256(data).hexdigest(), len(data))
         if blob not in self.paths:
-            self.paths[blob] = self._scratch / blob.sha256
+            self.paths[blob] = self.scratch / blob.sha256
             self.paths[blob].write_bytes(data)
         return blob
 

@@ -213,7 +213,12 @@ def prepare(setup: Setup, options: Options, sources: Sources) -> Prepared:
         "shapes": {tidl_frames.NAME: [1, *port.shape]},
         "quantisation": dict(zip(configs.QUANTISATION, (20, 5, 0), strict=True)) | quantisation,
     }
-    return Prepared(files, settings, conditions, ["tidl"], batch=1)
+    frame = {
+        "dtype": port.dtype,
+        "shape": [1, *port.shape],
+        "raw_size": tidl_frames.raw_size(port, options.file_channels),
+    }
+    return Prepared(files, settings, conditions, ["tidl"], batch=1, ports={tidl_frames.NAME: frame})
 
 
 def _dump(setup: Setup, network: Network) -> dict[str, Any]:

@@ -36,15 +36,19 @@ def read(setup: Setup, config: Config, port: Buffer, file_channels: int | None, 
     return hashlib.shake_256(json.dumps([setup.seed, NAME, port.dtype, port.shape]).encode()).digest(port.size)
 
 
-def _planar(path: Path, port: Buffer, channels: int | None, most: int) -> bytes:
-    """The file may hold fewer channels than the network takes. TI's MNIST takes two, and its digits have one."""
-    refuse_placeholder(path)
+def raw_size(port: Buffer, channels: int | None) -> int:
+    """A file may hold fewer channels than the network takes. TI's MNIST takes two, and its digits have one."""
     channels = channels or (1 if port.shape == MNIST else port.shape[0])
     if channels > port.shape[0]:
         raise BadInput(f"options.file_channels is {channels}, but the network takes {port.shape[0]}")
-    size, step = path.stat().st_size, port.size // port.shape[0] * channels
+    return port.size // port.shape[0] * channels
+
+
+def _planar(path: Path, port: Buffer, channels: int | None, most: int) -> bytes:
+    refuse_placeholder(path)
+    size, step = path.stat().st_size, raw_size(port, channels)
     if not size or size % step:
-        shape = format_shape([channels, *port.shape[1:]])
+        shape = format_shape([step * port.shape[0] // port.size, *port.shape[1:]])
         raise BadInput(
             f"{path} has {size:,} bytes, which is no whole number of {shape} frames of {step:,}; "
             "TIDL takes planar bytes with no header, already resized"

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from benchfleet_protocol import typed
 from benchfleet_protocol.journal import Entry, Journal
 
-from ..results import Trace
+from ..results import Answer, Pace, Trace
 from . import tensors
 
 
@@ -33,6 +34,7 @@ def read_trace(journal: Journal) -> Trace | None:
         warmup=sum(entry.header["rows"] for entry in entries if entry.header["warmup"]),
         gaps=[(entry.header["gap"][0], entry.header["gap"][1]) for entry in entries],
         cores=np.array(cores)[columns[-1]] if cores else None,
+        pace=typed.load(Pace, entries[0].header["pace"]) if "pace" in entries[0].header else None,
     )
 
 
@@ -49,6 +51,26 @@ def read_profile(journal: Journal) -> tuple[list[dict[str, str]], NDArray[np.int
         layers += header["layers"]
         rows.append(np.frombuffer(body, "<i8").reshape(-1, header["rows"]))
     return (layers, np.concatenate(rows)) if rows else None
+
+
+def read_answers(journal: Journal) -> Iterator[Answer]:
+    """One at a time. Each is a line of JSON and then its outputs' bytes, in a stream that records cut anywhere."""
+    data, header = bytearray(), None
+    for entry in journal.find("answers"):  # singly, since two journals may be read by turns over one link
+        for record in list(journal.records([entry])):
+            data += record.body
+        while True:
+            if header is None and (end := data.find(b"\n")) >= 0:
+                header = json.loads(data[:end])
+                del data[: end + 1]
+            if header is None or len(data) < sum(each["size"] for each in header["outputs"]):
+                break
+            outputs = {}
+            for each in header["outputs"]:
+                outputs[each["name"]] = tensors.decode(each["dtype"], each["shape"], data[: each["size"]])
+                del data[: each["size"]]
+            yield Answer(header["name"], header["label"], header["inputs"], outputs)
+            header = None
 
 
 class Files(Mapping[str, Iterator[bytes]]):

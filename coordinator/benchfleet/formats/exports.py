@@ -5,7 +5,7 @@ import io
 import json
 import re
 import zipfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import IO, Any
@@ -17,7 +17,7 @@ from benchfleet_protocol import typed
 from benchfleet_protocol.errors import BadInput
 from benchfleet_protocol.files import replacing
 
-from ..results import Job, Run
+from ..results import Answer, Job, Run
 from .bodies import Files, Tensors
 from .dtypes import is_extended
 
@@ -28,14 +28,21 @@ def destination(path: Path) -> AbstractContextManager[IO[bytes]]:
 
 
 def write_npz(tensors: Tensors, path: Path) -> None:
-    """Keys are the tensors' own names. Types that .npy cannot name are widened, which loses nothing."""
+    _write_arrays(tensors.items(), path)
+
+
+def write_answers(answers: Iterable[Answer], path: Path) -> None:
+    _write_arrays(((f"{each.name}/{name}", array) for each in answers for name, array in each.outputs.items()), path)
+
+
+def _write_arrays(arrays: Iterable[tuple[str, Any]], path: Path) -> None:
+    """Types that .npy cannot name are widened, which loses nothing."""
     with destination(path) as file, zipfile.ZipFile(file, "w") as archive:
-        for name, array in tensors.items():
-            dtype = tensors.describe(name)["dtype"]
-            if dtype == "string":
+        for name, array in arrays:
+            if array.dtype.kind == "O":
                 array = array.astype(str)
-            elif is_extended(dtype):
-                array = array.astype(np.float32 if "float" in dtype else np.int8)
+            elif is_extended(array.dtype.name):
+                array = array.astype(np.float32 if "float" in array.dtype.name else np.int8)
             with archive.open(name + ".npy", "w", force_zip64=True) as member:
                 np.lib.format.write_array(member, array, allow_pickle=False)
 
@@ -92,7 +99,9 @@ def _row(run: Run) -> dict[str, Any]:
     for key, value in run.params.items():
         row[f"params.{key}" if key in row else key] = json.dumps(value) if isinstance(value, list | dict) else value
     row.update(_flat(typed.dump(run.summary) or {}))
-    row.update({name: metric.value for name, metric in run.metrics.items()})
+    taken = {*row, "failed_checks", "warnings", "error"}
+    row.update({f"metrics.{name}" if name in taken else name: each.value for name, each in run.metrics.items()})
+    row.update({"failed_checks": " ".join(each.metric for each in run.checks if not each.ok)} if run.checks else {})
     row.update(warnings=" ".join(warning.code for warning in run.warnings), error=run.error and run.error.message)
     return row
 

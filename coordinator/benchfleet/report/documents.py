@@ -5,8 +5,9 @@ from collections.abc import Iterable, Sequence
 from xml.etree import ElementTree
 
 from ..analysis.compare import Comparison
-from ..results import Gate, Job, Run
+from ..results import Cell, Gate, Job
 from ..units import plain
+from . import budgets
 from . import text as t
 from .results import metric_columns
 from .verdicts import answer, changed_conditions, evidence, headline, where
@@ -50,7 +51,24 @@ def job_markdown(job: Job) -> str:
     headings += [*(f">{_inert(name)}" for name in names), "Warnings"]
     failures = dict.fromkeys((run.device, run.error.fault, run.error.message) for run in job.runs if run.error)
     title = f"### {_inert(job.name)}: {job.state}\n\nJob `{job.id[:8]}`, {job.created_at}\n\n"
-    return title + _table(headings, rows) + _table(["Failed on", "Fault", "Cause"], failures)
+    checks = [
+        (
+            "ok" if check.ok else "FAIL",
+            t.point(cell.case, cell.params),
+            cell.device,
+            budgets.budget(check),
+            budgets.outcome(check),
+        )
+        for cell, check in budgets.ranked(job.cells)
+    ]
+    if checks:
+        title = title.replace(f": {job.state}\n", f": {budgets.headline(job.cells)}\n")
+    return (
+        title
+        + _table(["Check", "Point", "Device", "Budget", ">Worst run"], checks)
+        + _table(headings, rows)
+        + _table(["Failed on", "Fault", "Cause"], failures)
+    )
 
 
 def comparison_markdown(comparison: Comparison) -> str:
@@ -89,20 +107,25 @@ def _junit(name: str, cases: Sequence[Case]) -> str:
 
 
 def job_junit(job: Job) -> str:
-    """A fault of the job is a failure, and one of the lab an error."""
+    """A cell is a test. A broken budget or a fault of the job is a failure, and a fault of the lab an error."""
+    runs = {run.id: run for run in job.runs}
 
-    def case(run: Run) -> Case:
-        title = " ".join(filter(None, [job.name, t.point(run.case, run.params), f"#{run.repeat + 1}"]))
-        outcome, text = (None if run.state == "succeeded" else "skipped"), str(run.state)
-        if run.error:
-            outcome, text = "failure" if run.error.fault == "job" else "error", run.error.message
-        elif run.summary:
-            text = "\n".join(
-                [f"median {t.number(run.summary.latency_ms.median)} ms", *(each.message for each in run.warnings)]
-            )
-        return run.device or "(any)", title, run.summary.walltime_s if run.summary else 0, outcome, text
+    def case(cell: Cell) -> Case:
+        own = [runs[id] for id in cell.runs]
+        errors = sorted({(run.error.fault, run.error.message) for run in own if run.error})
+        lines = [f"{budgets.budget(each)}: {budgets.outcome(each)}" for each in cell.checks]
+        broken = [line for line, check in zip(lines, cell.checks, strict=True) if not check.ok]
+        unfinished = [str(run.state) for run in own if run.state not in ("succeeded", "failed")][:1]
+        failed = broken or any(fault == "job" for fault, _ in errors)
+        outcome = "failure" if failed else "error" if errors else "skipped" if unfinished else None
+        text = ["; ".join(broken), *(message for _, message in errors), *unfinished, *lines[len(broken) :]]
+        text += [f"median {t.number(cell.latency_ms.median)} ms"] if cell.latency_ms else []
+        text += {each.code: each.message for run in own for each in run.warnings}.values()
+        seconds = sum(run.summary.walltime_s for run in own if run.summary)
+        title = f"{job.name} {t.point(cell.case, cell.params)}".rstrip()
+        return cell.device or "(any)", title, seconds, outcome, "\n".join(filter(None, text))
 
-    return _junit(job.name, [case(run) for run in job.runs])
+    return _junit(job.name, [case(cell) for cell in job.cells])
 
 
 def comparison_junit(comparison: Comparison, gate: Gate) -> str:

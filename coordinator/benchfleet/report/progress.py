@@ -24,7 +24,7 @@ def _activity(run: Activity) -> list[str]:
     running = (
         f"{figures['iterations']:,.0f} iterations, mean {t.number(figures.get('mean_ms'))} ms"
         if "iterations" in figures
-        else ""
+        else ", ".join(f"{value:,g} {name.removeprefix('temperature_')}" for name, value in figures.items())
     )
     return [run.device, t.point(run.case, run.params), PHASES.get(run.phase, run.phase), running]
 

@@ -8,15 +8,16 @@ from rich.console import RenderableType
 from rich.text import Text
 
 from ..analysis.cells import cells
-from ..results import Cell, CoreSummary, Histogram, Job, Metric, Run, Spread
+from ..results import Cell, CoreSummary, Histogram, Job, Metric, Run, Spread, Window
 from . import text as t
+from .budgets import checks_view
 
 Lines = Iterator[RenderableType]
 
 LAYERS_SHOWN, NOTES_SHOWN, BAR = 8, 12, 36
 
 
-def job_view(job: Job, by: str | None = None, each_run: bool = False) -> Lines:
+def job_view(job: Job, by: str | None = None, each_run: bool = False, brief: bool = False) -> Lines:
     """The job's table. On one device, the details of its first run follow."""
     counts = ", ".join(f"{count:,} {state}" for state, count in job.counts.items() if len(job.counts) > 1)
     devices = {run.device for run in job.runs if run.device}
@@ -34,16 +35,23 @@ def job_view(job: Job, by: str | None = None, each_run: bool = False) -> Lines:
     timed = [(cell, head) for cell, head in heads if cell.latency_ms or not (names or cell.metrics)]
     if timed:
         rows = _trim([[*head, *_times(cell, runs[cell.runs[0]])] for cell, head in timed])
-        yield t.table([*headings, ">median ms", ">spread", ">p99 ms", ">queries/s", ">samples/s"], rows)
+        choice = (brief or any(cell.params for cell in folded)) and not (each_run or job.gate)
+        marks = choice and any(cell.unbeaten is False for cell in folded)
+        for row, (cell, _) in zip(rows, timed, strict=True):
+            accuracy = cell.metrics.get("top1_percent")
+            row += [accuracy and f"{accuracy.median:.4g}%", "*" if marks and cell.unbeaten else ""]
+        yield t.table([*headings, ">median ms", ">spread", ">p99 ms", ">queries/s", ">samples/s", ">top-1", ""], rows)
+        yield from [f"* No other point of its {by or 'device'} is better in both latency and throughput."] * marks
     if names:
         rows = [[*head, *_figures(cell, runs[cell.runs[0]], names)] for cell, head in heads if not cell.latency_ms]
         yield from [""] if timed else []
         yield t.table([*headings, f">{names[0]}", ">spread", *(f">{name}" for name in names[1:])], rows)
     yield from notes(job.runs)
     first = next((run for run in job.runs if run.state == "succeeded"), None)
-    if first and len(devices) == 1 and not (by or each_run or job.gate):
+    if first and len(devices) == 1 and not (by or each_run or job.gate or brief):
         yield ""
         yield from run_view(first)
+    yield from checks_view(job.cells)
 
 
 def group(run: Run, by: str) -> str:
@@ -127,6 +135,7 @@ def run_view(run: Run) -> Lines:
     if summary := run.summary:
         phases = {
             "latency": summary.latency_ms,
+            "response": summary.response_ms,
             "enqueue": summary.enqueue_ms,
             "h2d": summary.h2d_ms,
             "d2h": summary.d2h_ms,
@@ -143,7 +152,8 @@ def run_view(run: Run) -> Lines:
         samples = f", {t.number(summary.samples_per_s)} samples/s" if summary.samples_per_s else ""
         rate = f"{t.number(summary.throughput_qps)} queries/s{samples}"
         counted = "" if summary.iterations is None else f"{t.count(summary.iterations, 'iteration')} in "
-        yield f"{counted}{summary.walltime_s:.3g} s: {rate}"
+        missed = "" if summary.missed_deadlines is None else f"; {t.count(summary.missed_deadlines, 'missed deadline')}"
+        yield f"{counted}{summary.walltime_s:.3g} s: {rate}{missed}"
     metrics = {name: each for name, each in run.metrics.items() if not name.startswith("profile_")}
     if metrics and summary:
         yield t.text(", ".join(_metric(*each) for each in metrics.items()))
@@ -156,6 +166,9 @@ def run_view(run: Run) -> Lines:
     if run.histogram and sum(run.histogram.counts) >= 10:
         yield ""
         yield _histogram(run.histogram)
+    if run.course:
+        yield ""
+        yield _course(run.course)
     if run.profile:
         yield ""
         yield from _layers(run)
@@ -173,6 +186,18 @@ def _cores(cores: dict[str, CoreSummary]) -> RenderableType:
         for name, core in cores.items()
     ]
     return t.table(["core", ">frames", ">frames/s", ">host ms", ">device ms"], rows)
+
+
+def _course(course: list[Window]) -> RenderableType:
+    rows = [
+        (
+            f"{each.start_s:,.0f} s",
+            *map(t.number, (each.median_ms, each.max_ms)),
+            *(value and f"{value:,.4g}" for value in (each.clock_mhz, each.temperature_c, each.power_w)),
+        )
+        for each in course
+    ]
+    return t.table([">from", ">median ms", ">max ms", ">MHz", ">C", ">W"], rows)
 
 
 def _engine(run: Run) -> str:
@@ -210,7 +235,8 @@ def _layers(run: Run) -> Lines:
 
 
 def _metric(name: str, metric: Metric) -> str:
-    return f"{name.removesuffix('_' + metric.unit.lower()).replace('_', ' ')} {t.number(metric.value)} {metric.unit}"
+    bare = name.removesuffix("_" + metric.unit.lower().replace("%", "percent"))
+    return f"{bare.replace('_', ' ')} {t.number(metric.value)} {metric.unit}"
 
 
 def conditions_view(run: Run) -> Lines:

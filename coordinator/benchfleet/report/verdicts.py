@@ -142,6 +142,8 @@ def _changes(changes: Sequence[Difference], indent: str = "") -> RenderableType:
 
 
 def diff_view(diff: Diff, everything: bool) -> Lines:
+    if diff.samples:
+        yield from _samples(diff, everything)
     if diff.values:
         yield from _values(diff, everything)
     if diff.times:
@@ -162,6 +164,47 @@ def diff_view(diff: Diff, everything: bool) -> Lines:
     else:
         yield from ("For times per layer, make both runs with --profile.", "")
     yield _changes(diff.conditions) if diff.conditions else "No recorded condition differs."
+
+
+def _samples(diff: Diff, everything: bool) -> Lines:
+    def shown(value: float | None, form: str) -> str:
+        return "" if value is None else form.format(value)
+
+    assert diff.tolerance
+    verdicts, count = {each.ok for each in diff.samples}, t.count(max(each.count for each in diff.samples), "sample")
+    if False in verdicts:
+        yield t.text(f"the outputs differ over {count}", "bold red")
+    elif None in verdicts:
+        yield t.text("inconclusive: an output was not judged; see --map and --top1", "bold yellow")
+    else:
+        yield t.text(f"the outputs agree over {count}", "bold green")
+    limits = diff.tolerance
+    yield f"{diff.precision}: atol {limits.atol:g}, rtol {limits.rtol:g}, cosine {limits.cosine:g}"
+    rows = [
+        (
+            each.name[-30:],
+            *(shown(value, "{:.4g}%") for value in (each.within_percent, each.top1_percent)),
+            *(shown(value, "{:.6f}") for value in (each.mean_cosine, each.min_cosine)),
+            t.text({False: "DIFFERS", None: "not judged", True: ""}[each.ok], "red"),
+        )
+        for each in diff.samples
+    ]
+    yield from ("", t.table(["output", ">within", ">same top-1", ">mean cosine", ">least", ""], rows), "")
+    for output in diff.samples if everything else sorted(diff.samples, key=lambda each: each.ok is not False)[:1]:
+        worst = [
+            (
+                each.name[-36:],
+                shown(each.cosine, "{:.6f}"),
+                shown(each.max_abs, "{:.3g}"),
+                " ".join(
+                    filter(None, ["outside" * (not each.ok), "other top-1" * (each.top1_agrees is False), each.note])
+                ),
+            )
+            for each in output.worst[: None if everything else 5]
+            if each.max_abs != 0 or not each.ok
+        ]
+        if worst:
+            yield from (t.table([f"worst samples of {output.name[-20:]}", ">cosine", ">max error", ""], worst), "")
 
 
 def _values(diff: Diff, everything: bool) -> Lines:

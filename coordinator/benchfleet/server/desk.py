@@ -44,8 +44,8 @@ class Desk:
                 return jobs.find(store, wanted)
             case requests.GetJob(job):
                 return jobs.whole(store, job)
-            case requests.ListJobs(limit, name):
-                return jobs.recent(store, limit, name)
+            case requests.ListJobs():
+                return jobs.recent(store, request)
             case requests.Watch(job):
                 return self._watch(job)
             case requests.Index(run):

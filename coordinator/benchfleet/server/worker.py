@@ -10,8 +10,10 @@ from benchfleet_protocol import typed
 from benchfleet_protocol.journal import DamagedRecord, Journal
 
 from .. import engines
+from ..analysis import budgets
 from ..engines import imported
 from ..engines.passes import conditions
+from ..formats.bodies import settings_of
 from ..results import Result, RunError
 
 
@@ -30,19 +32,19 @@ def judge(path: Path, attempt: str) -> dict[str, Any]:
         if first.get("attempt") != attempt:
             raise DamagedRecord("it is another attempt's")
         if last["error"]:
-            reported = typed.load(RunError, last["error"])
+            bad_input = any(each.get("bad_input") for each in journal.headers("error"))
+            reported = replace(typed.load(RunError, last["error"]), bad_input=bad_input)
             name = first["task"]["engine"]
             explain = getattr(engines.load(name), "explain", None) if name in engines.NAMES else None
-            result = Result(error=explain(reported, journal) if explain else reported)
+            result = Result(error=explain(reported, journal) if explain and not bad_input else reported)
         elif first.get("imported"):
             result = imported.interpret(journal)
         else:
             result = engines.load(first["task"]["engine"]).interpret(journal)
-        return dict(
-            typed.dump(
-                typed.load(Result, typed.dump(replace(result, conditions={**conditions(journal), **result.conditions})))
-            )
-        )
+        result = replace(result, conditions={**conditions(journal), **result.conditions})
+        if not result.error:
+            result = replace(result, checks=budgets.check(result, settings_of(journal).get("expect", [])))
+        return dict(typed.dump(typed.load(Result, typed.dump(result))))
     except (DamagedRecord, OSError) as error:
         failure = RunError("lab", f"the journal is damaged: {error}")
     except Exception as error:

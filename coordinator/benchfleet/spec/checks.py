@@ -29,6 +29,7 @@ class PointKeys(Setup):
     pick: str = "all"
     wait: Seconds = 600.0
     repeats: Count = 1
+    expect: dict[str, Any] = Field(default_factory=dict)
 
 
 def check(kind: type[M], table: dict[str, Any], prefix: tuple[str, ...] = ()) -> M:

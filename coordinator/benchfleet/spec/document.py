@@ -14,7 +14,7 @@ from benchfleet_protocol.files import read_toml
 from benchfleet_protocol.requests import MAX_RUNS
 
 from ..formats import hub
-from .keys import Key, assign, join_key, leaves, split_key
+from .keys import Key, assign, join_key, leaves, nested, split_key
 
 Table = dict[str, Any]
 Source = str | os.PathLike[str] | Mapping[str, Any]
@@ -41,7 +41,7 @@ class Spec:
             raise BadInput(f"sweep: {count:,} points are past the limit of {MAX_RUNS:,} runs in a job; split it")
         for case in cases:
             name, sweep = case.pop("case", None), case.pop("sweep", {})
-            keys = [split_key(key) for key in sweep]
+            keys = [nested(split_key(key)) for key in sweep]
             for values in itertools.product(*sweep.values()):
                 table = case
                 for key, value in zip(keys, values, strict=True):
@@ -72,7 +72,7 @@ def read(
         for key, value in (values or {}).items():
             flags = assign(flags, split_key(key), value)
         flags = _normalise(_plain(flags))
-        if both := {join_key(key) for key, _ in leaves(flags)} & set(flags.get("sweep", {})):
+        if both := {join_key(key) for key, _ in leaves(flags)} & set(map(_spelling, flags.get("sweep", {}))):
             raise BadInput(f"{both.pop()} is both set and swept; drop one")
         if spec.base != here:
             flags = _map_paths(flags, lambda path: _absolute(path, here))
@@ -102,13 +102,29 @@ def _plain(table: Table) -> Table:
         raise BadInput("a value is nan, infinite or nested too deeply") from None
 
 
+def _spelling(swept: str) -> str:
+    return join_key(nested(split_key(swept)))
+
+
+def _nest(table: Table) -> Table:
+    whole: Table = {}
+    seen = set()
+    for key, value in leaves(table, empty=True):
+        if nested(key) in seen:
+            raise BadInput(f"{join_key(nested(key))} is given twice, with quotes and without")
+        seen.add(nested(key))
+        whole = assign(whole, nested(key), value)
+    return whole
+
+
 def _normalise(table: Table) -> Table:
     """Flattens the sweep, which TOML gives as nested tables unless its keys are quoted."""
+    table = _nest(table)
     if "sweep" not in table:
         return table
     if not isinstance(table["sweep"], dict):
         raise BadInput("sweep: expected a table of keys and their lists of values")
-    sweep = {}
+    sweep: Table = {}
     for path, values in leaves(table["sweep"]):
         key = split_key(path[0]) + path[1:]
         name = join_key(key)
@@ -118,6 +134,8 @@ def _normalise(table: Table) -> Table:
             raise BadInput(f"sweep: {name} needs a list of one value or more")
         if len({json.dumps(value) for value in values}) < len(values):
             raise BadInput(f"sweep: {name} lists a value twice; use repeats to measure it again")
+        if _spelling(name) in map(_spelling, sweep):
+            raise BadInput(f"sweep: {name} is there twice")
         sweep[name] = values
     return {**table, "sweep": sweep}
 
@@ -142,13 +160,15 @@ def _overlay(under: Table, over: Table) -> Table:
     table = dict(under)
     for key, value in leaves(over):
         table = assign(table, key, value)
-        if join_key(key) in under.get("sweep", {}) and join_key(key) not in over.get("sweep", {}):
-            table["sweep"] = {name: values for name, values in table["sweep"].items() if name != join_key(key)}
+        spelt = _spelling(key[1]) if key[0] == "sweep" else join_key(key)
+        for name in under.get("sweep", {}).keys() - over.get("sweep", {}).keys():
+            if _spelling(name) == spelt:
+                table["sweep"] = {each: values for each, values in table["sweep"].items() if each != name}
     return table
 
 
 def _absolute(path: str, base: Path) -> str:
-    return path if path.startswith(hub.PREFIX) else str(base / os.path.expanduser(path))
+    return path if path.startswith((hub.PREFIX, "{datasets.")) else str(base / os.path.expanduser(path))
 
 
 def _map_paths(value: Any, change: Callable[[str], str], key: Key = ()) -> Any:
@@ -162,7 +182,7 @@ def _map_paths(value: Any, change: Callable[[str], str], key: Key = ()) -> Any:
         }
     is_input = len(key) == 3 and (key[0], key[2]) == ("inputs", "file")
     is_path = (
-        key in (("model",), ("options", "template", "file"))
+        key in (("model",), ("data", "files"), ("data", "labels"), ("options", "template", "file"))
         or is_input
         or (len(key) == 2 and key[0] == "options" and key[1].endswith(("_cache", "artifacts")))
     )

@@ -11,6 +11,7 @@ from benchfleet_protocol.files import parse_toml
 
 Key = tuple[str, ...]
 
+DOTTED = ("expect",), ("options", "template", "set")
 _QUOTED = r"\"(?:[^\"\\]|\\.)*\"|'[^']*'"
 _PART = rf"{_QUOTED}|[^.\"']+"
 
@@ -20,6 +21,14 @@ def split_key(text: str) -> Key:
     if not re.fullmatch(rf"(?:{_PART})(?:\.(?:{_PART}))*", text):
         raise BadInput(f'{text!r} is not a key such as timing.duration or inputs."input.1".shape')
     return tuple(str(parse_value(part)) if part[0] in "\"'" else part.strip() for part in re.findall(_PART, text))
+
+
+def nested(key: Key) -> Key:
+    """In tables whose own keys are dotted names, quotes make no difference, or one name would have two values."""
+    for table in DOTTED:
+        if key[: len(table)] == table:
+            return (*table, *(each for part in key[len(table) :] for each in part.split(".")))
+    return key
 
 
 def join_key(key: tuple[object, ...]) -> str:
@@ -60,9 +69,9 @@ def assign(table: dict[str, Any], key: Key, value: Any) -> dict[str, Any]:
     return {**table, key[0]: value}
 
 
-def leaves(table: dict[str, Any], prefix: Key = ()) -> Iterator[tuple[Key, Any]]:
+def leaves(table: dict[str, Any], prefix: Key = (), empty: bool = False) -> Iterator[tuple[Key, Any]]:
     for name, value in table.items():
         if isinstance(value, dict) and value:
-            yield from leaves(value, (*prefix, name))
-        elif value != {}:
+            yield from leaves(value, (*prefix, name), empty)
+        elif empty or value != {}:
             yield (*prefix, name), value

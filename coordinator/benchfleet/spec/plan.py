@@ -17,6 +17,7 @@ from ..results import RunWarning
 from ..units import suggest
 from .checks import JobKeys, PointKeys, check
 from .document import JOB_KEYS, Spec
+from .expect import budgets
 from .keys import join_key
 
 BUILD_TIMEOUT_S, SPARE_TIME_S = 1800.0, 600.0
@@ -78,6 +79,10 @@ def _point(case: str | None, params: dict[str, Any], keys: PointKeys, sources: S
         )
         prepared.warnings.append(RunWarning("dim_ignored", message))
 
+    if keys.data:
+        from ..engines import data
+
+        data.add(keys.data, prepared, sources)
     timing, loop = keys.timing, keys.timing.effective()
     loop = loop if prepared.loops else dict.fromkeys(loop, 0)
     settings: dict[str, Any] = {
@@ -87,18 +92,23 @@ def _point(case: str | None, params: dict[str, Any], keys: PointKeys, sources: S
         "profile": keys.collect.profile,
         "keep_inputs": keys.collect.inputs or bool(keys.collect.layers),
         "batch": prepared.batch,
+        "expect": budgets(keys.expect, prepared.metrics),
         "unstable_above": timing.unstable_above,
         "warnings": typed.dump(prepared.warnings),
         "conditions": {**prepared.conditions, "seed": keys.seed, **({"timing": loop} if prepared.loops else {})},
     }
     if tolerance := keys.tolerance.model_dump(exclude_none=True):
         settings["conditions"]["tolerance"] = tolerance
-    planned_s = 2 * loop["warmup_s"] + loop["duration_s"] + loop["iterations"] * loop["idle_s"]
+    pause_s = 1 / timing.rate if timing.rate else loop["idle_s"]
+    planned_s = 2 * loop["warmup_s"] + loop["duration_s"] + loop["iterations"] * pause_s
     timeout_s = timing.timeout or planned_s + SPARE_TIME_S
     build_timeout_s = timing.build_timeout or timing.timeout or BUILD_TIMEOUT_S
     # Nobody knows how long so many iterations take, so a limit that the user did not set only catches a hang.
     task = Task(name, settings, prepared.files, timeout_s, build_timeout_s, keys.environment, timing.timeout is None)
     task = replace(task, programs=prepared.programs, datasets=prepared.datasets)
+    if timing.cool_to is not None:
+        task = replace(task, cool_to_c=timing.cool_to, cool_timeout_s=timing.cool_timeout)
+        settings["conditions"]["cool_to_c"] = timing.cool_to
     if len(json.dumps(typed.dump(task))) > MAX_MESSAGE // 2:
         raise BadInput(
             f"{keys.model or name} has so many inputs or files that a run's description is past the limit of 512 KiB"

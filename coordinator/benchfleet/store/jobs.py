@@ -5,6 +5,7 @@ from collections import defaultdict
 from typing import Any
 
 from benchfleet_protocol.errors import BadInput
+from benchfleet_protocol.requests import ListJobs
 
 from ..results import job_state
 from ..units import timestamp
@@ -72,10 +73,20 @@ def head(store: Store, job: str) -> Json:
     }
 
 
-def recent(store: Store, limit: int, name: str | None = None) -> list[Json]:
-    where, named = ("", []) if name is None else ("WHERE name = ?", [name])
+def recent(store: Store, wanted: ListJobs) -> list[Json]:
+    tagged = "EXISTS (SELECT 1 FROM json_each(tags) WHERE key = ? AND (value = ? OR value GLOB ?))"
+    terms: list[tuple[Any, ...]] = [
+        ("name = ?", wanted.name),
+        ("(name = ? OR name GLOB ?)", wanted.name_like, wanted.name_like),
+        ("owner = ?", wanted.owner),
+        ("created >= ?", wanted.since),
+        ("created < ?", wanted.until),
+        *((tagged, key, value, value) for key, value in wanted.tags.items()),
+    ]
+    terms = [term for term in terms if term[1] is not None]
+    where, values = " AND ".join(term[0] for term in terms) or "1", [value for term in terms for value in term[1:]]
     with store.transaction(write=False):
-        rows = store.rows(f"SELECT id FROM jobs {where} ORDER BY number DESC LIMIT ?", *named, limit)
+        rows = store.rows(f"SELECT id FROM jobs WHERE {where} ORDER BY number DESC LIMIT ?", *values, wanted.limit)
         return [head(store, row["id"]) for row in rows]
 
 

@@ -4,6 +4,7 @@ It owns the clock, so that times are exact: a frame takes 100 ms on an EVE and 3
 layer, and starting one costs the host 1 ms. STANDIN_FAULT names something that goes wrong.
 """
 
+import collections
 import ctypes
 import enum
 import os
@@ -25,7 +26,18 @@ _COUNTS = {
     DeviceType.DSP: int(os.environ.get("STANDIN_DSPS", 2)),
 }
 _clock = [time.perf_counter()]
-time.perf_counter = lambda: _clock[0]
+_readings = collections.Counter()
+
+
+def _read_clock():
+    """Time stands still, but for a caller that spins on it."""
+    _readings[_clock[0]] += 1
+    if _readings[_clock[0]] > 100:
+        _clock[0] += 1e-5
+    return _clock[0]
+
+
+time.perf_counter = _read_clock
 time.sleep = lambda seconds: _clock.append(_clock.pop() + seconds)
 
 

@@ -37,12 +37,14 @@ def parse(text: str) -> Result:
     windows, epochs, criteria = _spans(lines)
     if not (windows or epochs):
         raise ValueError("it has no finished epoch or minibatch; CNTK logs to a file unless it is given stderr=-")
-    if not any("COMPLETED" in line or line.rstrip().endswith("samples/s);") for line in lines):
-        raise ValueError("it ends before COMPLETED, so the training was cut short")
+    last_of_python = r"Finished Epoch\[ *(\d+) of \1\].*samples/s\);"
+    if not any("COMPLETED" in line or re.search(last_of_python, line) for line in lines):
+        raise ValueError("it ends before its last epoch or COMPLETED, so the training was cut short")
 
     metrics, warnings = {}, []
-    conditions["rate_from"] = "windows" if windows[1:] or not epochs[1:] else "epochs"
+    conditions["lead"] = "samples_per_s"  # even where it is missing: the start-up's rate is no stand-in for it
     if steady := windows[1:] or epochs[1:]:
+        conditions["rate_from"] = "windows" if windows[1:] else "epochs"
         metrics["samples_per_s"] = _rate(steady)
     else:
         message = "The log has only the start-up's rate. Run more epochs, or lower numMBsToShowResult."
@@ -79,12 +81,13 @@ def _spans(lines: list[str]) -> tuple[list[Span], list[Span], str]:
     criteria, trained = "", False
     for line in lines:
         trained |= 'Action "train" complete' in line or "COMPLETED" in line
-        if trained and epochs and "Starting Epoch 1:" in line:
+        epoch = EPOCH.search(line)
+        if (trained and epochs and "Starting Epoch 1:" in line) or (epoch and epoch[4] and epoch[1] in epochs):
             raise ValueError("it holds several trainings, whose figures would be mixed; run one at a time")
         if window := WINDOW.search(line):
             samples, rate = _samples(window[3]), float(window[5])
             windows.setdefault((window[1], window[2]), _span(samples, samples / rate if rate else 0))
-        elif (epoch := EPOCH.search(line)) and epoch[1] not in epochs:
+        elif epoch and epoch[1] not in epochs:
             criteria, samples = epoch[2], _samples(epoch[2])
             # The Python API prints more digits of the rate than of the time.
             epochs[epoch[1]] = _span(samples, float(epoch[3]) if epoch[3] else samples / (float(epoch[5]) or math.inf))

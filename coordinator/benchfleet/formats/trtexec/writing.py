@@ -25,8 +25,8 @@ def export(what: str, run: Run, journal: Journal, created_at: str) -> Iterable[s
     if what == "log":
         if run.error:
             return log_writer.write(run, log_writer.Report(created_at))
-        own = described_layers(run, journal)
-        return log_writer.write(run, log_writer.Report(created_at, trace=read_trace(journal), layers=own))
+        if (own := described_layers(run, journal)) or run.summary or journal.find("tensor"):
+            return log_writer.write(run, log_writer.Report(created_at, trace=read_trace(journal), layers=own))
     if what == "times" and (trace := read_trace(journal)):
         return times.write(trace, run.conditions["timing"]["warmup_s"])
     if what == "profile" and run.profile:
@@ -35,6 +35,8 @@ def export(what: str, run: Run, journal: Journal, created_at: str) -> Iterable[s
         return outputs.write(tensors)
     if what == "layers" and (described := described_layers(run, journal)):
         return [layers.write(described)]
+    if run.engine == "command":
+        raise BadInput(f"run {run.id[:8]} has nothing for trtexec's {what}; try --format csv")
     remedy = (
         "import trtexec's file of them with the rest"
         if journal.entries[0].header.get("imported")

@@ -1,0 +1,113 @@
+"""The data pass: samples go through the engine untimed, and their outputs are recorded. Runs on Python 3.5."""
+
+import hashlib
+import itertools
+import json
+import os
+import shutil
+import tarfile
+import time
+from typing import Any, Callable, Dict, Iterator, List, Optional
+
+from . import sample_files
+from .recorder import PIECE, BadData, Fault, Recorder, Tensor
+from .sample_files import Sample
+
+Infer = Callable[[Dict[str, Tensor]], Dict[str, Tensor]]
+SENT = "sent-samples"
+
+
+def locate(request: Dict[str, Any]) -> None:
+    """Finds the files, and unpacks those that came with the job. Before the engine loads, so a mistake costs little."""
+    data = request["settings"]["data"]
+
+    def path(place: Dict[str, Any]) -> str:
+        return os.path.join(request["datasets"][place["dataset"]] if place["dataset"] else SENT, place["path"])
+
+    sent = list(_unpack(data["archive"])) if data["archive"] else []
+    data["labels"] = data["labels"] and path(data["labels"])
+    if data["files"]:
+        data["paths"] = sample_files.match([path(each).rstrip("/") for each in data["files"]], data["labels"])
+    else:
+        data.update(paths=[each for each in sent if each != data["labels"]], root=os.path.join(SENT, "samples"))
+
+
+def _unpack(path: str) -> Iterator[str]:
+    with tarfile.open(path, "r|") as archive:
+        for member in archive:
+            source, target = archive.extractfile(member), os.path.normpath(os.path.join(SENT, member.name))
+            if not (source and member.isfile() and target.startswith(SENT + "/")):
+                raise Fault("the samples' archive has {}, which is no file in its folder".format(member.name))
+            os.makedirs(os.path.dirname(target), exist_ok=True)
+            with open(target, "wb") as file:
+                shutil.copyfileobj(source, file)
+            yield target
+
+
+def run(settings: Dict[str, Any], feed: Dict[str, Tensor], infer: Infer, recorder: Recorder) -> None:
+    """`feed` has the inputs that were timed. Samples fill its batch, and the last is repeated to fill the rest."""
+    recorder.begin("data")
+    data, leading = settings["data"], {tensor.shape[0] if tensor.shape else None for tensor in feed.values()}
+    batch = None if data["whole"] or len(leading) > 1 else leading.pop()
+    ports = data["ports"] or {
+        name: {"dtype": tensor.dtype, "shape": list(tensor.shape[bool(batch) :])} for name, tensor in feed.items()
+    }
+    samples = sample_files.read(data["paths"], ports, data["labels"], data)
+    pending, digest, count, reported = bytearray(), hashlib.sha256(), 0, time.monotonic()
+    for group in iter(lambda: list(itertools.islice(samples, batch or 1)), []):
+        try:
+            outputs = infer({name: _stacked([each.tensors[name] for each in group], batch) for name in feed})
+        except Fault as error:
+            raise type(error)("the sample {}: {}".format(group[0].name, error), error.fault) from None
+        for row, sample in enumerate(group):
+            identity = _identity(sample)
+            digest.update(identity.encode())
+            for part in _answer(
+                sample, identity, {name: _row(name, each, row, batch) for name, each in outputs.items()}
+            ):
+                pending += part
+        count += len(group)
+        while len(pending) >= PIECE:
+            recorder.write("answers", bytes(pending[:PIECE]))
+            del pending[:PIECE]
+        if time.monotonic() - reported > 0.5:
+            reported = time.monotonic()
+            recorder.write("progress", samples=count)
+    recorder.write("answers", bytes(pending))
+    recorder.conditions(data_samples=count, data_sha256=digest.hexdigest())
+
+
+def _stacked(tensors: List[Tensor], batch: Optional[int]) -> Tensor:
+    if not batch:
+        return tensors[0]
+    rows = tensors + tensors[-1:] * (batch - len(tensors))
+    data = bytearray().join(each.data for each in rows)
+    return Tensor(rows[0].dtype, [batch] + list(rows[0].shape), memoryview(data))
+
+
+def _row(name: str, output: Tensor, row: int, batch: Optional[int]) -> Tensor:
+    splits = batch and list(output.shape[:1]) == [batch]
+    if not batch or batch == 1:
+        return output._replace(shape=output.shape[1:]) if splits else output
+    if not splits or output.dtype == "string" or len(output.data) % batch:
+        message = "the output {} has no row for each sample in a batch of {}; run a batch of 1, or set data.whole"
+        raise BadData(message.format(name, batch))
+    size = len(output.data) // batch
+    return Tensor(output.dtype, output.shape[1:], output.data[row * size : (row + 1) * size])
+
+
+def _identity(sample: Sample) -> str:
+    """Of its values alone, since engines name inputs differently."""
+    hashes = sorted(hashlib.sha256(tensor.data).digest() for tensor in sample.tensors.values())
+    return hashlib.sha256(b"".join(hashes)).hexdigest()[:16]
+
+
+def _answer(sample: Sample, identity: str, outputs: Dict[str, Tensor]) -> Iterator[Any]:
+    described = [
+        {"name": name, "dtype": each.dtype, "shape": list(each.shape), "size": len(each.data)}
+        for name, each in outputs.items()
+    ]
+    header = {"name": sample.name, "inputs": identity, "label": sample.label, "outputs": described}
+    yield json.dumps(header, separators=(",", ":")).encode() + b"\n"
+    for each in outputs.values():
+        yield each.data

@@ -1,0 +1,53 @@
+"""How a long run went: latency, clock and temperature in windows of its time."""
+
+from itertools import pairwise
+from statistics import median
+from typing import Any
+
+import numpy as np
+
+from ..results import RunWarning, Trace, Window
+from .summary import stats
+
+WINDOWS, LONG_S, DRIFT_PERCENT = 10, 9.0, 5.0
+LEAST_ITERATIONS = 3 * WINDOWS
+
+
+def windows(trace: Trace, samples: list[dict[str, Any]]) -> list[Window] | None:
+    starts, ends = (each[trace.warmup :] for each in trace.span_ns)
+    if len(starts) < LEAST_ITERATIONS or ends[-1] - starts[0] < LONG_S * 1e9:
+        return None
+    edges, latencies, found = np.linspace(starts[0], starts[-1] + 1, WINDOWS + 1), trace.latency_ms, []
+    for first, last in pairwise(edges):
+        if not (own := (starts >= first) & (starts < last)).any():
+            continue
+        times, during = stats(latencies[own]), [each for each in samples if first <= each["time_ns"] < last]
+        readings = [
+            next((median(values) for key in keys if (values := [each[key] for each in during if key in each])), None)
+            for keys in (("gpu_mhz", "cpu_mhz"), ("gpu_temperature_c", "temperature_c"), ("power_w",))
+        ]
+        found.append(Window(float(first - starts[0]) / 1e9, int(own.sum()), times.median, times.max, *readings))
+    return found
+
+
+def drift(course: list[Window] | None) -> list[RunWarning]:
+    if not course:
+        return []
+    first, last = course[0], course[-1]
+
+    def moved(before: float | None, after: float | None) -> bool:
+        return bool(before and after and abs(after / before - 1) > DRIFT_PERCENT / 100)
+
+    if not (moved(first.median_ms, last.median_ms) or moved(first.clock_mhz, last.clock_mhz)):
+        return []
+    changes = [
+        f"{what} from {before:.4g} to {after:.4g} {unit}"
+        for what, before, after, unit in (
+            ("latency", first.median_ms, last.median_ms, "ms"),
+            ("clock", first.clock_mhz, last.clock_mhz, "MHz"),
+            ("temperature", first.temperature_c, last.temperature_c, "C"),
+        )
+        if before is not None and after is not None
+    ]
+    advice = "For the settled figures, make --warmup as long as this run."
+    return [RunWarning("drift", f"The end of the run differs from its start: {', '.join(changes)}. {advice}")]
