@@ -2,6 +2,7 @@
 
 import io
 import itertools
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -106,6 +107,8 @@ def test_a_long_run_shows_its_course_and_warns_of_drift():
 
     assert windows(3, 5) is None and course.drift(windows(20, 5.1)) == []
     assert [each.median_ms for each in windows(20, 8)] == [5] * 7 + [6.5, 8, 8]
+    noisy = [replace(each, median_ms=5 + at % 2) for at, each in enumerate(windows(20, 5))]
+    assert course.drift(noisy) == []
     (warning,) = course.drift(windows(20, 8, 600))
     assert "latency from 5 to 8 ms, clock from 1000 to 600 MHz, temperature from 40 to 70 C" in warning.message
 

@@ -35,10 +35,12 @@ def drift(course: list[Window] | None) -> list[RunWarning]:
         return []
     first, last = course[0], course[-1]
 
-    def moved(before: float | None, after: float | None) -> bool:
-        return bool(before and after and abs(after / before - 1) > DRIFT_PERCENT / 100)
+    def moved(values: list[float]) -> bool:
+        """By more than it wanders from one window to the next."""
+        wander = median(abs(after - before) for before, after in pairwise(values)) if values[2:] else 0
+        return bool(values) and abs(values[-1] - values[0]) > max(3 * wander, values[0] * DRIFT_PERCENT / 100)
 
-    if not (moved(first.median_ms, last.median_ms) or moved(first.clock_mhz, last.clock_mhz)):
+    if not (moved([each.median_ms for each in course]) or moved([each.clock_mhz for each in course if each.clock_mhz])):
         return []
     changes = [
         f"{what} from {before:.4g} to {after:.4g} {unit}"
