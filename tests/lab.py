@@ -68,7 +68,7 @@ class Lab(contextlib.ExitStack):
         for daemon in self.daemons:
             if daemon.process and daemon.process.poll() is None:
                 with contextlib.suppress(subprocess.TimeoutExpired):
-                    if daemon is self.server:  # it has a folder to remove
+                    if daemon is getattr(self, "server", None):  # it has a folder to remove
                         daemon.process.send_signal(signal.SIGCONT)
                         daemon.process.terminate()
                         daemon.process.wait(5)

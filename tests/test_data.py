@@ -63,6 +63,11 @@ def test_known_predictions_give_exactly_their_accuracy_however_they_come(client)
     cli("export", runs[1].id, "--format", "answers", "-o", "answers.npz")
     np.testing.assert_array_equal(np.load("answers.npz")["all[9]/y"], SCORES[9])
 
+    np.save("infinite.npy", SCORES * np.inf)
+    spoilt = succeeded(client.run("relu.onnx", {**QUICK, "data.files": "infinite.npy"}))
+    assert "non_finite_output" in gpus.codes(spoilt) - gpus.codes(runs[0])
+    cli("diff", spoilt.id, spoilt.id, status=5)
+
     np.save("samples/s7.npy", SCORES[7, :5])
     client.close()
     flags = "--iterations", "1", "--set", 'data.files="{datasets.val}"'
@@ -73,9 +78,16 @@ def test_ties_nans_and_labels_beyond_the_classes():
     def top(values, label):
         return [each.value for each in accuracy([Answer("s", label, "", {"y": np.array(values)})], None).values()]
 
-    assert (top([1, 1], 0), top([1, 1], 1), top([np.nan, 0], 0), top([3], 3)) == ([100, 100], [0, 100], [0, 0], [100])
+    assert (top([1.0, 1], 0), top([1.0, 1], 1), top([np.nan, 0], 0), top([3], 3)) == (
+        [100, 100],
+        [0, 100],
+        [0, 0],
+        [100],
+    )
     with pytest.raises(ValueError, match="the sample s has the label 2, but its output is 2"):
         top([1.0, 0.0], 2)
+    with pytest.raises(ValueError, match="2 of int64"):
+        top([1, 0], 0)
 
 
 @pytest.mark.parametrize(
@@ -96,6 +108,9 @@ def test_ties_nans_and_labels_beyond_the_classes():
             {},
             "unclear",
         ),
+        (lambda: Path("samples/labels.txt").write_text("0\n" * 11), {"data.limit": 3}, "cannot be counted"),
+        (lambda: np.savez("samples/s1.npz", SCORES[0]), {}, "would be one sample"),
+        (None, {"data.output": "z"}, "must name the output"),
         (None, {"data.files": "samples/*.npz"}, "*.npz matches no file"),
         (None, {"data.files": "{datasets.a}/../b"}, "without .."),
     ],

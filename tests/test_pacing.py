@@ -109,6 +109,14 @@ def test_a_long_run_shows_its_course_and_warns_of_drift():
     assert [each.median_ms for each in windows(20, 8)] == [5] * 7 + [6.5, 8, 8]
     noisy = [replace(each, median_ms=5 + at % 2) for at, each in enumerate(windows(20, 5))]
     assert course.drift(noisy) == []
+    level, random = windows(20, 5), np.random.RandomState(0)
+
+    def drifts(values):
+        return bool(course.drift([replace(each, median_ms=value) for each, value in zip(level, values, strict=True)]))
+
+    assert sum(drifts(random.normal(5, 0.4, 10)) for _ in range(2000)) < 20
+    assert all(drifts(np.linspace(5, 6, 10) + random.normal(0, 0.03, 10)) for _ in range(200))
+    assert drifts([5] * 9 + [5.3])
     (warning,) = course.drift(windows(20, 8, 600))
     assert "latency from 5 to 8 ms, clock from 1000 to 600 MHz, temperature from 40 to 70 C" in warning.message
 

@@ -95,6 +95,8 @@ def test_the_best_point_of_each_device_and_those_that_nothing_beats():
         ("b64", 80),
         (None, None),
     ]
+    swept = [replace(each, params={"batch": 1}) for each in runs[:3]]
+    assert [each.case for each in budgets.best(cells(swept), swept, "median", [])] == ["b1", "b8", "bad"]
 
 
 def test_choosing_from_the_command_line(client):
@@ -117,7 +119,10 @@ def test_choosing_from_the_command_line(client):
 
 def test_a_release_on_three_machines(lab):
     lab.serve()
-    agents = [lab.agent(size, "--label", f"class={size}") for size in ("large", "medium", "small")]
+    agents = [
+        lab.agent(size, "--label", f"class={size}", config='datasets.a = "."' * (size != "small"))
+        for size in ("large", "medium", "small")
+    ]
     flags = "--set", f"model={models.dense()}", "--duration", "200ms", "--warmup", "0", "--junit", "r.xml"
     spec = shutil.copy(ROOT / "examples/release-cpu.toml", "release.toml")
     assert "9 checks passed" in cli("run", spec, *flags).stdout
@@ -137,6 +142,10 @@ def test_a_release_on_three_machines(lab):
     assert re.search(r"1 of 9 checks failed(.|\n)*--: \|\n\| FAIL \| small", Path("r.md").read_text())
 
     Path(spec).write_text(text)
+    assert (
+        "small/cpu has no dataset"
+        in cli("run", spec, *flags, "--on", "all", "--set", "data.files={datasets.a}", status=6).stderr
+    )
     agents[1].stop()
     until(lambda: lab.state("medium") == "offline")
     assert "runs are missing in 1 cell" in cli("run", spec, *flags, "--set", "wait=0", status=6).stdout

@@ -58,6 +58,10 @@ def match(patterns: Sequence[str], but: Optional[str]) -> List[str]:
         if not paths:
             raise BadData("data.files: {} matches no file".format(pattern))
         found.update(paths)
+    stems = {}  # type: Dict[str, str]
+    for path in sorted(found):
+        if stems.setdefault(os.path.splitext(path)[0], path) != path:
+            raise BadData("data.files: {} and {} would be one sample".format(stems[os.path.splitext(path)[0]], path))
     return sorted(found, key=lambda path: (_natural(path), path))
 
 
@@ -201,8 +205,8 @@ def _lines(text: str) -> Iterator[Tuple[str, Any]]:
     lines = [line.strip().rstrip(",;") for line in text.splitlines()]
     for at, line in enumerate(line for line in lines if line and not line.startswith("#")):
         *names, label = (word.strip("\"' \t") for word in re.split(r"[\s,;](?=[^\s,;]+$)", line))
-        if re.fullmatch(r"-?[0-9]{1,9}", label):
-            yield "".join(names).rstrip(",;\"'"), int(label)
+        if re.fullmatch(r"-?[0-9]{1,9}(\.[0-9]*)?(e\+?0[0-8])?", label.lower()) and float(label).is_integer():
+            yield "".join(names).rstrip(",;\"'"), int(float(label))
         elif at:  # the first may be a heading
             yield "".join(names), label
 
@@ -210,7 +214,11 @@ def _lines(text: str) -> Iterator[Tuple[str, Any]]:
 def read(paths: Sequence[str], ports: Ports, labels: Optional[str], data: Dict[str, Any]) -> Iterator[Sample]:
     """`data` has the spec's `limit` and `label_array`. Raises BadData, which names the sample."""
     samples = _unlabelled(paths, data.get("root") or root(paths), ports, data["label_array"])
-    samples = _labelled(samples, paths, _read_labels(labels)) if labels else samples
+    if labels:
+        given = _read_labels(labels)
+        if data["limit"] and isinstance(given, list):
+            raise BadData("data.labels: with data.limit they cannot be counted, so each needs its sample's name")
+        samples = _labelled(samples, paths, given)
     for count, sample in enumerate(samples, 1):
         if sample.label is not None and sample.label < 0:
             raise BadData("the sample {} has the label {}; classes count from 0".format(sample.name, sample.label))

@@ -249,6 +249,7 @@ class Activity:
     params: dict[str, Any]
     phase: str
     progress: dict[str, float]
+    job: str = ""
 
 
 @dataclass(frozen=True)
@@ -282,6 +283,19 @@ class Device:
 
 
 @dataclass(frozen=True)
+class Overview:
+    """A fleet at one moment. The counters are since its coordinator started."""
+
+    devices: list[Device]
+    active: list[Activity]
+    queue: list[Job]  # the first of the open jobs, without their runs
+    waiting: dict[str, list[str]]  # by job
+    queued_runs: int
+    faults: dict[str, int]
+    moved_bytes: dict[str, int]
+
+
+@dataclass(frozen=True)
 class Pace:
     period_ns: int
     deadline_ns: int
@@ -306,6 +320,7 @@ class Trace:
     gaps: list[tuple[int, int]] = field(default_factory=list)
     cores: "NDArray[np.str_] | None" = None
     pace: Pace | None = None
+    streams: "NDArray[np.int64] | None" = None  # each iteration's, where a GPU had several
 
     def _in_latency(self) -> list[str]:
         return (

@@ -75,6 +75,15 @@ def write_private(path: Path, text: str) -> None:
         file.write(text.encode())
 
 
+def read_secret(path: Path) -> str:
+    """An error never shows any of it."""
+    try:
+        data = path.read_bytes()
+        return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig").strip()
+    except (OSError, UnicodeError) as error:
+        raise BadInput(f"{path}: {getattr(error, 'strerror', 'not text')}") from None
+
+
 def try_lock(path: Path) -> IO[bytes] | None:
     """Locks `path` until the file returned is closed in every process that has it. None if another holds it."""
     path.parent.mkdir(parents=True, exist_ok=True)

@@ -31,6 +31,7 @@ class Point:
     params: dict[str, Any] = field(default_factory=dict)
     kinds: list[str] = field(default_factory=list)  # all that the task can run on; empty means any
     edit: str | None = None  # what is changed in a file of the user's, as a diff
+    strict: bool = False  # whether a device that matches but cannot run it is an error
 
 
 @dataclass(frozen=True)
@@ -111,6 +112,11 @@ class Watch(Message):
     """Answered with the job's progress once one of its runs changes, or after half a second."""
 
     job: Id
+
+
+@dataclass(frozen=True)
+class GetOverview(Message):
+    """Answered with null by a coordinator that serves no fleet."""
 
 
 @dataclass(frozen=True)

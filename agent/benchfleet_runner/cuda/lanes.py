@@ -137,7 +137,7 @@ class Lane:
     def __init__(
         self, driver: Driver, number: int, make_query: MakeQuery, feed: dict[str, Tensor], settings: dict[str, Any]
     ) -> None:
-        self.driver = driver
+        self.driver, self.number = driver, number
         self.input, self.compute, self.output = driver.stream(), driver.stream(), driver.stream()
         self._transfers, spin = settings["transfers"], settings["spin_wait"]
         self._starts = (0, 2, 4) if self._transfers else (2,)  # the events that start a phase

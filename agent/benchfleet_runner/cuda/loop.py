@@ -78,6 +78,7 @@ class _Loop:
         self._end_ns = self._warmup_ns + round(timing["duration_s"] * 1e9)
         self._exact = not timing["duration_s"]
         self._rows = np.zeros((BUFFER_ROWS + sum(len(lane.free) for lane in lanes), 2 * len(self._phases)), np.int64)
+        self._streams = np.zeros(len(self._rows), np.int64)
         self._filled = self._measured = self._written = 0
         self._progress_ns = self._reported_ns = self._busy_ns = self._paused_ns = 0
 
@@ -101,6 +102,7 @@ class _Loop:
 
     def _collect(self, lane: Lane) -> None:
         self._rows[self._filled] = row = lane.collect()
+        self._streams[self._filled] = lane.number
         self._filled += 1
         start, duration = row[self._compute : self._compute + 2]
         self._progress_ns = max(self._progress_ns, start)
@@ -121,10 +123,13 @@ class _Loop:
         self._filled = 0
         if not len(rows):
             return
-        rows = rows[np.argsort(rows[:, 2], kind="stable")]  # by the start of the first phase on the GPU
+        order = np.argsort(rows[:, 2], kind="stable")  # by the start of the first phase on the GPU
+        rows, several = rows[order], len(self._lanes) > 1
         rows[:, 0] -= self._origin_ns
         gap = [self._paused_ns, int(rows[0, 2]) - self._paused_ns]
         self._paused_ns = int((rows[:, -2] + rows[:, -1]).max())
+        if several:
+            rows = np.column_stack([rows, self._streams[order]])
 
         warm = rows[:, self._compute] >= self._warmup_ns
         first = int(warm.argmax()) if warm.any() else len(rows)
@@ -134,6 +139,12 @@ class _Loop:
         for warmup, part in (True, rows[:first]), (False, measured):
             for start in range(0, len(part), ROWS_PER_RECORD):
                 piece = part[start : start + ROWS_PER_RECORD]
-                described = {"phases": self._phases, "rows": len(piece), "warmup": warmup, "gap": gap}
+                described = {
+                    "phases": self._phases,
+                    "rows": len(piece),
+                    "warmup": warmup,
+                    "gap": gap,
+                    "streams": several,
+                }
                 self._recorder.write("trace", piece.T.astype("<i8").tobytes(), origin_ns=self._origin_ns, **described)
                 gap = [gap[0], 0]

@@ -11,7 +11,7 @@ from typing import Any
 from ..results import Cell, Check, Result, Run
 from .figures import figure
 
-SENSED = "throttled", "gpu_shared", "drift"  # warnings that not every run could have given
+SENSED = "throttled", "gpu_shared", "drift", "missed_deadlines", "not_cooled"  # not every run could have given these
 OPERATORS = {"<=": operator.le, ">=": operator.ge, "<": operator.lt, ">": operator.gt, "==": operator.eq}
 
 
@@ -25,7 +25,8 @@ def check(result: Result, budgets: Iterable[dict[str, Any]]) -> list[Check]:
             value = figure(metric, [result]).read(result)
         else:
             value = sum(each.code == code for each in result.warnings)
-            value = value if value or code not in SENSED or code in result.conditions.get("watched_for", []) else None
+            watched = [*result.conditions.get("watched_for", []), *["not_cooled"] * ("cool_to_c" in result.conditions)]
+            value = value if value or code not in SENSED or code in watched else None
         ok = value is not None and (value <= limit if bound == "max" else value >= limit)
         checks.append(Check(metric, limit, value, ok, bound))
     return worst_first(checks)
@@ -72,10 +73,16 @@ class Best:
     """`cell` is None where no configuration meets the conditions."""
 
     device: str | None
+    case: str | None
     cell: Cell | None
     value: float | None
     candidates: int
     of: int
+
+
+def contest(cell: Cell) -> tuple[str | None, str | None]:
+    """A case with a sweep is a model, whose points compete. Cases without one compete with each other."""
+    return cell.device, cell.case if cell.params else None
 
 
 def best(cells: Sequence[Cell], runs: Sequence[Run], metric: str, conditions: Sequence[Where]) -> list[Best]:
@@ -94,12 +101,12 @@ def best(cells: Sequence[Cell], runs: Sequence[Run], metric: str, conditions: Se
         )
         return whole and value(cell, metric) is not None and all(held)
 
-    groups: dict[str | None, list[Cell]] = {}
+    groups: dict[tuple[str | None, str | None], list[Cell]] = {}
     for cell in cells:
-        groups.setdefault(cell.device, []).append(cell)
+        groups.setdefault(contest(cell), []).append(cell)
     found, choose = [], max if figures[metric].higher_is_better else min
-    for device, own in groups.items():
+    for (device, case), own in groups.items():
         candidates = list(filter(meets, own))
         winner = choose(candidates, key=lambda cell: value(cell, metric) or 0, default=None)
-        found.append(Best(device, winner, value(winner, metric) if winner else None, len(candidates), len(own)))
+        found.append(Best(device, case, winner, value(winner, metric) if winner else None, len(candidates), len(own)))
     return found

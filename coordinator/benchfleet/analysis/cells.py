@@ -7,7 +7,7 @@ from statistics import median
 from typing import Any, Protocol
 
 from ..results import Cell, Run, Spread
-from .budgets import of_cell
+from .budgets import contest, of_cell
 from .figures import rate
 
 
@@ -47,10 +47,10 @@ def _marked(folded: list[Cell]) -> list[Cell]:
         for at, cell in enumerate(folded)
         if cell.latency_ms and (rate := cell.samples_per_s if by_samples else cell.throughput_qps)
     ]
-    most: dict[str | None, float] = {}
+    most: dict[object, float] = {}
     for _, throughput, at in sorted(rated):
-        before = most.get(folded[at].device, 0)
-        folded[at], most[folded[at].device] = (
+        before = most.get(contest(folded[at]), 0)
+        folded[at], most[contest(folded[at])] = (
             replace(folded[at], unbeaten=throughput >= before),
             max(before, throughput),
         )

@@ -1,7 +1,7 @@
 """How a long run went: latency, clock and temperature in windows of its time."""
 
 from itertools import pairwise
-from statistics import median
+from statistics import fmean, median
 from typing import Any
 
 import numpy as np
@@ -36,9 +36,13 @@ def drift(course: list[Window] | None) -> list[RunWarning]:
     first, last = course[0], course[-1]
 
     def moved(values: list[float]) -> bool:
-        """By more than it wanders from one window to the next."""
-        wander = median(abs(after - before) for before, after in pairwise(values)) if values[2:] else 0
-        return bool(values) and abs(values[-1] - values[0]) > max(3 * wander, values[0] * DRIFT_PERCENT / 100)
+        """By far more than it wanders from one window to the next, or steadily enough to part the ends' thirds."""
+        if len(values) < 2:
+            return False
+        steps, least = sorted(abs(b - a) for a, b in pairwise(values)), values[0] * DRIFT_PERCENT / 100
+        wander = fmean(steps[:-1]) if steps[1:] else 0  # but for the largest, which may be the change itself
+        apart = max(min(values[-3:]) - max(values[:3]), min(values[:3]) - max(values[-3:]))
+        return abs(values[-1] - values[0]) > max(6 * wander, least) or apart > max(3 * wander, least)
 
     if not (moved([each.median_ms for each in course]) or moved([each.clock_mhz for each in course if each.clock_mhz])):
         return []

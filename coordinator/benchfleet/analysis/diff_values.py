@@ -102,11 +102,12 @@ def _compare_numbers(name: str, a: NDArray[Any], b: NDArray[Any], tolerance: Tol
         sums += x @ x, y @ y, x @ y
         count, shared_nan = count + len(x), shared_nan + int(both_nan.sum())
     typical = math.sqrt(sums[0] / count) if count else 0.0
-    largest, within = 0.0, True
+    largest, within, finite_count = 0.0, True, 0
     for chunk in chunks:
         x, y = a[chunk].astype(np.float64), b[chunk].astype(np.float64)
         finite = np.isfinite(x) & np.isfinite(y)
         errors = np.minimum(np.abs(x[finite] - y[finite]), np.finfo(np.float64).max)
+        finite_count += int(finite.sum())
         largest = max(largest, float(errors.max(initial=0)))
         within &= bool((errors <= tolerance.atol + tolerance.rtol * np.maximum(np.abs(x[finite]), typical)).all())
     norms = math.sqrt(sums[0]) * math.sqrt(sums[1])
@@ -116,8 +117,8 @@ def _compare_numbers(name: str, a: NDArray[Any], b: NDArray[Any], tolerance: Tol
     pointing = likeness >= tolerance.cosine - 1e-12 or largest <= tolerance.atol  # next to nothing has no direction
     if not pointing and norms and cosine >= tolerance.cosine:
         note = f"B is {math.sqrt(sums[1] / sums[0]):.3g} times A"
-    if shared_nan and shared_nan == a.size:
-        return ValueDiff(name, None, note="both are all NaN")
+    if a.size and not (finite_count or nan):
+        return ValueDiff(name, None, note="both are all NaN" if shared_nan == a.size else "neither has a finite value")
     if shared_nan:
         note = f"both have {shared_nan:,} NaN"
     return ValueDiff(name, within and pointing and not nan, largest, cosine, nan, note=note)

@@ -17,7 +17,8 @@ WORST = 10
 
 def scores(values: NDArray[Any]) -> NDArray[np.float64] | None:
     """If it is a score for each class."""
-    is_vector = values.dtype.kind not in "Ob" and sum(size != 1 for size in values.shape) == 1 and values.size > 1
+    is_index = values.dtype.kind in "iu" and values.dtype.itemsize > 2  # such as TopK gives
+    is_vector = values.dtype.kind not in "Ob" and not is_index and values.size > 1 and values.size in values.shape
     return values.reshape(-1).astype(np.float64) if is_vector else None
 
 
@@ -33,7 +34,7 @@ def accuracy(answers: Iterable[Answer], output: str | None) -> dict[str, Metric]
         if values.size == 1 and values.dtype.kind in "iu":  # the class itself
             right = {1: right[1] + (values.item() == label)}
         elif (found := scores(values)) is None or label >= len(found):
-            what = f"has the label {label}, but its output is {format_shape(values.shape)}"
+            what = f"has the label {label}, but its output is {format_shape(values.shape)} of {values.dtype}"
             raise ValueError(f"the sample {answer.name} {what}; it needs a score for each class, counted from 0")
         elif not np.isnan(found).any():
             rank = int((found > found[label]).sum() + (found[:label] == found[label]).sum())

@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Iterable
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -10,13 +9,12 @@ import typer
 
 from benchfleet_protocol.errors import BadInput
 
-from ..analysis.cells import cells
 from ..results import Job
 from ..units import suggest
 from .common import Id, Json, Local, connected, exit_status, explaining_writes, say, seconds, write
 from .flags import Name, Tag, option, pairs
 from .measure import report
-from .read import named
+from .read import named, narrowed
 
 if TYPE_CHECKING:
     from ..client.api import Client
@@ -24,11 +22,12 @@ if TYPE_CHECKING:
 app = typer.Typer()
 
 OF_TENSORS = ["npz", "raw"]
-BINARY = [*OF_TENSORS, "tensorrt-engine", "files", "answers"]
+BINARY = [*OF_TENSORS, "tensorrt-engine", "files", "answers", "parquet"]
 FORMATS = [
     *BINARY,
     "csv",
     "ck",
+    "perfetto",
     "spec",
     "markdown",
     "junit",
@@ -92,6 +91,8 @@ def export(
 
             with explaining_writes(output):
                 write_answers(client.answers(id), output)
+        elif format == "parquet":
+            _write_parquet(client, id, output)
         elif format == "files":
             _write_files(client, id, output)
         else:
@@ -122,6 +123,30 @@ def _write_files(client: "Client", id: str, output: Path) -> None:
         raise BadInput("this run kept no files; the command engine keeps its template and options.outputs")
     with explaining_writes(output):
         exports.write_files(files, output)
+
+
+def _write_parquet(client: "Client", id: str, output: Path) -> None:
+    from ..client.exchange import journal_of
+
+    try:
+        from ..formats import parquet
+    except ImportError:
+        raise BadInput(
+            "the parquet format needs pyarrow: pip install pyarrow, or benchfleet's extra `parquet`"
+        ) from None
+    with explaining_writes(output):
+        parquet.write(narrowed(*named(client, id)), lambda run: journal_of(client, run.id), output)
+
+
+def _timeline(client: "Client", job: Job) -> Iterable[str]:
+    from ..client.exchange import journal_of
+    from ..formats import perfetto
+    from ..report.text import point
+
+    if not (runs := [run for run in job.runs if run.state == "succeeded"]):
+        raise BadInput(f"no run of job {job.id[:8]} has succeeded, so there is no timeline")
+    titles = (" ".join(filter(None, [run.device, point(run.case, run.params), run.id[:8]])) for run in runs)
+    return perfetto.write((title, run, journal_of(client, run.id)) for title, run in zip(titles, runs, strict=True))
 
 
 def _ck(client: "Client", id: str) -> str:
@@ -160,8 +185,10 @@ def _text(client: "Client", id: str, format: str) -> Iterable[str]:
     if format == "ck":
         return [_ck(client, id)]
     job, run = named(client, id)
+    if format == "perfetto":
+        return _timeline(client, narrowed(job, run))
     if format in ("markdown", "junit"):
-        return [_document(client, replace(job, runs=[run], cells=cells([run]), gate=None) if run else job, format)]
+        return [_document(client, narrowed(job, run), format)]
     if format == "spec" and ("imported" in job.spec or job.gate):
         raise BadInput("an import has no spec, and a comparison has two: `benchfleet show ID --json` has what there is")
     return [exports.spec_text(job) if format == "spec" else exports.csv_text([run] if run else job.runs)]

@@ -1,10 +1,8 @@
 """Commands on a network's graph: `graph`, `ceilings` and `roofline`."""
 
-import hashlib
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -12,7 +10,7 @@ import typer
 
 from benchfleet_protocol.errors import BadInput
 
-from ..results import Job, LayerTime, Run
+from ..results import Job
 from ..units import parse_shape, plain
 from . import flags
 from .common import Id, Json, Local, connected, emit, exit_status, notify, write
@@ -210,53 +208,15 @@ def roofline(
     as_json: Json = False,
 ) -> None:
     """Find the layers of a profiled run that are furthest above their bound."""
-    from ..client import ceilings as profiles
+    from ..client import roofs
     from ..client.exchange import one_run
-    from ..graph.roofline import by_layer
     from ..report.graphs import roofline_view
 
     with connected(local, id) as (client, _):
-        job, run, journal = one_run(client, id)
-        if not run.profile or run.engine not in ("onnxruntime", "tensorrt") or "model_precision" not in run.conditions:
-            raise BadInput("a roofline needs a run of an ONNX model that was made with --profile")
-        stored = None if which else profiles.stored(client, str(run.device), run.engine)
-        ceilings = stored or profiles.named(client, which)
-    layers = by_layer(*_profiled(job, run, model, journal.entries[0].header["task"]["files"]), ceilings)
+        job, run = one_run(client, id)[:2]
+        layers, ceilings = roofs.of_run(client, job, run, model, which)
     emit(
         as_json,
         {"run": run.id, "ceilings": ceilings, "layers": layers},
         lambda: roofline_view(layers, ceilings, everything),
     )
-
-
-def _profiled(job: Job, run: Run, reference: str | None, files: dict[str, Any]) -> tuple["Graph", list[LayerTime]]:
-    """The run's graph, in the types that the engine was allowed to compute in, and its layers."""
-    from benchfleet_protocol.files import hash_file
-
-    from ..engines.onnx_source import MODEL
-    from ..engines.sources import locate
-    from ..formats import composite, graph_files
-
-    spec = job.spec.get(str(run.params.get("side")).lower(), job.spec)
-    case: dict[str, Any] = next((each for each in spec.get("case", []) if each["case"] == run.case), {})
-    try:
-        path, _ = locate(reference or run.params.get("model") or case.get("model") or spec["model"], Path.cwd())
-    except BadInput as error:
-        raise BadInput(f"{error}; say where the run's model is with --model") from None
-    layers, kernel = run.profile or [], composite.read(path) if composite.recognises(path) else None
-    lowered = kernel and kernel.to_onnx(kernel.graph.whole).SerializeToString()
-    if (hashlib.sha256(lowered).hexdigest() if lowered else hash_file(path)) != files[MODEL]["sha256"]:
-        raise BadInput(f"{path} is not the model that this run measured; name that with --model")
-    if kernel:
-        named = [replace(each, nodes=list(map(composite.op_of, each.nodes or [each.name]))) for each in layers]
-        return kernel.graph, named
-    found = graph_files.read(path, {}, run.conditions["shapes"]).graph
-    allowed = run.conditions.get("build", {}).get("precision", [])
-    for name, dtype, bits in ("bf16", "bfloat16", 16), ("fp16", "float16", 16), ("int8", "int8", 8):
-        if name in allowed:
-            found.values |= {
-                key: replace(each, dtype=dtype, bits=bits)
-                for key, each in found.values.items()
-                if "float" in each.dtype
-            }
-    return found, layers

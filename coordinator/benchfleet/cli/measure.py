@@ -1,5 +1,6 @@
 """Commands that measure, or wait for a measurement."""
 
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -63,6 +64,11 @@ def _conclude(
                 write(path, [make(job)])
     report(job, as_json)
     return exit_status(job)
+
+
+def _refuse_documents(no_result: bool, *paths: Path | None) -> None:
+    if no_result and any(paths):
+        raise BadInput("--markdown and --junit need the result; after --detach, give them to `benchfleet watch`")
 
 
 def refuse_detach(connection: "Connection", detach: bool) -> None:
@@ -134,8 +140,7 @@ def run(
 ) -> int:
     """Benchmark a model, or run a spec. Exits 3 if a budget is broken."""
     values, swept = flags.read(locals())
-    if (detach or dry_run) and (markdown or junit):
-        raise BadInput("--markdown and --junit need the result; after --detach, use `benchfleet export`")
+    _refuse_documents(detach or dry_run, markdown, junit)
     from ..spec import document
 
     with connected(local) as (client, connection):
@@ -153,10 +158,12 @@ def run(
 
 
 @app.command()
-def watch(id: Id, local: Local = False, as_json: Json = False) -> int:
+def watch(
+    id: Id, local: Local = False, markdown: flags.Markdown = None, junit: flags.JUnit = None, as_json: Json = False
+) -> int:
     """Follow a job to its end, and exit as `run` would. Ctrl-C leaves it running."""
     with connected(local, id) as (client, _):
-        return _conclude(client, id, as_json, cancels=False)
+        return _conclude(client, id, as_json, cancels=False, documents=Documents(markdown, junit))
 
 
 @app.command()
@@ -169,11 +176,19 @@ def cancel(id: Id, local: Local = False, as_json: Json = False) -> None:
 
 
 @app.command()
-def retry(id: Id, local: Local = False, detach: Detach = False, as_json: Json = False) -> int:
+def retry(
+    id: Id,
+    local: Local = False,
+    markdown: flags.Markdown = None,
+    junit: flags.JUnit = None,
+    detach: Detach = False,
+    as_json: Json = False,
+) -> int:
     """Run a job's failed runs again."""
+    _refuse_documents(detach, markdown, junit)
     with connected(local, id) as (client, connection):
         refuse_detach(connection, detach)
         job = client.job(id).id
         if not client.retry(job):
             notify("The job has no failed runs.")
-        return _conclude(client, job, as_json, detach)
+        return _conclude(client, job, as_json, detach, documents=Documents(markdown, junit))

@@ -29,6 +29,15 @@ def named(client: "Client", id: str) -> tuple[Job, Run | None]:
     return job, runs[0] if runs else None
 
 
+def narrowed(job: Job, run: Run | None) -> Job:
+    """As if it had only this run, if one is named."""
+    from ..analysis.cells import cells
+
+    return (
+        replace(job, state=run.state, counts={run.state: 1}, runs=[run], cells=cells([run]), gate=None) if run else job
+    )
+
+
 @app.command()
 def jobs(
     limit: Annotated[int, typer.Option(metavar="N", min=1, max=10**9, help="How many of the newest.")] = 50,
@@ -90,9 +99,9 @@ def show(
             return
         document, groups = typed.dump(job), job.cells
         if by:
-            known = dict.fromkeys(key for each in job.runs for key in [*each.labels, *each.conditions])
-            if by not in known:
-                raise BadInput(f"--group-by: no run has a label or condition called {by}; {suggest(by, known)}")
+            from ..client.comparing import check_group_by
+
+            check_group_by(by, job.runs)
             groups = cells(job.runs, lambda each: results.group(each, by))
             document["groups"] = [{"group": cell.device, **typed.dump(replace(cell, device=None))} for cell in groups]
         if best:

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
 
-from benchfleet_protocol import requests, typed
+from benchfleet_protocol import requests
 from benchfleet_protocol.errors import BadInput
 from benchfleet_protocol.files import new_id
 
-from ..results import Gate, Job, Run
-from ..units import parse_percent, suggest
+from ..results import Gate, Run
+from ..units import parse_percent
 from . import flags
 from .common import DIFFERENT, INCONCLUSIVE, SLOWER, Id, Json, Local, connected, emit, fault_status, first_status, say
 from .flags import option
@@ -149,12 +149,6 @@ def _runs(client: "Client", id: str) -> list[Run]:
     return [run] if run else job.runs
 
 
-def _check_group_by(by: str | None, runs: list[Run]) -> None:
-    known = dict.fromkeys(key for each in runs for key in [*each.labels, *each.conditions])
-    if by and by not in known:
-        raise BadInput(f"--group-by: no run has a label or condition called {by}; {suggest(by, known)}")
-
-
 @app.command()
 def outliers(
     id: Id,
@@ -167,7 +161,7 @@ def outliers(
 ) -> int:
     """Find the slow unit among like devices. Exits 3 for one that is confirmed, and 5 for a suspect."""
     from ..analysis import outliers
-    from ..client.comparing import checked_metric
+    from ..client.comparing import check_group_by, checked_metric
     from ..client.connection import Need
     from ..report.verdicts import outliers_view
 
@@ -175,7 +169,7 @@ def outliers(
     with connected(local, id) as (client, connection):
         job = client.job(id)
         metric = checked_metric(metric, job.runs)
-        _check_group_by(by, job.runs)
+        check_group_by(by, job.runs)
         found = outliers.find(job.runs, metric, least, by)
         if confirm and found.outliers:
             chosen = [run.id for run in outliers.to_measure_again(found, job.runs, metric, by)]
@@ -199,27 +193,12 @@ def history(
     as_json: Json = False,
 ) -> None:
     """Show how the jobs of one name have fared, where the steps are, and what changed at each."""
-    from ..analysis.history import series
-    from ..client.comparing import checked_metric
+    from ..client import comparing
     from ..report.verdicts import history_view
 
     least = _margin(margin)
-    with connected(local) as (client, connection):
-        listed = connection.call(requests.ListJobs(limit, name))
-        if not listed:
-            raise BadInput(
-                f"no job is called {name}; {suggest(name, dict.fromkeys(job.name for job in client.jobs(500)))}"
-            )
-        jobs = [
-            typed.load(Job, connection.call(requests.GetJob(each["id"])))
-            for each in reversed(listed)
-            if not each["gate"]
-        ]
-    runs = [run for job in jobs for run in job.runs]
-    metric = checked_metric(metric, runs)
-    _check_group_by(by, runs)
-    if not (found := series(jobs, metric, least, by)):
-        raise BadInput(f"no job called {name} has a run that succeeded, other than in a comparison")
+    with connected(local) as (client, _):
+        metric, found = comparing.history(client, name, metric, least, by, limit)
     emit(as_json, {"name": name, "metric": metric, "margin": least, "series": found}, lambda: history_view(found))
 
 

@@ -7,12 +7,13 @@ from fnmatch import fnmatchcase
 
 from benchfleet_protocol import typed
 from benchfleet_protocol.errors import BadInput, LabError
-from benchfleet_protocol.requests import Plan, Point
+from benchfleet_protocol.requests import GetJob, ListJobs, Plan, Point
 
 from ..analysis import compare, conditions, upgrade
 from ..analysis.compare import SIDE, Compared, Comparison
 from ..analysis.conditions import Difference
 from ..analysis.figures import OF_SUMMARY, figure, lead
+from ..analysis.history import Series, series
 from ..engines.base import METRICS
 from ..results import Device, Gate, Job, Run
 from ..server.selector import select
@@ -99,6 +100,28 @@ def checked_metric(metric: str | None, runs: Sequence[Run]) -> str:
         able = [name for name in known if figure(name, runs).badnesses(runs)]
         raise BadInput(f"--metric: no run has a {metric} above 0; {suggest(metric, able)}")
     return metric
+
+
+def check_group_by(by: str | None, runs: list[Run]) -> None:
+    known = dict.fromkeys(key for each in runs for key in [*each.labels, *each.conditions])
+    if by and by not in known:
+        raise BadInput(f"--group-by: no run has a label or condition called {by}; {suggest(by, known)}")
+
+
+def history(
+    client: Client, name: str, metric: str | None, margin: float = 0.05, by: str | None = None, limit: int = 500
+) -> tuple[str, list[Series]]:
+    """With the metric that it goes by."""
+    call = client._connection.call
+    if not (listed := call(ListJobs(limit, name))):
+        raise BadInput(f"no job is called {name}; {suggest(name, dict.fromkeys(job.name for job in client.jobs(500)))}")
+    jobs = [typed.load(Job, call(GetJob(each["id"]))) for each in reversed(listed) if not each["gate"]]
+    runs = [run for job in jobs for run in job.runs]
+    metric = checked_metric(metric, runs)
+    check_group_by(by, runs)
+    if not (found := series(jobs, metric, margin, by)):
+        raise BadInput(f"no job called {name} has a run that succeeded, other than in a comparison")
+    return metric, found
 
 
 def of_job(client: Client, job: Job) -> Comparison:

@@ -36,7 +36,7 @@ class Need(enum.IntEnum):
 
 
 class Connection:
-    def __init__(self, home: Home, local: bool, notify: Callable[[str], None]) -> None:
+    def __init__(self, home: Home, local: bool, notify: Callable[[str], None], patience_s: float | None = None) -> None:
         self.home, self.local, self.notify = home, local, notify
         self._login = None if local else home.login()
         self.served = False  # by `benchfleet serve` on this home: once seen, there is no falling back from it
@@ -48,9 +48,10 @@ class Connection:
         self._embedded = contextlib.ExitStack()
         self._interpreter = Interpreter()  # for the next embedded coordinator
         try:
-            self._patience_s = parse_duration(os.environ.get("BENCHFLEET_PATIENCE") or "5m")
+            usual_s = parse_duration(os.environ.get("BENCHFLEET_PATIENCE") or "5m")
         except ValueError as error:
             raise BadInput(f"BENCHFLEET_PATIENCE: {error}") from None
+        self._patience_s = usual_s if patience_s is None else patience_s
 
     @property
     def runs_locally(self) -> bool:

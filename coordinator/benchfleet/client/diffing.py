@@ -89,6 +89,7 @@ def diff(
     (tolerance, shares), roles = _tolerance(a, b, tolerances), ("layer", "output")
     sides = _Side(journal_a, roles), _Side(journal_b, roles)
     found = replace(found, precision=diff_values.precision(a, b), tolerance=tolerance)
+    _check_map(*sides, matches)
     if _have_samples(journal_a, journal_b):
         samples = _agreement(*sides, matches, tolerance, shares, any_inputs)
         wrong, left = ([each.name for each in samples if each.ok is verdict] for verdict in (False, None))
@@ -211,11 +212,14 @@ class _Side:
         return (values.astype(np.float32) - np.float32(zero)) * np.float32(scale)
 
 
-def _values(a: _Side, b: _Side, matches: Mapping[str, Match], tolerance: Tolerance) -> Iterator[ValueDiff]:
+def _check_map(a: _Side, b: _Side, matches: Mapping[str, Match]) -> None:
     for name, match in matches.items():
         for side, wanted, tensors in ("A", name, a.tensors), ("B", match.name, b.tensors):
             if wanted not in tensors:
                 raise BadInput(f"--map: {side} has no tensor {wanted}; {suggest(wanted, tensors)}")
+
+
+def _values(a: _Side, b: _Side, matches: Mapping[str, Match], tolerance: Tolerance) -> Iterator[ValueDiff]:
     compared = False
     for name in a.tensors.in_graph_order():
         if (match := matches.get(name, Match(name))).name in b.tensors:

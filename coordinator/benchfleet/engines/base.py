@@ -167,6 +167,7 @@ class Prepared:
     warnings: list[RunWarning] = field(default_factory=list)
     dims: list[str] = field(default_factory=list)  # the symbolic dimensions that the model has
     ports: dict[str, Any] | None = None  # each input's `dtype`, `shape`, and the axes that samples are `free` to vary
+    outputs: list[str] | None = None  # their names, where the model tells
     metrics: Sequence[str] = tuple(METRICS)  # the names, or patterns, that a budget may have
     loops: bool = True  # whether it has a timing loop
     programs: list[str] = field(default_factory=list)  # what an agent must have

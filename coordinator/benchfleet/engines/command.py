@@ -197,7 +197,7 @@ def interpret(journal: Journal) -> Result:
         return Result(error=RunError("job", failure), conditions=found.conditions)
 
     wall_s = ended["duration_ns"] / 1e9
-    sensed = telemetry.assess(read_samples(journal, ended["start_ns"]), (0, ended["duration_ns"]))
+    sensed = telemetry.assess(read_samples(journal), (0, ended["duration_ns"]))
     if power := sensed.metrics.get("power_w"):
         sensed.metrics["energy_j"] = Metric(power.value * wall_s, "J", "lower")
     found = imported.complete(found)

@@ -13,6 +13,7 @@ from benchfleet_protocol.messages import Blob
 from benchfleet_runner import sample_files
 from benchfleet_runner.recorder import BadData
 
+from ..units import suggest
 from .base import Data, Prepared
 from .sources import Sources
 
@@ -54,6 +55,9 @@ def first_shapes(data: Data, sources: Sources) -> dict[str, list[int]]:
 def add(data: Data, prepared: Prepared, sources: Sources) -> None:
     paths, labels, ports = _local_files(data, sources), _local_labels(data, sources), _ports(data, prepared)
     settings = data.model_dump(exclude={"files", "labels"})
+    named = prepared.outputs or []
+    if named and (data.labels or data.label_array) and data.output not in named and (data.output or named[1:]):
+        raise BadInput(f"data.output must name the output that has the classes; {suggest(data.output or '', named)}")
     if paths and ports:  # a built engine's inputs are known only on its target
         sources.once(("checked", repr(data), repr(ports)), lambda: _check(paths, ports, labels, settings))
 

@@ -11,7 +11,7 @@ from benchfleet_protocol.messages import Blob
 
 from ..formats import composite, onnx_model
 from ..formats.onnx_model import Declared
-from .base import Setup
+from .base import Prepared, Setup
 from .binding import Binding, choose_layers, outputs_before
 from .sources import Sources
 
@@ -40,6 +40,15 @@ class Model:
         self.settings["scales"] = {name: declared.scales[name] for name in kept if name in declared.scales}
         lowered = declared.precisions + ["int8"] * declared.integer_ops
         self.conditions = {"model_sha256": self.sha256, "model_precision": "+".join(dict.fromkeys(lowered)) or "fp32"}
+
+    def prepared(
+        self, files: dict[str, Blob], settings: dict[str, Any], conditions: dict[str, Any], kinds: list[str]
+    ) -> Prepared:
+        prepared, outputs = self.binding.prepared(files, settings, conditions, kinds), self.declared.outputs
+        prepared.outputs = (
+            [port.name for port in outputs] if all(port.container == "tensor" for port in outputs) else None
+        )
+        return prepared
 
     def layers(self) -> list[str]:
         # Exporters start names with a slash, which nobody types.

@@ -52,7 +52,7 @@ def prepare(setup: Setup, options: Options, sources: Sources) -> Prepared:
         options = options.model_copy(update={"provider": TIDL})
     _refuse_what_has_no_effect(setup.timing, options)
     model = onnx_source.Model(setup, sources)
-    declared, binding, files = model.declared, model.binding, dict(model.files)
+    declared, files = model.declared, dict(model.files)
     chosen: dict[str, Any] = {
         **options.model_dump(exclude={"artifacts"}),
         "provider_options": {key: str(value) for key, value in options.provider_options.items()},
@@ -74,7 +74,7 @@ def prepare(setup: Setup, options: Options, sources: Sources) -> Prepared:
     elif setup.collect.layers:
         files["dump.pb"] = sources.blob_of(onnx_model.extra_outputs(model.layers()))
         settings["dump"] = {"outputs": "dump.pb", "first": len(declared.outputs)}
-    return binding.prepared(files, settings, conditions, _kinds(options.provider))
+    return model.prepared(files, settings, conditions, _kinds(options.provider))
 
 
 def _kinds(provider: str | None) -> list[str]:

@@ -51,7 +51,7 @@ def interpret(journal: Journal) -> Result:
         if outputs[name].ravel().tolist() != expected:
             return Result(error=RunError("job", f"the output {name} does not have its known values"))
 
-    samples = read_samples(journal, journal.headers("trace")[0].get("origin_ns", 0))
+    samples = read_samples(journal)
     sensed = telemetry.assess(samples, (trace.span_ns[0][trace.warmup], trace.span_ns[1][-1]), summary.throughput_qps)
     if settings.get("expected"):
         sensed.conditions["known_output"] = True
@@ -62,6 +62,8 @@ def interpret(journal: Journal) -> Result:
     if over_time := course.windows(trace, samples):
         sensed.conditions["watched_for"].append("drift")
         doubts += course.drift(over_time)
+    sensed.conditions["watched_for"] += ["missed_deadlines"] * bool(trace.pace)
+    doubts += _check_answers(journal)
     if (data := settings.get("data")) and (data["labels"] or data["label_array"]):
         try:
             figures = accuracy(read_answers(journal), data["output"]) | figures
@@ -86,6 +88,18 @@ def interpret(journal: Journal) -> Result:
         profile=profile,
         course=over_time,
     )
+
+
+def _check_answers(journal: Journal) -> list[RunWarning]:
+    spoilt = (
+        answer.name
+        for answer in read_answers(journal)
+        if any("float" in each.dtype.name and not np.isfinite(each).all() for each in answer.outputs.values())
+    )
+    if (first := next(spoilt, None)) is None:
+        return []
+    told = f"{1 + sum(1 for _ in spoilt):,} of the samples gave NaN or infinite values, the first being {first}."
+    return [RunWarning("non_finite_output", f"{told} Run that with --input and --dump-layers.")]
 
 
 def check_outputs(outputs: Tensors) -> list[RunWarning]:

@@ -113,7 +113,7 @@ def _prepare_onnx(setup: Setup, options: Options, sources: Sources, settings: di
     settings["build"] = {**build, "model_sha256": model.sha256, "model_precisions": declared.precisions}
     if setup.collect.layers:
         settings["dump"] = model.layers()
-    prepared = model.binding.prepared(files, settings, conditions, ["dla"] if options.gpu_fallback else ["cuda", "dla"])
+    prepared = model.prepared(files, settings, conditions, ["dla"] if options.gpu_fallback else ["cuda", "dla"])
     return replace(prepared, ports=model.binding.inputs)  # its buffers have one shape, so no axis is free
 
 

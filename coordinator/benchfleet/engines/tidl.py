@@ -218,7 +218,15 @@ def prepare(setup: Setup, options: Options, sources: Sources) -> Prepared:
         "shape": [1, *port.shape],
         "raw_size": tidl_frames.raw_size(port, options.file_channels),
     }
-    return Prepared(files, settings, conditions, ["tidl"], batch=1, ports={tidl_frames.NAME: frame})
+    return Prepared(
+        files,
+        settings,
+        conditions,
+        ["tidl"],
+        batch=1,
+        ports={tidl_frames.NAME: frame},
+        outputs=[each["name"] for each in settings["outputs"]],
+    )
 
 
 def _dump(setup: Setup, network: Network) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """PyTorch, for `torch.export` archives, on a CPU or a GPU."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -72,7 +72,8 @@ def prepare(setup: Setup, options: Options, sources: Sources) -> Prepared:
     lowered = [name for name, dtype in (("fp16", "float16"), ("bf16", "bfloat16"), ("int8", "int8")) if dtype in types]
     conditions = {"model_sha256": model.sha256, "model_precision": "+".join(lowered) or "fp32"}
     on_gpu_only = setup.timing.needs_cuda() or options.driver or options.tf32 is not None
-    return binding.prepared({MODEL: model}, settings, conditions, ["cuda"] if on_gpu_only else ["cpu", "cuda"])
+    prepared = binding.prepared({MODEL: model}, settings, conditions, ["cuda"] if on_gpu_only else ["cpu", "cuda"])
+    return replace(prepared, outputs=named)
 
 
 def interpret(journal: Journal) -> Result:

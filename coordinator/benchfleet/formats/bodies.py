@@ -24,7 +24,10 @@ def read_trace(journal: Journal) -> Trace | None:
     if not entries:
         return None
     phases, cores, row = entries[0].header["phases"], entries[0].header.get("cores"), 0
-    columns = np.empty((2 * len(phases) + bool(cores), sum(entry.header["rows"] for entry in entries)), np.int64)
+    streams = entries[0].header.get("streams")
+    columns = np.empty(
+        (2 * len(phases) + bool(cores or streams), sum(entry.header["rows"] for entry in entries)), np.int64
+    )
     for header, body, _ in journal.records(entries):
         columns[:, row : row + header["rows"]] = np.frombuffer(body, "<i8").reshape(len(columns), -1)
         row += header["rows"]
@@ -34,12 +37,22 @@ def read_trace(journal: Journal) -> Trace | None:
         warmup=sum(entry.header["rows"] for entry in entries if entry.header["warmup"]),
         gaps=[(entry.header["gap"][0], entry.header["gap"][1]) for entry in entries],
         cores=np.array(cores)[columns[-1]] if cores else None,
+        streams=columns[-1] if streams else None,
         pace=typed.load(Pace, entries[0].header["pace"]) if "pace" in entries[0].header else None,
     )
 
 
-def read_samples(journal: Journal, origin_ns: int) -> list[dict[str, Any]]:
-    """The sensors' readings, with `time_ns` counted from a time on the host's monotonic clock."""
+def lanes_of(trace: Trace) -> NDArray[np.str_]:
+    """The name of each iteration's core or stream; empty where there is only one."""
+    if trace.streams is not None:
+        return np.char.add("stream ", trace.streams.astype(str))
+    return np.full(len(trace.span_ns[0]), "") if trace.cores is None else trace.cores
+
+
+def read_samples(journal: Journal) -> list[dict[str, Any]]:
+    """The sensors' readings, with `time_ns` on the trace's clock, or from a program's start."""
+    first = next(iter(journal.headers("trace") + journal.headers("program")), {})
+    origin_ns = first.get("origin_ns", first.get("start_ns", 0))
     samples = (sample for record in journal.records(journal.find("samples")) for sample in json.loads(record.body))
     return [{**sample, "time_ns": sample["time_ns"] - origin_ns} for sample in samples]
 

@@ -25,6 +25,8 @@ class Roof:
     above_ms: float | None = None
     share_of_roof: float | None = None
     limit: str | None = None  # memory or compute
+    flops: int = 0
+    bytes: int = 0
 
 
 def by_layer(graph: Graph, layers: Sequence[LayerTime], ceilings: Ceilings) -> list[Roof]:
@@ -62,6 +64,8 @@ def _roof(graph: Graph, name: str, type: str | None, measured_ms: float, part: l
         measured_ms - bound_ms,
         share,
         "memory" if cost.dma_ratio >= 0.5 else "compute",
+        cost.flops,
+        cost.bytes,
     )
 
 

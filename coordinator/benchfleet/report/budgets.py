@@ -72,7 +72,9 @@ def best_view(found: list[Best], metric: str, by: str | None) -> Iterator[Render
     rows = [
         (
             each.device,
-            (t.point(each.cell.case, each.cell.params) or "the only one") if each.cell else t.text("none", "red"),
+            (t.point(each.cell.case, each.cell.params) or "the only one")
+            if each.cell
+            else t.text(" ".join(filter(None, [each.case, "none"])), "red"),
             t.number(each.value),
             f"{each.candidates} of {each.of}",
         )

@@ -19,7 +19,7 @@ def _headline(progress: Progress) -> str:
     return f"{done}/{t.count(total, 'run')} done" + (f", {failed} failed" if failed else "")
 
 
-def _activity(run: Activity) -> list[str]:
+def activity(run: Activity) -> list[str]:
     figures = run.progress
     running = (
         f"{figures['iterations']:,.0f} iterations, mean {t.number(figures.get('mean_ms'))} ms"
@@ -46,7 +46,7 @@ def _live() -> Iterator[Callable[[Progress], None]]:
 
         def show(progress: Progress) -> None:
             headline = t.text(f"{_headline(progress)}  {t.duration(time.monotonic() - started)}", "bold")
-            active = t.table(["", "", "", ""], map(_activity, progress.active[:12]))
+            active = t.table(["", "", "", ""], map(activity, progress.active[:12]))
             waiting = [t.text(f"waiting: {why}", "yellow") for why in progress.waiting[:6]]
             live.update(Group(headline, *([active] if progress.active else []), *waiting), refresh=True)
 

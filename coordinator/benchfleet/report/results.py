@@ -3,12 +3,13 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator
+from typing import Any
 
 from rich.console import RenderableType
 from rich.text import Text
 
 from ..analysis.cells import cells
-from ..results import Cell, CoreSummary, Histogram, Job, Metric, Run, Spread, Window
+from ..results import Cell, CoreSummary, Histogram, Job, Metric, Run, Spread, Summary, Window
 from . import text as t
 from .budgets import checks_view
 
@@ -74,20 +75,20 @@ def _head(cell: Cell, runs: list[Run], with_device: bool) -> list[object]:
     return [t.point(cell.case, cell.params), (cell.device or "(any)") if with_device else "", which]
 
 
-def _spread(figure: Spread | None) -> str:
+def spread(figure: Spread | None) -> str:
     return "" if figure is None or figure.spread_percent is None else f"{figure.spread_percent:.1f}%"
 
 
 def _figures(cell: Cell, first: Run, names: list[str]) -> list[object]:
     lead, *rest = (t.number(cell.metrics[name].median) if name in cell.metrics else "" for name in names)
-    return [lead if cell.metrics else t.state(first.state), _spread(cell.metrics.get(names[0])), *rest]
+    return [lead if cell.metrics else t.state(first.state), spread(cell.metrics.get(names[0])), *rest]
 
 
 def _times(cell: Cell, first: Run) -> list[object]:
     if not cell.latency_ms:
         return [t.state(first.state), "", "", "", ""]
     rest = [t.number(each.median) if each else "" for each in (cell.p99_ms, cell.throughput_qps, cell.samples_per_s)]
-    return [t.number(cell.latency_ms.median), _spread(cell.latency_ms), *rest]
+    return [t.number(cell.latency_ms.median), spread(cell.latency_ms), *rest]
 
 
 def _trim(rows: list[list[object]]) -> list[list[object]]:
@@ -129,31 +130,37 @@ def _about(some: list[Run], runs: list[Run]) -> str:
     return f"{first} and {t.count(len(some) - 1, 'other run')}: " if some[1:] else f"{first}: "
 
 
+def phase_rows(summary: Summary) -> list[list[str]]:
+    phases = {
+        "latency": summary.latency_ms,
+        "response": summary.response_ms,
+        "enqueue": summary.enqueue_ms,
+        "h2d": summary.h2d_ms,
+        "d2h": summary.d2h_ms,
+        "compute": summary.compute_ms if summary.compute_ms != summary.latency_ms else None,
+    }
+    return [
+        [name, *map(t.number, (s.min, s.median, s.mean, s.p90, s.p95, s.p99, s.max))] for name, s in phases.items() if s
+    ]
+
+
+def totals(summary: Summary) -> str:
+    samples = f", {t.number(summary.samples_per_s)} samples/s" if summary.samples_per_s else ""
+    counted = "" if summary.iterations is None else f"{t.count(summary.iterations, 'iteration')} in "
+    missed = "" if summary.missed_deadlines is None else f"; {t.count(summary.missed_deadlines, 'missed deadline')}"
+    return f"{counted}{summary.walltime_s:.3g} s: {t.number(summary.throughput_qps)} queries/s{samples}{missed}"
+
+
 def run_view(run: Run) -> Lines:
     about = "  ".join(filter(None, [t.point(run.case, run.params), run.device, _engine(run)]))
     yield Text.assemble(t.text(f"run {run.id[:8]}  ", "bold"), t.state(run.state), t.text(f"  {about}"))
     if summary := run.summary:
-        phases = {
-            "latency": summary.latency_ms,
-            "response": summary.response_ms,
-            "enqueue": summary.enqueue_ms,
-            "h2d": summary.h2d_ms,
-            "d2h": summary.d2h_ms,
-        }
-        if summary.compute_ms != summary.latency_ms:
-            phases["compute"] = summary.compute_ms
-        rows = [
-            [f"{name} ms", *map(t.number, (s.min, s.median, s.mean, s.p90, s.p95, s.p99, s.max))]
-            for name, s in phases.items()
-            if s
-        ]
         yield ""
-        yield t.table(["", ">min", ">median", ">mean", ">p90", ">p95", ">p99", ">max"], rows)
-        samples = f", {t.number(summary.samples_per_s)} samples/s" if summary.samples_per_s else ""
-        rate = f"{t.number(summary.throughput_qps)} queries/s{samples}"
-        counted = "" if summary.iterations is None else f"{t.count(summary.iterations, 'iteration')} in "
-        missed = "" if summary.missed_deadlines is None else f"; {t.count(summary.missed_deadlines, 'missed deadline')}"
-        yield f"{counted}{summary.walltime_s:.3g} s: {rate}{missed}"
+        yield t.table(
+            ["", ">min", ">median", ">mean", ">p90", ">p95", ">p99", ">max"],
+            [[f"{name} ms", *rest] for name, *rest in phase_rows(summary)],
+        )
+        yield totals(summary)
     metrics = {name: each for name, each in run.metrics.items() if not name.startswith("profile_")}
     if metrics and summary:
         yield t.text(", ".join(_metric(*each) for each in metrics.items()))
@@ -239,7 +246,7 @@ def _metric(name: str, metric: Metric) -> str:
     return f"{bare.replace('_', ' ')} {t.number(metric.value)} {metric.unit}"
 
 
-def conditions_view(run: Run) -> Lines:
+def condition_rows(conditions: dict[str, Any]) -> list[tuple[str, str]]:
     def shown(name: str, value: object) -> str:
         return (
             ", ".join(f"{key}={t.value(item, name)}" for key, item in value.items())
@@ -247,7 +254,11 @@ def conditions_view(run: Run) -> Lines:
             else t.value(value)
         )
 
-    rows = [(key, shown(key, value)) for key, value in run.conditions.items() if value not in (None, {})]
+    return [(key, shown(key, value)) for key, value in conditions.items() if value not in (None, {}, [])]
+
+
+def conditions_view(run: Run) -> Lines:
+    rows = condition_rows(run.conditions)
     if len(run.attempt_log) > 1:
         for number, each in enumerate(run.attempt_log, 1):
             rows.append(

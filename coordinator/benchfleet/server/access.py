@@ -20,6 +20,7 @@ _VIEWER = {
     requests.GetJob,
     requests.ListJobs,
     requests.Watch,
+    requests.GetOverview,
     requests.Index,
     requests.ListDevices,
 }

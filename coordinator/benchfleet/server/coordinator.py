@@ -58,7 +58,7 @@ class Coordinator:
 
     def listen(self, listen: str, advertise: str | None) -> str:
         """Opens the TCP port. Returns the address that invitations will give."""
-        host, port = _split(listen, DEFAULT_PORT)
+        host, port = split_address(listen, DEFAULT_PORT)
         key_file = self.store.home / KEY_FILE
         if not key_file.exists():
             write_private(key_file, new_secret())
@@ -68,7 +68,9 @@ class Coordinator:
         except OSError as error:
             raise BadInput(f"--listen {listen}: {error.strerror}") from None
         port = self._bus.listen(f"{interface}:{port or '*'}", secret)
-        host, port = _split(advertise, port) if advertise else (socket.gethostname() if everywhere else host, port)
+        host, port = (
+            split_address(advertise, port) if advertise else (socket.gethostname() if everywhere else host, port)
+        )
         self._desk.public = Credential(f"tcp://{host}:{port}", public_key(secret))
         return f"{host}:{port}"
 
@@ -162,7 +164,7 @@ class Coordinator:
         return Refused("lab", f"on the coordinator: {getattr(error, 'strerror', None) or repr(error)}"[:1000])
 
 
-def _split(address: str, default_port: int) -> tuple[str, int]:
+def split_address(address: str, default_port: int) -> tuple[str, int]:
     host, colon, port = address.removeprefix("tcp://").rpartition(":")
     if not colon or port.endswith("]"):
         return address, default_port

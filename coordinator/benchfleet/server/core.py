@@ -50,6 +50,7 @@ class Core:
         self._closing = threading.Event()
         self._changed = threading.Condition()
         self._versions: Counter[str] = Counter()
+        self.faults = {"job": 0, "lab": 0}
         self.failure: BaseException | None = None
         self._writer = threading.Thread(target=self._write_all, daemon=True)
         self._writer.start()
@@ -160,6 +161,8 @@ class Core:
                 elif isinstance(change, AttemptStarted):
                     self._log.info("attempt started", attempt=change.id, run=change.run, device=change.device)
                 elif isinstance(change, AttemptChanged):
+                    if change.error and change.state != "superseded":
+                        self.faults[change.error.fault] += 1
                     self._log.info(
                         f"attempt {change.state}", attempt=change.id, error=change.error and change.error.message
                     )

@@ -10,10 +10,10 @@ from benchfleet_protocol.errors import BadInput, LabError
 from benchfleet_protocol.files import new_id
 from benchfleet_protocol.journal import DamagedRecord, Journal
 from benchfleet_protocol.keys import Credential
-from benchfleet_protocol.messages import Message, Order, Orders
+from benchfleet_protocol.messages import Held, Message, Order, Orders
 from benchfleet_protocol.requests import Plan
 
-from ..results import OPEN_STATES, Activity, Device, Progress, job_state
+from ..results import OPEN_STATES, Activity, Device, Job, Overview, Progress, job_state
 from ..store import jobs, keys, queue, upkeep
 from ..store.changes import JobSubmitted, OpenJob, OpenRun, Placed
 from ..store.database import Store
@@ -22,7 +22,9 @@ from .caretaker import Caretaker
 from .core import Core
 from .imports import import_run
 from .pairs import place_pairs
+from .scheduler import Scheduler
 from .selector import place, select
+from .state import Lease
 from .transfers import Transfers
 
 WATCH_S = 0.5
@@ -48,6 +50,8 @@ class Desk:
                 return jobs.recent(store, request)
             case requests.Watch(job):
                 return self._watch(job)
+            case requests.GetOverview():
+                return self._overview() if self.public else None
             case requests.Index(run):
                 return self._index(run)
             case requests.ListDevices(selector, local):
@@ -100,13 +104,31 @@ class Desk:
             self._refuse_fleet_job(job)
             wait(WATCH_S)
         leases, waiting = self._core.ask(lambda scheduler, now: (scheduler.active(job), scheduler.waiting(job, now)))
-        active = []
-        for lease, held in leases[:32]:
-            point = jobs.point_of(self._store, lease.run.id)
-            phase, progress = (held.phase, held.progress) if held else ("start", {})
-            active.append(Activity(lease.run.id, lease.device, point["case"], point["params"], phase, progress))
         counts = jobs.counts(self._store, job)
-        return Progress(job_state(counts), counts, active, waiting[:32])
+        return Progress(job_state(counts), counts, [self._activity(*each) for each in leases[:32]], waiting[:32])
+
+    def _activity(self, lease: Lease, held: Held | None) -> Activity:
+        point = jobs.point_of(self._store, lease.run.id)
+        phase, progress = (held.phase, held.progress) if held else ("start", {})
+        return Activity(
+            lease.run.id, lease.device, point["case"], point["params"], phase, progress, lease.run.job.about.id
+        )
+
+    def _overview(self) -> Overview:
+        def look(scheduler: Scheduler, now: float) -> Any:
+            return (
+                scheduler.active(),
+                {job: scheduler.waiting(job, now)[:3] for job in scheduler.open_jobs()[:50]},
+                scheduler.queued(),
+            )
+
+        leases, waiting, queued = self._core.ask(look)
+        self._core.event(lambda scheduler, now: []).result()  # until the store has all that the scheduler has
+        heads = [typed.load(Job, jobs.head(self._store, job)) for job in waiting]
+        active = [self._activity(*each) for each in leases]
+        return Overview(
+            self._devices(), active, heads, waiting, queued, dict(self._core.faults), self._transfers.moved()
+        )
 
     def _index(self, run: str) -> dict[str, Any]:
         attempt = jobs.newest_attempt(self._store, run)

@@ -168,10 +168,16 @@ class Scheduler:
 
     # Questions
 
-    def active(self, job_id: str) -> list[tuple[Lease, Held | None]]:
+    def open_jobs(self) -> list[str]:
+        return sorted(self._jobs, key=lambda id: -self._jobs[id].about.priority)
+
+    def queued(self) -> int:
+        return sum(len(lane.runs) for lane in self._all_lanes())
+
+    def active(self, job_id: str | None = None) -> list[tuple[Lease, Held | None]]:
         agents = self.fleet.agents.values()
         leases = [(lease, agent.held.get(attempt)) for agent in agents for attempt, lease in agent.leases.items()]
-        return [(lease, held) for lease, held in leases if lease.run.job.about.id == job_id]
+        return [(lease, held) for lease, held in leases if job_id in (None, lease.run.job.about.id)]
 
     def waiting(self, job_id: str, now: float) -> list[str]:
         lanes = self._jobs[job_id].lanes.values() if job_id in self._jobs else []

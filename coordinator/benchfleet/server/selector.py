@@ -116,6 +116,15 @@ def _pools(point: Point, devices: list[Device], notes: dict[str, None]) -> Pools
     pools: dict[str | None, list[str]] = {}
     for device in fit:
         pools.setdefault(device.name if rule == "all" else _value(device, key), []).append(device.name)
+    unjudged = [
+        reason
+        for device in matched.values()
+        if (reason := _unfit(device, point)) and (device.name if rule == "all" else _value(device, key)) not in pools
+    ]
+    if point.strict and (unjudged or misses):
+        raise LabError(
+            f"with budgets no device is left out, but {_some(unjudged) or misses[0]}\nMend it, or narrow `on`."
+        )
     return [frozenset(names) for names in pools.values()]
 
 
@@ -125,10 +134,8 @@ def place(plan: Plan, devices: list[Device], new_id: Callable[[], str]) -> tuple
     notes: dict[str, None] = {}
     targets = []
     for point in plan.points:
-        task = point.task
-        key = repr(
-            (point.on, point.kind, point.kinds, point.pick, task.engine, task.environment, task.programs, task.datasets)
-        )
+        needs = point.task.engine, point.task.environment, point.task.programs, point.task.datasets
+        key = repr((point.on, point.kind, point.kinds, point.pick, point.strict, needs))
         if key not in known:
             known[key] = _pools(point, devices, notes)
         targets.append(known[key])

@@ -43,11 +43,15 @@ class Transfers:
         self._judge = ThreadPoolExecutor(1)
         self._parked: dict[str, tuple[IO[bytes], float]] = {}
         self._parking = threading.Lock()
+        self._moved = [{"in": 0, "out": 0} for _ in range(LANES)]  # each is counted by its lane's thread alone
         self.last_read: dict[str, float] = {}  # by caller, to tell a backup that is slow from one that is dead
 
     def lane(self, id: str) -> ThreadPoolExecutor:
         """One thread has each file, so its chunks stay in order."""
         return self._lanes[int(id, 16) % LANES]
+
+    def moved(self) -> dict[str, int]:
+        return {direction: sum(lane[direction] for lane in self._moved) for direction in ("in", "out")}
 
     def close(self) -> None:
         self._interpreter.close()
@@ -78,6 +82,7 @@ class Transfers:
         if partial is None:
             return Have(put.offset + len(put.data), sealed=True)
         partial.append(put.offset, put.data)
+        self._moved[int(put.id, 16) % LANES]["in"] += len(put.data)
         return Have(partial.synced_size())
 
     def seal(self, caller: Caller, seal: Seal) -> "Have | Future[Have]":
@@ -152,11 +157,13 @@ class Transfers:
                 return Chunk(os.pread(file.fileno(), get.length, get.offset))
         try:
             with self._path(get).open("rb") as source:
-                return Chunk(os.pread(source.fileno(), get.length, get.offset))
+                data = os.pread(source.fileno(), get.length, get.offset)
         except FileNotFoundError:
             raise DamagedInTransfer(
                 f"the coordinator has no {get.kind} {get.id[:12]}; run `benchfleet store check`"
             ) from None
+        self._moved[int(get.id, 16) % LANES]["out"] += len(data)
+        return Chunk(data)
 
     def _path(self, get: Get) -> Path:
         if get.kind == "blob":

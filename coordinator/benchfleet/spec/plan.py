@@ -114,6 +114,5 @@ def _point(case: str | None, params: dict[str, Any], keys: PointKeys, sources: S
             f"{keys.model or name} has so many inputs or files that a run's description is past the limit of 512 KiB"
         )
     kinds = prepared.kinds
-    return Point(
-        task, keys.on or [], kinds[0], keys.pick, keys.wait, keys.repeats, case, params, kinds, prepared.edit
-    ), prepared
+    point = Point(task, keys.on or [], kinds[0], keys.pick, keys.wait, keys.repeats, case, params, kinds, prepared.edit)
+    return replace(point, strict=bool(settings["expect"])), prepared  # a pass on some devices would read as one on all

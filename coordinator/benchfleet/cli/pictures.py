@@ -1,0 +1,52 @@
+"""The commands `report` and `dashboard`."""
+
+import os
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from benchfleet_protocol.files import default_home, read_secret
+
+from .common import Id, Json, Local, connected, say, write
+from .flags import option
+from .read import named, narrowed
+
+app = typer.Typer()
+
+
+@app.command()
+def report(
+    id: Id,
+    output: Annotated[Path, option("FILE", "Where to write it.", "-o", "--output")] = Path("report.html"),
+    local: Local = False,
+    as_json: Json = False,
+) -> None:
+    """Write a job's report: one HTML file, which needs nothing else to be read."""
+    from ..client.evidence import gather
+    from ..report.html.job import page
+
+    with connected(local, id) as (client, _):
+        evidence = gather(client, narrowed(*named(client, id)))
+    write(output, [page(evidence)])
+    say(as_json, {"format": "html", "path": str(output)}, f"Wrote {output}")
+
+
+@app.command()
+def dashboard(
+    listen: Annotated[str, option("HOST:PORT", "Beyond loopback it needs a token.")] = "127.0.0.1:7734",
+    token_file: Annotated[Path | None, option("FILE", "Default: the variable BENCHFLEET_DASHBOARD_TOKEN.")] = None,
+    local: Local = False,
+) -> None:
+    """Serve a read-only web page of the fleet, and /metrics for Prometheus."""
+    from benchfleet_protocol.logs import logger
+
+    from ..client.home import Home
+    from ..report.dashboard.app import serve
+    from ..server.coordinator import split_address
+
+    host, port = split_address(listen, 7734)
+    token = read_secret(token_file) if token_file else os.environ.get("BENCHFLEET_DASHBOARD_TOKEN") or None
+    log = logger(sys.stderr)
+    serve(Home(default_home()), local, host.strip("[]"), port, token, lambda url: log.info("serving", url=url))

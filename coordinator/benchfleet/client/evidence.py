@@ -1,0 +1,55 @@
+"""Gathers all that a report shows of a job."""
+
+import contextlib
+from dataclasses import dataclass, field
+
+from benchfleet_protocol.errors import BadInput, BenchfleetError
+
+from ..analysis.compare import Comparison, whole_pairs
+from ..analysis.outline import Outline, outline
+from ..formats.bodies import read_samples, read_trace
+from ..graph.cost import Ceilings
+from ..graph.roofline import Roof
+from ..results import Job, Run
+from . import comparing, diffing, roofs
+from .api import Client
+from .diffing import Diff
+from .exchange import journal_of
+
+RUNS_IN_DETAIL, ROOFLINES = 2000, 6
+POINTS = 150_000  # of all the runs' latencies together
+
+
+@dataclass
+class Evidence:
+    job: Job
+    detailed: list[Run]
+    outlines: dict[str, Outline] = field(default_factory=dict)  # by run
+    rooflines: dict[str, tuple[list[Roof], Ceilings]] = field(default_factory=dict)
+    comparison: Comparison | None = None
+    diff: Diff | None = None  # of a pair in the comparison's worst cell
+
+
+def gather(client: Client, job: Job) -> Evidence:
+    found = Evidence(job, [run for run in job.runs if run.state == "succeeded"][:RUNS_IN_DETAIL])
+    stretches = min(POINTS // max(len(found.detailed), 1), 500)
+    for run in (each for each in found.detailed if each.summary):
+        assert run.summary
+        if trace := read_trace(journal := journal_of(client, run.id)):
+            top = run.summary.latency_ms.p99 or run.summary.latency_ms.max
+            found.outlines[run.id] = outline(trace, read_samples(journal), top, stretches)
+    for run in [each for each in found.detailed if roofs.can_have(each) and not each.repeat][:ROOFLINES]:
+        with contextlib.suppress(BenchfleetError, OSError):  # the model may be on another machine
+            found.rooflines[run.id] = roofs.of_run(client, job, run)
+    if job.gate:
+        found.comparison = comparing.of_job(client, job)
+        found.diff = _diff(client, job, found.comparison)
+    return found
+
+
+def _diff(client: Client, job: Job, comparison: Comparison) -> Diff | None:
+    for a, b in whole_pairs([run for run in job.runs if run.id in comparison.cells[0].runs])[:1]:
+        for values in True, False:
+            with contextlib.suppress(BadInput):  # they may have no inputs or tensors in common
+                return diffing.diff(client, (a.id, b.id), {}, {}, values)
+    return None
