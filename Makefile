@@ -27,8 +27,11 @@ lint: install
 	$(BIN)/mypy deploy
 	$(BIN)/lint-imports
 
+bench: export ONNXRUNTIME_HEADERS ?= $(CURDIR)/.tools/onnxruntime-cpp
 bench: install
-	$(BIN)/python benchmarks/overhead.py
+	$(BIN)/python -m pip install --quiet distributed polygraphy
+	[ -d $(ONNXRUNTIME_HEADERS) ] || micromamba create --quiet --yes --no-deps --prefix $(ONNXRUNTIME_HEADERS) --channel conda-forge onnxruntime-cpp=1.24
+	PYTHONPATH=$(CURDIR)/tests $(BIN)/python benchmarks/run.py $(ONLY)
 
 verdicts: install
 	$(BIN)/python benchmarks/verdicts.py

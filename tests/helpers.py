@@ -52,11 +52,11 @@ def cli_json(*arguments, status=0, **variables):
     return strict_json(cli(*arguments, "--json", status=status, **variables).stdout)
 
 
-def until(condition, timeout_s=60):
+def until(condition, timeout_s=60, every_s=0.02):
     deadline = time.monotonic() + timeout_s
     while not (value := condition()):
         assert time.monotonic() < deadline, f"timed out waiting at line {condition.__code__.co_firstlineno}"
-        time.sleep(0.02)
+        time.sleep(every_s)
     return value
 
 

@@ -74,10 +74,10 @@ class Lab(contextlib.ExitStack):
                         daemon.process.wait(5)
                 daemon.kill()
 
-    def serve(self, lease="30s", settings=""):
+    def serve(self, lease="30s", settings="", heartbeat="400ms"):
         self.server = Daemon(self.folder / "home", [BIN / "benchfleet", "serve", "--listen", "127.0.0.1:0"])
         self.daemons.append(self.server)
-        (self.server.home / "coordinator.toml").write_text(f'heartbeat = "400ms"\nlease = "{lease}"\n{settings}')
+        (self.server.home / "coordinator.toml").write_text(f'heartbeat = "{heartbeat}"\nlease = "{lease}"\n{settings}')
         self.address = self.server.start("serving").events("serving")[0]["address"]
         self.server.command[-1] = self.address
         self.admin = self.enter_context(benchfleet.connect(self.server.home))

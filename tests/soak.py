@@ -14,7 +14,8 @@ from pathlib import Path
 import numpy as np
 
 import models
-from benchfleet_protocol.journal import Journal, intact_records
+from benchfleet.store.database import Store
+from benchfleet.store.journals import intact_records, open_sealed
 from helpers import QUICK, alive
 from lab import Lab
 
@@ -77,7 +78,8 @@ def soak(lab, count, chance):
             expected = admin.inputs(run.id)["x"] @ models.dense_weights(jobs[run.job], 512)
             np.testing.assert_allclose(admin.tensors(run.id)["product"], expected, atol=1e-3)
     started = Counter(each["attempt"] for agent in agents for each in agent.events("runner started"))
-    journals = [Journal.open(path) for path in (lab.server.home / "journals").iterdir()]
+    with contextlib.closing(Store(lab.server.home)) as store:
+        journals = [open_sealed(store, row[0]) for row in store.rows("SELECT journal FROM attempts WHERE size")]
     stored = {header["attempt"] for journal in journals for header in journal.headers("attempt")}
     assert max(started.values()) == 1, "an attempt ran twice"
     assert started.keys() <= stored, f"journals were lost: {started.keys() - stored}"

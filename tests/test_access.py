@@ -84,6 +84,7 @@ def test_each_role_is_refused_what_it_may_not_do(lab):
                 r.ListJobs(1),
                 r.Watch(ID),
                 r.Index(ID),
+                r.GetOverview(),
                 r.ListDevices(),
                 m.Get("journal", SHA, 0, 1),
             ],

@@ -14,6 +14,7 @@ from benchfleet import LabError
 from benchfleet_protocol import journal
 from benchfleet_protocol.enrol import enrol
 from benchfleet_protocol.files import hash_file
+from benchfleet_protocol.requests import CheckStore
 from helpers import QUICK, QUICK_FLAGS, alive, cli, finish, needed, pause, runner_pid, start, until
 
 ON = {**QUICK, "on": "a"}
@@ -127,7 +128,7 @@ def test_a_stopped_agents_late_result_is_kept_but_does_not_count(lab):
     first.process.send_signal(signal.SIGCONT)
     assert outcome(lab, job) == ("succeeded", ["superseded", "counted"])
     assert (result.device, admin.job(job).runs[0].summary) == ("b/cpu", result.summary)
-    assert len(list((lab.server.home / "journals").iterdir())) == 2
+    assert lab.ask(CheckStore())["journals"] == 2
 
 
 def test_a_result_behind_a_stalled_link_counts_when_it_comes_and_a_slow_link_is_only_slow(lab):

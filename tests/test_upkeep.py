@@ -1,9 +1,11 @@
+import contextlib
 from pathlib import Path
 
 import pytest
 
 import benchfleet
 import models
+from benchfleet.store.database import Store
 from benchfleet_protocol.files import hash_file
 from benchfleet_protocol.requests import Backup, Claim, Collect
 from helpers import QUICK, cli, cli_json
@@ -35,16 +37,24 @@ def test_gc_says_what_it_will_delete_takes_dumps_first_and_spares_what_is_in_use
     cli("store", "gc", "--older-than", "0", "--yes")
     assert [job.id for job in admin.jobs()] == [running, pinned.id] and len(admin.tensors("v1.0")) == 3
     assert [Path("home/blobs", hash_file(Path(f"{seed}.onnx"))).exists() for seed in range(3)] == [True, False, True]
-    assert len(list(Path("home/journals").iterdir())) == 1 and cli_json("store", "check")["ok"]
+    with contextlib.closing(Store(Path("home"))) as store:
+        assert len(store.rows("SELECT * FROM small_journals")) == 1
+    assert list(Path("home/journals").iterdir()) == [] and cli_json("store", "check")["ok"]
 
 
-def test_check_finds_damage_and_a_backup_is_a_home():
+@pytest.mark.parametrize("iterations", [3, pytest.param(3000, marks=pytest.mark.extended)], ids=["row", "file"])
+def test_check_finds_damage_and_a_backup_is_a_home(iterations):
     with benchfleet.connect() as client:
-        job = client.run(models.dense(), DUMP)
+        job = client.run(models.dense(), {**DUMP, "timing.iterations": iterations})
     first, second = (cli_json("store", "backup", "backup")["copied_bytes"] for _ in range(2))
     assert second < first and "neither empty nor a backup" in cli("store", "backup", ".", status=2).stderr
-    (journal,) = Path("home/journals").iterdir()
-    journal.write_bytes(journal.read_bytes().replace(b"product", b"produce"))
+    for journal in Path("home/journals").iterdir():
+        journal.write_bytes(journal.read_bytes().replace(b"product", b"produce"))
+    with contextlib.closing(Store(Path("home"))) as store:
+        for sha256, data in store.rows("SELECT * FROM small_journals"):
+            store.rows(
+                "UPDATE small_journals SET data = ? WHERE sha256 = ?", data.replace(b"product", b"produce"), sha256
+            )
     Path("home/blobs", hash_file(Path("dense.onnx"))).unlink()
     problems = cli_json("store", "check", status=6)["problems"]
     assert len(problems) == 2 and job.runs[0].id in problems[0] and "is missing" in problems[1]

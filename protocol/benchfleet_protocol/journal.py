@@ -1,5 +1,6 @@
 """Reading a journal: the append-only record of all that an attempt produced. docs/formats.md lists its records."""
 
+import io
 import os
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -34,11 +35,12 @@ class Journal:
             raise DamagedRecord(f"journal format {entries[0].header['format']} needs a newer benchfleet")
 
     @staticmethod
-    def open(path: Path) -> "Journal":
+    def open(source: Path | bytes) -> "Journal":
         """Indexes the whole records. A journal that is still arriving may end in part of one."""
         entries, start = [], 0
-        with path.open("rb") as file:
-            size = os.fstat(file.fileno()).st_size
+        with io.BytesIO(source) if isinstance(source, bytes) else source.open("rb") as file:
+            size = file.seek(0, os.SEEK_END)
+            file.seek(0)
             while start + PREFIX.size <= size:
                 header_size, body_size = lengths(file.read(PREFIX.size))
                 end = start + PREFIX.size + header_size + body_size
@@ -46,7 +48,9 @@ class Journal:
                     break
                 entries.append(Entry(parse_header(file.read(header_size)), start, end))
                 start = file.seek(end)
-        return Journal(entries, lambda start, end: read_range(path, start, end))
+        if isinstance(source, bytes):
+            return Journal(entries, lambda start, end: [source[start:end]])
+        return Journal(entries, lambda start, end: read_range(source, start, end))
 
     def find(self, kind: str) -> list[Entry]:
         return [entry for entry in self.entries if entry.header["kind"] == kind]

@@ -19,15 +19,17 @@ class Mailbox(Generic[T]):
     def fileno(self) -> int:
         return self._bell.fileno()
 
-    def put(self, item: T) -> None:
-        """Takes no lock, so a signal handler may call it."""
+    def put(self, item: T, ring: bool = True) -> None:
+        """Takes no lock, so a signal handler may call it. The loop's own thread need not ring."""
         self._items.append(item)
-        with contextlib.suppress(OSError):  # already ringing, or closed
-            self._ringer.send(b"!")
+        if ring:
+            with contextlib.suppress(OSError):  # already ringing, or closed
+                self._ringer.send(b"!")
 
-    def drain(self) -> Iterator[T]:
-        with contextlib.suppress(BlockingIOError):
-            self._bell.recv(1 << 16)
+    def drain(self, rung: bool = True) -> Iterator[T]:
+        if rung:
+            with contextlib.suppress(BlockingIOError):
+                self._bell.recv(1 << 16)
         while self._items:
             yield self._items.popleft()
 

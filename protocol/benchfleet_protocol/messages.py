@@ -175,6 +175,7 @@ class Seal(Message):
     size: int
     sha256: Sha256
     fault: str | None = None  # a lab fault that the journal itself could not be made to hold
+    data: bytes | None = None  # the whole of a small file, which saves two round trips
 
 
 @dataclass(frozen=True)

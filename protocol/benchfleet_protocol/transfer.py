@@ -1,5 +1,6 @@
 """The one resumable, windowed transfer that blobs and journals share. The side that dialled drives it."""
 
+import hashlib
 import os
 import time
 from collections import deque
@@ -13,6 +14,7 @@ from .link import ANSWER_S, Link
 from .messages import Chunk, Get, Have, Put, Seal
 
 WINDOW = 8
+SMALL = 32 << 10  # on the slowest link that works, this still arrives before its answer is given up
 MIN_CHUNK, MAX_CHUNK = 8 << 10, 512 << 10
 
 
@@ -83,6 +85,9 @@ class Delivery:
         upload(link, Put(self.seal.kind, self.seal.id, offset, b""), self._path, self.seal.size, interrupted)
 
     def complete(self, link: Link) -> None:
+        if 0 < self.seal.size <= SMALL and self.seal.data is None:
+            with self._path.open("rb") as file:
+                self.seal = replace(self.seal, data=file.read(self.seal.size))
         while not (have := self.ask(link)).sealed:
             self.send(link, have.offset)
 
@@ -112,30 +117,49 @@ class Partial:
 
     def __init__(self, path: Path) -> None:
         self.path = path
+        self._hash = hashlib.sha256()
+        self._hashed: tuple[int, int] | None = 0, 0  # the file's stamp, while all of it has gone through the hash
+        self._named = False  # durably
+
+    def _stamp(self) -> tuple[int, int]:
+        try:
+            stat = self.path.stat()
+        except FileNotFoundError:
+            return 0, 0
+        return stat.st_size, stat.st_mtime_ns * bool(stat.st_size)
 
     @property
     def size(self) -> int:
-        return self.path.stat().st_size if self.path.exists() else 0
+        return self._stamp()[0]
 
     def append(self, offset: int, data: bytes) -> None:
         """Keeps what is new in `data`, and nothing if it would leave a hole."""
-        size = self.size
-        if 0 <= offset <= size:
+        stamp = self._stamp()
+        if 0 <= offset <= stamp[0]:
+            new, whole, self._hashed = memoryview(data)[stamp[0] - offset :], stamp == self._hashed, None
             with self.path.open("ab") as file:
-                file.write(memoryview(data)[size - offset :])
+                file.write(new)
+            if whole:
+                self._hash.update(new)
+                self._hashed = self._stamp()
 
     def synced_size(self) -> int:
-        if self.path.exists():
+        """Another thread may append meanwhile."""
+        if size := self.size:
             sync(self.path)
-            sync(self.path.parent)
-        return self.size
+            if not self._named:
+                sync(self.path.parent)
+                self._named = True
+        return size
 
     def seal(self, size: int, sha256: str, destination: Path) -> Have:
         if self.size < size:
             return Have(self.synced_size())
+        known = self._hash.hexdigest() if self._stamp() == self._hashed else None
         self.path.touch()
-        if self.size > size or hash_file(self.path) != sha256:
+        if self.size > size or (known or hash_file(self.path)) != sha256:
             self.path.unlink()
+            self._hashed, self._named = None, False
             return Have(0, damaged=True)
         sync(self.path)
         self.path.replace(destination)

@@ -15,6 +15,7 @@ from typing import Annotated, Any, Literal, TypeVar
 
 T = TypeVar("T")
 _Check = Callable[[Any], Any]
+_SCALARS = {str, int, float, bool, bytes, type(None)}
 
 
 class Malformed(ValueError):
@@ -22,13 +23,21 @@ class Malformed(ValueError):
 
 
 def dump(value: Any) -> Any:
+    kind: Any = type(value)
+    if kind in _SCALARS:
+        return value
+    if isinstance(value, dict):
+        return {key: item if type(item) in _SCALARS else dump(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [dump(item) for item in value]
-    if isinstance(value, dict):
-        return {key: dump(item) for key, item in value.items()}
-    if dataclasses.is_dataclass(value):
-        return {field.name: dump(getattr(value, field.name)) for field in dataclasses.fields(value)}
-    return value
+    if names := _fields(kind):
+        return {name: item if type(item := getattr(value, name)) in _SCALARS else dump(item) for name in names}
+    return {} if dataclasses.is_dataclass(kind) else value
+
+
+@functools.cache
+def _fields(kind: Any) -> list[str]:
+    return [field.name for field in dataclasses.fields(kind)] if dataclasses.is_dataclass(kind) else []
 
 
 def load(kind: type[T], value: Any) -> T:

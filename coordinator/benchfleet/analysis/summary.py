@@ -42,7 +42,7 @@ def summarise(trace: Trace, batch: int | None = None) -> Summary:
         response = stats(responses / 1e6)
         missed = int((responses > trace.pace.deadline_ns).sum()) + trace.pace.due - len(due)
     throughput = len(starts) / walltime_s if walltime_s > 0 else None
-    compute = phase("compute")
+    compute, alone = phase("compute"), trace.duration_ns.keys() <= {"compute", "response"}
     return Summary(
         iterations=len(starts),
         warmup_iterations=trace.warmup,
@@ -51,8 +51,8 @@ def summarise(trace: Trace, batch: int | None = None) -> Summary:
         samples_per_s=throughput * batch if throughput and batch else None,
         total_compute_s=int(trace.duration_ns["compute"][trace.warmup :].sum()) / 1e9 if compute else None,
         missed_deadlines=missed,
-        latency_ms=stats(trace.latency_ms),
-        end_to_end_ms=stats((ends - starts) / 1e6),
+        latency_ms=compute if compute and alone else stats(trace.latency_ms),
+        end_to_end_ms=compute if compute and alone else stats((ends - starts) / 1e6),
         response_ms=response,
         enqueue_ms=phase("enqueue"),
         h2d_ms=phase("h2d"),

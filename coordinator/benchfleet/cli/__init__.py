@@ -18,7 +18,7 @@ from ..units import plain
 from . import export, fleet, graph, measure, pictures, read, trtexec, verdicts
 from .common import CANCELLED
 
-app = typer.Typer(add_completion=False, rich_markup_mode=None, context_settings={"help_option_names": ["-h", "--help"]})
+app = typer.Typer(rich_markup_mode=None, context_settings={"help_option_names": ["-h", "--help"]})
 for commands in measure.app, verdicts.app, graph.app, trtexec.app, read.app, export.app, pictures.app, fleet.app:
     app.add_typer(commands)
 app.add_typer(fleet.store, name="store")

@@ -1,5 +1,6 @@
 """Commands that only read."""
 
+import json
 import time
 from dataclasses import replace
 from pathlib import Path
@@ -173,3 +174,11 @@ def inspect(
     path, _ = locate(model, Path.cwd())
     described = engines.load(engine or engines.for_model(model)).inspect(path)
     emit(as_json, described, lambda: model_view(described))
+
+
+@app.command()
+def schema() -> None:
+    """Print a JSON Schema of specs, for an editor."""
+    from ..spec.schema import generate
+
+    print(json.dumps(generate(), indent=2))

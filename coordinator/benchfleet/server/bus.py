@@ -1,5 +1,6 @@
 """The coordinator's sockets: a ROUTER over ipc:// for the home's owner, and one over TCP, with CURVE, for the rest."""
 
+import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -28,7 +29,7 @@ class Bus:
     def __init__(self, endpoint: str) -> None:
         self._context = zmq.Context()  # its own, because a context has one ZAP handler
         self._outbox: Mailbox[tuple[Route, bytes] | None] = Mailbox()
-        self._stopping = False
+        self._stopping, self._thread = False, 0
         self._owner = self._router()
         self._owner.bind(endpoint)
         self._tcp: zmq.Socket[bytes] | None = None
@@ -57,7 +58,7 @@ class Bus:
 
     def send(self, route: Route, message: Message, ref: int = 0) -> None:
         """From any thread."""
-        self._outbox.put((route, messages.encode(message, ref)))
+        self._outbox.put((route, messages.encode(message, ref)), ring=threading.get_ident() != self._thread)
 
     def stop(self) -> None:
         self._stopping = True
@@ -70,7 +71,7 @@ class Bus:
         unreachable: Callable[[Route], None],
         tick: Callable[[], None],
     ) -> None:
-        poller, next_tick = zmq.Poller(), 0.0
+        poller, next_tick, self._thread = zmq.Poller(), 0.0, threading.get_ident()
         for source in self._owner, self._tcp, self._zap, self._outbox.fileno():
             if source is not None:
                 poller.register(source, zmq.POLLIN)
@@ -84,7 +85,7 @@ class Bus:
             for socket in self._owner, self._tcp:
                 if socket is not None and socket in ready:
                     self._read(socket, receive)
-            for route, data in filter(None, self._outbox.drain()):
+            for route, data in filter(None, self._outbox.drain(rung=self._outbox.fileno() in ready)):
                 self._write(route, data, unreachable)
 
     def _authenticate(self, admits: Callable[[str], bool]) -> None:

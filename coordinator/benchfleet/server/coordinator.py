@@ -116,7 +116,8 @@ class Coordinator:
             case Put():
                 self._later(transfers.lane(message.id), route, ref, lambda: transfers.put(caller, message))
             case Seal():
-                self._later(transfers.lane(message.id), route, ref, lambda: transfers.seal(caller, message))
+                thread, work = transfers.receive_seal(caller, message)
+                self._later(thread, route, ref, work)
             case Get():
                 self._later(transfers.lane(message.id), route, ref, lambda: transfers.get(caller, message))
             case _:

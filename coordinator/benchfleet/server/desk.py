@@ -3,6 +3,7 @@
 import json
 import threading
 import time
+from pathlib import Path
 from typing import Any
 
 from benchfleet_protocol import messages, requests, typed
@@ -14,7 +15,7 @@ from benchfleet_protocol.messages import Held, Message, Order, Orders
 from benchfleet_protocol.requests import Plan
 
 from ..results import OPEN_STATES, Activity, Device, Job, Overview, Progress, job_state
-from ..store import jobs, keys, queue, upkeep
+from ..store import jobs, journals, keys, queue, upkeep
 from ..store.changes import JobSubmitted, OpenJob, OpenRun, Placed
 from ..store.database import Store
 from .access import Caller
@@ -27,7 +28,7 @@ from .selector import place, select
 from .state import Lease
 from .transfers import Transfers
 
-WATCH_S = 0.5
+WATCH_S, BUSY_RUNS = 0.5, 200
 MAX_PLAN = 512 << 20
 YEAR_S = 365 * 86400
 
@@ -102,7 +103,10 @@ class Desk:
         wait = self._core.watch(job)
         if job_state(jobs.counts(self._store, job)) in OPEN_STATES:
             self._refuse_fleet_job(job)
+            asked = time.monotonic()
             wait(WATCH_S)
+            if self._core.ask(lambda scheduler, now: scheduler.open_runs(job)) > BUSY_RUNS:
+                time.sleep(max(asked + WATCH_S - time.monotonic(), 0))  # or each run's end would cost a count of all
         leases, waiting = self._core.ask(lambda scheduler, now: (scheduler.active(job), scheduler.waiting(job, now)))
         counts = jobs.counts(self._store, job)
         return Progress(job_state(counts), counts, [self._activity(*each) for each in leases[:32]], waiting[:32])
@@ -133,13 +137,13 @@ class Desk:
     def _index(self, run: str) -> dict[str, Any]:
         attempt = jobs.newest_attempt(self._store, run)
         sealed = attempt and attempt["journal"]
-        path = attempt and (self._store.journals / sealed if sealed else self._store.incoming / attempt["id"])
+        held = attempt and (journals.source(self._store, sealed) if sealed else self._store.incoming / attempt["id"])
         try:
-            entries = Journal.open(path).entries if sealed or (path and path.exists()) else []
+            entries = Journal.open(held).entries if sealed or (isinstance(held, Path) and held.exists()) else []
         except (DamagedRecord, OSError) as error:
             raise LabError(f"the journal of run {run} cannot be read ({error}); run `benchfleet store check`") from None
         succeeded = bool(attempt) and attempt["state"] == "counted" and attempt["error"] is None
-        return {"id": path and path.name, "succeeded": succeeded, "entries": entries}
+        return {"id": attempt and (sealed or attempt["id"]), "succeeded": succeeded, "entries": entries}
 
     def _read_plan(self, request: requests.Submit) -> Plan:
         path = self._store.blobs / request.plan.sha256

@@ -3,9 +3,9 @@
 import contextlib
 import json
 import os
+import select
 import subprocess
 import sys
-import threading
 from pathlib import Path
 from typing import Any
 
@@ -38,37 +38,27 @@ class Interpreter:
             )
         return self._process
 
-    def interpret(self, path: Path, attempt: str, timeout_s: float) -> dict[str, Any]:
-        process, late = self.start(), threading.Event()
+    def interpret(self, journal: Path | bytes, attempt: str, timeout_s: float) -> dict[str, Any]:
+        process, late = self.start(), False
         assert process.stdin and process.stdout
-
-        def give_up() -> None:
-            late.set()
-            process.kill()
-
-        timer = threading.Timer(timeout_s, give_up)
-        timer.daemon = True
-        timer.start()
+        path, data = (None, journal) if isinstance(journal, bytes) else (str(journal), b"")
         try:
-            process.stdin.write(json.dumps([str(path), attempt]).encode() + b"\n")
+            process.stdin.write(json.dumps([path, len(data), attempt]).encode() + b"\n" + data)
             process.stdin.flush()
-            return dict(json.loads(process.stdout.readline()))
+            answers = select.poll()
+            answers.register(process.stdout, select.POLLIN)
+            if not (late := not answers.poll(min(1000 * timeout_s, 2**31 - 1))):
+                return dict(json.loads(process.stdout.readline()))
         except (OSError, ValueError):
-            self._end()
-            if self._closed:  # no verdict: the agent keeps the journal, and brings it again
-                raise OSError("the coordinator is shutting down") from None
-            if late.is_set():
-                return {
-                    "error": {
-                        "fault": "job",
-                        "message": f"interpreting the journal met its time limit of {timeout_s:g} s",
-                    }
-                }
+            pass
+        self._end()
+        if self._closed:  # no verdict: the agent keeps the journal, and brings it again
+            raise OSError("the coordinator is shutting down")
+        if late:
             return {
-                "error": {"fault": "lab", "message": "the coordinator's worker died while it interpreted the journal"}
+                "error": {"fault": "job", "message": f"interpreting the journal met its time limit of {timeout_s:g} s"}
             }
-        finally:
-            timer.cancel()
+        return {"error": {"fault": "lab", "message": "the coordinator's worker died while it interpreted the journal"}}
 
     def _end(self) -> None:
         process, self._process = self._process, None

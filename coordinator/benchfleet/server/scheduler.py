@@ -8,6 +8,7 @@ something that a crash could undo.
       +----lab fault-----+      a lost attempt that turns up again is taken back, while it is still the newest
 """
 
+import weakref
 from collections import defaultdict
 from collections.abc import Callable
 
@@ -33,6 +34,7 @@ from .state import Agent, Job, Lane, Lease, Run, Sealed, Send
 Action = Change | Send
 
 HOSTS_REBOOTED = 2
+PROBE_S = 0.5
 
 
 class Scheduler:
@@ -50,8 +52,9 @@ class Scheduler:
         self._jobs: dict[str, Job] = {}
         self._leases: dict[str, Lease] = {}  # by attempt, the lapsed ones too
         self._lanes: dict[str, dict[Lane, None]] = defaultdict(dict)  # by device, oldest first
+        self._by_route: weakref.WeakValueDictionary[object, Agent] = weakref.WeakValueDictionary()
         self._turn = 0
-        self._ticked = now
+        self._ticked = self._lanes_watched = now
         self._actions: list[Action] = []
 
     # Events
@@ -92,6 +95,9 @@ class Scheduler:
         assert agent
         if embedded and agent.life not in (None, status.life):
             self._cancel_attached()
+        if agent.route != route:
+            self._by_route.pop(agent.route, None)
+            self._by_route[route] = agent
         agent.life, agent.seq, agent.route, agent.heard = status.life, status.seq, route, now
         agent.online, agent.leaving = True, status.leaving
         agent.held = {held.attempt: held for held in status.held}
@@ -131,9 +137,8 @@ class Scheduler:
 
     def unreachable(self, route: object) -> list[Action]:
         """A message could not be sent. The agent keeps its leases: it may be running them still."""
-        for agent in self.fleet.agents.values():
-            if agent.route == route:
-                agent.online = False
+        if agent := self._by_route.get(route):
+            agent.online = False
         return []
 
     def remove(self, name: str, now: float) -> list[Action]:
@@ -160,16 +165,25 @@ class Scheduler:
                 agent.heard = min(agent.heard + stalled, now)
             for lane in self._all_lanes():
                 lane.blocked_since = None
-        for agent in list(self.fleet.agents.values()):
+        # An agent that keeps its heartbeat is given work when it speaks, so only the silent need a look.
+        overdue = now - 1.5 * self._settings.heartbeat_s
+        for agent in [each for each in self.fleet.agents.values() if each.heard < overdue]:
             self._watch_agent(agent, now)
-        for lane in self._all_lanes():
-            self._watch_lane(lane, now)
+        if any(isinstance(action, RunChanged) for action in self._actions):  # a lost run is queued again
+            self._dispatch_all(now)
+        if now - self._lanes_watched >= min(PROBE_S, self._settings.heartbeat_s / 4):
+            self._lanes_watched = now
+            for lane in self._all_lanes():
+                self._watch_lane(lane, now)
         return self._flush()
 
     # Questions
 
     def open_jobs(self) -> list[str]:
         return sorted(self._jobs, key=lambda id: -self._jobs[id].about.priority)
+
+    def open_runs(self, job_id: str) -> int:
+        return self._jobs[job_id].open_runs if job_id in self._jobs else 0
 
     def queued(self) -> int:
         return sum(len(lane.runs) for lane in self._all_lanes())
@@ -219,10 +233,9 @@ class Scheduler:
                 self._lose(lease, f"{agent.name} was not heard from for {self._settings.lease_s:g} s", now)
             if agent.embedded:
                 del self.fleet.agents[agent.name]
-        elif agent.online and 1.5 < silent_s / self._settings.heartbeat_s < 3:
+        elif agent.online and silent_s < 3 * self._settings.heartbeat_s and now - agent.probed >= PROBE_S:
+            agent.probed = now
             self._send(agent)  # fails at once if its connection has closed
-        elif self._dispatch(agent, now):  # a reservation may have run out
-            self._send(agent)
 
     def _send(self, agent: Agent) -> None:
         if agent.life and agent.online:
@@ -248,19 +261,22 @@ class Scheduler:
             return not lane.runs[0].follows, -lane.job.about.priority, lane.job.turns.get(agent.name, 0)
 
         leased = False
-        while agent.present and len(busy := agent.busy()) < agent.offer.slots:
+        while self._jobs and agent.present and len(busy := agent.busy()) < agent.offer.slots:
             free = (
                 name for offer in agent.offer.devices if (name := f"{agent.name}/{offer.name}") not in busy.values()
             )
             choices = [
                 (device, lane)
                 for device in free
+                if not self.fleet.standing(device).drained
                 for lane in self._lanes[device]
-                if not self.fleet.obstacle(device, lane.job.about, now)
             ]
-            if not choices:
+            able = (
+                each for each in sorted(choices, key=rank) if not self.fleet.obstacle(each[0], each[1].job.about, now)
+            )
+            if not (choice := next(able, None)):
                 break
-            device, lane = min(choices, key=rank)
+            device, lane = choice
             self._dequeue(run := lane.runs[0])
             if run.lease:
                 self._release(run.lease)

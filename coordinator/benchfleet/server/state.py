@@ -66,6 +66,7 @@ class Agent:
     route: object = None
     online: bool = False
     leaving: bool = False
+    probed: float = -1.0
     held: dict[str, Held] = field(default_factory=dict)
     leases: dict[str, Lease] = field(default_factory=dict)
     clock_offset_s: float | None = None

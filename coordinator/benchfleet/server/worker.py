@@ -1,4 +1,4 @@
-"""The process in which journals are interpreted. It reads a path to a line, and answers each with a line of JSON."""
+"""The process in which journals are interpreted. Each comes as a path or as bytes, and gets a line of JSON."""
 
 import json
 import sys
@@ -17,11 +17,12 @@ from ..formats.bodies import settings_of
 from ..results import Result, RunError
 
 
-def judge(path: Path, attempt: str) -> dict[str, Any]:
+def judge(source: Path | bytes, attempt: str) -> dict[str, Any]:
     """The journal's result, whose `error` decides the run's state, and what else tells whom to blame."""
     try:
-        journal = Journal.open(path)
-        for _ in journal.records(journal.entries):  # every checksum
+        journal = Journal.open(source)
+        # Every checksum but the dumps', which the seal has vouched for and which are checked whenever they are read.
+        for _ in journal.records([each for each in journal.entries if each.header.get("role") != "layer"]):
             pass
         first, last = (journal.entries[index].header if journal.entries else {} for index in (0, -1))
         if last.get("kind") != "outcome":
@@ -44,7 +45,8 @@ def judge(path: Path, attempt: str) -> dict[str, Any]:
         result = replace(result, conditions={**conditions(journal), **result.conditions})
         if not result.error:
             result = replace(result, checks=budgets.check(result, settings_of(journal).get("expect", [])))
-        return dict(typed.dump(typed.load(Result, typed.dump(result))))
+        typed.load(Result, plain := typed.dump(result))  # what no client could load is refused now
+        return dict(plain)
     except (DamagedRecord, OSError) as error:
         failure = RunError("lab", f"the journal is damaged: {error}")
     except Exception as error:
@@ -55,9 +57,9 @@ def judge(path: Path, attempt: str) -> dict[str, Any]:
 def main() -> None:
     for name in engines.NAMES:  # now, so that it does not happen during someone's timing pass
         engines.load(name)
-    for line in sys.stdin:
-        path, attempt = json.loads(line)
-        print(json.dumps(judge(Path(path), attempt)), flush=True)
+    for line in sys.stdin.buffer:
+        path, size, attempt = json.loads(line)
+        print(json.dumps(judge(Path(path) if path else sys.stdin.buffer.read(size), attempt)), flush=True)
 
 
 if __name__ == "__main__":

@@ -100,6 +100,12 @@ class AttemptChanged:
 
 
 @dataclass(frozen=True)
+class JournalKept:
+    sha256: str
+    data: bytes
+
+
+@dataclass(frozen=True)
 class RunChanged:
     id: str
     job: str
@@ -126,6 +132,7 @@ Change = (
     | JobCancelled
     | AttemptStarted
     | AttemptChanged
+    | JournalKept
     | RunChanged
     | AgentChanged
     | DeviceChanged

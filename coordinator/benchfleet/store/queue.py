@@ -34,6 +34,8 @@ def apply(store: Store, change: Change) -> None:
             sealed = (journal.sha256, journal.size) if journal else (None, None)
             update = "UPDATE attempts SET state = ?, error = ?, journal = ?, size = ? WHERE id = ?"
             store.rows(update, state, to_json(error), *sealed, attempt)
+        case changes.JournalKept(sha256, data):
+            store.rows("INSERT OR REPLACE INTO small_journals VALUES (?, ?)", sha256, data)
         case changes.RunChanged(run, _, state, error, result):
             update = "UPDATE runs SET state = ?, error = ?, result = ? WHERE id = ?"
             store.rows(update, state, to_json(error), to_json(result), run)
@@ -146,8 +148,7 @@ def standings(store: Store) -> dict[str, Standing]:
 
 
 def attempt(store: Store, attempt: str) -> dict[str, Any]:
-    query = """SELECT attempts.device, journal, runs.job, points.point FROM attempts JOIN runs ON runs.id = run
-               JOIN points ON points.job = runs.job AND points.number = runs.point WHERE attempts.id = ?"""
+    query = "SELECT attempts.device, journal, job, run FROM attempts JOIN runs ON runs.id = run WHERE attempts.id = ?"
     if not (row := store.row(query, attempt)):
         raise BadInput(f"the coordinator knows no attempt {attempt}")
     return dict(row)

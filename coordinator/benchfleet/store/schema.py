@@ -44,6 +44,7 @@ MIGRATIONS = [
     ALTER TABLE runs ADD COLUMN follows INTEGER NOT NULL DEFAULT 0;
     CREATE INDEX jobs_by_name ON jobs (name, number)
     """,
+    "CREATE TABLE small_journals (sha256 TEXT PRIMARY KEY, data BLOB NOT NULL)",
 ]
 
 

@@ -7,10 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from benchfleet_protocol.files import hash_file, new_id, sync
-from benchfleet_protocol.journal import Entry, Journal, encode
+from benchfleet_protocol.files import new_id, sync
+from benchfleet_protocol.journal import Entry, encode
 
 from .database import Store
+from .journals import damage, open_sealed, source
 from .queue import OPEN
 
 GRACE_S = 86400  # files that nothing refers to yet may be on their way into a job
@@ -29,26 +30,21 @@ def check(store: Store) -> dict[str, Any]:
         journals = store.rows("SELECT journal, run FROM attempts WHERE journal IS NOT NULL")
         blobs = store.rows("SELECT DISTINCT blob FROM job_blobs")
     for row in journals:
-        if problem := damage(store.journals / row["journal"]):
-            problems.append(f"journals/{row['journal']} of run {row['run']} {problem}; copy it from a backup")
+        if problem := damage(source(store, row["journal"]), row["journal"]):
+            remedy = "copy it from a backup's journals/, or if it is not there, restore the whole store"
+            problems.append(f"journal {row['journal']} of run {row['run']} {problem}; {remedy}")
     for row in blobs:
-        if problem := damage(store.blobs / row["blob"]):
+        if problem := damage(store.blobs / row["blob"], row["blob"]):
             problems.append(f"blobs/{row['blob']} {problem}; once it is gone, submitting the file again restores it")
     return {"ok": not problems, "journals": len(journals), "blobs": len(blobs), "problems": problems}
-
-
-def damage(path: Path) -> str | None:
-    try:
-        return None if hash_file(path) == path.name else "does not match its hash"
-    except OSError as error:
-        return "is missing" if isinstance(error, FileNotFoundError) else f"cannot be read ({error.strerror})"
 
 
 def snapshot(store: Store, path: Path) -> list[dict[str, Any]]:
     """Copies the index to `path`, and lists the files that the copy refers to."""
     with contextlib.closing(sqlite3.connect(path)) as copy:
         store.db.backup(copy)
-        journals = copy.execute("SELECT DISTINCT 'journal', journal FROM attempts WHERE journal IS NOT NULL").fetchall()
+        in_files = "journal IS NOT NULL AND journal NOT IN (SELECT sha256 FROM small_journals)"
+        journals = copy.execute(f"SELECT DISTINCT 'journal', journal FROM attempts WHERE {in_files}").fetchall()
         blobs = copy.execute("SELECT DISTINCT 'blob', blob FROM job_blobs").fetchall()
     files = [(kind, (store.blobs if kind == "blob" else store.journals) / name) for kind, name in journals + blobs]
     return [
@@ -75,9 +71,9 @@ def _is_dump(entry: Entry) -> bool:
     return entry.header["kind"] == "tensor" and entry.header.get("role") == "layer"
 
 
-def _dump_bytes(path: Path) -> int:
+def _dump_bytes(store: Store, journal: str) -> int:
     try:
-        return sum(entry.end - entry.start for entry in Journal.open(path).entries if _is_dump(entry))
+        return sum(entry.end - entry.start for entry in open_sealed(store, journal).entries if _is_dump(entry))
     except (OSError, ValueError):  # `check` reports those
         return 0
 
@@ -94,7 +90,7 @@ def find_garbage(store: Store, dumps_before: float, jobs_before: float, now: flo
             jobs.append({**named, "what": "job", "bytes": sum(attempt["size"] for attempt in attempts)})
             files += [store.journals / attempt["journal"] for attempt in attempts]
             continue
-        dumps = {(each["id"], each["journal"]): _dump_bytes(store.journals / each["journal"]) for each in attempts}
+        dumps = {(each["id"], each["journal"]): _dump_bytes(store, each["journal"]) for each in attempts}
         if any(dumps.values()):
             jobs.append({**named, "what": "dumps", "bytes": sum(dumps.values())})
             trim += [attempt for attempt, size in dumps.items() if size]
@@ -119,9 +115,9 @@ def _claimed(store: Store, now: float) -> set[str]:
 
 def without_dumps(store: Store, journal: str) -> tuple[str, int]:
     """Writes a copy of a journal that lacks the layer tensors and says so. Returns its hash and size."""
-    source, draft, digest = Journal.open(store.journals / journal), store.incoming / new_id(), hashlib.sha256()
+    whole, draft, digest = open_sealed(store, journal), store.incoming / new_id(), hashlib.sha256()
     with draft.open("wb") as file:
-        for record in source.records([entry for entry in source.entries if not _is_dump(entry)]):
+        for record in whole.records([entry for entry in whole.entries if not _is_dump(entry)]):
             raw = (encode({"kind": "trimmed"}) if record.header["kind"] == "outcome" else b"") + record.raw
             digest.update(raw)
             file.write(raw)
@@ -137,6 +133,9 @@ def forget(store: Store, garbage: Garbage, trimmed: dict[str, tuple[str, int]], 
     store.db.executemany("DELETE FROM jobs WHERE id = ?", ((job,) for job in garbage.doomed))
     rows = ((*journal, attempt) for attempt, journal in trimmed.items())
     store.db.executemany("UPDATE attempts SET journal = ?, size = ? WHERE id = ?", rows)
+    store.rows(
+        "DELETE FROM small_journals WHERE sha256 NOT IN (SELECT journal FROM attempts WHERE journal IS NOT NULL)"
+    )
     store.rows("DELETE FROM claims WHERE time <= ?", now - GRACE_S)
 
 

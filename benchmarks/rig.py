@@ -1,0 +1,105 @@
+"""A real coordinator with simulated agents, and the bare loops and Dask to hold it against."""
+
+import contextlib
+import subprocess
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+import zmq
+
+from benchfleet.store.database import Store
+from benchfleet_protocol.keys import new_secret, public_key
+from common import BIN, ROOT
+from helpers import until
+from lab import Lab
+
+SECRET = new_secret()
+EMPTY_RUN = {"on": "all", "pick": "any", "timing.iterations": 1}
+
+
+@contextlib.contextmanager
+def running(*command: object) -> Iterator[subprocess.Popen]:
+    with subprocess.Popen(list(map(str, command)), stdout=subprocess.PIPE, text=True) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def write_secrets(folder: Path, count: int) -> list[str]:
+    secrets = [new_secret() for _ in range(count)]
+    (folder / "secrets").write_text("\n".join(secrets))
+    return secrets
+
+
+def agents(folder: Path, address: str, server_key: str, iterations: int) -> contextlib.AbstractContextManager:
+    script = ROOT / "benchmarks/simulated.py"
+    return running(sys.executable, script, f"tcp://{address}", server_key, folder / "secrets", iterations)
+
+
+def online(lab: Lab) -> int:
+    return sum(device.state != "offline" for device in lab.admin.devices())
+
+
+@contextlib.contextmanager
+def simulated_fleet(name: str, count: int, iterations: int = 0) -> Iterator[Lab]:
+    folder = Path(name).absolute()
+    with contextlib.closing(Store(folder / "home")) as store, store.transaction():
+        for number, secret in enumerate(write_secrets(folder, count)):
+            store.rows("INSERT INTO keys VALUES (?, ?, 'agent', 0, NULL)", public_key(secret), f"agent-{number}")
+    with Lab(folder) as lab:
+        lab.serve(heartbeat="2s")
+        with agents(folder, lab.address, public_key((folder / "home/coordinator.key").read_text()), iterations):
+            until(lambda: online(lab) == count, 180, every_s=0.5)
+            yield lab
+
+
+@contextlib.contextmanager
+def bare(job: str) -> Iterator[tuple[int, str]]:
+    """Its process and its address."""
+    with running(sys.executable, ROOT / "benchmarks/bare.py", job, SECRET) as process:
+        yield process.pid, f"127.0.0.1:{process.stdout.readline().strip()}"
+
+
+def send_all(address: str, pieces: Iterator[bytes], window: int) -> None:
+    with zmq.Context() as context, context.socket(zmq.DEALER) as socket:
+        socket.curve_serverkey = public_key(SECRET).encode()
+        socket.curve_publickey, socket.curve_secretkey = zmq.curve_keypair()
+        socket.connect(f"tcp://{address}")
+        flying = 0
+        for piece in pieces:
+            if flying == window:
+                socket.recv()
+            socket.send(piece, copy=False)
+            flying = min(flying + 1, window)
+        for _ in range(flying):
+            socket.recv()
+
+
+@contextlib.contextmanager
+def dask(workers: int) -> Iterator[tuple[object, list[int]]]:
+    """Its client, and the process of each worker. All on loopback, with no dashboard."""
+    from distributed import Client
+
+    quiet = "env", "DASK_LOGGING__DISTRIBUTED=error", BIN / "dask"
+    shared = (
+        "--host",
+        "127.0.0.1",
+        "--no-dashboard",
+        "--dashboard-address",
+        "127.0.0.1:0",
+        "--scheduler-file",
+        "dask.json",
+    )
+    with contextlib.ExitStack() as stack:
+        Path("dask.json").unlink(missing_ok=True)
+        stack.enter_context(running(*quiet, "scheduler", "--port", 0, *shared))
+        until(lambda: Path("dask.json").exists())
+        started = [
+            stack.enter_context(running(*quiet, "worker", "--no-nanny", "--nthreads", 1, *shared))
+            for _ in range(workers)
+        ]
+        client = stack.enter_context(Client(scheduler_file="dask.json", timeout=120))
+        client.wait_for_workers(workers, timeout=300)
+        yield client, [each.pid for each in started]

@@ -1,0 +1,101 @@
+"""How costs grow with agents, with runs, and with a report's size."""
+
+import base64
+import contextlib
+import functools
+import gzip
+import json
+import re
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import models
+import rig
+from benchfleet_protocol.keys import public_key
+from benchfleet_protocol.requests import ChangeHold
+from common import BIN, Row, cores, in_turns, launch_s, mebibytes, ratio, seconds
+from helpers import until
+from lab import Lab
+from simulated import SPIKE_MS
+
+AGENTS = 5000
+
+
+def many_agents() -> Iterator[Row]:
+    def bare() -> float:
+        with rig.bare("heartbeats") as (pid, address), rig.agents(Path("lab"), address, public_key(rig.SECRET), 0):
+            until(lambda: len(list(Path(f"/proc/{pid}/fd").iterdir())) > AGENTS, 180, every_s=0.5)
+            time.sleep(10)  # for the last handshakes
+            return cores(pid, 20)
+
+    with rig.simulated_fleet("lab", AGENTS) as lab:
+        time.sleep(10)
+        ours, size = cores(lab.server.process.pid, 20), mebibytes(lab.server.process.pid)
+        assert rig.online(lab) == AGENTS
+        lab.server.kill()
+        back_s = seconds(
+            lambda: lab.server.start("serving") and until(lambda: rig.online(lab) == AGENTS, 300, every_s=2)
+        )
+    yield ratio(f"{AGENTS:,} agents' CPU / bare heartbeat loop", [(ours, bare())], "cores", most=2)
+    yield Row("  the coordinator's peak memory, MiB", size, most=400)
+    yield Row("  all back after a restart, s", back_s, most=60)
+
+
+def _command_s(lab: Lab, *words: object) -> float:
+    return launch_s("env", f"BENCHFLEET_HOME={lab.server.home}", BIN / "benchfleet", *words)
+
+
+def _finished(lab: Lab) -> int:
+    return lab.server.log.read_bytes().count(b'"attempt counted"')
+
+
+def many_runs() -> Iterator[Row]:
+    """In jobs of 100 runs, since the number of jobs is what a scheduler has to choose among."""
+    model, values = models.relu(), {**rig.EMPTY_RUN, "repeats": 100, "wait": "1h"}
+    with contextlib.ExitStack() as stack:
+        labs = large, small = [stack.enter_context(rig.simulated_fleet(name, 8, iterations=1)) for name in "ab"]
+        shown = [lab.admin.run(model, values).id for lab in labs]
+
+        def hold(lab: Lab, action: str) -> None:
+            lab.ask(ChangeHold("all", action))
+
+        def rate(lab: Lab, jobs: int) -> float:
+            """Seconds for each run, with the queue filled up to so many jobs first."""
+            for _ in range(jobs - sum(job.state in ("queued", "running") for job in lab.admin.jobs(10**6))):
+                lab.admin.submit(model, values)
+            before, started = _finished(lab), time.perf_counter()
+            hold(lab, "resume")
+            until(lambda: _finished(lab) >= before + 300, every_s=0.1)
+            hold(lab, "drain")
+            return 1000 * (time.perf_counter() - started) / (_finished(lab) - before)
+
+        for lab in labs:
+            hold(lab, "drain")
+        pairs = in_turns(lambda: rate(large, 1000), lambda: rate(small, 10), 3)
+        yield ratio("scheduling with 100,000 runs queued / 1,000", pairs, "ms a run", most=2)
+        for state in "queued", "stored":
+            for words in [["jobs"]] * 2, [["show", job] for job in shown]:
+                timers = (functools.partial(_command_s, lab, *each) for lab, each in zip(labs, words, strict=True))
+                yield ratio(f"{words[0][0]} with 100,000 runs {state} / 1,000", in_turns(*timers, 7), "s", most=2)
+            for lab in labs if state == "queued" else []:
+                hold(lab, "resume")
+                until(lambda lab=lab: all(job.state == "succeeded" for job in lab.admin.jobs(10**6)), 1800, every_s=5)
+
+
+def reports() -> Iterator[Row]:
+    with rig.simulated_fleet("lab", 10, iterations=10_000) as lab:
+        jobs = {
+            runs: lab.admin.run(models.relu(), {"on": "all"}, sweep={"dims.batch": range(1, runs // 10 + 1)}).id
+            for runs in (1000, 100)
+        }
+        timers = (functools.partial(_command_s, lab, "report", job, "-o", f"{runs}.html") for runs, job in jobs.items())
+        yield ratio("report of 1,000 runs / 100", in_turns(*timers, 3), "s", most=12)
+    page = Path("1000.html").read_text()
+    views = json.loads(gzip.decompress(base64.b64decode(re.search(r'data-views="([^"]+)"', page)[1])))
+    charts = (json.loads(re.search(r"""aria-label="Over time" data-figure='([^']+)'""", view)[1]) for view in views)
+    yield Row("  its size, MB", len(page.encode()) / 1e6, most=10)
+    yield Row("  runs whose spike it shows", sum(max(each["data"][0]["y"]) == SPIKE_MS for each in charts), least=1000)
+
+
+BENCHMARKS = many_agents, many_runs, reports

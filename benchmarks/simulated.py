@@ -1,0 +1,97 @@
+"""Many agents in one process. Each has its own key, connection and state machine, and runs nothing.
+
+    python simulated.py ADDRESS SERVER_KEY SECRETS_FILE [ITERATIONS]
+
+Without iterations they only keep their heartbeat. With them, each order gets a journal with so long a trace.
+"""
+
+import contextlib
+import hashlib
+import sys
+import time
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import zmq
+
+from benchfleet_agent.machine import Machine, Start
+from benchfleet_protocol import journal, messages, typed
+from benchfleet_protocol.files import new_id
+from benchfleet_protocol.keys import public_key
+from benchfleet_protocol.messages import DeviceOffer, Have, Offer, Orders, Put, Refused, Seal, Status
+from benchfleet_protocol.transfer import SMALL
+
+FACTS = {"os": "Simulated Linux", "kernel": "6.1.0", "arch": "aarch64", "cpu": "Cortex-A78AE", "cores": "8"}
+OFFER = Offer([DeviceOffer("cpu", {"onnxruntime": {"default": "0"}}, FACTS)], {"class": "simulated"})
+SPIKE_MS = 50
+
+
+def records(order: messages.Order, iterations: int) -> bytes:
+    """Iterations of about 1 ms, of which one is a spike."""
+    first = {"format": journal.FORMAT, "attempt": order.attempt, "device": order.device, "conditions": FACTS}
+    durations = np.random.randint(950_000, 1_050_000, iterations)
+    durations[np.random.randint(iterations)] = SPIKE_MS * 10**6
+    trace = {"kind": "trace", "phases": ["compute"], "rows": iterations, "warmup": False, "gap": [0, 0]}
+    return (
+        journal.encode({"kind": "attempt", "task": typed.dump(order.task), **first})
+        + journal.encode(trace, np.concatenate([np.cumsum(durations) - durations, durations]).astype("<i8").tobytes())
+        + journal.encode({"kind": "outcome", "error": None, "rebooted": False})
+    )
+
+
+class Agent:
+    def __init__(self, context: zmq.Context, address: str, server_key: str, secret: str, iterations: int) -> None:
+        self.socket = socket = context.socket(zmq.DEALER)
+        socket.curve_serverkey, socket.curve_secretkey = server_key.encode(), secret.encode()
+        socket.curve_publickey, socket.immediate = public_key(secret).encode(), True
+        socket.reconnect_ivl, socket.reconnect_ivl_max = 1000, 8000
+        socket.connect(address)
+        self.machine, self._iterations, self._attempt = Machine(new_id(), "simulated", OFFER, []), iterations, ""
+
+    def _send(self, message: messages.Message) -> None:
+        with contextlib.suppress(zmq.Again):
+            self.socket.send(messages.encode(message, 1), zmq.DONTWAIT)
+
+    def act(self, actions: list) -> None:
+        for action in actions:
+            if isinstance(action, Status):
+                self._send(action)
+            elif isinstance(action, Start):
+                data, self._attempt = records(action.order, self._iterations), action.order.attempt
+                seal = Seal("journal", self._attempt, len(data), hashlib.sha256(data).hexdigest())
+                if len(data) > SMALL:
+                    self._send(Put("journal", self._attempt, 0, data))
+                self._send(seal if len(data) > SMALL else replace(seal, data=data))
+
+    def listen(self) -> None:
+        while self.socket.getsockopt(zmq.EVENTS) & zmq.POLLIN:
+            message, now = messages.decode(self.socket.recv())[0], time.monotonic()
+            if isinstance(message, Orders):
+                self.act(self.machine.ordered(message, now))
+            elif isinstance(message, Refused):
+                self.machine.not_known(now)
+            elif isinstance(message, Have) and message.sealed:
+                self.act(self.machine.delivered(self._attempt, now))
+
+
+def main(address: str, server_key: str, secrets: str, iterations: str = "0") -> None:
+    context = zmq.Context()
+    context.set(zmq.MAX_SOCKETS, 20_000)
+    agents = [Agent(context, address, server_key, each, int(iterations)) for each in Path(secrets).read_text().split()]
+    poller, by_socket = zmq.Poller(), {agent.socket: agent for agent in agents}
+    for agent in agents if int(iterations) else []:  # polling thousands would take a core
+        poller.register(agent.socket, zmq.POLLIN)
+    due = time.monotonic()
+    while True:
+        for agent in agents:  # evenly spread over a heartbeat of 2 s
+            due = max(due + 2 / len(agents), time.monotonic() - 0.1)
+            while (left := due - time.monotonic()) > 0:
+                for socket, _ in poller.poll(1000 * left + 1) if poller.sockets else time.sleep(left) or []:
+                    by_socket[socket].listen()
+            agent.listen()
+            agent.act([agent.machine._status(time.monotonic())])
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,60 @@
+"""A JSON Schema of specs, for editors. It is generated from the classes that check them, but is more lenient."""
+
+from typing import Any
+
+from pydantic import BaseModel
+from pydantic.json_schema import GenerateJsonSchema
+
+from .. import engines
+from .checks import JobKeys, PointKeys
+
+Schema = dict[str, Any]
+
+
+class _AsTyped(GenerateJsonSchema):
+    def function_before_schema(self, schema: Any) -> Schema:
+        """Such a key also takes what its validator converts, such as `5s`, `1x3x224x224` or a lone item."""
+        if schema["function"]["function"].__name__ == "parse_duration":
+            return {"type": ["string", "number"], "description": "A time with its unit, such as 200ms or 5s"}
+        return {"anyOf": [self.generate_inner(schema["schema"]), {"type": ["string", "number", "boolean", "array"]}]}
+
+    def nullable_schema(self, schema: Any) -> Schema:
+        return self.generate_inner(schema["schema"])  # TOML has no null
+
+    def field_title_should_be_set(self, schema: Any) -> bool:
+        return False
+
+
+def _of(kind: type[BaseModel]) -> Schema:
+    """With no references, and nothing required: a case or a flag may give the rest."""
+    whole = kind.model_json_schema(schema_generator=_AsTyped)
+
+    def inlined(value: Any, names: bool = False) -> Any:
+        if isinstance(value, list):
+            return [inlined(each) for each in value]
+        if not isinstance(value, dict):
+            return value
+        if "$ref" in value:
+            return inlined(whole["$defs"][value["$ref"].rpartition("/")[2]])
+        dropped = () if names else ("$defs", "required", "title", "default")
+        return {key: inlined(each, key == "properties") for key, each in value.items() if key not in dropped}
+
+    return dict(inlined(whole))
+
+
+def generate() -> Schema:
+    point = _of(PointKeys)["properties"] | {"engine": {"enum": engines.NAMES}, "sweep": {"type": "object"}}
+    point["options"] = {"anyOf": [{**_of(engines.load(name).Options), "title": name} for name in engines.NAMES]}
+    shared = {key: {"$ref": f"#/properties/{key}"} for key in point}
+    case = {
+        "type": "object",
+        "properties": {"case": {"type": ["string", "number"]}, **shared},
+        "additionalProperties": False,
+    }
+    return {
+        "$schema": "http://json-schema.org/draft-07/schema#",
+        "title": "A benchfleet spec",
+        "type": "object",
+        "properties": {**_of(JobKeys)["properties"], **point, "case": {"type": "array", "items": case}},
+        "additionalProperties": False,
+    }

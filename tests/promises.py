@@ -1,0 +1,198 @@
+"""What a release promises: its public surface, and things that it stored and said, which later ones must read.
+
+python tests/promises.py surface    rewrites surface.txt, after something was added on purpose
+python tests/promises.py NAME       records released/NAME, once a format has changed. Never edit an older one
+"""
+
+import base64
+import dataclasses
+import inspect
+import io
+import json
+import os
+import re
+import sqlite3
+import subprocess
+import sys
+import tarfile
+import tempfile
+import typing
+from pathlib import Path
+
+import numpy as np
+import typer
+
+import benchfleet
+import models
+from benchfleet.cli import app, export
+from benchfleet.client.home import Home
+from benchfleet.report.dashboard.app import make
+from benchfleet.server.settings import Settings
+from benchfleet.spec.schema import generate
+from benchfleet_agent.config import Config
+from benchfleet_protocol import messages, requests
+from helpers import BIN, QUICK, finish, start
+
+HERE = Path(__file__).parent.absolute()
+
+
+def _fields(kind, prefix):
+    if dataclasses.is_dataclass(kind):
+        hints = typing.get_type_hints(
+            kind, {**vars(sys.modules[kind.__module__]), "np": np, "NDArray": np.typing.NDArray}
+        )
+        for each in dataclasses.fields(kind):
+            yield f"{prefix}.{each.name}"
+            yield from _fields(hints[each.name], f"{prefix}.{each.name}") if prefix.count(".") < 4 else []
+    for inner in typing.get_args(kind):
+        yield from _fields(inner, prefix)
+
+
+def _commands(command, prefix):
+    yield prefix
+    for at, parameter in enumerate(command.params):
+        yield from (f"{prefix} {flag}" if flag[0] == "-" else f"{prefix} argument {at + 1}" for flag in parameter.opts)
+    for name, inner in getattr(command, "commands", {}).items():
+        yield from _commands(inner, f"{prefix} {name}")
+
+
+def _keys(schema, prefix):
+    for name, inner in schema.get("properties", {}).items():
+        yield f"{prefix}.{name}"
+        yield from _keys(inner, f"{prefix}.{name}")
+    for inner in [*schema.get("anyOf", []), schema.get("additionalProperties")]:
+        yield from _keys(inner, prefix) if isinstance(inner, dict) else []
+
+
+def _python():
+    for name in benchfleet.__all__:
+        value = getattr(benchfleet, name)
+        yield f"python {name}"
+        yield from (
+            f"python {name}.{each.name}"
+            for each in (dataclasses.fields(value) if dataclasses.is_dataclass(value) else [])
+        )
+        members = (
+            {f"{name}.{key}": each for key, each in vars(value).items() if key[0] != "_"}
+            if isinstance(value, type)
+            else {name: value}
+        )
+        for key, member in members.items():
+            if isinstance(member, property):
+                yield f"python {key}"
+            for at, each in enumerate(
+                inspect.signature(member).parameters.values() if inspect.isfunction(member) else []
+            ):
+                yield f"python {key}({'*' if each.kind == each.KEYWORD_ONLY else at}: {each.name})"
+
+
+def surface():
+    """A line to each thing that a program may rely on. The JSON's keys are held by the recorded answers."""
+    agent = subprocess.run([BIN / "benchfleet-agent", "--help"], capture_output=True, text=True, check=True).stdout
+    with tempfile.TemporaryDirectory() as home:
+        routes = [f"route {each.rule}" for each in make(Home(Path(home)), False, None).url_map.iter_rules()]
+    wire = [
+        each for each in messages.Message.__subclasses__() if each.__module__ in (messages.__name__, requests.__name__)
+    ]
+    return sorted(
+        {
+            *_commands(typer.main.get_command(app), "benchfleet"),
+            *(f"benchfleet-agent {flag}" for flag in re.findall(r"(?m)^  (--[\w-]+)", agent)),
+            *(f"export {each}" for each in export.FORMATS),
+            *_keys(generate(), "spec"),
+            *_fields(Config, "agent.toml"),
+            *(each.removesuffix("_s") for each in _fields(Settings, "coordinator.toml")),
+            *_python(),
+            *routes,
+            *(line for each in wire for line in [f"wire {each.__name__}", *_fields(each, f"wire {each.__name__}")]),
+            *_fields(requests.Plan, "wire Plan"),
+        }
+    )
+
+
+def answer(*words):
+    process = start(*words, "--json")
+    stdout, _ = process.communicate()
+    return {"words": words, "status": process.returncode, "json": json.loads(stdout)}
+
+
+def record(folder):
+    """A store with a job of each kind, what commands answer about it, and every message of its making."""
+    said, encode = {}, messages.encode
+
+    def tapped(message, ref=0):
+        fuller = sum(bool(each) for each in vars(message).values())
+        said.setdefault((type(message).__name__, fuller), data := encode(message, ref))
+        return data
+
+    messages.encode = tapped
+    Path("home").mkdir()
+    Path("home/agent.toml").write_text('programs.echo = "echo"')
+    np.savez("samples.npz", x=np.eye(8, dtype=np.float32), label=np.arange(8))
+    Path("profiler.json").write_text('{"per_layer_info": [{"name": "conv", "index": 0, "time_ms": 1.5}]}')
+    whole = {"collect": {"profile": True, "layers": True}, "data": {"files": "samples.npz", "label_array": "label"}}
+    paced = {"timing.rate": 1000, "expect.p99.max": 1e-9, "name": "nightly", "dims.batch": 1}
+    figure = {"pattern": r"(\d+)", "better": "higher"}
+    with benchfleet.connect() as client:
+        jobs = {
+            "float": client.run(models.dense(), QUICK | whole | paced),
+            "other": client.run(models.dense("other.onnx", seed=1), QUICK | whole | paced),
+            "long": client.run("dense.onnx", {**QUICK, "timing.iterations": 2500}),  # too long for a row of the index
+            "failed": client.run(models.swelling(), QUICK),
+            "program": client.run(
+                {"engine": "command", "options": {"program": "echo", "args": [7], "figures": {"n": figure}}}
+            ),
+        }
+        for alias, job in jobs.items():
+            client._connection.call(requests.Pin(job.id, alias))
+        client.jobs(), client.devices(), client.trace("long"), client.cancel("float")
+    brief = "--iterations", "3", "--warmup", "0"
+    for alias, *words in (
+        ("imported", "import", "profiler.json"),
+        ("paired", "compare", "dense.onnx", "other.onnx", *brief, "--pairs", "2"),
+    ):
+        answer(*words)
+        finish(start("pin", "last", alias))
+
+    stored = [["show", alias] for alias in (*jobs, "imported", "paired")] + [["jobs"], ["logs", "program"]]
+    derived = [["diff", "float", "other"], ["compare", "paired"], ["history", "nightly"], ["outliers", "float"]]
+    derived += [
+        ["show", "float", "--best", "median", "--group-by", "arch"],
+        ["roofline", "float", "--model", "dense.onnx"],
+    ]
+    derived += [
+        ["inspect", "dense.onnx"],
+        ["graph", "dense.onnx", "--dim", "batch=1", "-s", "auto"],
+        ["devices"],
+        ["doctor"],
+    ]
+    derived += [
+        ["run", "dense.onnx", "--dry-run"],
+        ["store", "check"],
+        ["store", "gc", "--older-than", "0"],
+        ["show", "nothing"],
+    ]
+    folder.mkdir()
+    (journal,) = Path("home/journals").iterdir()
+    (folder / "journal").write_bytes(journal.read_bytes())
+    with tarfile.open(folder / "home.tar.gz", "w:gz") as archive:
+        with sqlite3.connect("home/store.db") as index:
+            index.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+        for path in Path("home/store.db"), Path("dense.onnx"), *Path("home").glob("[bj]*s/*"):
+            member = tarfile.TarInfo(str(path))
+            member.size = path.stat().st_size
+            archive.addfile(member, io.BytesIO(path.read_bytes()))
+    for name, commands in ("stored", stored), ("derived", derived):
+        (folder / f"{name}.jsonl").write_text("".join(json.dumps(answer(*words)) + "\n" for words in commands))
+    lines = [base64.b64encode(data).decode() for data in said.values() if len(data) < 10_000]
+    (folder / "conversation.txt").write_text("\n".join(lines) + "\n")
+
+
+if __name__ == "__main__":
+    if sys.argv[1] == "surface":
+        (HERE / "surface.txt").write_text("\n".join(surface()) + "\n")
+    else:
+        with tempfile.TemporaryDirectory(prefix="release-") as scratch:
+            os.chdir(scratch)
+            os.environ.update(BENCHFLEET_HOME=f"{scratch}/home", LOGNAME="lab", ORT_DISABLE_TELEMETRY="1")
+            record(HERE / "released" / sys.argv[1])
