@@ -14,7 +14,8 @@ from ..store.database import Store
 from .access import Caller
 from .config import FILE, KEY_FILE
 from .core import Core
-from .transfers import PARKED_S, Transfers
+from .parking import PARKED_S
+from .transfers import Transfers
 
 
 class Caretaker:
@@ -35,7 +36,7 @@ class Caretaker:
         home, path = self._store.home, self._store.incoming / new_id()
         try:
             files = upkeep.snapshot(self._store, path)
-            index = {"size": path.stat().st_size, "id": self._transfers.park(path.open("rb"))}
+            index = {"size": path.stat().st_size, "id": self._transfers.parking.park(path.open("rb"))}
         finally:
             path.unlink(missing_ok=True)
         self._backups[id], self._transfers.last_read[caller.name] = caller.name, time.monotonic()

@@ -25,6 +25,7 @@ from .config import KEY_FILE, read_settings
 from .core import Core
 from .desk import Desk
 from .interpreter import Interpreter
+from .judge import Judge
 from .transfers import Transfers
 
 DEFAULT_PORT = 7733
@@ -46,12 +47,11 @@ class Coordinator:
             self._core = Core(
                 self.store, settings, fleet, lambda send: bus.send(cast(Route, send.route), send.message), log
             )
-            self._transfers = stack.enter_context(
-                contextlib.closing(Transfers(self.store, self._core, settings, interpreter))
-            )
+            judge = stack.enter_context(contextlib.closing(Judge(self.store, self._core, settings, interpreter)))
+            self._transfers = stack.enter_context(contextlib.closing(Transfers(self.store, settings, judge)))
             self._threads = stack.enter_context(ThreadPoolExecutor(64))
             stack.callback(self._core.close)
-            self._desk = Desk(self.store, self._core, self._transfers)
+            self._desk = Desk(self.store, self._core, self._transfers, judge)
             self._resources = stack.pop_all()
         self._pending: dict[Route, int] = {}
         self._counting = threading.Lock()
@@ -125,7 +125,7 @@ class Coordinator:
                     self._threads,
                     route,
                     ref,
-                    lambda: transfers.reply(to_json(self._desk.answer(caller, message)) or "null"),
+                    lambda: transfers.parking.reply(to_json(self._desk.answer(caller, message)) or "null"),
                 )
 
     def _embedded_name(self, status: Status) -> str:

@@ -22,6 +22,7 @@ from .access import Caller
 from .caretaker import Caretaker
 from .core import Core
 from .imports import import_run
+from .judge import Judge
 from .pairs import place_pairs
 from .scheduler import Scheduler
 from .selector import place, select
@@ -34,8 +35,8 @@ YEAR_S = 365 * 86400
 
 
 class Desk:
-    def __init__(self, store: Store, core: Core, transfers: Transfers) -> None:
-        self._store, self._core, self._transfers = store, core, transfers
+    def __init__(self, store: Store, core: Core, transfers: Transfers, judge: Judge) -> None:
+        self._store, self._core, self._transfers, self._judge = store, core, transfers, judge
         self._jobs = threading.Lock()  # for whatever adds to, revives or deletes jobs and their files
         self._caretaker = Caretaker(store, core, transfers, self._jobs)
         self.public: Credential | None = None  # how others reach this coordinator
@@ -82,7 +83,7 @@ class Desk:
             case requests.Again():
                 return self._again(caller, request)
             case requests.Import():
-                return import_run(store, self._core, self._transfers, caller, request)
+                return import_run(store, self._core, self._judge, caller, request)
             case requests.Cancel(job):
                 jobs.counts(store, job)
                 return self._core.event(lambda scheduler, now: scheduler.cancel(job, now)).result()

@@ -16,13 +16,13 @@ from ..store.changes import AttemptChanged, AttemptStarted, JobSubmitted, OpenJo
 from ..store.database import Store
 from .access import Caller
 from .core import Core
+from .judge import Judge
 from .scheduler import Action
-from .transfers import Transfers
 
 DEVICE = "imported"
 
 
-def import_run(store: Store, core: Core, transfers: Transfers, caller: Caller, request: Import) -> None:
+def import_run(store: Store, core: Core, judge: Judge, caller: Caller, request: Import) -> None:
     if jobs.exists(store, request.job):
         return
     uploaded = store.blobs / request.journal.sha256
@@ -32,7 +32,7 @@ def import_run(store: Store, core: Core, transfers: Transfers, caller: Caller, r
         is_import = False
     if not is_import or jobs.has_attempt(store, request.attempt):
         raise BadInput("the journal of this import was not uploaded, or is not that of a new import")
-    result = transfers.interpret(uploaded, request.attempt)
+    result = judge.interpret(uploaded, request.attempt)
     found = result.pop("error")
     error = found and typed.load(RunError, found)
     if error and error.fault == "lab":

@@ -1,0 +1,50 @@
+"""Answers that are too large for a message wait here, to be fetched like files."""
+
+import os
+import tempfile
+import threading
+import time
+from typing import IO
+
+from benchfleet_protocol.errors import LabError
+from benchfleet_protocol.files import new_id
+from benchfleet_protocol.messages import Get
+from benchfleet_protocol.requests import Reply
+from benchfleet_protocol.transfer import MAX_CHUNK
+
+PARKED_S = 600.0
+
+
+class Parking:
+    def __init__(self) -> None:
+        self._files: dict[str, tuple[IO[bytes], float]] = {}  # with when each was last read
+        self._lock = threading.Lock()
+
+    def close(self) -> None:
+        for file, _ in self._files.values():
+            file.close()
+
+    def read(self, get: Get) -> bytes:
+        with self._lock:
+            if get.id not in self._files:
+                raise LabError("the coordinator no longer has this answer; ask again")
+            file = self._files[get.id][0]
+            self._files[get.id] = file, time.monotonic()
+            return os.pread(file.fileno(), get.length, get.offset)
+
+    def reply(self, text: str) -> Reply:
+        if len(text) <= MAX_CHUNK:
+            return Reply(text)
+        file = tempfile.TemporaryFile()  # noqa: SIM115
+        file.write(text.encode())
+        file.flush()
+        return Reply(parked=self.park(file), size=len(text))
+
+    def park(self, file: IO[bytes]) -> str:
+        with self._lock:
+            for id, (old, used) in list(self._files.items()):
+                if time.monotonic() - used > PARKED_S or len(self._files) > 200:
+                    old.close()
+                    del self._files[id]
+            self._files[id := new_id()] = file, time.monotonic()
+        return id
