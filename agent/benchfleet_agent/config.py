@@ -54,6 +54,7 @@ def read_config(home: Path) -> Config:
         raise BadInput(f"{path}: {error}") from None
     return replace(
         config,
+        allow_code=[each.lower() for each in config.allow_code],
         environments={"default": Environment(), **config.environments},
         programs={name: _program(each, home) for name, each in config.programs.items()},
         datasets={name: _path(each, home) for name, each in config.datasets.items()},
@@ -74,7 +75,7 @@ def _label(value: object) -> object:
 
 
 def _size(key: str, value: object) -> int:
-    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([kmgt]i?)?b?", str(value).strip().lower())
+    match = re.fullmatch(r"(\d{1,15}(?:\.\d+)?)\s*([kmgt]i?)?b?", str(value).strip().lower())
     if not match:
         raise typed.Malformed(f'{key}: expected a size such as "800MB" or "2GiB", got {value!r}')
     return int(float(match[1]) * _UNITS[match[2] or ""])
@@ -84,6 +85,6 @@ def _refuse_unknown(table: dict[str, Any], kind: Any, prefix: str) -> None:
     known = [each.name for each in fields(kind)]
     for key in table:
         if key not in known:
-            near = difflib.get_close_matches(key, known, 1)
+            near = difflib.get_close_matches(key.lower(), known, 1)
             hint = f"did you mean {near[0]}?" if near else f"the keys are {', '.join(known)}"
             raise typed.Malformed(f"unknown key {prefix}{key}; {hint}")

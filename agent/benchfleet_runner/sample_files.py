@@ -5,6 +5,7 @@ The runner reads an agent's datasets with it, and the client checks the files th
 
 import ast
 import contextlib
+import errno
 import functools
 import glob
 import json
@@ -12,6 +13,7 @@ import operator
 import os
 import re
 import struct
+import unicodedata
 import zipfile
 import zlib
 from typing import IO, Any, Dict, Iterator, List, NamedTuple, Optional, Sequence, Tuple
@@ -77,6 +79,10 @@ def _reading(name: str) -> Iterator[None]:
         raise BadData("{}: {}".format(name, error)) from None
     except (FileNotFoundError, PermissionError, IsADirectoryError) as error:
         raise BadData("{}: {}".format(name, error.strerror)) from None
+    except OSError as error:
+        if error.errno != errno.EINVAL:  # a failing disk is the lab's fault; a seek to before the start is the file's
+            raise
+        raise BadData("{}: it is damaged".format(name)) from None
 
 
 def _array(file: IO[bytes]) -> Array:
@@ -88,7 +94,7 @@ def _array(file: IO[bytes]) -> Array:
     try:
         header = ast.literal_eval(file.read(min(length, 10000)).decode("latin-1").strip())
         kind, shape = str(header["descr"]), [int(size) for size in header["shape"]]
-    except (SyntaxError, ValueError, TypeError, KeyError, MemoryError):
+    except (SyntaxError, ValueError, TypeError, KeyError, MemoryError, OverflowError):
         raise ValueError("its header is damaged") from None
     known = re.fullmatch(r"[<|]([fiu])([1248])", kind)
     dtype = _KINDS[known.group(1)] + str(8 * int(known.group(2))) if known else {"|b1": "bool"}.get(kind, kind)
@@ -102,6 +108,8 @@ def open_arrays(path: str, stack: contextlib.ExitStack) -> Dict[str, Array]:
     if path.lower().endswith(".npy"):
         return {"": _array(stack.enter_context(open(path, "rb")))}
     archive = stack.enter_context(zipfile.ZipFile(path))
+    if any(each.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for each in archive.infolist()):
+        raise ValueError("it is damaged, or was not compressed by numpy")
     members = (name for name in archive.namelist() if name.endswith(".npy"))
     return {name[:-4]: _array(stack.enter_context(archive.open(name))) for name in members}
 
@@ -183,10 +191,14 @@ def _read_labels(path: str) -> Any:
             return list(_integers(open_arrays(path, stack)[""]))
         with open(path, "rb") as file:
             data = file.read()
+        # As benchfleet_protocol.files.decode_text, which a runner cannot import.
         text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
         if path.lower().endswith(".json"):
             found = json.loads(text)
-            pairs = list(found.items()) if isinstance(found, dict) else [("", each) for each in found or []]
+            if not isinstance(found, (dict, list)):
+                raise ValueError("expected a list of labels, or an object of them by name")
+            pairs = list(found.items()) if isinstance(found, dict) else [("", each) for each in found]
+            pairs = [(name, _whole(str(label), label)) for name, label in pairs]
         else:
             pairs = list(_lines(text))
         for name, label in pairs:
@@ -201,14 +213,24 @@ def _read_labels(path: str) -> Any:
         return labels
 
 
+def _whole(text: str, otherwise: Any) -> Any:
+    """numpy and spreadsheets write 3 as 3.0, or as 3.0e+00."""
+    is_number = re.fullmatch(r"-?[0-9]{1,9}(\.[0-9]*)?(e\+?0[0-8])?", text.lower())
+    return int(float(text)) if is_number and float(text).is_integer() else otherwise
+
+
 def _lines(text: str) -> Iterator[Tuple[str, Any]]:
     lines = [line.strip().rstrip(",;") for line in text.splitlines()]
-    for at, line in enumerate(line for line in lines if line and not line.startswith("#")):
-        *names, label = (word.strip("\"' \t") for word in re.split(r"[\s,;](?=[^\s,;]+$)", line))
-        if re.fullmatch(r"-?[0-9]{1,9}(\.[0-9]*)?(e\+?0[0-8])?", label.lower()) and float(label).is_integer():
-            yield "".join(names).rstrip(",;\"'"), int(float(label))
-        elif at:  # the first may be a heading
-            yield "".join(names), label
+    for at, line in enumerate(line for line in lines if line and not line.startswith(("#", "sep="))):
+        *names, word = (word.strip("\"' \t") for word in re.split(r"[\s,;](?=[^\s,;]+$)", line))
+        label = _whole(word, word)
+        if at or label is not word:  # the first may be a heading
+            yield "".join(names).rstrip(",;\"' \t"), label
+
+
+def _composed(name: str) -> str:
+    """macOS may store an accent apart from its letter."""
+    return unicodedata.normalize("NFC", name)
 
 
 def read(paths: Sequence[str], ports: Ports, labels: Optional[str], data: Dict[str, Any]) -> Iterator[Sample]:
@@ -243,10 +265,10 @@ def _labelled(samples: Iterator[Sample], paths: Sequence[str], labels: Any) -> I
         keys = {index: index for index in range(len(labels))}  # type: Dict[Any, Any]
         labels = dict(enumerate(labels))
     else:  # a list of images' labels fits the arrays that were made of them
-        keys = {os.path.splitext(name)[0]: name for name in labels}
-        keys.update((name, name) for name in labels)
+        keys = {_composed(os.path.splitext(name)[0]): name for name in labels}
+        keys.update((_composed(name), name) for name in labels)
     for index, sample in enumerate(samples):
-        key = keys.get(sample.name, keys.get(index))
+        key = keys.get(_composed(sample.name), keys.get(index))
         if key not in labels:
             raise BadData("data.labels: the sample {} has no label".format(sample.name))
         yield sample._replace(label=labels.pop(key))

@@ -7,16 +7,17 @@ from collections.abc import Iterable
 from datetime import datetime, timezone
 
 _SECONDS = {
-    "us": 1e-6,
-    "µs": 1e-6,
-    "ms": 1e-3,
-    "s": 1,
-    "sec": 1,
-    "m": 60,
-    "min": 60,
-    "h": 3600,
-    "d": 86400,
-    "w": 604800,
+    name: seconds
+    for names, seconds in {
+        "us \N{MICRO SIGN}s \N{GREEK SMALL LETTER MU}s usec": 1e-6,
+        "ms msec": 1e-3,
+        "s sec secs second seconds": 1,
+        "m min mins minute minutes": 60,
+        "h hr hour hours": 3600,
+        "d day days": 86400,
+        "w week weeks": 604800,
+    }.items()
+    for name in names.split()
 }
 _NUMBER = r"(\d{1,12}(?:\.\d*)?|\.\d+)"
 
@@ -26,7 +27,7 @@ def parse_duration(value: object) -> float:
     text = str(value).strip().lower()
     if re.fullmatch(r"0+(\.0*)?", text):
         return 0.0
-    match = re.fullmatch(_NUMBER + r"\s*([a-zµ]+)", text)
+    match = re.fullmatch(_NUMBER + r"\s*([^\W\d]+)", text)
     if not match or match[2] not in _SECONDS:
         raise ValueError(f"expected a time with its unit, such as 200ms, 5s, 10m or 2h, got {value!r}")
     return float(match[1]) * _SECONDS[match[2]]
@@ -97,8 +98,9 @@ def timestamp(unix: float) -> str:
 def suggest(word: str, known: Iterable[str], cutoff: float = 0.5) -> str:
     """The end of a message about an unknown name."""
     known = list(known)
-    if near := difflib.get_close_matches(word, known, 1, cutoff):
-        return f"did you mean {near[0]}?"
+    lowered = {each.lower(): each for each in known}
+    if near := difflib.get_close_matches(word.lower(), lowered, 1, cutoff):
+        return f"did you mean {lowered[near[0]]}?"
     return f"there are: {', '.join(known[:12])}{', ...' if known[12:] else ''}" if known else "there are none"
 
 

@@ -1,11 +1,13 @@
-"""Files that must survive a crash, and locks that must not."""
+"""Files that must survive a crash, locks that must not, and text that people wrote."""
 
 import contextlib
 import fcntl
 import hashlib
 import os
+import re
 import secrets
 import sys
+import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
@@ -18,7 +20,9 @@ else:
     import tomli as tomllib
 
 BLOCK = 1 << 20
-MAX_TOML = 1 << 20
+MAX_TOML, MAX_DEPTH = 1 << 20, 100
+UTF_16 = b"\xff\xfe", b"\xfe\xff"  # its byte-order marks
+_DEEP_KEY = re.compile(rf"""(?:\.[ \t]*(?:[\w-]+|"(?:[^"\\\n]|\\.)*"|'[^'\n]*')[ \t]*){{{MAX_DEPTH}}}""")
 
 
 def default_home() -> Path:
@@ -75,11 +79,16 @@ def write_private(path: Path, text: str) -> None:
         file.write(text.encode())
 
 
+def decode_text(data: bytes, errors: str = "strict") -> str:
+    """UTF-8, or UTF-16 as PowerShell writes it, with no byte-order mark and with plain line ends."""
+    text = data.decode("utf-16" if data[:2] in UTF_16 else "utf-8-sig", errors)
+    return text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")  # a terminal doubles the CR
+
+
 def read_secret(path: Path) -> str:
     """An error never shows any of it."""
     try:
-        data = path.read_bytes()
-        return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig").strip()
+        return decode_text(path.read_bytes()).strip()
     except (OSError, UnicodeError) as error:
         raise BadInput(f"{path}: {getattr(error, 'strerror', 'not text')}") from None
 
@@ -103,9 +112,40 @@ def try_lock(path: Path) -> IO[bytes] | None:
 
 def parse_toml(text: str) -> dict[str, Any]:
     try:
-        return tomllib.loads(text)
+        if _DEEP_KEY.search(text):  # the library's time and memory grow with the square of a key's parts
+            raise ValueError("a key is nested too deeply")
+        table = tomllib.loads(text)
+        _refuse_extremes(table)
     except (ValueError, RecursionError) as error:
-        raise BadInput(f"not valid TOML: {error}") from None
+        raise BadInput(f"not valid TOML: {error}{_hint(text, str(error))}") from None
+    return table
+
+
+def _refuse_extremes(value: object, depth: int = 0) -> None:
+    """The library takes these, but its readers would overflow."""
+    if depth > MAX_DEPTH:
+        raise ValueError("it is nested too deeply")
+    if isinstance(value, int) and abs(value) > sys.float_info.max:
+        raise ValueError("a number is too large")
+    for each in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
+        _refuse_extremes(each, depth + 1)
+
+
+def _hint(text: str, error: str) -> str:
+    """On what an editor hides, or a newcomer does not expect. It never shows the line, which may hold a secret."""
+    at = re.search(r"line (\d+), column (\d+)\)$", error)
+    line = text.split("\n")[int(at[1]) - 1] if at else ""
+    found = line[int(at[2]) - 1 :][:1] if at else ""
+    if "\0" in text:
+        return "; save it as UTF-8"
+    if not found.isascii():
+        advice = "put that name or text in plain quotes" if found.isalpha() else "type it again, in ASCII"
+        return f"; there is a {unicodedata.name(found, ascii(found))} there, so {advice}"
+    if error.startswith(("Invalid value", "Expected newline")) and found.isalpha():
+        return '; text needs quotes, as in "2s"'
+    if error.startswith(("Unescaped", "Invalid hex")):
+        return "; write a path or a pattern that has a \\ in single quotes"
+    return ""
 
 
 def read_toml(path: Path) -> dict[str, Any]:
@@ -114,7 +154,7 @@ def read_toml(path: Path) -> dict[str, Any]:
             data = file.read(MAX_TOML + 1)
         if len(data) > MAX_TOML:
             raise BadInput("larger than the limit of 1 MiB")
-        return parse_toml(data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"))
+        return parse_toml(decode_text(data))
     except OSError as error:
         raise BadInput(f"{path}: {error.strerror}") from None
     except UnicodeDecodeError:

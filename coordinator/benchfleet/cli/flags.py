@@ -14,7 +14,10 @@ def option(metavar: str, help: str, *names: str) -> Any:
     return typer.Option(*names, metavar=metavar, help=help)
 
 
-Engine = Annotated[str | None, option("NAME", "The engine. Default: by the model's type.", "--engine")]
+Engine = Annotated[
+    str | None,
+    typer.Option("--engine", metavar="NAME", help="The engine. Default: by the model's type.", parser=str.lower),
+]
 On = Annotated[list[str] | None, option("SELECTOR", "The devices to run on. Repeat it for a union.")]
 Pick = Annotated[str | None, option("RULE", "Of the matching devices: all, any, or one-per:KEY.")]
 Name = Annotated[str | None, option("NAME", "The job's name.", "--name")]
@@ -47,13 +50,14 @@ _KEYS = {
 def pairs(flag: str, items: list[str] | None) -> Iterator[tuple[str, str]]:
     seen = set()
     for item in items or []:
-        match = re.fullmatch(r"""((?:"[^"]*"|'[^']*'|[^=])+?)=(.*)""", item, re.DOTALL)
-        if not match:
+        unquoted = (each.start() for each in re.finditer(r"""=|"[^"]*"|'[^']*'""", item) if each[0] == "=")
+        at = next(unquoted, item.find("="))  # in it's=o'clock, the quotes are no pair
+        if at < 1:
             raise BadInput(f"{flag} {item}: expected NAME=VALUE")
-        if match[1] in seen:
-            raise BadInput(f"{flag} gives {match[1]} twice")
-        seen.add(match[1])
-        yield match[1], match[2]
+        if item[:at] in seen:
+            raise BadInput(f"{flag} gives {item[:at]} twice")
+        seen.add(item[:at])
+        yield item[:at], item[at + 1 :]
 
 
 def settings(flag: str, items: list[str] | None) -> dict[str, Any]:

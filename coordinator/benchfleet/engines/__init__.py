@@ -15,9 +15,9 @@ NAMES = ["onnxruntime", "tensorrt", "torch", "tidl", "command"]
 
 
 def load(name: str) -> "Engine":
-    if name not in NAMES:
+    if name.lower() not in NAMES:
         raise BadInput(f"engine: there is no engine called {name}; {suggest(name, NAMES)}")
-    return cast("Engine", importlib.import_module(f".{name}", __name__))
+    return cast("Engine", importlib.import_module(f".{name.lower()}", __name__))
 
 
 def for_model(model: str) -> str:

@@ -26,11 +26,16 @@ def as_text(value: object) -> object:
     return str(value) if type(value) in (int, float) else value
 
 
+def _lowered(value: object) -> object:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+ANY_CASE = BeforeValidator(_lowered)  # for a word from a fixed list
 Text = Annotated[str, BeforeValidator(as_text)]
 Texts = Annotated[list[str], BeforeValidator(_listed)]
 Shape = Annotated[list[int], BeforeValidator(parse_shape)]
 Threads = Annotated[int, Field(ge=1, le=1024)]
-BackEnd = Literal["cuda-bindings", "pycuda"]
+BackEnd = Annotated[Literal["cuda-bindings", "pycuda"], ANY_CASE]
 
 
 METRICS = """

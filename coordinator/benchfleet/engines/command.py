@@ -9,13 +9,14 @@ from typing import Any
 
 from benchfleet_protocol import typed
 from benchfleet_protocol.errors import BadInput
+from benchfleet_protocol.files import UTF_16
 from benchfleet_protocol.journal import Journal
 from benchfleet_protocol.messages import Blob
 
 from ..formats import ck, templates, text
 from ..formats.templates import Late, Pieces
 from ..results import Metric, Result, RunError
-from ..units import suggest
+from ..units import plain, suggest
 from . import onnx_source
 from .base import Prepared, Setup
 from .command_options import Options, Reading, Template
@@ -132,7 +133,7 @@ def _shipped(options: Options, template: Path | None, sources: Sources) -> dict[
         for name in sorted(names):
             if not (folder / name).resolve().is_relative_to(folder.resolve()):
                 raise BadInput(f"options.files: {name} is a link that leads outside {folder}; copy the file in")
-            if not name.isprintable():
+            if plain(name) != name:
                 raise BadInput(f"options.files: {name!r} has a control character, or is not UTF-8; rename it")
             if folder / name != template:
                 files[name] = sources.blob(folder / name)
@@ -153,7 +154,7 @@ def _add_template(
     if path.stat().st_size > MAX_TEMPLATE:
         raise BadInput(f"{path} is past the limit of 1 MiB for a template")
     data = path.read_bytes()
-    if data[:2] in text.UTF_16 or b"\0" in data:
+    if data[:2] in UTF_16 or b"\0" in data:
         raise BadInput(f"{path} is UTF-16, or no text, which a program would misread; save it as UTF-8")
     original, values = data.decode(errors="surrogateescape"), dict(_dotted(template.set))
     try:

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from .base import Table, Text, Texts
+from .base import ANY_CASE, Table, Text, Texts
 
 # What decides which code a process loads, where it finds its settings, or which GPU it sees.
 _RESERVED = re.compile(
@@ -68,9 +68,9 @@ class Figure(Table):
     pattern: Annotated[str, Field(max_length=2000), AfterValidator(_pattern)] | None = None
     key: str | None = None
     file: Inside | None = None
-    take: Literal["first", "last", "min", "max", "mean", "median"] | None = None
+    take: Annotated[Literal["first", "last", "min", "max", "mean", "median"], ANY_CASE] | None = None
     unit: str = ""
-    better: Literal["higher", "lower"]  # no default: a wrong guess would turn every verdict round
+    better: Annotated[Literal["higher", "lower"], ANY_CASE]  # no default: a wrong guess would invert every verdict
 
     @model_validator(mode="after")
     def _one_way(self) -> "Figure":
@@ -82,7 +82,7 @@ class Figure(Table):
 class Reading(Table):
     """How figures are read from what the program leaves."""
 
-    parser: Literal["cntk", "trtexec", "tensorrt-time"] | None = None
+    parser: Annotated[Literal["cntk", "trtexec", "tensorrt-time"], ANY_CASE] | None = None
     figures: dict[MetricName, Figure] = Field(default_factory=dict)
     fail_on: Texts = Field(default_factory=list)
 

@@ -17,16 +17,16 @@ from ..formats.onnx_model import Port
 from ..results import Result, RunWarning
 from ..units import format_shape, parse_size, suggest
 from . import onnx_source
-from .base import BackEnd, Prepared, Setup, Shape, Table, Texts
+from .base import ANY_CASE, BackEnd, Prepared, Setup, Shape, Table, Texts
 from .binding import is_raw
 from .sources import Sources
 
 ENGINE = "model.engine"
-Precision = Literal["fp32", "fp16", "bf16", "fp8", "int8"]
+Precision = Annotated[Literal["fp32", "fp16", "bf16", "fp8", "int8"], ANY_CASE]
 
 
 def _precisions(value: object) -> object:
-    return value.lower().split("+") if isinstance(value, str) else value
+    return value.replace(",", "+").split("+") if isinstance(value, str) else value
 
 
 class Loading(Table):

@@ -18,7 +18,7 @@ from ..formats.tidl.network import Buffer, Network
 from ..results import Result, RunError, RunWarning
 from ..units import format_shape, parse_size
 from . import tidl_faults, tidl_frames
-from .base import Collect, Prepared, Setup, Table
+from .base import ANY_CASE, Collect, Prepared, Setup, Table
 from .binding import choose_layers
 from .sources import Sources
 
@@ -43,7 +43,7 @@ def _layer_indices(value: object) -> object:
     return [index for span in spans if span for index in range(int(span[1]), int(span[2] or span[1]) + 1)]
 
 
-Cores = Annotated[int | Literal["all"], BeforeValidator(_cores)]
+Cores = Annotated[int | Literal["all"], BeforeValidator(_cores), ANY_CASE]
 Heap = Annotated[int, BeforeValidator(parse_size), Field(gt=0, lt=2**31)]
 Percent = Annotated[int, Field(ge=0, le=100)]
 
@@ -51,7 +51,7 @@ Percent = Annotated[int, Field(ge=0, le=100)]
 class Options(Table):
     eves: Cores | None = None
     dsps: Cores | None = None
-    dsp_layers: Annotated[list[int], BeforeValidator(_layer_indices)] | None = None
+    dsp_layers: Annotated[list[int], BeforeValidator(_layer_indices), ANY_CASE] | None = None
     double_buffer: bool | None = None
     network_heap: Heap | None = None
     param_heap: Heap | None = None

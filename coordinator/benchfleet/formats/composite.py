@@ -12,11 +12,11 @@ from benchfleet_protocol.errors import BadInput
 
 from ..graph import ops
 from ..graph.model import Graph, Op, Part, Value, building, execution_order
+from . import text
 from .dtypes import byte_size
 
 Entry = dict[str, Any]
 
-MAX_FILE = 1 << 30
 DTYPES = [
     *("bool", "float16", "float32", "float64", "bfloat16", "complex64", "complex128"),
     *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
@@ -145,10 +145,8 @@ def _texts(found: Any) -> Iterator[str]:
 
 @building()
 def read(path: Path) -> Kernel:
-    if path.stat().st_size > MAX_FILE:
-        raise BadInput(f"{path} is past the limit of 1 GiB")
     try:
-        document = json.loads(path.read_bytes())
+        document = json.loads(text.read(path))
     except (ValueError, RecursionError) as error:
         raise BadInput(f"{path} is not valid JSON: {error}") from None
     if not isinstance(document, dict) or not document.get("op_desc"):

@@ -1,5 +1,6 @@
 """Text with placeholders. Those that only an agent can fill become holes, each with its format's rules of quoting."""
 
+import bisect
 import difflib
 import json
 import re
@@ -13,6 +14,7 @@ from .cntk import script
 
 _NAME = r"[A-Za-z_][\w.-]*"
 PLACEHOLDER = re.compile(rf"\{{(\{{{_NAME}\}})\}}|(?<!\$)\{{({_NAME})\}}")
+_STRING = re.compile(r""" "(?:[^"\\\n]|\\.)*"? | '[^'\n]*'? """, re.VERBOSE)  # one left open ends with its line
 CONTROL = r"[\x00-\x1f\x7f]"
 
 
@@ -81,15 +83,15 @@ def expand(text: str, lookup: Lookup, quoting: Callable[[int], Quoting] = lambda
 
 
 def expand_file(name: str, text: str, lookup: Lookup) -> Pieces:
-    suffix = PurePath(name).suffix.lower()
+    suffix, strings = PurePath(name).suffix.lower(), list(_STRING.finditer(text))
 
     def quoting(at: int) -> Quoting:
         if suffix not in (".json", ".toml", ".yaml", ".yml", ".prototxt", ".pbtxt"):
             return XML if suffix == ".xml" else TEXT
-        before = text[text.rfind("\n", 0, at) + 1 : at]
-        unclosed = re.sub(r"""\"(?:[^"\\]|\\.)*"|'[^']*'|(["']).*|.""", lambda match: match[1] or "", before)
-        bare = PLAIN_YAML if suffix in (".yaml", ".yml") else AS_STRING
-        return {'"': IN_DOUBLE_QUOTES, "'": IN_SINGLE_QUOTES}.get(unclosed, bare)
+        before = bisect.bisect(strings, at, key=lambda each: each.start())
+        if before and at < strings[before - 1].end():
+            return IN_DOUBLE_QUOTES if text[strings[before - 1].start()] == '"' else IN_SINGLE_QUOTES
+        return PLAIN_YAML if suffix in (".yaml", ".yml") else AS_STRING
 
     return expand(text, lookup, quoting)
 
@@ -116,10 +118,11 @@ def edit_brainscript(text: str, values: Mapping[str, Any], lookup: Lookup) -> tu
     for each in sorted(edits, key=lambda each: each.start):
         pieces += [text[end : each.start], *edits[each][1]]
         end = each.end
+    edited = {each.key for each in edits}
     return [*pieces, text[end:]], [
         RunWarning("key_shadowed", f"{key} was set, but {other} has a value of its own, which wins in its block.")
         for key, other in warnings
-        if all(each.key != other for each in edits)
+        if other not in edited
     ]
 
 

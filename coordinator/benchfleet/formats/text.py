@@ -4,24 +4,27 @@ import re
 from pathlib import Path
 
 from benchfleet_protocol.errors import BadInput
+from benchfleet_protocol.files import BLOCK, decode_text
 
 MAX_FILE = 1 << 30
-UTF_16 = b"\xff\xfe", b"\xfe\xff"
+_ESCAPE = re.compile(r"\x1b(?:\[[0-?]*[@-~]|\(B)")  # colours and cursor moves; `tput sgr0` adds the second
 
 
 def decode(data: bytes) -> str:
     """With plain line ends and no colour codes."""
-    text = data.decode("utf-16" if data[:2] in UTF_16 else "utf-8-sig", errors="replace")
-    return re.sub(r"\x1b\[[\d;]*[mK]", "", re.sub(r"\r+\n?", "\n", text))
+    return _ESCAPE.sub("", decode_text(data, "replace"))
 
 
 def read(path: Path) -> str:
     try:
         with path.open("rb") as file:
-            data = b"" if path.stat().st_size > MAX_FILE else file.read(path.stat().st_size or MAX_FILE + 1)
-            too_large = len(data) > MAX_FILE or bool(file.read(1))
+            size = path.stat().st_size
+            pieces = [file.read(size)] if size <= MAX_FILE else []
+            while size <= MAX_FILE and (more := file.read(BLOCK)):  # a pipe has no size
+                pieces.append(more)
+                size += len(more)
     except OSError as error:
         raise BadInput(f"{path}: {error.strerror}") from None
-    if too_large:
+    if size > MAX_FILE:
         raise BadInput(f"{path} is past the limit of 1 GiB for an imported file")
-    return decode(data)
+    return decode(b"".join(pieces))

@@ -49,10 +49,12 @@ def declare(path: Path) -> Archive:
                 )
             if graphs[0].file_size > MAX_GRAPH:
                 raise BadInput(f"{path}: its graph is past the limit of 1 GiB")
+            if graphs[0].compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):  # nor could torch read it
+                raise zipfile.BadZipFile
             return _declared(json.loads(archive.read(graphs[0])), path)
     except (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError):
         raise BadInput(f"{path} is truncated or is not a torch.export archive; export or copy it again") from None
-    except (ValueError, LookupError, TypeError, AttributeError) as error:
+    except (ValueError, LookupError, TypeError, AttributeError, OverflowError) as error:
         raise BadInput(f"{path}: its graph is damaged, or from a torch too new to read ({error!r})") from None
 
 

@@ -3,11 +3,11 @@
 import typing
 from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel, BeforeValidator, Field, ValidationError
+from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, ValidationError
 
 from benchfleet_protocol.errors import BadInput
 
-from ..engines.base import Count, Seconds, Setup, Table, Text, Texts, as_text
+from ..engines.base import ANY_CASE, Count, Seconds, Setup, Table, Text, Texts, as_text
 from ..units import suggest
 from .document import JOB_KEYS
 from .keys import join_key
@@ -22,11 +22,17 @@ class JobKeys(Table):
     priority: Annotated[int, Field(ge=-1000, le=1000)] = 0
 
 
+def _pick(text: str) -> str:
+    """The rule is in any case, but its key is a label's name."""
+    rule, colon, key = text.partition(":")
+    return rule.strip().lower() + colon + key.strip()
+
+
 class PointKeys(Setup):
-    engine: str | None = None
+    engine: Annotated[str, ANY_CASE] | None = None
     environment: Text | None = None
     on: Annotated[Texts, Field(min_length=1)] | None = None
-    pick: str = "all"
+    pick: Annotated[str, AfterValidator(_pick)] = "all"
     wait: Seconds = 600.0
     repeats: Count = 1
     expect: dict[str, Any] = Field(default_factory=dict)

@@ -43,9 +43,7 @@ class Spec:
             name, sweep = case.pop("case", None), case.pop("sweep", {})
             keys = [nested(split_key(key)) for key in sweep]
             for values in itertools.product(*sweep.values()):
-                table = case
-                for key, value in zip(keys, values, strict=True):
-                    table = assign(table, key, value)
+                table = assign(case, zip(keys, values, strict=True))
                 yield name, dict(zip(sweep, values, strict=True)), table
 
     def resolved(self, pinned: dict[str, str]) -> Table:
@@ -69,8 +67,7 @@ def read(
         spec = Spec({"model": os.fspath(source)}, here)
     try:
         flags: Table = {"sweep": dict(sweep)} if sweep else {}
-        for key, value in (values or {}).items():
-            flags = assign(flags, split_key(key), value)
+        flags = assign(flags, ((split_key(key), value) for key, value in (values or {}).items()))
         flags = _normalise(_plain(flags))
         if both := {join_key(key) for key, _ in leaves(flags)} & set(map(_spelling, flags.get("sweep", {}))):
             raise BadInput(f"{both.pop()} is both set and swept; drop one")
@@ -107,14 +104,12 @@ def _spelling(swept: str) -> str:
 
 
 def _nest(table: Table) -> Table:
-    whole: Table = {}
-    seen = set()
+    values: dict[Key, Any] = {}
     for key, value in leaves(table, empty=True):
-        if nested(key) in seen:
+        if nested(key) in values:
             raise BadInput(f"{join_key(nested(key))} is given twice, with quotes and without")
-        seen.add(nested(key))
-        whole = assign(whole, nested(key), value)
-    return whole
+        values[nested(key)] = value
+    return assign({}, values.items())
 
 
 def _normalise(table: Table) -> Table:
@@ -125,6 +120,7 @@ def _normalise(table: Table) -> Table:
     if not isinstance(table["sweep"], dict):
         raise BadInput("sweep: expected a table of keys and their lists of values")
     sweep: Table = {}
+    spellings = set()
     for path, values in leaves(table["sweep"]):
         key = split_key(path[0]) + path[1:]
         name = join_key(key)
@@ -134,8 +130,9 @@ def _normalise(table: Table) -> Table:
             raise BadInput(f"sweep: {name} needs a list of one value or more")
         if len({json.dumps(value) for value in values}) < len(values):
             raise BadInput(f"sweep: {name} lists a value twice; use repeats to measure it again")
-        if _spelling(name) in map(_spelling, sweep):
+        if _spelling(name) in spellings:
             raise BadInput(f"sweep: {name} is there twice")
+        spellings.add(_spelling(name))
         sweep[name] = values
     return {**table, "sweep": sweep}
 
@@ -157,13 +154,11 @@ def _checked_cases(cases: Any) -> list[Table]:
 
 def _overlay(under: Table, over: Table) -> Table:
     """`over` wins key by key, and a value that it sets is no longer swept."""
-    table = dict(under)
-    for key, value in leaves(over):
-        table = assign(table, key, value)
-        spelt = _spelling(key[1]) if key[0] == "sweep" else join_key(key)
-        for name in under.get("sweep", {}).keys() - over.get("sweep", {}).keys():
-            if _spelling(name) == spelt:
-                table["sweep"] = {each: values for each, values in table["sweep"].items() if each != name}
+    table = assign(under, leaves(over))
+    given = {_spelling(key[1]) if key[0] == "sweep" else join_key(key) for key, _ in leaves(over)}
+    if given and "sweep" in under:
+        ended = {name for name in under["sweep"] if name not in over.get("sweep", {}) and _spelling(name) in given}
+        table["sweep"] = {name: values for name, values in table["sweep"].items() if name not in ended}
     return table
 
 

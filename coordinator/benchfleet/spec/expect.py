@@ -48,7 +48,8 @@ def _codes(value: Any) -> list[str]:
     codes = [value] if isinstance(value, str) else [] if value is False else value
     if not isinstance(codes, list):
         raise BadInput('expect.no_warnings: expected a list of codes, such as ["throttled"]')
+    codes = [str(code).lower() for code in codes]
     for code in codes:
         if code not in WARNING_CODES:
-            raise BadInput(f"expect.no_warnings: there is no warning {code}; {suggest(str(code), WARNING_CODES)}")
+            raise BadInput(f"expect.no_warnings: there is no warning {code}; {suggest(code, WARNING_CODES)}")
     return codes

@@ -3,11 +3,11 @@
 import contextlib
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from benchfleet_protocol.errors import BadInput
-from benchfleet_protocol.files import parse_toml
+from benchfleet_protocol.files import MAX_DEPTH, parse_toml
 
 Key = tuple[str, ...]
 
@@ -49,24 +49,34 @@ def parse_value(text: str) -> Any:
 
 def parse_values(text: str) -> list[Any]:
     """A list with commas between its values. A comma within brackets or quotes belongs to its value."""
-    values, depth = [""], 0
-    for token in re.findall(rf"{_QUOTED}|.", text, re.DOTALL):
-        depth += (token in ("[", "{")) - (token in ("]", "}"))
-        if token == "," and not depth:
-            values.append("")
-        else:
-            values[-1] += token
+    values, depth, start = [], 0, 0
+    for token in re.finditer(rf'{_QUOTED}|\\"|[][{{}},]', text):
+        depth += (token[0] in ("[", "{")) - (token[0] in ("]", "}"))
+        if token[0] == "," and not depth:
+            values.append(text[start : token.start()])
+            start = token.end()
+    values.append(text[start:])
     return [parse_value(value) for value in values if value.strip()]
 
 
-def assign(table: dict[str, Any], key: Key, value: Any) -> dict[str, Any]:
-    """A copy of `table` with `value` at `key`."""
-    if len(key) > 1:
-        inner = table.get(key[0], {})
-        if not isinstance(inner, dict):
-            raise BadInput(f"{join_key(key)}: {key[0]} is not a table")
-        value = assign(inner, key[1:], value)
-    return {**table, key[0]: value}
+def assign(table: dict[str, Any], changes: Iterable[tuple[Key, Any]]) -> dict[str, Any]:
+    """A copy of `table` with each value at its key."""
+    whole = dict(table)
+    copies = {id(whole): whole}  # an inner table is copied once, however many of its keys change
+    for key, value in changes:
+        if len(key) > MAX_DEPTH:
+            raise BadInput(f"{join_key(key[:3])}... is nested too deeply")
+        outer = whole
+        for name in key[:-1]:
+            inner = outer.get(name, {})
+            if not isinstance(inner, dict):
+                raise BadInput(f"{join_key(key)}: {name} is not a table")
+            if id(inner) not in copies:
+                inner = outer[name] = dict(inner)
+                copies[id(inner)] = inner
+            outer = inner
+        outer[key[-1]] = value
+    return whole
 
 
 def leaves(table: dict[str, Any], prefix: Key = (), empty: bool = False) -> Iterator[tuple[Key, Any]]:

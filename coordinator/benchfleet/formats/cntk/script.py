@@ -68,10 +68,10 @@ def _groups(code: str) -> _Group:
 
 
 def _of_block(code: str, block: _Group, path: tuple[str, ...]) -> Iterator[Assignment]:
-    start, groups = block.start + 1, block.inner[::-1]
+    start, groups, name = block.start + 1, block.inner[::-1], None
     for end in [*block.breaks, block.end]:
-        blank = not code[start:end].strip()
-        name = None if blank else _NAME.match(code, start, block.end)
+        if not name and code[start:end].strip():
+            name = _NAME.match(code, start, block.end)
         if name and name.end() > end:  # its bracket is on a later line
             continue
         own = []
@@ -83,7 +83,7 @@ def _of_block(code: str, block: _Group, path: tuple[str, ...]) -> Iterator[Assig
             yield Assignment((*path, name[1]), name.end(), name.end() + len(value), bool(records))
             for number, record in enumerate(records, 1):
                 yield from _of_block(code, record, (*path, name[1], *[str(number)] * (len(records) > 1)))
-        start = end + 1
+        start, name = end + 1, None
 
 
 def _records(code: str, groups: list[_Group], start: int) -> Iterator[_Group]:
@@ -120,7 +120,7 @@ def find(key: str, found: list[Assignment]) -> tuple[list[Assignment], list[str]
     if any(each.is_block for each in chosen):
         inside = [each for each in found if chosen[0].start < each.start < chosen[0].end and not each.is_block]
         raise ValueError(f"is a block; name one of its values: {_keys(inside)}")
-    return chosen, [each.key for each in fitting if each not in chosen]
+    return chosen, [each.key for each in fitting if each.key.lower() != chosen[0].key.lower()]
 
 
 def _keys(found: list[Assignment]) -> str:

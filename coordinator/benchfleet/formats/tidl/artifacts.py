@@ -5,6 +5,8 @@ from pathlib import Path
 
 from benchfleet_protocol.errors import BadInput
 
+from .. import text
+
 
 def files(folder: Path) -> list[Path]:
     """What a board needs. The rest of tempDir is the compiler's own, and can be large."""
@@ -23,6 +25,6 @@ def tensor_names(folder: Path) -> dict[str, str]:
     names: dict[str, str] = {}
     for table in tables:
         subgraph = table.name.partition("_tidl_net")[0].removeprefix("subgraph_")
-        for id, name in re.findall(r"^\s*\d+\s+(\d+)\s+(.*\S)", table.read_text(errors="replace"), re.MULTILINE):
+        for id, name in re.findall(r"^[ \t]*\d+[ \t]+(\d{1,9})[ \t]+(\S(?:.*\S)?)", text.read(table), re.MULTILINE):
             names |= {f"{each}/{int(id)}": name for each in [subgraph, *[""] * (len(tables) == 1)]}
     return names

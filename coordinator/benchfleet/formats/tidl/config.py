@@ -3,6 +3,7 @@
 TI's parser takes `5x` for 5 and stops quietly at a line that it does not know. Here those are errors.
 """
 
+import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -12,8 +13,9 @@ from typing import Any
 from benchfleet_protocol.errors import BadInput
 
 from ...units import suggest
+from ..text import decode
 
-MAX_CONFIG = 1 << 20
+MAX_CONFIG, MAX_PATH = 1 << 20, 4096
 QUANTISATION = ["quantHistoryParam1", "quantHistoryParam2", "quantMargin"]
 NUMBERS = ["inWidth", "inHeight", "inNumChannels", "numFrames", "preProcType", *QUANTISATION]
 PATHS = ["netBinFile", "paramsBinFile", "inData", "outData"]
@@ -34,7 +36,7 @@ class Config:
     def find(self, key: str) -> Path:
         written = self.values[key]
         for candidate in _candidates(PurePosixPath(written.replace("\\", "/")), self.path.absolute().parent):
-            if candidate.is_file():
+            if os.path.isfile(candidate):  # which, unlike a Path, raises nothing for a name that is too long
                 return candidate.resolve()
         raise self.error(
             key, f"names {written}, which is not beside this file, in a folder above it or in the working folder"
@@ -44,11 +46,11 @@ class Config:
 def read(path: Path) -> Config:
     with path.open("rb") as file:
         data = file.read(MAX_CONFIG + 1)
-    text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig", errors="replace")
+    text = decode(data)
     if len(data) > MAX_CONFIG or "\0" in text:
         raise BadInput(f"{path} is not a TIDL configuration, which is a short text of KEY = VALUE lines")
     config = Config(path)
-    for number, line in enumerate(re.split(r"\r*\n|\r", text), 1):
+    for number, line in enumerate(text.split("\n"), 1):
         if not line.strip() or line.lstrip().startswith("#"):
             continue
         key, equals, value = (part.strip() for part in line.partition("="))
@@ -70,7 +72,7 @@ def read(path: Path) -> Config:
 def _value(key: str, text: str) -> Any:
     """Raises ValueError with what was expected."""
     if key in PATHS:
-        match = re.fullmatch(r'"([^"]+)"\s*(?:#.*)?|([^"#][^"]*?)(?:\s+#.*)?', text)
+        match = len(text) <= MAX_PATH and re.fullmatch(r'"([^"]+)"\s*(?:#.*)?|([^"#][^"]*?)(?:(?<=\S)\s+#.*)?', text)
         if not match:
             raise ValueError("a file's name")
         return match[1] or match[2]
@@ -85,13 +87,13 @@ def _value(key: str, text: str) -> Any:
         return text
     if key == GROUPS:
         pair = r"\{([0-9]{1,9}),([0-9]{1,9})\}"
-        tight = re.sub(r"\s*([{},])\s*", r"\1", text)
+        tight = re.sub(r" ?([{},]) ?", r"\1", " ".join(text.split()))
         if not re.fullmatch(rf"\{{{pair}(,{pair})*\}}", tight):
             raise ValueError("pairs of a layer and a group, as in { {12, 2}, {13, 2} }")
         return {int(layer): int(group) for layer, group in reversed(re.findall(pair, tight))}  # the first wins
-    if text not in ("true", "false"):
+    if text.lower() not in ("true", "false"):
         raise ValueError("true or false")
-    return text == "true"
+    return text.lower() == "true"
 
 
 def _candidates(written: PurePosixPath, folder: Path) -> Iterator[Path]:

@@ -137,9 +137,9 @@ def _timing(given: Given) -> dict[str, Any]:
 
 
 def _by_name(given: Given, flag: str, convert: Callable[[str], Any] = parse_shape) -> dict[str, Any]:
-    """From `name:value,name:value`. A name may be quoted, and may hold colons."""
+    """From `name:value,name:value`. A name may be quoted, and may hold colons; a shape may have commas."""
     found = {}
-    for item in re.findall(r"""(?:'[^']*'|"[^"]*"|[^,])+""", given.get(flag, "")):
+    for item in re.findall(r"""(?:'[^']*'|"[^"]*"|[^,]|,(?= *\d+ *(?:,|$)))+""", given.get(flag, "")):
         name, _, value = item.rpartition(":")
         try:
             if not name:
@@ -166,9 +166,9 @@ def _options(given: Given) -> dict[str, Any]:
     options |= {"calibration_cache": given.get("calib"), "timing_cache": given.get("timingCacheFile")}
     options |= {"keep_engine": "saveEngine" in given, "workspace": _workspace(given)}
     options["optimization_profile"] = _whole(given, "useProfile", 0)
-    if given.get("sparsity", "disable") not in ("enable", "disable"):
+    if (sparsity := given.get("sparsity", "disable").lower()) not in ("enable", "disable"):
         raise BadInput(f"--sparsity={given['sparsity']}: expected enable or disable; benchfleet never alters weights")
-    options["sparsity"] = given.get("sparsity") == "enable"
+    options["sparsity"] = sparsity == "enable"
     chosen = {key: value for key, value in options.items() if value}
     if "builderOptimizationLevel" in given:
         chosen["optimization_level"] = _whole(given, "builderOptimizationLevel", 0)

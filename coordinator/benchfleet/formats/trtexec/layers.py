@@ -15,7 +15,7 @@ _TYPE_WORDS = {"fp16": "half|fp16", "bf16": "bf16|bfloat16", "fp8": "fp8", "int8
 
 def parse(text: str) -> Layers:
     """Raises ValueError. Some versions leave control characters unescaped, and write a bare inf or nan."""
-    bare = r'("(?:[^"\\]|\\.)*")|(-?\b(?:inf|nan)\b)'
+    bare = r'("(?:[^"\\]|\\.)*"?)|(-?\b(?:inf|nan)\b)'
     quoted = re.sub(bare, lambda match: match[1] or f'"{match[2]}"', text, flags=re.DOTALL)
     found = json.loads(quoted, strict=False, parse_constant=str)
     listed = found.get("Layers") if isinstance(found, dict) else None

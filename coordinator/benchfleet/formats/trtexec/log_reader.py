@@ -11,9 +11,10 @@ from ...units import parse_shape
 from . import labels, outputs
 from .layers import Layers
 
-# Whatever stands before the date, such as a CI server's own stamp, is passed over.
-ENTRY = re.compile(r"\[\d\d/\d\d/\d{4}-[\d:]+\] \[([IWEVF])\] ?(.*)|^\[([IWEVF])\] ?(.*)")
+DATED = re.compile(r"\[\d\d/\d\d/\d{4}-[\d:]+\] \[([IWEVF])\] ?(.*)")
+UNDATED = re.compile(r"\[([IWEVF])\] ?(.*)")
 BANNER = re.compile(r"&&&& (RUNNING|PASSED|FAILED) TensorRT\S*(?: \[TensorRT[^\]]* v(\d{4,6})\])?[^#]*(?:# (.*))?")
+MAX_STAMP = 500
 N = r"(\d{1,15}(?:\.\d*)?(?:e[-+]?\d\d)?)"
 
 
@@ -61,15 +62,29 @@ def parse(text: str) -> Log:
 
 
 def _split(text: str) -> tuple[list[Entry], list[re.Match[str]]]:
-    entries, banners = [Entry("", "", [])], []
-    for line in re.sub(r"\x1b\[[\d;]*m", "", text).split("\n"):
-        if match := ENTRY.search(line):
-            entries.append(Entry(match[1] or match[3], (match[2] or match[4] or "").rstrip(), []))
-        elif banner := BANNER.search(line.rstrip()):
-            banners.append(banner)
+    """What stands before a date or a banner, such as a CI server's stamp, is dropped from the lines after it too."""
+    entries, banners, stamp = [Entry("", "", [])], [], ""
+    for line in text.split("\n"):
+        dated = DATED.search(line)
+        if marked := dated or BANNER.search(line.rstrip()):
+            stamp = line[: marked.start()]
+        else:
+            line = _unstamped(line, stamp)
+        if entry := dated or UNDATED.match(line):
+            entries.append(Entry(entry[1], entry[2].rstrip(), []))
+        elif marked:
+            banners.append(marked)
         else:
             entries[-1].more.append(line.rstrip())
     return entries, banners
+
+
+def _unstamped(line: str, stamp: str) -> str:
+    """One stamp differs from the next in its digits. An empty line may have lost the space after its own."""
+    if not 0 < len(stamp) <= MAX_STAMP:
+        return line
+    ours, theirs = (re.sub(r"\d", "0", each).rstrip() for each in (line[: len(stamp)], stamp))
+    return line[len(stamp) :] if ours == theirs else line
 
 
 def _find(pattern: str, said: str) -> float | None:

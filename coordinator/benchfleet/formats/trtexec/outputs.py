@@ -19,7 +19,7 @@ def parse(text: str) -> dict[str, NDArray[Any]]:
     def quoted(values: re.Match[str]) -> str:
         return re.sub(r'(?<![\w"-])(-?(?:inf|nan))(?:\(ind\))?(?![\w"])', r'"\1"', values[0])
 
-    rows = loads(re.sub(r'"values"\s*:\s*\[[^\]]*\]', quoted, text), "dimensions")
+    rows = loads(re.sub(r'"values"\s*:\s*\[[^\]]*', quoted, text), "dimensions")
     try:
         return {str(row["name"]): array(row["dimensions"], row["values"]) for row in rows}
     except (KeyError, TypeError, OverflowError) as error:
@@ -33,6 +33,8 @@ def array(dimensions: str, values: list[Any]) -> NDArray[Any]:
     shape = parse_shape("" if dimensions == "scalar" else dimensions)
     if None in values:
         raise ValueError("a value is null")
+    if any(type(value) is int and not -(2**63) <= value < 2**63 for value in values):
+        raise ValueError("a whole number is too large for int64")
     wide = np.array(values, np.float64)
     if wide.shape != (prod(shape),):
         raise ValueError(f"an output of {dimensions} has {wide.size} values")

@@ -13,7 +13,7 @@ def loads(text: str, key_after_name: str) -> Any:
     try:
         return json.loads(text, strict=False)
     except ValueError:
-        name = rf'("name"\s*:\s*)"([^\n]*?)"(?=\s*,\s*"{key_after_name}")'
+        name = rf'("name"\s*:\s*)"((?:(?!"name"\s*:).)*?)"(?=\s*,\s*"{key_after_name}")'
         return json.loads(re.sub(name, lambda match: match[1] + json.dumps(match[2]), text), strict=False)
 
 
@@ -23,9 +23,11 @@ def parse(text: str) -> tuple[list[LayerTime], int]:
     if not rows:
         raise ValueError("it has no layers")
     try:
+        if not all(isinstance(row["name"], str) for row in rows):
+            raise ValueError("a layer has no name")
         layers = [
             LayerTime(
-                str(row["name"]),
+                row["name"],
                 _figure(row["timeMs"]),
                 _figure(row["averageMs"]),
                 _figure(row["medianMs"]) if "medianMs" in row else None,

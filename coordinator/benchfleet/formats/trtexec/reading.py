@@ -20,7 +20,7 @@ DEFAULT_WARMUP_S = 0.2
 _KINDS: dict[str, tuple[str, Callable[[str], Any]]] = {
     "times": (r'\A\s*\[\s*\{[^{}]*"computeMs"', times.parse),
     "profile": (r'\A\s*\[\s*\{\s*"count"\s*:[^{},]*\}', profile.parse),
-    "output": (r'\A\s*\[\s*\{[^{}]*?(?:"name"[^\n]*[^{}]*)?"dimensions"', outputs.parse),
+    "output": (r'\A\s*\[\s*\{(?:[^{}]*|\s*"name"(?:.*|.*\n[^{}]*))"dimensions"', outputs.parse),
     "layer information": (r'(?s)\A\s*\{.*"Layers"\s*:', layers.parse),
     "log": (r"&&&& (RUNNING|PASSED|FAILED) TensorRT|\[I\] (=== |Host [Ll]atency|GPU Compute)", log_reader.parse),
 }
