@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: install demo test lint bench verdicts graphs soak gpu
+.PHONY: install demo test lint bench verdicts graphs soak fuzz gpu
 
 install: .venv/installed
 
@@ -41,6 +41,9 @@ graphs: install
 
 soak: install
 	$(BIN)/python tests/soak.py
+
+fuzz: install
+	BENCHFLEET_FUZZ=$(or $(FUZZ),40) $(BIN)/pytest -q -m '' tests/test_parsers_fuzzed.py
 
 # With the Python that has the GPU's libraries, as it is: nothing is installed.
 gpu: export PYTHONPATH := $(CURDIR)/coordinator:$(CURDIR)/protocol:$(CURDIR)/agent$(if $(PYTHONPATH),:$(PYTHONPATH))
