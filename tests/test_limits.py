@@ -99,7 +99,12 @@ def test_a_control_message():
 
 
 @pytest.mark.extended
-def test_a_blob_is_refused_by_its_declared_size():
+def test_a_blob_is_refused_by_its_declared_size(own_home):
+    Path("huge").touch()
+    os.truncate("huge", 1024 * GIB)  # which would take far past the cap to hash
+    assert "past the coordinator's blob_gib of 64" in " ".join(
+        cli("run", program(own_home, "", files="huge"), status=2).split()
+    )
     seal = f"messages.Seal('blob', 'a' * 64, {64 * GIB} + past, 'a' * 64)"
     ask = f"client._connection._persist(Need.MEASURE, lambda link: link.call({seal}, messages.Have).offset)"
     said = python(ASK.format(ask))

@@ -78,7 +78,8 @@ def test_the_daemons_settings_that_are_shown_can_be_read():
 
 def test_bash_completes_commands_and_flags():
     def complete(*words):
-        script = f"""eval "$(benchfleet --show-completion)"; COMP_WORDS=({shlex.join(words)}); COMP_CWORD={len(words) - 1}
+        script = f"""eval "$(benchfleet --show-completion)"
+            COMP_WORDS=({shlex.join(words)}); COMP_CWORD={len(words) - 1}
             $(complete -p benchfleet | awk '{{print $(NF - 1)}}') benchfleet; echo "${{COMPREPLY[@]}}" """
         path = {"PATH": f"{BIN}:{os.environ['PATH']}"}
         return subprocess.run(

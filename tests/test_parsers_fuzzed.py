@@ -15,7 +15,6 @@ from parsers import PARSERS
 
 FUZZ = int(os.environ.get("BENCHFLEET_FUZZ", 0))
 HANG_S, STRETCHED = 5, 200_000  # so many bytes take a linear parser under a second, and a quadratic one minutes
-TYPED = {"selector": 2000, "where": 2000}  # as long as a person types them. Their time grows with the square
 TOKEN = re.compile(rb'"[\w.]*"|[0-9.]+|\w+|\0+|.', re.DOTALL)
 VALUES = b'0 -1 0.0 1e999 1e-320 nan inf NaN null true false "" "x" [] {} [[]] [{}] "\\u0000" "\\ud800" 1979-05-27'
 HUGE = [b"9" * 19, b"9" * 400, b"9" * 5000, b"[" * 2000, b"a." * 2000, b"\xff\xff\xff\x7f", b"\xff" * 4]
@@ -86,7 +85,7 @@ def test_an_input_with_a_part_repeated_is_read_or_refused(name):
     def check(at, count, end):
         part = b"".join(tokens[at : at + count])
         rest = b"".join(tokens[at:]) if end is None else end
-        read_or_refuse(name, b"".join(tokens[:at]) + part * (TYPED.get(name, STRETCHED) // len(part)) + rest)
+        read_or_refuse(name, b"".join(tokens[:at]) + part * (STRETCHED // len(part)) + rest)
 
     check()
 

@@ -12,6 +12,7 @@ T = TypeVar("T")
 class Mailbox(Generic[T]):
     def __init__(self) -> None:
         self._items: deque[T] = deque()
+        self._rung = False
         self._bell, self._ringer = socket.socketpair()
         self._bell.setblocking(False)
         self._ringer.setblocking(False)
@@ -22,7 +23,8 @@ class Mailbox(Generic[T]):
     def put(self, item: T, ring: bool = True) -> None:
         """Takes no lock, so a signal handler may call it. The loop's own thread need not ring."""
         self._items.append(item)
-        if ring:
+        if ring and not self._rung:
+            self._rung = True
             with contextlib.suppress(OSError):  # already ringing, or closed
                 self._ringer.send(b"!")
 
@@ -30,6 +32,7 @@ class Mailbox(Generic[T]):
         if rung:
             with contextlib.suppress(BlockingIOError):
                 self._bell.recv(1 << 16)
+            self._rung = False  # before the items are taken, so that none is left without a ring
         while self._items:
             yield self._items.popleft()
 

@@ -8,6 +8,7 @@ import functools
 import math
 import re
 import reprlib
+import sys
 import types
 import typing
 from collections.abc import Callable
@@ -69,7 +70,7 @@ def _checker(kind: Any) -> _Check:
         is_map, key, entry = _checker(dict), _checker(args[0]), _checker(args[1])
         return lambda value: {key(name): entry(each) for name, each in is_map(value).items()}
     if kind is float:
-        return _test(lambda value: type(value) in (int, float) and math.isfinite(value), "a number")
+        return _test(lambda value: type(value) in (int, float) and abs(value) <= sys.float_info.max, "a number")
     if kind is int:
         return _test(lambda value: type(value) is int and -(2**63) <= value < 2**63, "a 64-bit integer")
     return _test(lambda value: type(value) is kind, kind.__name__)

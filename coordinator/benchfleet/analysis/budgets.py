@@ -60,7 +60,7 @@ class Where:
 
     @staticmethod
     def parse(text: str) -> "Where":
-        match = re.fullmatch(r"\s*([\w.]+)\s*(<=|>=|<|>|==?)\s*(-?(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d\d?)?)\s*", text)
+        match = re.fullmatch(r"\s*([\w.]+)\s*(<=|>=|<|>|==?)\s*(-?(?:\d+(?:\.\d*)?|\.\d+)(?:e[-+]?\d\d?)?)\s*", text)
         if not match:
             raise ValueError(
                 f"expected a figure, a comparison and a bare number, as in latency_ms.p99<=20, got {text!r}"

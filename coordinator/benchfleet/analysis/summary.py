@@ -76,7 +76,10 @@ def _by_core(trace: Trace, walltime_s: float) -> dict[str, CoreSummary] | None:
 
 def histogram(trace: Trace, latency: Stats) -> Histogram:
     values, top = trace.latency_ms, latency.p99 or latency.min
-    counts, edges = np.histogram(values, np.linspace(latency.min, top, BINS + 1 if top > latency.min else 2))
+    if top <= latency.min:
+        above = int((values > top).sum())
+        return Histogram([top, top], [len(values) - above], above)
+    counts, edges = np.histogram(values, np.linspace(latency.min, top, BINS + 1))
     return Histogram(edges.tolist(), counts.tolist(), len(values) - int(counts.sum()))
 
 

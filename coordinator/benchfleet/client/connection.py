@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 from benchfleet_protocol.errors import BadInput, BenchfleetError, Unreachable
 from benchfleet_protocol.keys import Credential
 from benchfleet_protocol.link import ANSWER_S, Link
-from benchfleet_protocol.messages import Blob, Get, Message, Seal
+from benchfleet_protocol.messages import Blob, Get, Have, Message, Put, Seal
 from benchfleet_protocol.requests import Reply
 from benchfleet_protocol.transfer import DamagedInTransfer, Delivery, download
 
@@ -151,6 +151,10 @@ class Connection:
         if self._link:
             with contextlib.suppress(BenchfleetError):
                 self._link.call(request, Reply, timeout_s=5)
+
+    def admit(self, size: int) -> None:
+        """Raises if a blob of this size would be refused. An empty piece at its end is enough to ask."""
+        self._persist(Need.MEASURE, lambda link: link.call(Put("blob", "0" * 64, size, b""), Have))
 
     def upload(self, blob: Blob, path: Path) -> None:
         try:

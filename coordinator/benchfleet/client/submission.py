@@ -33,7 +33,7 @@ def within_host(selector: str) -> str:
 def prepared(connection: Connection, spec: Spec) -> Iterator[tuple[Plan, Sources]]:
     connection.expect_to_measure()
     with tempfile.TemporaryDirectory(prefix="benchfleet-") as scratch:
-        sources = Sources(spec.base, connection.home.path / "cache", Path(scratch))
+        sources = Sources(spec.base, connection.home.path / "cache", Path(scratch), connection.admit)
         plan = make_plan(spec, sources)
         if connection.local:  # in place of the spec's hosts, which stay in the spec
             points = [replace(point, on=[within_host(each) for each in point.on]) for point in plan.points]

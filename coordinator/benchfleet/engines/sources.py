@@ -17,6 +17,7 @@ from benchfleet_protocol.messages import Blob
 from ..formats import hub
 
 T = TypeVar("T")
+SLOW_TO_HASH = 1 << 30
 
 
 def locate(reference: str, base: Path) -> tuple[Path, str]:
@@ -32,7 +33,11 @@ def locate(reference: str, base: Path) -> tuple[Path, str]:
 
 
 class Sources:
-    def __init__(self, base: Path, cache: Path, scratch: Path) -> None:
+    def __init__(
+        self, base: Path, cache: Path, scratch: Path, admit: Callable[[int], None] = lambda size: None
+    ) -> None:
+        """`admit` raises for a size that the coordinator would refuse."""
+        self._admit = admit
         self._base, self._cache, self.scratch = base, cache, scratch
         self._memo: dict[object, Any] = {}
         self.paths: dict[Blob, Path] = {}
@@ -55,7 +60,12 @@ class Sources:
         return self.locate(posixpath.join(posixpath.dirname(self.pinned.get(reference, reference)), name))
 
     def blob(self, path: Path) -> Blob:
-        blob = self.once(path, lambda: Blob(hash_file(path), path.stat().st_size))
+        def hashed() -> Blob:
+            if (size := path.stat().st_size) > SLOW_TO_HASH:
+                self._admit(size)
+            return Blob(hash_file(path), size)
+
+        blob = self.once(path, hashed)
         self.paths[blob] = path
         return blob
 

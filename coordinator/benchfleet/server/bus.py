@@ -15,6 +15,7 @@ from benchfleet_protocol.mailbox import Mailbox
 from benchfleet_protocol.messages import Message, Refused
 
 TICK_S = 0.1
+_NOW, _FIRST_FRAME = int(zmq.DONTWAIT), int(zmq.DONTWAIT | zmq.SNDMORE)  # pyzmq's own flags are slow to combine
 
 
 @dataclass(frozen=True)
@@ -97,9 +98,11 @@ class Bus:
     def _read(self, socket: "zmq.Socket[bytes]", receive: Callable[[Route, Message, int], None]) -> None:
         for _ in range(64):  # then the other sockets get a turn
             try:
-                frames = socket.recv_multipart(zmq.DONTWAIT, copy=False)
+                frames = [socket.recv(_NOW, copy=False)]
             except zmq.Again:
                 return
+            while frames[-1].more:
+                frames.append(socket.recv(copy=False))
             if len(frames) > 1:
                 route = Route(frames[0].bytes, str(frames[1].get("User-Id")) if socket is self._tcp else None)
                 self._take(route, frames[1:], receive)
@@ -119,7 +122,8 @@ class Bus:
     def _write(self, route: Route, data: bytes, unreachable: Callable[[Route], None]) -> None:
         socket = self._tcp if route.key and self._tcp else self._owner
         try:
-            socket.send_multipart([route.id, data], zmq.DONTWAIT, copy=False)
+            socket.send(route.id, _FIRST_FRAME)
+            socket.send(data, _NOW, copy=False)
         except zmq.Again:
             pass  # a peer that does not read will ask again
         except zmq.ZMQError:

@@ -54,6 +54,8 @@ class Coordinator:
             self._desk = Desk(self.store, self._core, self._transfers, judge)
             self._resources = stack.pop_all()
         self._pending: dict[Route, int] = {}
+        self._known: dict[str, access.Caller] = {}
+        self._known_at = 0
         self._counting = threading.Lock()
 
     def listen(self, listen: str, advertise: str | None) -> str:
@@ -102,7 +104,7 @@ class Coordinator:
         try:
             if isinstance(message, Enrol) and (invitation := route.key):
                 return self._later(self._threads, route, ref, lambda: self._enrol(invitation, message))
-            caller = access.identify(self.store, route.key) if route.key else self._owner
+            caller = self._identify(route.key) if route.key else self._owner
             access.authorise(caller, message)
         except (BenchfleetError, sqlite3.Error) as error:
             return self._bus.send(route, self._refusal(error), ref)
@@ -116,8 +118,7 @@ class Coordinator:
             case Put():
                 self._later(transfers.lane(message.id), route, ref, lambda: transfers.put(caller, message))
             case Seal():
-                thread, work = transfers.receive_seal(caller, message)
-                self._later(thread, route, ref, work)
+                self._later(transfers.lane(message.id), route, ref, lambda: transfers.seal(caller, message))
             case Get():
                 self._later(transfers.lane(message.id), route, ref, lambda: transfers.get(caller, message))
             case _:
@@ -127,6 +128,14 @@ class Coordinator:
                     ref,
                     lambda: transfers.parking.reply(to_json(self._desk.answer(caller, message)) or "null"),
                 )
+
+    def _identify(self, key: str) -> access.Caller:
+        """Keys change only by a direct write, so what is remembered holds until the next."""
+        if self._known_at != (writes := self._core.writes):
+            self._known_at, self._known = writes, {}
+        if key not in self._known:
+            self._known[key] = access.identify(self.store, key)
+        return self._known[key]
 
     def _embedded_name(self, status: Status) -> str:
         return LOCAL if keys.is_taken(self.store, status.name) else status.name

@@ -50,6 +50,7 @@ class Core:
         self._closing = threading.Event()
         self._changed = threading.Condition()
         self._versions: Counter[str] = Counter()
+        self.writes = 0  # direct ones, counted once they are committed
         self.faults = {"job": 0, "lab": 0}
         self.failure: BaseException | None = None
         self._writer = threading.Thread(target=self._write_all, daemon=True)
@@ -130,6 +131,7 @@ class Core:
         if work.write:
             with self._store.transaction():
                 result = work.write()
+            self.writes += 1
             work.done.set_result(result)
         else:
             self._release(work)

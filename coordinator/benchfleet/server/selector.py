@@ -12,6 +12,7 @@ from ..results import Device
 from ..store.changes import Placed
 
 Pools = list[frozenset[str]]
+MAX_TERM = 300
 
 
 def _glob(value: str, pattern: str) -> bool:
@@ -20,9 +21,11 @@ def _glob(value: str, pattern: str) -> bool:
 
 def _terms(selector: str) -> list[str]:
     terms = [term.strip() for term in selector.split(",")]
+    if any(len(term) > MAX_TERM for term in terms):  # matching takes the square of its length
+        raise BadInput(f"a term of the selector is past the limit of {MAX_TERM} characters")
     if not all(terms) or any(term.startswith(("=", "!=")) for term in terms):
         raise BadInput(f"the selector {selector!r} has an empty term; write terms such as orin-* or class=orin-nx")
-    return [term for term in terms if term != "all"]
+    return [term for term in terms if term.lower() != "all"]
 
 
 def _key(term: str) -> str | None:

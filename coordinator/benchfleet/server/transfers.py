@@ -2,10 +2,8 @@
 
 import hashlib
 import time
-from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
 
 from benchfleet_protocol.errors import AccessRefused, BadInput
 from benchfleet_protocol.messages import Blob, Chunk, Get, Have, Put, Seal
@@ -34,7 +32,7 @@ class Transfers:
         self._syncers = [ThreadPoolExecutor(1) for _ in range(LANES)]
         self._arriving: dict[str, Partial] = {}  # with their hashes so far
         self.parking = Parking()
-        self._moved = [{"in": 0, "out": 0} for _ in range(LANES + 1)]  # one for each lane's thread, and the judge's
+        self._moved = [{"in": 0, "out": 0} for _ in range(LANES)]  # each is counted by its lane's thread alone
         self.last_read: dict[str, float] = {}  # by caller, to tell a backup that is slow from one that is dead
 
     def lane(self, id: str) -> ThreadPoolExecutor:
@@ -77,27 +75,14 @@ class Transfers:
         # Apart from the lane, so that one sync covers the chunks that come meanwhile.
         return self._syncers[int(put.id, 16) % LANES].submit(lambda: Have(partial.synced_size()))
 
-    def receive_seal(self, caller: Caller, seal: Seal) -> tuple[ThreadPoolExecutor, Callable[[], Any]]:
-        """What to do with it, and on which thread."""
-        if seal.kind == "journal" and seal.data and seal.size <= self._settings.journal_gib * 2**30:
-            return self._judge.thread, lambda: self._seal_small(caller, seal)
-        return self.lane(seal.id), lambda: self._seal(caller, seal)
-
-    def _seal_small(self, caller: Caller, seal: Seal) -> "Have | Future[Have]":
-        assert seal.data
-        check_attempt(caller, queue.attempt(self._store, seal.id)["device"])
-        self._moved[LANES]["in"] += len(seal.data)
-        self._arriving.pop(seal.id, None)
-        (self._store.incoming / seal.id).unlink(missing_ok=True)
-        if len(seal.data) != seal.size or journals.damage(seal.data, seal.sha256):
-            return Have(0, damaged=True)
-        return self._judge.conclude(seal, Blob(seal.sha256, seal.size), _fault(seal), seal.data)
-
-    def _seal(self, caller: Caller, seal: Seal) -> "Have | Future[Any]":
+    def seal(self, caller: Caller, seal: Seal) -> "Have | Future[Have]":
         partial = self._partial(caller, seal, seal.size)
         if partial is None:
             return Have(seal.size, sealed=True)
         if seal.data:
+            self._moved[int(seal.id, 16) % LANES]["in"] += len(seal.data)
+            if seal.kind == "journal" and seal.size <= self._settings.journal_gib * 2**30:
+                return self._seal_small(seal, seal.data, partial)
             partial.append(0, seal.data)
         if partial.size >= seal.size:
             self._arriving.pop(seal.id, None)
@@ -111,13 +96,20 @@ class Transfers:
             )
             empty = Blob(EMPTY, 0)
             (self._store.journals / EMPTY).touch()
-            return self._judge.thread.submit(self._judge.conclude, seal, empty, error)
+            return self._judge.conclude(seal.id, empty, error)
         destination = self._store.journals / seal.sha256
         if destination.exists() and destination.stat().st_size == seal.size:
             partial.path.unlink(missing_ok=True)
         elif not (have := partial.seal(seal.size, seal.sha256, destination)).sealed:
             return have
-        return self._judge.thread.submit(self._judge.conclude, seal, Blob(seal.sha256, seal.size), _fault(seal))
+        return self._judge.conclude(seal.id, Blob(seal.sha256, seal.size), _fault(seal))
+
+    def _seal_small(self, seal: Seal, data: bytes, partial: Partial) -> "Have | Future[Have]":
+        self._arriving.pop(seal.id, None)
+        partial.path.unlink(missing_ok=True)  # what came of it during the run
+        if len(data) != seal.size or journals.damage(data, seal.sha256):
+            return Have(0, damaged=True)
+        return self._judge.conclude(seal.id, Blob(seal.sha256, seal.size), _fault(seal), data)
 
     def get(self, caller: Caller, get: Get) -> Chunk:
         if get.offset < 0 or not 0 <= get.length <= MAX_CHUNK:

@@ -1,4 +1,4 @@
-"""The process in which journals are interpreted. Each comes as a path or as bytes, and gets a line of JSON."""
+"""The process in which journals are interpreted. They come as paths or as bytes, and each gets a line of JSON."""
 
 import json
 import sys
@@ -58,8 +58,13 @@ def main() -> None:
     for name in engines.NAMES:  # now, so that it does not happen during someone's timing pass
         engines.load(name)
     for line in sys.stdin.buffer:
-        path, size, attempt = json.loads(line)
-        print(json.dumps(judge(Path(path) if path else sys.stdin.buffer.read(size), attempt)), flush=True)
+        # All are read first, or both sides could be left writing to a full pipe.
+        asked = [
+            (Path(each) if isinstance(each, str) else sys.stdin.buffer.read(each), attempt)
+            for each, attempt in json.loads(line)
+        ]
+        for source, attempt in asked:
+            print(json.dumps(judge(source, attempt)), flush=True)
 
 
 if __name__ == "__main__":
