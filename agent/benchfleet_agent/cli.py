@@ -4,33 +4,62 @@ import argparse
 import contextlib
 import hashlib
 import json
+import math
 import os
 import platform
+import re
 import signal
 import sys
 import threading
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from benchfleet_protocol import __version__
-from benchfleet_protocol.enrol import enrol, saved_credential
+from benchfleet_protocol.enrol import enrol, saved_credential, stored_invitation
 from benchfleet_protocol.errors import BadInput, BenchfleetError, LabError, require_utf8
 from benchfleet_protocol.files import default_home, try_lock, write_private
+from benchfleet_protocol.keys import INVITATION
 from benchfleet_protocol.logs import Log, logger
+from benchfleet_protocol.systemd import Notifier
 
-from .config import read_config
+from .config import Config, read_config
 from .daemon import Agent
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        """It repeats what it did not understand, into a service's log, and that may be a token."""
+        super().error(re.sub(rf"{INVITATION}[\w-]+", "TOKEN", message))
+
+
+def _seconds(text: str) -> float:
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) *(s|m|min|h)", text.strip().lower())
+    if not match or not float(match[1]):
+        raise argparse.ArgumentTypeError(f"expected a time such as 90s, 10m or 1h, got {text!r}")
+    return float(match[1]) * {"s": 1, "m": 60, "h": 3600}[match[2][0]]
+
+
 def _arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(prog="benchfleet-agent", description="Offer this host's devices to a coordinator.")
-    parser.add_argument(
-        "--join", metavar="TOKEN", help="enrol with an invitation from `benchfleet invite --role agent`"
+    parser = _Parser(prog="benchfleet-agent", description="Offer this host's devices to a coordinator.")
+    token = parser.add_mutually_exclusive_group()
+    token.add_argument("--join", metavar="TOKEN", help="enrol with an invitation from `benchfleet invite --role agent`")
+    token.add_argument(
+        "--token-file",
+        metavar="FILE",
+        type=Path,
+        help="an invitation, read only if the agent has not joined yet (default: the variable BENCHFLEET_INVITATION)",
     )
     parser.add_argument("--home", metavar="DIR", type=Path, help="where agent.toml and the agent's state are")
     parser.add_argument("--name", help="the name to enrol under (default: from agent.toml, else the host's)")
     parser.add_argument("--label", metavar="KEY=VALUE", action="append", default=[], help="a label; it is remembered")
+    parser.add_argument(
+        "--leave-when-idle",
+        metavar="TIME",
+        type=_seconds,
+        default=math.inf,
+        help="for a batch job: leave the fleet and exit after this long without a run",
+    )
     parser.add_argument("--version", action="version", version=__version__)
     return parser.parse_args()
 
@@ -42,6 +71,13 @@ def _labels(pairs: list[str]) -> dict[str, str]:
     return dict(pair.split("=", 1) for pair in pairs)
 
 
+def _within_allotment(config: Config) -> Config:
+    """A batch system names a job's GPUs in this variable, and an environment must not reach past them."""
+    allotted = {name: value for name, value in os.environ.items() if name == "CUDA_VISIBLE_DEVICES"}
+    environments = {name: replace(each, env=each.env | allotted) for name, each in config.environments.items()}
+    return replace(config, environments=environments)
+
+
 def _make_agent(arguments: argparse.Namespace, home: Path, log: Log) -> Agent:
     folder, config, labels = home / "agent", read_config(home), _labels(arguments.label)
     name = arguments.name or config.name
@@ -49,22 +85,29 @@ def _make_agent(arguments: argparse.Namespace, home: Path, log: Log) -> Agent:
     before: dict[str, Any] = json.loads(memory.read_text()) if memory.exists() else {}
     joined = {**before, "labels": {**before.get("labels", {}), **labels}}
 
-    # A service file may pass the same invitation at every start; only a new one enrols again.
-    invitation = arguments.join and hashlib.sha256(arguments.join.encode()).hexdigest()
-    if invitation and invitation != joined.get("invitation"):
-        _, welcome = enrol(arguments.join, name or platform.node().partition(".")[0], True, folder / "login")
+    # A script may pass the same --join at every start; only a new one enrols again. A stored invitation never does:
+    # it is shared by many hosts, and gets renewed for the sake of newcomers.
+    has_key = (folder / "login").exists()
+    token = arguments.join or (None if has_key else stored_invitation(arguments.token_file))
+    invitation = token and hashlib.sha256(token.encode()).hexdigest()
+    if token and not (has_key and invitation == joined.get("invitation")):
+        _, welcome = enrol(token, name or platform.node().partition(".")[0], True, folder / "login")
         joined.update(invitation=invitation, name=welcome.name, labels={**welcome.labels, **joined["labels"]})
         log.info("enrolled", name=welcome.name)
     credential = saved_credential(folder / "login")
     if credential is None:
         raise BadInput(
-            "this agent has not joined a fleet; pass --join with a token from `benchfleet invite --role agent`"
+            "this agent has not joined a fleet; pass --join with a token from `benchfleet invite --role agent`, "
+            "or put that in --token-file or BENCHFLEET_INVITATION"
         )
     if name and name != joined.get("name"):
         log.warning("an agent keeps the name that it enrolled under", name=joined.get("name"), ignored=name)
     if joined != before:
         write_private(memory, json.dumps(joined))
-    return Agent(folder, replace(config, labels={**joined["labels"], **config.labels, **labels}), credential, log)
+    config = replace(config, labels={**joined["labels"], **config.labels, **labels})
+    if arguments.leave_when_idle < math.inf:
+        config = _within_allotment(config)
+    return Agent(folder, config, credential, log, notifier=Notifier.take(), idle_s=arguments.leave_when_idle)
 
 
 def _serve(arguments: argparse.Namespace, log: Log) -> None:

@@ -1,6 +1,7 @@
 """The agent's loop: it carries events to the state machine and carries out its actions."""
 
 import contextlib
+import math
 import threading
 import time
 from collections.abc import Callable
@@ -16,24 +17,35 @@ from benchfleet_protocol.logs import Log
 from benchfleet_protocol.mailbox import Mailbox
 from benchfleet_protocol.messages import LOCAL, Held, Message, Orders, Refused, Status
 from benchfleet_protocol.retry import retrying
+from benchfleet_protocol.systemd import Notifier
 
 from . import spool
 from .attempt import Attempt, Bench, Delivered
 from .cache import Cache
 from .config import Config
 from .machine import Action, Machine, Reconnect, Start, Stop
-from .probe import make_offer
+from .probe import PROBE_S, make_offer
 from .quiet import Quiet
 
 LEAVE_S = 5.0  # how long a shutdown tries to deliver
 
 
 class Agent:
-    def __init__(self, folder: Path, config: Config, credential: Credential, log: Log, embedded: bool = False) -> None:
-        """The caller holds the lock on `folder`."""
+    def __init__(
+        self,
+        folder: Path,
+        config: Config,
+        credential: Credential,
+        log: Log,
+        embedded: bool = False,
+        notifier: Notifier | None = None,
+        idle_s: float = math.inf,
+    ) -> None:
+        """The caller holds the lock on `folder`. The agent leaves once it has held no attempt for `idle_s`."""
         (folder / "spool").mkdir(parents=True, exist_ok=True)
-        self._log = log
-        self._offer = make_offer(config, folder, embedded)
+        self._log, self._notifier, self._idle_s = log, notifier or Notifier(), idle_s
+        self._notifier.starting(PROBE_S * (len(config.environments) + 1))
+        self._offer = replace(make_offer(config, folder, embedded), transient=idle_s < math.inf)
         self._machine = Machine(
             new_id(), check_name(config.name or LOCAL), self._offer, spool.left_over(folder / "spool")
         )
@@ -46,6 +58,7 @@ class Agent:
         self._threads: list[threading.Thread] = []
         self._stopping = threading.Event()
         self._complaint = ""
+        self._idle_since = time.monotonic()
         self.joined = threading.Event()  # the coordinator has counted this agent in
 
     def stop(self) -> None:
@@ -53,16 +66,18 @@ class Agent:
         self._news.put(None)
 
     def run(self) -> None:
-        """Serves until `stop`, reconnecting for ever."""
+        """Serves until `stop` or the end of its idle time, reconnecting for ever."""
         for problem in self._offer.problems:
             self._log.info("not offered", reason=problem)
         for held in self._machine.held.values():
             self._spawn(held, Attempt.recover)
+        self._notifier.ready()  # connected or not: a coordinator that is away is no fault of this host
         try:
             while not self._stopping.is_set():
                 with contextlib.suppress(LabError):
-                    retrying(LabError, self._stopping)(self._connect)
+                    retrying(LabError, self._stopping).copy(sleep=self._pause)(self._connect)
         finally:
+            self._notifier.stopping()
             self._leave()
             self._bench.closed.set()
             for thread in self._threads:
@@ -70,11 +85,30 @@ class Agent:
             self._news.close()
             self._log.info("stopped")
 
+    def _pulse(self) -> float:
+        """What is due whether or not there is a connection. Returns how long the loop may wait."""
+        idle_left_s = math.inf
+        if not (self._machine.held or self._stopping.is_set()):  # an attempt is held until its result is delivered
+            idle_left_s = self._idle_since + self._idle_s - time.monotonic()
+            if idle_left_s <= 0:
+                self._log.info("idle; leaving", seconds=self._idle_s)
+                self._stopping.set()
+        return min(self._notifier.feed(), idle_left_s)
+
+    def _abandoned(self) -> bool:
+        self._pulse()
+        return self._stopping.is_set()
+
+    def _pause(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while (left_s := deadline - time.monotonic()) > 0 and not self._stopping.wait(min(left_s, self._pulse())):
+            pass
+
     def _connect(self) -> None:
         """One connection. Returns, so that the back-off starts afresh, if it was of any use."""
         self._machine.not_known(time.monotonic())
         try:
-            with contextlib.closing(Link(self._bench.credential, self._stopping.is_set)) as link:
+            with contextlib.closing(Link(self._bench.credential, self._abandoned)) as link:
                 self._converse(link)
         except LabError as error:
             self._complain(str(error))
@@ -91,11 +125,13 @@ class Agent:
         self._take_news()  # of the time without a connection; the status that follows sums it up
         self._act(machine.connected(time.monotonic()), link)
         while not machine.leaving or (machine.held and time.monotonic() < leave_by):
+            wait_s = self._pulse()
             if self._stopping.is_set() and not machine.leaving:
                 leave_by = time.monotonic() + LEAVE_S
                 self._act(self._leave(), link)
                 continue
-            received = link.receive(min(machine.next_heartbeat, leave_by) - time.monotonic(), self._news.fileno())
+            wait_s = min(wait_s, min(machine.next_heartbeat, leave_by) - time.monotonic())
+            received = link.receive(wait_s, self._news.fileno())
             if received:
                 self._act(self._hear(received[0]), link)
             self._act(self._take_news(), link)
@@ -130,6 +166,7 @@ class Agent:
                 actions += self._machine.advanced(news, time.monotonic())
             elif news:
                 del self._attempts[news.attempt]
+                self._idle_since = time.monotonic()
                 actions += self._machine.delivered(news.attempt, time.monotonic())
         return actions
 

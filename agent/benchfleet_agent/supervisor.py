@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import signal
 import time
 from collections.abc import Callable
 from typing import Any
@@ -55,7 +56,8 @@ class Supervisor:
             notice = f"\n[{-self._output_room} bytes past the agent's output_size were cut. The output ended:]\n"
             self._journal.note("output", notice.encode() + self._tail, cut=True)
         if self._last is None:
-            raise Failure("job", self._explain(status if ended else None))
+            # No crash gives SIGTERM. A batch system sends it to every process of a job that it ends.
+            raise Failure("lab" if status == -signal.SIGTERM else "job", self._explain(status if ended else None))
         if self._last["kind"] == "error":
             raise Failure("lab" if self._last["fault"] == "lab" else "job", self._last["message"])
 

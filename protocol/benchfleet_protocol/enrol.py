@@ -1,12 +1,13 @@
 """Trading an invitation for a key of one's own."""
 
 import contextlib
+import os
 import re
 from dataclasses import replace
 from pathlib import Path
 
 from .errors import AccessRefused, BadInput
-from .files import write_private
+from .files import read_secret, write_private
 from .keys import INVITATION, LOGIN, Credential, new_secret, public_key
 from .link import Link
 from .messages import NAME_PATTERN, Enrol, Welcome
@@ -14,6 +15,15 @@ from .messages import NAME_PATTERN, Enrol, Welcome
 
 def saved_credential(path: Path) -> Credential | None:
     return Credential.parse(path.read_text(), LOGIN, str(path)) if path.exists() else None
+
+
+def stored_invitation(token_file: Path | None) -> str | None:
+    """From a file, else from the environment: neither shows in the host's process list."""
+    if token_file is None:
+        return os.environ.get("BENCHFLEET_INVITATION", "").strip() or None
+    if str(token_file).startswith((INVITATION, LOGIN)) and not os.path.exists(token_file):
+        raise BadInput("--token-file takes the name of a file, not the token itself")  # which is not to be logged
+    return read_secret(token_file) or None
 
 
 def check_name(name: str) -> str:

@@ -126,6 +126,7 @@ class Offer:
     notes: list[str] = field(default_factory=list)  # what is merely absent, and why
     programs: list[str] = field(default_factory=list)
     datasets: list[str] = field(default_factory=list)
+    transient: bool = False  # the host is only borrowed: once away, it is not expected back
 
 
 @dataclass(frozen=True)

@@ -72,7 +72,11 @@ def invite(
 
 @app.command()
 def login(
-    token: Annotated[str, typer.Argument(metavar="TOKEN", help="From `benchfleet invite`.")],
+    token: Annotated[str | None, typer.Argument(metavar="[TOKEN]", help="From `benchfleet invite`.")] = None,
+    token_file: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="In place of TOKEN. Default: the variable BENCHFLEET_INVITATION."),
+    ] = None,
     name: Annotated[str | None, typer.Option("--name", metavar="NAME", help="Default: USER@HOST.")] = None,
     printed: Annotated[
         bool, typer.Option("--print", help="Print the login for BENCHFLEET_LOGIN, and do not save it.")
@@ -82,11 +86,15 @@ def login(
     """Join a fleet as a person. Later commands go to its coordinator."""
     import platform
 
-    from benchfleet_protocol.enrol import enrol
+    from benchfleet_protocol.enrol import enrol, stored_invitation
     from benchfleet_protocol.keys import LOGIN
 
     from ..client.home import Home
 
+    if token and token_file:
+        raise BadInput("give TOKEN or --token-file, not both")
+    if not (token := token or stored_invitation(token_file)):
+        raise BadInput("no token: give one from `benchfleet invite` as TOKEN, in --token-file or BENCHFLEET_INVITATION")
     home = Home(default_home())
     path = home.path / "printed-login" if printed else home.login_file
     credential, welcome = enrol(

@@ -10,6 +10,7 @@ import time
 from benchfleet_protocol import __version__
 from benchfleet_protocol.errors import LabError
 from benchfleet_protocol.logs import logger
+from benchfleet_protocol.systemd import Notifier
 
 from ..server.coordinator import Coordinator
 from ..server.interpreter import Interpreter
@@ -27,7 +28,7 @@ def serve(home: Home, listen: str, advertise: str | None) -> None:
         time.sleep(0.05)
     with contextlib.suppress(ValueError):  # each agent takes a descriptor or two, and ZeroMQ spins when they run out
         resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
-    log = logger(sys.stderr)
+    log, notifier = logger(sys.stderr), Notifier.take()
     with lock, contextlib.closing(Coordinator(home.path, log, Interpreter(), fleet=True)) as coordinator:
         cancel_attached(coordinator.store)
         address = coordinator.listen(listen, advertise)
@@ -35,5 +36,7 @@ def serve(home: Home, listen: str, advertise: str | None) -> None:
             signal.signal(number, lambda *_: coordinator.stop())
         with home.announcing(Serving(coordinator.endpoint, fleet=True)):
             log.info("serving", address=address, home=str(home.path), pid=os.getpid(), version=__version__)
-            coordinator.serve()
+            notifier.ready()
+            coordinator.serve(notifier.feed)
+            notifier.stopping()
     log.info("stopped")

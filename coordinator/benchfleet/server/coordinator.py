@@ -76,8 +76,14 @@ class Coordinator:
         self._desk.public = Credential(f"tcp://{host}:{port}", public_key(secret))
         return f"{host}:{port}"
 
-    def serve(self) -> None:
-        self._bus.serve(self._admits, self._receive, self._unreachable, self._tick)
+    def serve(self, alive: Callable[[], object] = lambda: None) -> None:
+        """Calls `alive` several times a second, from the bus loop."""
+
+        def tick() -> None:
+            self._tick()
+            alive()
+
+        self._bus.serve(self._admits, self._receive, self._unreachable, tick)
 
     def stop(self) -> None:
         """Safe in a signal handler."""

@@ -81,6 +81,7 @@ class Fleet:
 
     def devices(self, now: float, embedded: bool = False) -> list[Device]:
         agents = [agent for _, agent in sorted(self.agents.items()) if agent.embedded == embedded]
+        agents = [agent for agent in agents if agent.present or not agent.offer.transient]
         return [device for agent in agents for device in self._describe(agent, now)]
 
     def _describe(self, agent: Agent, now: float) -> list[Device]:

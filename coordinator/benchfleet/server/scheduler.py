@@ -231,7 +231,7 @@ class Scheduler:
                 self._cancel_attached()
             for lease in list(agent.leases.values()):
                 self._lose(lease, f"{agent.name} was not heard from for {self._settings.lease_s:g} s", now)
-            if agent.embedded:
+            if agent.embedded or agent.offer.transient:
                 del self.fleet.agents[agent.name]
         elif agent.online and silent_s < 3 * self._settings.heartbeat_s and now - agent.probed >= PROBE_S:
             agent.probed = now
