@@ -95,7 +95,7 @@ class Link:
         if len(data) > MAX_MESSAGE:
             raise LabError(f"a {type(message).__name__} message is past the limit of 1 MiB")
         try:
-            self._socket.send(data, zmq.DONTWAIT)
+            self._socket.send(data, zmq.DONTWAIT, copy=False)
         except zmq.Again:
             raise Unreachable(f"the connection to the coordinator at {self.where} was lost") from None
         return self._ref

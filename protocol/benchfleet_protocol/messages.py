@@ -43,7 +43,7 @@ def encode(message: Message, ref: int = 0) -> bytes:
     return msgpack.packb({"v": VERSION, "type": type(message).__name__, "ref": ref, **typed.dump(message)})
 
 
-def decode(data: bytes) -> tuple[Message, int]:
+def decode(data: bytes | memoryview) -> tuple[Message, int]:
     if len(data) > MAX_MESSAGE:
         raise Undecodable(f"a message of {len(data)} bytes is past the limit of 1 MiB")
     try:

@@ -111,7 +111,7 @@ class Bus:
         try:
             if len(frames) != 1:
                 raise messages.Undecodable("a message has one frame")
-            message, ref = messages.decode(frames[0].bytes)
+            message, ref = messages.decode(frames[0].buffer)
         except messages.Undecodable as error:
             self.send(route, Refused(error.code, str(error)), error.ref)
         except Exception as error:  # whatever one peer's bytes do to the decoder, the others are still served
