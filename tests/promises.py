@@ -138,7 +138,9 @@ def record(folder):
             "float": client.run(models.dense(), QUICK | whole | paced),
             "other": client.run(models.dense("other.onnx", seed=1), QUICK | whole | paced),
             "long": client.run("dense.onnx", {**QUICK, "timing.iterations": 2500}),  # too long for a row of the index
-            "failed": client.run(models.swelling(), QUICK),
+            "failed": client.run(
+                "dense.onnx", {"timing": {"duration": "1h", "timeout": "100ms", "build_timeout": "1m"}}
+            ),
             "program": client.run(
                 {"engine": "command", "options": {"program": "echo", "args": [7], "figures": {"n": figure}}}
             ),
@@ -173,12 +175,13 @@ def record(folder):
         ["show", "nothing"],
     ]
     folder.mkdir()
-    (journal,) = Path("home/journals").iterdir()
+    journal = max(Path("home/journals").iterdir(), key=lambda path: path.stat().st_size)  # of "long"
     (folder / "journal").write_bytes(journal.read_bytes())
     with tarfile.open(folder / "home.tar.gz", "w:gz") as archive:
         with sqlite3.connect("home/store.db") as index:
             index.execute("PRAGMA wal_checkpoint(TRUNCATE)")
         for path in Path("home/store.db"), Path("dense.onnx"), *Path("home").glob("[bj]*s/*"):
+            assert bytes(HERE.parent) not in path.read_bytes(), f"{path} names this checkout"
             member = tarfile.TarInfo(str(path))
             member.size = path.stat().st_size
             archive.addfile(member, io.BytesIO(path.read_bytes()))

@@ -73,7 +73,7 @@ def test_a_released_store_opens_whole(release, client):
     )
     assert np.median(client.trace("long").latency_ms) == client.job("long").runs[0].summary.latency_ms.median
     assert client.logs("program") == "7\n" and client.retry("failed") == 1
-    assert "out of memory" in client.wait("failed").runs[0].error.message  # so its task can still be run
+    assert "time limit of 0.1 s" in client.wait("failed").runs[0].error.message  # so its task can still be run
     assert cli_json("store", "check")["problems"] == []
 
 
