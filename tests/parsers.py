@@ -13,7 +13,7 @@ import boards
 import kernels
 import models
 from benchfleet import BadInput, LabError, units
-from benchfleet.analysis.budgets import Where
+from benchfleet.analysis.choice import Where
 from benchfleet.cli import flags
 from benchfleet.client.diffing import read_map
 from benchfleet.engines.base import METRICS
@@ -28,7 +28,7 @@ from benchfleet.server.config import read_settings
 from benchfleet.spec import document, expect, keys
 from benchfleet.spec.plan import make_plan
 from benchfleet_agent.config import read_config
-from benchfleet_protocol import messages
+from benchfleet_protocol import messages, words
 from benchfleet_protocol.files import parse_toml
 from benchfleet_protocol.keys import LOGIN, Credential
 from benchfleet_runner import records, sample_files
@@ -192,9 +192,9 @@ _MESSAGE = messages.Orders(
     "a" * 16, 1, [messages.Order("b" * 16, "cpu", messages.Task("e", {"a": [1]}, {}, 1, 1))], [], 2
 )
 PARSERS = {
-    "duration": Parser("2.5 ms", typed_in(units.parse_duration), ValueError),
+    "duration": Parser("2.5 ms", typed_in(words.parse_duration), ValueError),
     "percent": Parser("2.5 %", typed_in(units.parse_percent), ValueError),
-    "size": Parser("2.5 GiB", typed_in(units.parse_size), ValueError),
+    "size": Parser("2.5 GiB", typed_in(words.parse_size), ValueError),
     "shape": Parser("[1x3, 224]", typed_in(units.parse_shape), ValueError),
     "time": Parser("2025-03-31T10:00:00+01:00", typed_in(lambda text: units.parse_time(text, 0)), ValueError),
     "key": Parser('inputs."a.\\"1".\'b\'.shape', typed_in(keys.split_key)),

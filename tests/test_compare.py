@@ -46,6 +46,14 @@ def test_a_slowdown_fails_the_gate_and_is_exported():
     assert "| local/tidl | +95.2% (+95.2% to +95.2%): slower |" in cli("export", "last", "--format", "markdown").stdout
 
 
+def test_a_dry_run_lists_the_first_pairs_and_stores_nothing():
+    found = cli_json("compare", models.relu(), "--set-b", "options.threads=1", "--dry-run")
+    assert sorted((run["repeat"], run["params"]["side"]) for run in found["runs"]) == [
+        (pair, side) for pair in range(5) for side in "AB"
+    ]
+    assert cli_json("jobs") == []
+
+
 def test_outputs_that_differ_fail_whatever_the_times():
     a, b = models.dense("a.onnx"), models.dense("b.onnx", seed=1)
     found = cli_json(

@@ -48,7 +48,11 @@ def test_every_link_leads_somewhere():
 
 def test_every_command_that_is_shown_has_the_flags_that_it_is_given():
     commands = [each.strip() for block in blocks("sh|console") for line in lines(block) for each in line.split("&&")]
-    shown = [shlex.split(each, comments=True)[1:] for each in commands if each.startswith("benchfleet ")]
+    shown = [
+        shlex.split(re.sub(r"\$\(.*?\)", "X", each), comments=True)[1:]
+        for each in commands
+        if each.startswith("benchfleet ")
+    ]
     assert len(shown) > 40
     for name, *words in shown:
         command = typer.main.get_command(app).commands[name]

@@ -12,7 +12,7 @@ import boards
 import gpus
 import models
 from benchfleet import BadInput, Run, Stats, Summary
-from benchfleet.analysis import budgets
+from benchfleet.analysis import budgets, choice
 from benchfleet.analysis.cells import cells
 from benchfleet.engines.base import METRICS
 from benchfleet.results import WARNING_CODES, RunWarning
@@ -87,7 +87,7 @@ def test_the_best_point_of_each_device_and_those_that_nothing_beats():
     assert [cell.unbeaten for cell in folded] == [True, True, False, True, True]
 
     def best(metric, *where):
-        found = budgets.best(folded, runs, metric, [budgets.Where.parse(each) for each in where])
+        found = choice.best(folded, runs, metric, [choice.Where.parse(each) for each in where])
         return [(each.cell and each.cell.case, each.value) for each in found]
 
     assert best("samples_per_s", "latency_ms.p99<=20") == [("b8", 1000), (None, None)]
@@ -96,7 +96,7 @@ def test_the_best_point_of_each_device_and_those_that_nothing_beats():
         (None, None),
     ]
     swept = [replace(each, params={"batch": 1}) for each in runs[:3]]
-    assert [each.case for each in budgets.best(cells(swept), swept, "median", [])] == ["b1", "b8", "bad"]
+    assert [each.case for each in choice.best(cells(swept), swept, "median", [])] == ["b1", "b8", "bad"]
 
 
 def test_choosing_from_the_command_line(client):

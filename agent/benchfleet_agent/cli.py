@@ -22,6 +22,7 @@ from benchfleet_protocol.files import default_home, try_lock, write_private
 from benchfleet_protocol.keys import INVITATION
 from benchfleet_protocol.logs import Log, logger
 from benchfleet_protocol.systemd import Notifier
+from benchfleet_protocol.words import parse_duration
 
 from .config import Config, read_config
 from .daemon import Agent
@@ -34,10 +35,10 @@ class _Parser(argparse.ArgumentParser):
 
 
 def _seconds(text: str) -> float:
-    match = re.fullmatch(r"(\d+(?:\.\d+)?) *(s|m|min|h)", text.strip().lower())
-    if not match or not float(match[1]):
-        raise argparse.ArgumentTypeError(f"expected a time such as 90s, 10m or 1h, got {text!r}")
-    return float(match[1]) * {"s": 1, "m": 60, "h": 3600}[match[2][0]]
+    with contextlib.suppress(ValueError):
+        if seconds := parse_duration(text):
+            return seconds
+    raise argparse.ArgumentTypeError(f"expected a time such as 90s, 10m or 1h, got {text!r}")
 
 
 def _arguments() -> argparse.Namespace:

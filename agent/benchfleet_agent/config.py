@@ -1,8 +1,6 @@
 """An agent's `agent.toml`."""
 
-import difflib
 import os
-import re
 import shutil
 import sys
 from dataclasses import dataclass, field, fields, replace
@@ -12,8 +10,7 @@ from typing import Any
 from benchfleet_protocol import typed
 from benchfleet_protocol.errors import BadInput
 from benchfleet_protocol.files import read_toml
-
-_UNITS = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "t": 10**12, "ki": 2**10, "mi": 2**20, "gi": 2**30, "ti": 2**40}
+from benchfleet_protocol.words import parse_size, suggest
 
 
 @dataclass(frozen=True)
@@ -75,16 +72,14 @@ def _label(value: object) -> object:
 
 
 def _size(key: str, value: object) -> int:
-    match = re.fullmatch(r"(\d{1,15}(?:\.\d+)?)\s*([kmgt]i?)?b?", str(value).strip().lower())
-    if not match:
-        raise typed.Malformed(f'{key}: expected a size such as "800MB" or "2GiB", got {value!r}')
-    return int(float(match[1]) * _UNITS[match[2] or ""])
+    try:
+        return value if type(value) is int and value >= 0 else parse_size(value)
+    except ValueError as error:
+        raise typed.Malformed(f"{key}: {error}") from None
 
 
 def _refuse_unknown(table: dict[str, Any], kind: Any, prefix: str) -> None:
     known = [each.name for each in fields(kind)]
     for key in table:
         if key not in known:
-            near = difflib.get_close_matches(key.lower(), known, 1)
-            hint = f"did you mean {near[0]}?" if near else f"the keys are {', '.join(known)}"
-            raise typed.Malformed(f"unknown key {prefix}{key}; {hint}")
+            raise typed.Malformed(f"unknown key {prefix}{key}; {suggest(key, known, 0.6)}")

@@ -62,10 +62,6 @@ def byte_size(dtype: str, shape: Sequence[int]) -> int:
     return (int(np.prod(shape, dtype=np.int64)) * bits + 7) // 8
 
 
-def format_shape(shape: Sequence[int]) -> str:
-    return "x".join(map(str, shape)) or "a scalar"
-
-
 def from_array(array: Any) -> Tensor:
     if array.dtype.kind in "OU":
         return Tensor("string", array.shape, memoryview(json.dumps(array.ravel().tolist()).encode()))

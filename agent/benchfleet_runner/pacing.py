@@ -11,10 +11,9 @@ from array import array
 from collections import deque
 from typing import Any, Callable, Dict, List, NamedTuple, Optional, Sequence
 
-from .recorder import Recorder
+from .recorder import REPORT_EVERY_NS, Recorder
 
 BUFFER_ROWS = 1 << 15
-REPORT_EVERY_NS = 500000000
 SPIN_NS = 200000  # a sleep overshoots by about half of this
 PATIENCE_NS = 10 * 10**9
 

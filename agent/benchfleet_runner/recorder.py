@@ -6,6 +6,7 @@ from typing import IO, Any, Iterator, List, NamedTuple, Optional, Sequence
 from . import records
 
 PIECE = 1 << 20
+REPORT_EVERY_NS = 500000000  # how often a loop tells of its progress
 
 # `data` is the raw little-endian values; for the type "string" it is a JSON list.
 Tensor = NamedTuple("Tensor", [("dtype", str), ("shape", Sequence[int]), ("data", memoryview)])
@@ -88,3 +89,7 @@ class Recorder:
         """Something of the engine's own that is worth keeping, such as what it built."""
         for offset in range(0, len(data), PIECE):
             self.write("file", data[offset : offset + PIECE], name=name)
+
+
+def format_shape(shape: Sequence[Any]) -> str:
+    return "x".join(map(str, shape)) or "a scalar"

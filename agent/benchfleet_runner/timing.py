@@ -10,10 +10,9 @@ from typing import Any, Callable, Protocol
 import numpy as np
 
 from . import pacing
-from .recorder import Recorder
+from .recorder import REPORT_EVERY_NS, Recorder
 
 BUFFER_ROWS = 1 << 16  # with four phases, the most that a record holds
-REPORT_EVERY_NS = 500_000_000
 
 
 class Inside(Protocol):

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from .. import pacing
-from ..recorder import Recorder, Tensor
-from ..timing import BUFFER_ROWS, REPORT_EVERY_NS
+from ..recorder import REPORT_EVERY_NS, Recorder, Tensor
+from ..timing import BUFFER_ROWS
 from .driver import Driver
 from .lanes import Lane, MakeQuery
 

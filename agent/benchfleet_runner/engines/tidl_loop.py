@@ -8,11 +8,10 @@ from functools import partial
 from typing import Any, Dict, List
 
 from .. import pacing
-from ..recorder import Recorder
+from ..recorder import REPORT_EVERY_NS, Recorder
 from .tidl_workers import Worker
 
 BUFFER_ROWS = 1 << 15
-REPORT_EVERY_NS = 500000000
 
 
 def measure(workers: List[Worker], frames: List[memoryview], timing: Dict[str, Any], recorder: Recorder) -> List[bytes]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from .. import inputs
@@ -57,7 +58,9 @@ def obtain(settings: dict[str, Any], feed: dict[str, Tensor], target: Target, ca
     if options["timing_cache"] and IS_RTX:
         raise Fault("TensorRT-RTX has no timing cache; remove options.timing_cache")
     if options["timing_cache"]:
-        timings = cache.get(machine) or b"" if options["timing_cache"] is True else _read(options["timing_cache"])
+        timings = (
+            cache.get(machine) or b"" if options["timing_cache"] is True else Path(options["timing_cache"]).read_bytes()
+        )
     plan = build(settings, feed, target, exposed, timings)
     if settings["cache"]:
         cache.put(key, plan.data)
@@ -69,11 +72,6 @@ def obtain(settings: dict[str, Any], feed: dict[str, Tensor], target: Target, ca
 def _may_be_shape(value: Tensor) -> bool:
     """An input that gives another tensor its shape is built into the engine by value. Its own shape is fixed."""
     return value.dtype in ("int32", "int64") and len(value.shape) <= 1 and len(value.data) <= 512
-
-
-def _read(path: str) -> bytes:
-    with open(path, "rb") as file:
-        return file.read()
 
 
 def build(
@@ -187,7 +185,7 @@ def _set_precision(builder: Any, config: Any, options: dict[str, Any], target: T
         config.set_flag(getattr(trt.BuilderFlag, name.upper()))
     if not options["calibration_cache"]:
         return None
-    calibrator = config.int8_calibrator = _calibrator(_read(options["calibration_cache"]))
+    calibrator = config.int8_calibrator = _calibrator(Path(options["calibration_cache"]).read_bytes())
     return calibrator
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from .. import inputs
 from ..cuda.driver import Driver
 from ..cuda.lanes import Output
-from ..recorder import Fault, Tensor
+from ..recorder import Fault, Tensor, format_shape
 from .trt_library import API, LOG, VERSION, trt, type_name
 
 
@@ -73,9 +73,7 @@ class Engine:
             raise LOG.failure("TensorRT cannot select the optimisation profile; before 10, each stream needs its own")
         for name in dynamic:
             if not context.set_input_shape(name, list(feed[name].shape)):
-                raise LOG.failure(
-                    f"the engine does not take the shape {inputs.format_shape(feed[name].shape)} for {name}"
-                )
+                raise LOG.failure(f"the engine does not take the shape {format_shape(feed[name].shape)} for {name}")
         return context
 
 

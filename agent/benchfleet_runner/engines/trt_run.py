@@ -8,6 +8,7 @@ import hashlib
 import os
 import time
 from collections import Counter
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from .. import data, inputs, passes
 from ..built import Built
 from ..cuda import devices, loop
 from ..cuda.driver import Driver, fault, open_driver
-from ..recorder import Fault, Recorder, Tensor
+from ..recorder import Fault, Recorder, Tensor, format_shape
 from . import trt_build
 from .trt_build import Plan, Target
 from .trt_engine import Engine, Profiler
@@ -32,14 +33,11 @@ def run(request: dict[str, Any], recorder: Recorder) -> None:
     with contextlib.closing(open_driver(settings, ordinal)) as driver, passes.blaming("inference failed", fault):
         plugins = load_plugins(settings["plugins"], request["plugins"])
         kind, _, core = request["device"].partition(":")
-        hashes = tuple(hashlib.sha256(_read(path)).hexdigest() if os.path.isfile(path) else path for path in plugins)
+        hashes = tuple(
+            hashlib.sha256(Path(path).read_bytes()).hexdigest() if os.path.isfile(path) else path for path in plugins
+        )
         target = Target(devices.devices()[f"cuda:{ordinal}"], int(core) if kind == "dla" else None, hashes)
         _passes(settings, target, Built(request["cache"]), driver, recorder)
-
-
-def _read(path: str) -> bytes:
-    with open(path, "rb") as file:
-        return file.read()
 
 
 def _passes(settings: dict[str, Any], target: Target, cache: Built, driver: Driver, recorder: Recorder) -> None:
@@ -51,7 +49,7 @@ def _passes(settings: dict[str, Any], target: Target, cache: Built, driver: Driv
             exposing = trt_build.obtain(settings, given, target, cache, dump=True)
         recorder.conditions(engine_cached=plan.build_s is None)
     else:
-        plan = Plan(_read(settings["model"]))
+        plan = Plan(Path(settings["model"]).read_bytes())
     _record_plan(plan, settings, recorder)
 
     started = time.perf_counter()
@@ -81,7 +79,7 @@ def _passes(settings: dict[str, Any], target: Target, cache: Built, driver: Driv
         data.run(settings, given, infer, recorder)
     recorder.file("layers", loaded.layers().encode())
     if "nodes" in settings and API < (8, 6):  # whose inspector does not name them
-        recorder.file("nodes", _read(settings["nodes"]))
+        recorder.file("nodes", Path(settings["nodes"]).read_bytes())
     if settings["profile"]:
         _profile(loaded, loop.run_once(driver, make_query, feed), iterations, recorder)
     if exposing:
@@ -108,11 +106,11 @@ def _fit_inputs(loaded: Engine, settings: dict[str, Any], recorder: Recorder) ->
     given = {}
     for name, (least, dynamic) in loaded.least_shapes(settings["optimization_profile"]).items():
         described = {"dtype": loaded.dtypes[name], "shape": least, **settings["inputs"].get(name, {})}
-        shape = inputs.format_shape(described["shape"])
+        shape = format_shape(described["shape"])
         if dynamic and "shape" not in settings["inputs"].get(name, {}):
             recorder.warning("dim_defaulted", f"{name} has dynamic dimensions, so it is {shape}. Set it with --shape.")
         if not dynamic and described["shape"] != least:
-            raise Fault(f"input {name} is {shape}, but the engine takes {inputs.format_shape(least)}")
+            raise Fault(f"input {name} is {shape}, but the engine takes {format_shape(least)}")
         given[name] = value = inputs.make(name, described, settings["seed"])
         if len(value.data) != (size := inputs.byte_size(value.dtype, value.shape)):
             raise Fault(f"the file for {name} has {len(value.data):,} bytes, but {shape} of {value.dtype} is {size:,}")

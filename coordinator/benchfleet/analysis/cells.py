@@ -7,7 +7,8 @@ from statistics import median
 from typing import Any, Protocol
 
 from ..results import Cell, Run, Spread
-from .budgets import contest, of_cell
+from .budgets import of_cell
+from .choice import contest
 from .figures import rate
 
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from ..results import RunWarning, Trace, Window
 from .summary import stats
+from .telemetry import READINGS
 
 WINDOWS, LONG_S, DRIFT_PERCENT = 10, 9.0, 5.0
 LEAST_ITERATIONS = 3 * WINDOWS
@@ -24,7 +25,7 @@ def windows(trace: Trace, samples: list[dict[str, Any]]) -> list[Window] | None:
         times, during = stats(latencies[own]), [each for each in samples if first <= each["time_ns"] < last]
         readings = [
             next((median(values) for key in keys if (values := [each[key] for each in during if key in each])), None)
-            for keys in (("gpu_mhz", "cpu_mhz"), ("gpu_temperature_c", "temperature_c"), ("power_w",))
+            for keys in READINGS.values()
         ]
         found.append(Window(float(first - starts[0]) / 1e9, int(own.sum()), times.median, times.max, *readings))
     return found

@@ -6,13 +6,9 @@ from typing import Any
 import numpy as np
 
 from ..results import Trace
+from .telemetry import READINGS
 
 BINS = 40
-READINGS = {
-    "clock MHz": ("gpu_mhz", "cpu_mhz"),
-    "temperature C": ("gpu_temperature_c", "temperature_c"),
-    "power W": ("power_w",),
-}
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from benchfleet_protocol.words import suggest
+
 from ..results import Answer, Metric
-from ..units import format_shape, suggest
+from ..units import format_shape
 from .diff_values import Tolerance, compare
 
 WORST = 10

@@ -9,6 +9,11 @@ from ..results import Metric, Result, RunWarning
 Samples = list[dict[str, Any]]
 
 LEAST_SPAN_S = 1.0  # sensors are read, and many are updated, only ten times a second
+READINGS = {  # the GPU's, where there is one
+    "clock MHz": ("gpu_mhz", "cpu_mhz"),
+    "temperature C": ("gpu_temperature_c", "temperature_c"),
+    "power W": ("power_w",),
+}
 
 
 def assess(samples: Samples, span_ns: tuple[int, int], throughput_qps: float | None = None) -> Result:

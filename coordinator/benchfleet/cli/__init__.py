@@ -15,13 +15,13 @@ from benchfleet_protocol.errors import BadInput, BenchfleetError, LabError, requ
 from benchfleet_protocol.journal import DamagedRecord
 
 from ..units import plain
-from . import export, fleet, graph, measure, pictures, read, trtexec, verdicts
+from . import export, fleet, graph, measure, pictures, read, store, trtexec, verdicts
 from .common import CANCELLED
 
 app = typer.Typer(rich_markup_mode=None, context_settings={"help_option_names": ["-h", "--help"]})
 for commands in measure.app, verdicts.app, graph.app, trtexec.app, read.app, export.app, pictures.app, fleet.app:
     app.add_typer(commands)
-app.add_typer(fleet.store, name="store")
+app.add_typer(store.app, name="store")
 
 
 @app.callback(invoke_without_command=True)

@@ -12,9 +12,11 @@ import typer
 from benchfleet_protocol import typed
 from benchfleet_protocol.errors import BadInput, LabError
 from benchfleet_protocol.files import default_home
+from benchfleet_protocol.messages import Message
+from benchfleet_protocol.words import parse_duration
 
 from ..results import Job, RunError
-from ..units import parse_duration, plain
+from ..units import plain
 
 if TYPE_CHECKING:
     from ..client.api import Client
@@ -102,3 +104,10 @@ def seconds(flag: str, text: str) -> float:
         return parse_duration(text)
     except ValueError as error:
         raise BadInput(f"{flag}: {error}") from None
+
+
+def ask(request: Message, writes: bool = True) -> Any:
+    from ..client.connection import SLOW_S, Need
+
+    with connected() as (_, connection):
+        return connection.call(request, Need.CONTROL if writes else Need.READ, SLOW_S)

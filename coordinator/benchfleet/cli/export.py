@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from benchfleet_protocol.errors import BadInput
+from benchfleet_protocol.words import suggest
 
 from ..results import Job
-from ..units import suggest
 from .common import Id, Json, Local, connected, exit_status, explaining_writes, say, seconds, write
 from .flags import Name, Tag, option, pairs
 from .measure import report
@@ -150,7 +150,7 @@ def _timeline(client: "Client", job: Job) -> Iterable[str]:
 
 
 def _ck(client: "Client", id: str) -> str:
-    from ..client.exchange import one_run
+    from ..client.exchange import model_of, one_run
     from ..formats import ck, text
     from ..formats.bodies import settings_of
 
@@ -161,9 +161,7 @@ def _ck(client: "Client", id: str) -> str:
         )
     was_read = settings_of(journal).get("reading", {}).get("parser") == "tensorrt-time"
     original = journal.file(f"folder/{ck.PROFILE}" if was_read else "ck")
-    case = next((each for each in job.spec.get("case", []) if each.get("case") == run.case), job.spec)
-    model = run.params.get("model") or case.get("model") or job.spec.get("model", "")
-    return ck.write(run, model, text.decode(original) if original else None)
+    return ck.write(run, model_of(job, run), text.decode(original) if original else None)
 
 
 def _engine(client: "Client", id: str) -> bytes:

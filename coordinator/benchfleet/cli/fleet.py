@@ -1,32 +1,23 @@
-"""Commands that run a fleet: the coordinator, its keys, its devices and its store."""
+"""Commands that run a fleet: the coordinator, its keys and its devices."""
 
 import getpass
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import typer
 
 from benchfleet_protocol import requests, typed
 from benchfleet_protocol.errors import BadInput, LabError
 from benchfleet_protocol.files import default_home
-from benchfleet_protocol.messages import Message
 
 from ..results import Device
-from .common import Id, Json, Local, connected, emit, say, seconds
+from .common import Id, Json, Local, ask, connected, emit, say, seconds
 from .measure import follow
 
 app = typer.Typer()
-store = typer.Typer(help="Check, back up and clean the coordinator's store.")
 
 Selector = Annotated[str, typer.Argument(metavar="SELECTOR", help="Which devices, such as orin-* or class=orin-nx.")]
 Reason = Annotated[str, typer.Option(metavar="TEXT", help="Shown to whoever waits for the device.")]
-
-
-def _ask(request: Message, writes: bool = True) -> Any:
-    from ..client.connection import SLOW_S, Need
-
-    with connected() as (_, connection):
-        return connection.call(request, Need.CONTROL if writes else Need.READ, SLOW_S)
 
 
 @app.command()
@@ -63,7 +54,7 @@ def invite(
     if not role and not replace:
         raise BadInput("say whom the invitation is for: --role agent, viewer, operator or admin")
     secret = new_secret()
-    server = _ask(
+    server = ask(
         requests.Invite(public_key(secret), role or "agent", uses, seconds("--expires", expires), replace), writes=False
     )
     token = Credential(server["address"], server["server_key"], secret).token(INVITATION)
@@ -113,7 +104,7 @@ def keys(as_json: Json = False) -> None:
     """List the enrolled keys and the open invitations."""
     from ..report.listings import keys_view
 
-    found = _ask(requests.ListKeys(), writes=False)
+    found = ask(requests.ListKeys(), writes=False)
     emit(as_json, found, lambda: keys_view(found))
 
 
@@ -122,7 +113,7 @@ def revoke(
     name: Annotated[str, typer.Argument(metavar="NAME", help="As `keys` lists it.")], as_json: Json = False
 ) -> None:
     """Shut a key or an invitation out, at once."""
-    _ask(requests.Revoke(name))
+    ask(requests.Revoke(name))
     say(as_json, {"revoked": name}, f"Revoked {name}.")
 
 
@@ -140,7 +131,7 @@ def devices(selector: Selector = "all", local: Local = False, as_json: Json = Fa
 
 
 def _change_hold(as_json: bool, change: requests.ChangeHold) -> None:
-    _show_devices(as_json, [typed.load(Device, each) for each in _ask(change)])
+    _show_devices(as_json, [typed.load(Device, each) for each in ask(change)])
 
 
 @app.command()
@@ -208,50 +199,3 @@ def pin(
         job = client.job(id).id
         connection.call(requests.Pin(job, check_name(alias), remove), Need.CONTROL)
     say(as_json, {"job": job, "alias": alias}, f"Job {job[:8]} is {'no longer ' if remove else ''}pinned as {alias}.")
-
-
-@store.command()
-def check(as_json: Json = False) -> int:
-    """Verify the index, and the hash of every journal and blob."""
-    found = _ask(requests.CheckStore(), writes=False)
-    verdict = "no problems" if found["ok"] else f"{len(found['problems'])} problems"
-    say(
-        as_json,
-        found,
-        "\n".join([*found["problems"], f"Checked {found['journals']} journals and {found['blobs']} blobs: {verdict}."]),
-    )
-    return 0 if found["ok"] else LabError.exit_status
-
-
-@store.command()
-def backup(
-    folder: Annotated[Path, typer.Argument(metavar="DIR", help="New, or an earlier backup.")], as_json: Json = False
-) -> None:
-    """Copy the store, while it serves, to a folder that can be used as a home."""
-    from ..client.backup import back_up
-    from ..report.text import size
-
-    with connected() as (_, connection):
-        done = back_up(connection, folder)
-    say(
-        as_json,
-        done,
-        f"Backed up the index and {done['files']} files to {folder}; {size(done['copied_bytes'])} were copied.",
-    )
-
-
-@store.command()
-def gc(
-    dumps: Annotated[
-        str, typer.Option("--dumps-older-than", metavar="AGE", help="Jobs this old lose their layer dumps.")
-    ] = "30d",
-    whole: Annotated[str | None, typer.Option("--older-than", metavar="AGE", help="Jobs this old go whole.")] = None,
-    yes: Annotated[bool, typer.Option("--yes", help="Delete. Without it, only say what would go.")] = False,
-    as_json: Json = False,
-) -> None:
-    """Free space. Pinned and unfinished jobs are spared."""
-    from ..report.listings import garbage_view
-
-    jobs_older_s = None if whole is None else seconds("--older-than", whole)
-    garbage = _ask(requests.Collect(seconds("--dumps-older-than", dumps), jobs_older_s, yes))
-    emit(as_json, garbage, lambda: garbage_view(garbage))

@@ -1,7 +1,7 @@
 """Commands that measure, or wait for a measurement."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -42,6 +42,13 @@ def report(job: Job, as_json: bool) -> None:
     emit(as_json, job, lambda: job_view(job))
 
 
+def show_dry_run(found: dict[str, Any], as_json: bool) -> int:
+    from ..report.listings import dry_run_view
+
+    emit(as_json, found, lambda: dry_run_view(found))
+    return 0
+
+
 def _conclude(
     client: "Client",
     id: str,
@@ -66,7 +73,7 @@ def _conclude(
     return exit_status(job)
 
 
-def _refuse_documents(no_result: bool, *paths: Path | None) -> None:
+def refuse_documents(no_result: bool, *paths: Path | None) -> None:
     if no_result and any(paths):
         raise BadInput("--markdown and --junit need the result; after --detach, give them to `benchfleet watch`")
 
@@ -140,17 +147,15 @@ def run(
 ) -> int:
     """Benchmark a model, or run a spec. Exits 3 if a budget is broken."""
     values, swept = flags.read(locals())
-    _refuse_documents(detach or dry_run, markdown, junit)
+    refuse_documents(detach or dry_run, markdown, junit)
     from ..spec import document
 
     with connected(local) as (client, connection):
         if dry_run:
             from ..client import submission
-            from ..report.listings import dry_run_view
 
-            plan = submission.dry_run(connection, document.read(source, values, swept))
-            emit(as_json, plan, lambda: dry_run_view(plan))
-            return 0
+            with submission.prepared(connection, document.read(source, values, swept)) as prepared:
+                return show_dry_run(submission.dry_run(connection, *prepared), as_json)
         refuse_detach(connection, detach)
         return _conclude(
             client, client.submit(source, values, sweep=swept), as_json, detach, documents=Documents(markdown, junit)
@@ -185,7 +190,7 @@ def retry(
     as_json: Json = False,
 ) -> int:
     """Run a job's failed runs again."""
-    _refuse_documents(detach, markdown, junit)
+    refuse_documents(detach, markdown, junit)
     with connected(local, id) as (client, connection):
         refuse_detach(connection, detach)
         job = client.job(id).id

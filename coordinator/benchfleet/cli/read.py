@@ -11,14 +11,15 @@ import typer
 from benchfleet_protocol import typed
 from benchfleet_protocol.errors import BadInput
 from benchfleet_protocol.requests import ListJobs
+from benchfleet_protocol.words import suggest
 
 from ..results import Cell, Job, Run
-from ..units import parse_time, plain, suggest
+from ..units import parse_time, plain
 from .common import Id, Json, Local, connected, emit, say
 from .flags import option, pairs
 
 if TYPE_CHECKING:
-    from ..analysis.budgets import Best
+    from ..analysis.choice import Best
     from ..client.api import Client
 
 app = typer.Typer()
@@ -125,7 +126,7 @@ def show(
 
 
 def _best(job: Job, folded: list[Cell], metric: str, where: list[str]) -> "list[Best]":
-    from ..analysis.budgets import Where, best
+    from ..analysis.choice import Where, best
     from ..analysis.figures import OF_SUMMARY, figure
 
     try:

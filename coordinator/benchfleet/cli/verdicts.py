@@ -17,7 +17,7 @@ from . import flags
 from .common import DIFFERENT, INCONCLUSIVE, SLOWER, Id, Json, Local, connected, emit, fault_status, first_status, say
 from .flags import option
 from .gate import Documents, conclude_comparison, report_comparison
-from .measure import follow, refuse_detach
+from .measure import follow, refuse_detach, refuse_documents, show_dry_run
 from .read import named
 
 if TYPE_CHECKING:
@@ -100,12 +100,13 @@ def compare(
     dump_layers: flags.DumpLayers = False,
     sets: flags.Sets = None,
     sweep: flags.Sweep = None,
+    dry_run: flags.DryRun = False,
     detach: flags.Detach = False,
     as_json: Json = False,
 ) -> int:
     """Is B slower than A? Exits 0 for pass, 3 for slower and 5 for inconclusive."""
     values, swept = flags.read(locals())
-    from ..client import comparing
+    from ..client import comparing, submission
     from ..spec import document
 
     gate = Gate(metric or "", _margin(margin), pairs or 40, inconclusive, check_outputs)
@@ -115,7 +116,7 @@ def compare(
         raise BadInput(
             f"{other}: no such file; and {known} is a model or spec, which cannot be paired with a stored job"
         )
-    if stored and (values or swept or set_a or set_b or pairs or rebuild or detach):
+    if stored and (values or swept or set_a or set_b or pairs or rebuild or dry_run or detach):
         raise BadInput(f"{a} is no file, so it is taken for a stored job, and flags for measuring would have no effect")
     with connected(local, a if stored else None) as (client, connection):
         if stored and b is None:
@@ -130,14 +131,16 @@ def compare(
             return report_comparison(found, gate, [run for side in sides for run in side], as_json, documents)
         if controls or allow_missing:
             raise BadInput("--controls and --allow-missing are for stored jobs")
-        if detach and (markdown or junit):
-            raise BadInput("after --detach, use `benchfleet export`")
+        refuse_documents(detach or dry_run, markdown, junit)
         if b is None and not (set_a or set_b):
             raise BadInput("name a second model, or say how B differs with --set-b KEY=VALUE")
         refuse_detach(connection, detach)
         first = document.read(a, values | flags.settings("--set-a", set_a), swept)
         second = document.read(b or a, values | flags.settings("--set-b", set_b), swept)
-        id = comparing.submit(connection, first, second, gate, rebuild, allow_unlike)
+        with comparing.prepared(connection, first, second, gate, rebuild, allow_unlike) as prepared:
+            if dry_run:
+                return show_dry_run(submission.dry_run(connection, *prepared), as_json)
+            id = submission.submit(connection, *prepared)
         if detach:
             say(as_json, client.job(id) if as_json else None, id)
             return 0
@@ -226,7 +229,7 @@ def diff(
 ) -> int:
     """Find the first layer whose values diverge (exit 4), and the layers whose times changed."""
     from ..client import diffing
-    from ..report.verdicts import diff_view
+    from ..report.diffs import diff_view
 
     tolerances = {
         key: value for key, value in (("atol", atol), ("rtol", rtol), ("cosine", cosine)) if value is not None

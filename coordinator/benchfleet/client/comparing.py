@@ -1,13 +1,15 @@
-"""Comparisons: submitting one, and reading the verdict of one or of two stored jobs."""
+"""Comparisons: preparing one, and reading the verdict of one or of two stored jobs."""
 
+import contextlib
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
 
 from benchfleet_protocol import typed
 from benchfleet_protocol.errors import BadInput, LabError
 from benchfleet_protocol.requests import GetJob, ListJobs, Plan, Point
+from benchfleet_protocol.words import suggest
 
 from ..analysis import compare, conditions, upgrade
 from ..analysis.compare import SIDE, Compared, Comparison
@@ -15,16 +17,19 @@ from ..analysis.conditions import Difference
 from ..analysis.figures import OF_SUMMARY, figure, lead
 from ..analysis.history import Series, series
 from ..engines.base import METRICS
+from ..engines.sources import Sources
 from ..results import Device, Gate, Job, Run
 from ..server.selector import select
 from ..spec.document import Spec
-from ..units import suggest
 from . import diffing, submission
 from .api import Client
 from .connection import Connection
 
 
-def submit(connection: Connection, a: Spec, b: Spec, gate: Gate, rebuild: bool, allow_unlike: bool) -> str:
+@contextlib.contextmanager
+def prepared(
+    connection: Connection, a: Spec, b: Spec, gate: Gate, rebuild: bool, allow_unlike: bool
+) -> Iterator[tuple[Plan, Sources]]:
     """A gate without a metric gets the one that A's engine leads with."""
     with submission.prepared(connection, a) as (first, sources), submission.prepared(connection, b) as (second, more):
         sources.paths.update(more.paths)
@@ -42,11 +47,7 @@ def submit(connection: Connection, a: Spec, b: Spec, gate: Gate, rebuild: bool, 
             connection.notify("[expect] has no part in a comparison's verdict; `benchfleet show` has its checks.")
         name = first.name if first.name == second.name else f"{first.name} vs {second.name}"[:200]
         spec = {"a": first.spec, "b": second.spec}
-        return submission.submit(
-            connection,
-            Plan(name, points, spec, first.tags | second.tags, first.priority, gate=typed.dump(gate)),
-            sources,
-        )
+        yield Plan(name, points, spec, first.tags | second.tags, first.priority, gate=typed.dump(gate)), sources
 
 
 def _pair_up(first: Plan, second: Plan) -> list[tuple[Point, Point]]:

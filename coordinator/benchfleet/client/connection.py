@@ -16,9 +16,9 @@ from benchfleet_protocol.link import ANSWER_S, Link
 from benchfleet_protocol.messages import Blob, Get, Have, Message, Put, Seal
 from benchfleet_protocol.requests import Reply
 from benchfleet_protocol.transfer import DamagedInTransfer, Delivery, download
+from benchfleet_protocol.words import parse_duration
 
 from ..server.interpreter import Interpreter
-from ..units import parse_duration
 from . import embedded
 from .home import Home
 

@@ -12,6 +12,7 @@ from benchfleet_protocol import typed
 from benchfleet_protocol.errors import BadInput
 from benchfleet_protocol.files import read_toml
 from benchfleet_protocol.journal import Journal
+from benchfleet_protocol.words import suggest
 
 from ..analysis import conditions, diff_times, diff_values
 from ..analysis.conditions import Difference
@@ -20,7 +21,6 @@ from ..analysis.diff_values import Tolerance, ValueDiff
 from ..analysis.samples import Agreement
 from ..formats.bodies import Tensors, settings_of
 from ..results import Run
-from ..units import suggest
 from .agreeing import Values, agreement
 from .api import Client
 from .exchange import one_run

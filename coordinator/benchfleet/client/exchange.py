@@ -3,7 +3,7 @@
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from benchfleet_protocol.errors import BadInput
 from benchfleet_protocol.files import hash_file, new_id
@@ -29,6 +29,13 @@ def one_run(client: Client, id: str, may_have_failed: bool = False) -> tuple[Job
     run_id, job = client._run_id(id), client.job(id)
     run = next(each for each in job.runs if each.id == run_id)
     return job, run, journal_of(client, run_id) if may_have_failed and run.state == "failed" else client._result(id)
+
+
+def model_of(job: Job, run: Run) -> str:
+    """As its spec names it."""
+    spec = job.spec.get(str(run.params.get("side")).lower(), job.spec)
+    case: dict[str, Any] = next((each for each in spec.get("case", []) if each["case"] == run.case), {})
+    return str(run.params.get("model") or case.get("model") or spec.get("model", ""))
 
 
 def read_by_spec(paths: Sequence[Path], spec: Path) -> "Imported":

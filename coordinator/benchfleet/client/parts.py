@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from benchfleet_protocol.errors import BadInput
+from benchfleet_protocol.words import suggest
 
 from ..engines.binding import is_raw
 from ..formats import input_files, onnx_graph, tensors
@@ -17,7 +18,7 @@ from ..formats.onnx_model import Port
 from ..graph.cost import Ceilings, estimate
 from ..graph.model import Graph, Part
 from ..results import Job
-from ..units import format_shape, suggest
+from ..units import format_shape
 from .api import Client
 
 WHOLE = "whole"

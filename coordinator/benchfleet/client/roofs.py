@@ -17,7 +17,7 @@ from ..graph.roofline import Roof, by_layer
 from ..results import Job, LayerTime, Run
 from . import ceilings as profiles
 from .api import Client
-from .exchange import journal_of
+from .exchange import journal_of, model_of
 
 
 def can_have(run: Run) -> bool:
@@ -40,10 +40,8 @@ def of_run(
 
 def _profiled(job: Job, run: Run, reference: str | None, files: dict[str, Any]) -> tuple[Graph, list[LayerTime]]:
     """The run's graph, in the types that the engine was allowed to compute in, and its layers."""
-    spec = job.spec.get(str(run.params.get("side")).lower(), job.spec)
-    case: dict[str, Any] = next((each for each in spec.get("case", []) if each["case"] == run.case), {})
     try:
-        path, _ = locate(reference or run.params.get("model") or case.get("model") or spec["model"], Path.cwd())
+        path, _ = locate(reference or model_of(job, run), Path.cwd())
     except BadInput as error:
         raise BadInput(f"{error}; say where the run's model is with --model") from None
     layers, kernel = run.profile or [], composite.read(path) if composite.recognises(path) else None

@@ -72,10 +72,9 @@ def submit(connection: Connection, plan: Plan, sources: Sources) -> str:
     return job
 
 
-def dry_run(connection: Connection, spec: Spec) -> dict[str, Any]:
-    """The runs that a spec comes to, and the least time that they take on idle devices."""
-    with prepared(connection, spec) as (plan, sources):
-        placed = send(connection, new_id(), plan, sources, dry_run=True)["runs"]
+def dry_run(connection: Connection, plan: Plan, sources: Sources) -> dict[str, Any]:
+    """The runs that a plan comes to, and the least time that they take on idle devices."""
+    placed = send(connection, new_id(), plan, sources, dry_run=True)["runs"]
     runs = []
     load: Counter[str] = Counter()
     for run in placed:

@@ -5,8 +5,7 @@ from pathlib import PurePath
 from typing import TYPE_CHECKING, cast
 
 from benchfleet_protocol.errors import BadInput
-
-from ..units import suggest
+from benchfleet_protocol.words import suggest
 
 if TYPE_CHECKING:
     from .base import Engine

@@ -7,11 +7,13 @@ from typing import Annotated, Any, Literal, Protocol
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, FiniteFloat, model_validator
 
+from benchfleet_protocol.errors import BadInput
 from benchfleet_protocol.journal import Journal
 from benchfleet_protocol.messages import Blob
+from benchfleet_protocol.words import parse_duration
 
 from ..results import Result, RunWarning
-from ..units import parse_duration, parse_percent, parse_shape, parse_with_unit
+from ..units import parse_percent, parse_shape, parse_with_unit
 from .sources import Sources
 
 Seconds = Annotated[float, BeforeValidator(parse_duration)]
@@ -97,7 +99,9 @@ class Timing(Table):
         paced = {"rate": self.rate, "deadline_s": self.deadline or 1 / self.rate} if self.rate else {}
         return {"warmup_s": self.warmup, "duration_s": duration, "iterations": iterations, "idle_s": self.idle, **paced}
 
-    def cuda(self) -> dict[str, Any]:
+    def cuda(self, driver: str | None = None) -> dict[str, Any]:
+        if driver == "pycuda" and self.cuda_graph:
+            raise BadInput("timing.cuda_graph needs options.driver = cuda-bindings: PyCUDA has no CUDA graphs")
         chosen = {key: getattr(self, key) for key in ("streams", "in_flight", "transfers", "cuda_graph", "spin_wait")}
         return {**chosen, "in_flight": 1} if self.rate else chosen
 

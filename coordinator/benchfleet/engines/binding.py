@@ -8,11 +8,12 @@ from typing import Any
 
 from benchfleet_protocol.errors import BadInput
 from benchfleet_protocol.messages import Blob
+from benchfleet_protocol.words import suggest
 
 from ..formats.dtypes import byte_size, is_extended
 from ..formats.onnx_model import Port
 from ..results import RunWarning
-from ..units import format_shape, shared_batch, suggest
+from ..units import format_shape, shared_batch
 from .base import Data, Input, Prepared, Setup
 from .sources import Sources
 

@@ -12,11 +12,12 @@ from benchfleet_protocol.errors import BadInput
 from benchfleet_protocol.files import UTF_16
 from benchfleet_protocol.journal import Journal
 from benchfleet_protocol.messages import Blob
+from benchfleet_protocol.words import suggest
 
 from ..formats import ck, templates, text
 from ..formats.templates import Late, Pieces
 from ..results import Metric, Result, RunError
-from ..units import plain, suggest
+from ..units import plain
 from . import onnx_source
 from .base import Prepared, Setup
 from .command_options import Options, Reading, Template

@@ -10,10 +10,10 @@ from typing import Any
 from benchfleet_protocol.errors import BadInput
 from benchfleet_protocol.files import new_id
 from benchfleet_protocol.messages import Blob
-from benchfleet_runner import sample_files
+from benchfleet_protocol.words import suggest
+from benchfleet_runner import npy, sample_files
 from benchfleet_runner.recorder import BadData
 
-from ..units import suggest
 from .base import Data, Prepared
 from .sources import Sources
 
@@ -47,7 +47,7 @@ def _local_files(data: Data, sources: Sources) -> list[str]:
 def first_shapes(data: Data, sources: Sources) -> dict[str, list[int]]:
     """Of the arrays in the first file, by name. A file that cannot be read is reported later."""
     with contextlib.suppress(Exception), contextlib.ExitStack() as stack:
-        arrays = sample_files.open_arrays(_local_files(data, sources)[0], stack)
+        arrays = npy.open_arrays(_local_files(data, sources)[0], stack)
         return {name: array.shape for name, array in arrays.items() if name != data.label_array}
     return {}
 

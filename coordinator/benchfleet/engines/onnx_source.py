@@ -11,6 +11,7 @@ from benchfleet_protocol.messages import Blob
 
 from ..formats import composite, onnx_model
 from ..formats.onnx_model import Declared
+from ..formats.text import refuse_placeholder
 from .base import Prepared, Setup
 from .binding import Binding, choose_layers, outputs_before
 from .sources import Sources
@@ -88,7 +89,7 @@ def _model_files(reference: str, model: Path, declared: Declared, sources: Sourc
             path = sources.beside(reference, name)
         except BadInput as error:
             raise BadInput(f"{reference} needs the weight file {location} beside it: {error}") from None
-        onnx_model.refuse_placeholder(path)
+        refuse_placeholder(path)
         files[f"model/{name}"] = blob = sources.blob(path)
         if blob.size < size:
             raise BadInput(

@@ -11,11 +11,12 @@ from pydantic import BeforeValidator, Field
 from benchfleet_protocol.errors import BadInput
 from benchfleet_protocol.journal import Journal
 from benchfleet_protocol.messages import Blob
+from benchfleet_protocol.words import parse_size, suggest
 
-from ..formats import onnx_model
 from ..formats.onnx_model import Port
+from ..formats.text import refuse_placeholder
 from ..results import Result, RunWarning
-from ..units import format_shape, parse_size, suggest
+from ..units import format_shape
 from . import onnx_source
 from .base import ANY_CASE, BackEnd, Prepared, Setup, Shape, Table, Texts
 from .binding import is_raw
@@ -74,15 +75,13 @@ def inspect(model: Path) -> dict[str, list[dict[str, Any]]]:
 
 
 def prepare(setup: Setup, options: Options, sources: Sources) -> Prepared:
-    if options.driver == "pycuda" and setup.timing.cuda_graph:
-        raise BadInput("timing.cuda_graph needs options.driver = cuda-bindings: PyCUDA has no CUDA graphs")
     for name in options.plugins:
         if "/" in name or ".so" in name:
             raise BadInput(
                 f"options.plugins: {name} is a path, which a spec cannot name on an agent. "
                 "Give it a name under [plugins] in agent.toml, and use that"
             )
-    settings = {**options.model_dump(include=set(Loading.model_fields)), "cuda": setup.timing.cuda()}
+    settings = {**options.model_dump(include=set(Loading.model_fields)), "cuda": setup.timing.cuda(options.driver)}
     prepare_kind = _prepare_built if _is_built(sources.locate(setup.model)) else _prepare_onnx
     return prepare_kind(setup, options, sources, settings)
 
@@ -177,7 +176,7 @@ def _prepare_built(setup: Setup, options: Options, sources: Sources, settings: d
     if setup.dims:
         raise BadInput(f"dims: {setup.model} is built, and has no named dimensions; use --shape")
     path = sources.locate(setup.model)
-    onnx_model.refuse_placeholder(path)
+    refuse_placeholder(path)
     files = {ENGINE: sources.blob(path)}
     if not files[ENGINE].size:
         raise BadInput(f"{path} is empty; build or copy it again")

@@ -9,14 +9,15 @@ from pydantic import BeforeValidator, Field
 
 from benchfleet_protocol.errors import BadInput
 from benchfleet_protocol.journal import Journal
+from benchfleet_protocol.words import parse_size
 
-from ..formats.onnx_model import refuse_placeholder
+from ..formats.text import refuse_placeholder
 from ..formats.tidl import config as configs
 from ..formats.tidl import network as networks
 from ..formats.tidl.config import GROUPS, Config
 from ..formats.tidl.network import Buffer, Network
 from ..results import Result, RunError, RunWarning
-from ..units import format_shape, parse_size
+from ..units import format_shape
 from . import tidl_faults, tidl_frames
 from .base import ANY_CASE, Collect, Prepared, Setup, Table
 from .binding import choose_layers

@@ -7,7 +7,8 @@ from pathlib import Path
 
 from benchfleet_protocol.errors import BadInput
 
-from ..formats.onnx_model import Port, refuse_placeholder
+from ..formats.onnx_model import Port
+from ..formats.text import refuse_placeholder
 from ..formats.tidl.config import Config
 from ..formats.tidl.network import Buffer
 from ..units import format_shape

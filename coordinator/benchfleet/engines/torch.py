@@ -4,7 +4,6 @@ from dataclasses import asdict, replace
 from pathlib import Path, PurePath
 from typing import Any
 
-from benchfleet_protocol.errors import BadInput
 from benchfleet_protocol.journal import Journal
 
 from ..formats import torch_archive
@@ -47,8 +46,6 @@ def inspect(model: Path) -> dict[str, list[dict[str, Any]]]:
 
 
 def prepare(setup: Setup, options: Options, sources: Sources) -> Prepared:
-    if options.driver == "pycuda" and setup.timing.cuda_graph:
-        raise BadInput("timing.cuda_graph needs options.driver = cuda-bindings: PyCUDA has no CUDA graphs")
     path = sources.locate(setup.model)
     archive = _HEALTH_ARCHIVE if path.name == HEALTH_CHECK else sources.learn(path, Archive, torch_archive.declare)
     binding, model = Binding(archive.inputs, setup, sources), sources.blob(path)
@@ -60,7 +57,7 @@ def prepare(setup: Setup, options: Options, sources: Sources) -> Prepared:
         "inputs": binding.inputs,
         "dimension_orders": archive.dimension_orders,
         "outputs": outputs,
-        "cuda": setup.timing.cuda(),
+        "cuda": setup.timing.cuda(options.driver),
     }
     if setup.collect.layers:
         modules = {layer.output.name: layer.module for layer in archive.layers}

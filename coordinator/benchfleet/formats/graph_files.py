@@ -9,10 +9,10 @@ from typing import Any, Protocol
 from benchfleet_protocol import typed
 from benchfleet_protocol.errors import BadInput
 from benchfleet_protocol.files import read_toml
+from benchfleet_protocol.words import suggest
 
 from ..graph.cost import Ceilings
 from ..graph.model import Graph, Part
-from ..units import suggest
 from . import composite
 
 

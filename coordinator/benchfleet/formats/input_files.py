@@ -9,11 +9,13 @@ from typing import Any
 import numpy as np
 
 from benchfleet_protocol.errors import BadInput
+from benchfleet_protocol.words import suggest
 
-from ..units import format_shape, suggest
+from ..units import format_shape
 from . import tensors
 from .dtypes import byte_size
-from .onnx_model import Port, refuse_placeholder
+from .onnx_model import Port
+from .text import refuse_placeholder
 
 
 def read(path: Path, port: Port) -> Any:

@@ -12,10 +12,11 @@ import onnx
 from onnx import helper, numpy_helper
 
 from benchfleet_protocol.errors import BadInput
+from benchfleet_protocol.words import suggest
 
 from ..graph import ops
 from ..graph.model import Graph, Op, Part, Value, execution_order
-from ..units import format_shape, suggest
+from ..units import format_shape
 from . import onnx_model, tensors
 from .dtypes import byte_size
 from .onnx_model import Port

@@ -10,6 +10,8 @@ from typing import Any
 
 from benchfleet_protocol.errors import BadInput
 
+from .text import refuse_placeholder
+
 _RANDOM_OPS = ("Random", "Bernoulli", "Multinomial")
 
 
@@ -36,12 +38,6 @@ class Declared:
     precisions: list[str]  # those below fp32 that the model itself asks for
     integer_ops: bool  # as quantising tools other than Q/DQ leave
     scales: dict[str, list[float]]  # the scale and zero point of each quantised tensor that has just one
-
-
-def refuse_placeholder(path: Path) -> None:
-    with path.open("rb") as file:
-        if file.read(64).startswith(b"version https://git-lfs"):
-            raise BadInput(f"{path} is a Git LFS pointer, not the file itself; run `git lfs pull`")
 
 
 def _load(path: Path) -> Any:

@@ -28,3 +28,9 @@ def read(path: Path) -> str:
     if size > MAX_FILE:
         raise BadInput(f"{path} is past the limit of 1 GiB for an imported file")
     return decode(b"".join(pieces))
+
+
+def refuse_placeholder(path: Path) -> None:
+    with path.open("rb") as file:
+        if file.read(64).startswith(b"version https://git-lfs"):
+            raise BadInput(f"{path} is a Git LFS pointer, not the file itself; run `git lfs pull`")

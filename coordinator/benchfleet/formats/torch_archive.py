@@ -10,7 +10,8 @@ from typing import Any
 
 from benchfleet_protocol.errors import BadInput
 
-from .onnx_model import Port, refuse_placeholder
+from .onnx_model import Port
+from .text import refuse_placeholder
 
 MAX_GRAPH = 1 << 30
 _GRAPH = r"([^/]+/)?(models/model|serialized_exported_program)\.json"  # since torch 2.8, and before

@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 
 from benchfleet_protocol.errors import BadInput
+from benchfleet_protocol.words import suggest
 
-from ..units import suggest
 from .model import Graph, Part, in_order
 
 

@@ -4,7 +4,8 @@ from collections.abc import Iterator
 
 from rich.console import RenderableType
 
-from ..analysis.budgets import Best, excess
+from ..analysis.budgets import excess
+from ..analysis.choice import Best
 from ..results import Cell, Check
 from . import text as t
 

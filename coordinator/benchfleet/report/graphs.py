@@ -3,18 +3,16 @@
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from rich.console import RenderableType
-
 from ..graph.cost import NOMINAL, Ceilings, Cost
 from ..graph.model import Graph, Part
 from ..graph.roofline import Roof
 from ..units import format_shape
 from . import text as t
+from .text import Lines
 
 if TYPE_CHECKING:
     from ..client.parts import Measured, Timed
 
-Lines = Iterator[RenderableType]
 
 LAYERS_SHOWN = 12
 

@@ -1,17 +1,13 @@
 """Jobs, devices, keys, models and plans as terminal tables."""
 
 from collections import Counter
-from collections.abc import Iterator
 from typing import Any
-
-from rich.console import RenderableType
 
 from ..analysis.health import Finding
 from ..results import Device, Job
 from ..units import format_shape
 from . import text as t
-
-Lines = Iterator[RenderableType]
+from .text import Lines
 
 EDITS_SHOWN = 3
 LEVEL_STYLES = {"ok": "green", "note": "dim", "warning": "yellow", "failure": "red"}

@@ -2,7 +2,6 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
 from typing import Any
 
 from rich.console import RenderableType
@@ -12,8 +11,7 @@ from ..analysis.cells import cells
 from ..results import Cell, CoreSummary, Histogram, Job, Metric, Run, Spread, Summary, Window
 from . import text as t
 from .budgets import checks_view
-
-Lines = Iterator[RenderableType]
+from .text import Lines
 
 LAYERS_SHOWN, NOTES_SHOWN, BAR = 8, 12, 36
 

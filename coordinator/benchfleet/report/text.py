@@ -3,15 +3,16 @@
 import json
 import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-from rich.console import Console
+from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
 from ..units import format_shape, plain
 
+Lines = Iterator[RenderableType]
 STATE_STYLES = {
     "succeeded": "green",
     "failed": "red",

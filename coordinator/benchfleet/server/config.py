@@ -7,8 +7,8 @@ from typing import Any
 from benchfleet_protocol import typed
 from benchfleet_protocol.errors import BadInput
 from benchfleet_protocol.files import read_toml
+from benchfleet_protocol.words import parse_duration, suggest
 
-from ..units import parse_duration, suggest
 from .settings import Settings
 
 FILE = "coordinator.toml"

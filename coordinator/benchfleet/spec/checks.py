@@ -6,9 +6,9 @@ from typing import Annotated, Any, Literal, TypeVar
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, ValidationError
 
 from benchfleet_protocol.errors import BadInput
+from benchfleet_protocol.words import suggest
 
 from ..engines.base import ANY_CASE, Count, Seconds, Setup, Table, Text, Texts, as_text
-from ..units import suggest
 from .document import JOB_KEYS
 from .keys import join_key
 

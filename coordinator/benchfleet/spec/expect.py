@@ -5,10 +5,10 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from benchfleet_protocol.errors import BadInput
+from benchfleet_protocol.words import suggest
 
 from ..analysis.figures import OF_SUMMARY
 from ..results import WARNING_CODES
-from ..units import suggest
 from .keys import leaves
 
 

@@ -9,12 +9,12 @@ from benchfleet_protocol import typed
 from benchfleet_protocol.errors import BadInput
 from benchfleet_protocol.messages import MAX_MESSAGE, Task
 from benchfleet_protocol.requests import MAX_RUNS, Plan, Point
+from benchfleet_protocol.words import suggest
 
 from .. import engines
 from ..engines.base import Prepared
 from ..engines.sources import Sources
 from ..results import RunWarning
-from ..units import suggest
 from .checks import JobKeys, PointKeys, check
 from .document import JOB_KEYS, Spec
 from .expect import budgets

@@ -11,8 +11,8 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from benchfleet_protocol.errors import BadInput
+from benchfleet_protocol.words import suggest
 
-from ...units import suggest
 from ..text import decode
 
 MAX_CONFIG, MAX_PATH = 1 << 20, 4096

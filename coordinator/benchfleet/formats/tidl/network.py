@@ -9,7 +9,7 @@ from typing import Any
 from benchfleet_protocol.errors import BadInput
 
 from ..dtypes import byte_size
-from ..onnx_model import refuse_placeholder
+from ..text import refuse_placeholder
 
 LAYOUTS = {484384: (32, 1892), 483364: (36, 1888)}  # from 1.3, and before: by file size, those of header and layer
 TYPES = [

@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from benchfleet_protocol.errors import BadInput
+from benchfleet_protocol.words import suggest
 
-from ...units import parse_shape, suggest
+from ...units import parse_shape
 
 # A flag without a value, and the key of a spec that it sets.
 SWITCHES: dict[str, tuple[str, str, Any]] = {
