@@ -6,6 +6,7 @@ python tests/promises.py NAME       records released/NAME, once a format has cha
 
 import base64
 import dataclasses
+import functools
 import inspect
 import io
 import json
@@ -24,7 +25,7 @@ import typer
 
 import benchfleet
 import models
-from benchfleet.cli import app, export
+from benchfleet.cli import export, make_app
 from benchfleet.client.home import Home
 from benchfleet.report.dashboard.app import make
 from benchfleet.server.settings import Settings
@@ -78,7 +79,7 @@ def _python():
             else {name: value}
         )
         for key, member in members.items():
-            if isinstance(member, property):
+            if isinstance(member, property | functools.cached_property):
                 yield f"python {key}"
             for at, each in enumerate(
                 inspect.signature(member).parameters.values() if inspect.isfunction(member) else []
@@ -96,7 +97,7 @@ def surface():
     ]
     return sorted(
         {
-            *_commands(typer.main.get_command(app), "benchfleet"),
+            *_commands(typer.main.get_command(make_app()), "benchfleet"),
             *(f"benchfleet-agent {flag}" for flag in re.findall(r"(?m)^  (--[\w-]+)", agent)),
             *(f"export {each}" for each in export.FORMATS),
             *_keys(generate(), "spec"),

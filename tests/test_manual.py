@@ -14,7 +14,7 @@ import pytest
 import typer
 
 import models
-from benchfleet.cli import app
+from benchfleet.cli import make_app
 from benchfleet.server.config import read_settings
 from benchfleet.spec.schema import generate
 from benchfleet_agent.config import read_config
@@ -55,7 +55,7 @@ def test_every_command_that_is_shown_has_the_flags_that_it_is_given():
     ]
     assert len(shown) > 40
     for name, *words in shown:
-        command = typer.main.get_command(app).commands[name]
+        command = typer.main.get_command(make_app()).commands[name]
         command = command.commands[words[0]] if name == "store" else command
         known = {flag for parameter in command.params for flag in parameter.opts}
         assert name == "trtexec" or {each.partition("=")[0] for each in words if each.startswith("-")} <= known, words

@@ -1,6 +1,7 @@
 """What runs produced, as typed values. Field names are the keys of the JSON that commands print."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal
 
 if TYPE_CHECKING:
@@ -329,13 +330,13 @@ class Trace:
             else [each for each in ("h2d", "compute", "d2h") if each in self.start_ns]
         )
 
-    @property
+    @cached_property
     def latency_ms(self) -> "NDArray[np.float64]":
         """Of each iteration after the warm-up: the host's time, or else copy in, compute and copy out."""
         first, *rest = (self.duration_ns[phase][self.warmup :] for phase in self._in_latency())
         return sum(rest, first) / 1e6
 
-    @property
+    @cached_property
     def span_ns(self) -> "tuple[NDArray[np.int64], NDArray[np.int64]]":
         """When each iteration started and ended, warm-up included."""
         first, last = self._in_latency()[0], self._in_latency()[-1]

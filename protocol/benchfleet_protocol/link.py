@@ -6,12 +6,12 @@ cause instead. It never reconnects; its owner makes a new one and repeats what w
 
 import math
 import secrets
+import sys
 import time
 from collections.abc import Callable
 from typing import TypeVar
 
 import zmq
-from zmq.utils.monitor import recv_monitor_message
 
 from . import messages
 from .errors import AccessRefused, LabError, Unreachable
@@ -64,7 +64,7 @@ class Link:
                 raise Unreachable(f"no answer from {self.where}; check the address, the network and any firewall")
 
     def _note_event(self) -> None:
-        event = recv_monitor_message(self._monitor)["event"]
+        event = int.from_bytes(self._monitor.recv_multipart()[0][:2], sys.byteorder)  # pyzmq's parser imports asyncio
         if event == zmq.EVENT_CONNECTED:
             self._reached = True
         elif event == zmq.EVENT_HANDSHAKE_SUCCEEDED:

@@ -17,7 +17,7 @@ os.environ["TIDL_RT_PERFSTATS"] = "1"  # without which TI's provider keeps no ti
 
 import onnxruntime as ort
 
-from .. import data, inputs, passes, timing
+from .. import inputs, passes, timing
 from ..cuda import devices
 from ..recorder import Fault, Recorder, Tensor
 from . import ort_profile, ort_tidl, ort_values
@@ -80,6 +80,8 @@ def _time(settings: dict[str, Any], feed: dict[str, Any], tensors: dict[str, Ten
     for name, tensor in call.outputs(_output_names(session)):
         recorder.tensor("output", name, tensor)
     if "data" in settings:  # by the very session that was timed
+        from .. import data  # late: reading archives takes a tenth of a short run to load
+
         data.run(settings, tensors, functools.partial(_infer, session, settings), recorder)
     return iterations
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import glob
 import os
 import re
-import statistics
 from array import array
 from typing import Any, Callable
 
@@ -56,7 +55,7 @@ class Stamps:
         recorder.conditions(subgraphs=len(self.subgraphs))
         for direction, counts in self._traffic.items():
             if counts:
-                recorder.metric(f"ddr_{direction}_mb", statistics.median(counts) / 1e6, "MB")
+                recorder.metric(f"ddr_{direction}_mb", float(np.median(counts)) / 1e6, "MB")
 
 
 def _traces() -> dict[str, tuple[int, int]]:

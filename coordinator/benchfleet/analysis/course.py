@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ..results import RunWarning, Trace, Window
-from .summary import stats
+from .summary import middle
 from .telemetry import READINGS
 
 WINDOWS, LONG_S, DRIFT_PERCENT = 10, 9.0, 5.0
@@ -19,15 +19,16 @@ def windows(trace: Trace, samples: list[dict[str, Any]]) -> list[Window] | None:
     if len(starts) < LEAST_ITERATIONS or ends[-1] - starts[0] < LONG_S * 1e9:
         return None
     edges, latencies, found = np.linspace(starts[0], starts[-1] + 1, WINDOWS + 1), trace.latency_ms, []
-    for first, last in pairwise(edges):
-        if not (own := (starts >= first) & (starts < last)).any():
+    for (first, last), own in zip(pairwise(edges), np.split(latencies, starts.searchsorted(edges[1:-1])), strict=True):
+        if not len(own):
             continue
-        times, during = stats(latencies[own]), [each for each in samples if first <= each["time_ns"] < last]
+        during = [each for each in samples if first <= each["time_ns"] < last]
         readings = [
             next((median(values) for key in keys if (values := [each[key] for each in during if key in each])), None)
             for keys in READINGS.values()
         ]
-        found.append(Window(float(first - starts[0]) / 1e9, int(own.sum()), times.median, times.max, *readings))
+        times = middle(np.sort(own)), float(own.max())
+        found.append(Window(float(first - starts[0]) / 1e9, len(own), *times, *readings))
     return found
 
 

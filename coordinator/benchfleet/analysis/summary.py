@@ -1,11 +1,13 @@
 """A trace's summary, by trtexec's formulas so that figures compare with published ones."""
 
+import math
+
 import numpy as np
 from numpy.typing import NDArray
 
 from ..results import CoreSummary, Histogram, LayerTime, Stats, Summary, Trace
 
-BINS = 8
+BINS, PIECE = 8, 1 << 15
 
 
 def percentile_rank(percent: float, count: int) -> int:
@@ -14,13 +16,22 @@ def percentile_rank(percent: float, count: int) -> int:
     return max(count - 1 - excluded, 0)
 
 
+def middle(ordered: NDArray[np.float64]) -> float:
+    """The median of sorted values. numpy sorts faster than its own median selects."""
+    return float(ordered[(len(ordered) - 1) // 2] + ordered[len(ordered) // 2]) / 2
+
+
+def _squares(values: NDArray[np.float64], mean: float) -> float:
+    """In pieces that fit the cache."""
+    return sum(float(np.square(values[at : at + PIECE] - mean).sum()) for at in range(0, len(values), PIECE))
+
+
 def stats(values: NDArray[np.float64]) -> Stats:
     ordered, count = np.sort(values), len(values)
     mean = float(ordered.mean())
-    median = float(ordered[(count - 1) // 2] + ordered[count // 2]) / 2
     p90, p95, p99 = (float(ordered[percentile_rank(percent, count)]) for percent in (90, 95, 99))
-    cv_percent = 100 * float(ordered.std()) / mean if mean else None
-    return Stats(float(ordered[0]), float(ordered[-1]), mean, median, p90, p95, p99, cv_percent)
+    cv_percent = 100 * math.sqrt(_squares(ordered, mean) / count) / mean if mean else None
+    return Stats(float(ordered[0]), float(ordered[-1]), mean, middle(ordered), p90, p95, p99, cv_percent)
 
 
 def summarise(trace: Trace, batch: int | None = None) -> Summary:
@@ -42,7 +53,8 @@ def summarise(trace: Trace, batch: int | None = None) -> Summary:
         response = stats(responses / 1e6)
         missed = int((responses > trace.pace.deadline_ns).sum()) + trace.pace.due - len(due)
     throughput = len(starts) / walltime_s if walltime_s > 0 else None
-    compute, alone = phase("compute"), trace.duration_ns.keys() <= {"compute", "response"}
+    latency, alone = stats(trace.latency_ms), trace.duration_ns.keys() <= {"compute", "response"}
+    compute = latency if alone else phase("compute")
     return Summary(
         iterations=len(starts),
         warmup_iterations=trace.warmup,
@@ -51,8 +63,8 @@ def summarise(trace: Trace, batch: int | None = None) -> Summary:
         samples_per_s=throughput * batch if throughput and batch else None,
         total_compute_s=int(trace.duration_ns["compute"][trace.warmup :].sum()) / 1e9 if compute else None,
         missed_deadlines=missed,
-        latency_ms=compute if compute and alone else stats(trace.latency_ms),
-        end_to_end_ms=compute if compute and alone else stats((ends - starts) / 1e6),
+        latency_ms=latency,
+        end_to_end_ms=latency if alone else stats((ends - starts) / 1e6),
         response_ms=response,
         enqueue_ms=phase("enqueue"),
         h2d_ms=phase("h2d"),

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from ..results import RunWarning, Summary, Trace
-from .summary import stats
+from .summary import middle
 
 WARMING_PERCENT = 5.0
 UNSTABLE_ON_CPU, UNSTABLE_ON_ACCELERATOR = 5.0, 1.0  # percent
@@ -51,8 +51,8 @@ def timing_warnings(
             f"{streams} streams shared the GPU, so a query's latency includes waiting for the others. "
             "Read the throughput, and use one stream for latency.",
         )
-    if trace and len(trace.latency_ms) >= 10 and len(parts) == 1:
-        first, second = (stats(half).median for half in np.array_split(trace.latency_ms, 2))
+    if trace and (summary.iterations or 0) >= 10 and len(parts) == 1:
+        first, second = (middle(np.sort(half)) for half in np.array_split(trace.latency_ms, 2))
         if second and first > second * (1 + WARMING_PERCENT / 100):
             yield RunWarning(
                 "warming_up",

@@ -18,13 +18,7 @@ from ..units import plain
 from . import export, fleet, graph, measure, pictures, read, store, trtexec, verdicts
 from .common import CANCELLED
 
-app = typer.Typer(rich_markup_mode=None, context_settings={"help_option_names": ["-h", "--help"]})
-for commands in measure.app, verdicts.app, graph.app, trtexec.app, read.app, export.app, pictures.app, fleet.app:
-    app.add_typer(commands)
-app.add_typer(store.app, name="store")
 
-
-@app.callback(invoke_without_command=True)
 def _root(
     context: typer.Context, version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False
 ) -> None:
@@ -32,6 +26,19 @@ def _root(
     if version or context.invoked_subcommand is None:
         print(__version__ if version else context.get_help())
         raise typer.Exit
+
+
+def make_app(typed: str = "") -> typer.Typer:
+    """If `typed` is a command, it alone is there: typer takes a millisecond to read each."""
+    modules = measure, verdicts, graph, trtexec, read, export, pictures, fleet
+    commands = [each for module in modules for each in module.app.registered_commands]
+    app = typer.Typer(rich_markup_mode=None, context_settings={"help_option_names": ["-h", "--help"]})
+    app.callback(invoke_without_command=True)(_root)
+    app.registered_commands = [
+        each for each in commands if (each.name or getattr(each.callback, "__name__", "")) == typed
+    ] or commands
+    app.add_typer(store.app, name="store")
+    return app
 
 
 def _fail(message: str, status: int) -> int:
@@ -44,7 +51,7 @@ def _fail(message: str, status: int) -> int:
 def _run() -> int:
     try:
         require_utf8(sys.argv[1:])
-        return app(prog_name="benchfleet", standalone_mode=False) or 0
+        return make_app(*sys.argv[1:2])(prog_name="benchfleet", standalone_mode=False) or 0
     except BenchfleetError as error:
         return _fail(str(error), error.exit_status)
     except typer.TyperException as error:

@@ -52,7 +52,8 @@ def interpret(journal: Journal) -> Result:
             return Result(error=RunError("job", f"the output {name} does not have its known values"))
 
     samples = read_samples(journal)
-    sensed = telemetry.assess(samples, (trace.span_ns[0][trace.warmup], trace.span_ns[1][-1]), summary.throughput_qps)
+    starts, ends = trace.span_ns
+    sensed = telemetry.assess(samples, (starts[trace.warmup], ends[-1]), summary.throughput_qps)
     if settings.get("expected"):
         sensed.conditions["known_output"] = True
     figures, doubts = metrics(journal), [*warnings(journal), *check_outputs(outputs), *sensed.warnings]

@@ -16,10 +16,11 @@ from benchfleet_protocol.errors import LabError
 from . import schema
 
 INDEX = "store.db"
+_ENCODER = json.JSONEncoder(separators=(",", ":"), allow_nan=False, default=typed.dump)
 
 
 def to_json(value: Any) -> str | None:
-    return None if value is None else json.dumps(typed.dump(value), separators=(",", ":"), allow_nan=False)
+    return None if value is None else _ENCODER.encode(value)
 
 
 def from_json(text: str | None) -> Any:
