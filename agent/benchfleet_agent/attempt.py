@@ -80,8 +80,9 @@ class Attempt:
         except Exception as error:  # whatever went wrong, the coordinator must hear that the attempt is over
             self._log.exception("attempt failed")
             failure = Failure("lab", f"on the agent: {error}")
+        seal = self._journal.finish(failure)
         self._log.info("attempt ended", error=failure and str(failure))
-        self._deliver(self._journal.finish(failure))
+        self._deliver(seal)
 
     def recover(self) -> None:
         self._deliver(self._journal.recover())

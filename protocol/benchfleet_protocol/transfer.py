@@ -13,9 +13,13 @@ from .files import hash_file, sync
 from .link import ANSWER_S, Link
 from .messages import Chunk, Get, Have, Put, Seal
 
-WINDOW = 8
+WINDOW = 16
 SMALL = 32 << 10  # on the slowest link that works, this still arrives before its answer is given up
 MIN_CHUNK, MAX_CHUNK = 8 << 10, 512 << 10
+
+
+# Once it has freed a block this large, glibc keeps smaller ones for reuse. Else every chunk is mapped and zeroed anew.
+bytes(WINDOW * MAX_CHUNK)
 
 
 class DamagedInTransfer(LabError):
