@@ -75,11 +75,13 @@ def dumps() -> Iterator[Row]:
 def backlog() -> Iterator[Row]:
     """The timed run is queued behind one that leaves 1 GiB."""
     Path("demo.onnx").write_bytes(squeezenet.build())
-    model, gate, logs = models.swelling(values=GIB // 4), Gate(pairs=20), []
+    model, gate, logs = models.swelling(values=GIB // 4), Gate(pairs=80), []
     with Lab(Path.cwd()) as lab:
         admin, _ = lab.serve(heartbeat="2s"), lab.agent("a")
 
         def median_ms(waiting: bool) -> float:
+            for path in Path("home/journals").iterdir():  # or they would fill the disk
+                path.unlink()
             if waiting:
                 admin.submit(model, {**DUMP, "priority": 1})
             values = {"on": "a", "timing.duration": "1s", "options.threads": 1}

@@ -7,6 +7,7 @@ import signal
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 import models
 from helpers import (
@@ -229,6 +230,7 @@ def test_one_command_can_cancel_anothers_job():
     finish(command, status=130)
 
 
+@pytest.mark.extended
 def test_doctor_on_this_machine():
     (device, *_) = cli_json("doctor")["devices"]
     levels = {each["check"]: each["level"] for each in device["findings"] if each["level"] != "note"}

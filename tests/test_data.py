@@ -153,6 +153,7 @@ def test_a_damaged_file_is_read_or_refused(at, junk, kind):
         assert f"x.{kind}" in str(error)
 
 
+@pytest.mark.extended
 def test_diff_judges_by_the_samples(client):
     values = {**QUICK, **write_samples()}
     cut = models.graph(

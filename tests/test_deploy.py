@@ -157,6 +157,7 @@ def test_both_daemons_say_when_they_are_ready_and_feed_the_watchdog(lab, monkeyp
             pass
 
 
+@pytest.mark.extended
 def test_an_idle_agent_leaves_the_fleet_but_not_before_its_result_is_delivered(lab):
     admin, relay = lab.serve(), lab.relay()
     lent = lab.agent("lent", config=spying(hold=True), relay=relay, CUDA_VISIBLE_DEVICES="1")

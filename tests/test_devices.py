@@ -32,6 +32,7 @@ def findings(level, **variables):
     }
 
 
+@pytest.mark.extended
 def test_without_a_gpu_the_agent_starts_and_doctor_says_why():
     notes = findings("note", CUDA_VISIBLE_DEVICES="")
     assert list(notes) == ["local/cpu"] and re.match("no cuda device: .*NVIDIA driver", notes["local/cpu"])

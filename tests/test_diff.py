@@ -26,6 +26,7 @@ def diff(client, a, b, maps=(), **options):
     return diffing.diff(client, (a.id, b.id), diffing.read_map(list(maps)), options.pop("tolerances", {}), **options)
 
 
+@pytest.mark.extended
 def test_one_weight_changed_in_the_middle_of_a_network_names_that_layer(client):
     model = onnx.load_model_from_string(squeezenet.build())
     onnx.save(model, "a.onnx")

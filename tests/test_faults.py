@@ -64,6 +64,7 @@ def test_a_killed_agent_takes_its_runner_along_and_the_run_is_tried_again(lab):
 
 
 @pytest.mark.parametrize("victim", ["coordinator", "agent", "link"])
+@pytest.mark.extended
 def test_transfers_resume_in_both_directions(lab, victim):
     admin, relay = lab.serve(), lab.relay()
     agent = lab.agent("a", relay=relay)
@@ -106,6 +107,7 @@ def test_a_runner_killed_while_its_journal_travels_fails_its_run_alone(lab):
     assert "SIGKILL" in admin.job(job).runs[0].error.message
 
 
+@pytest.mark.extended
 def test_a_stopped_coordinator_costs_no_lease(lab):
     admin, agent = lab.serve(lease="3s"), lab.agent("a", holds=[1])
     job = admin.submit(models.relu(), ON)
@@ -131,6 +133,7 @@ def test_a_stopped_agents_late_result_is_kept_but_does_not_count(lab):
     assert lab.ask(CheckStore())["journals"] == 2
 
 
+@pytest.mark.extended
 def test_a_result_behind_a_stalled_link_counts_when_it_comes_and_a_slow_link_is_only_slow(lab):
     admin, relay = lab.serve(lease="3s"), lab.relay()
     agent = lab.agent("a", holds=[1], relay=relay)
@@ -199,6 +202,7 @@ def test_a_model_that_rots_in_the_store_is_not_the_devices_fault_and_is_restored
     assert admin.run("dense.onnx", {**ON, "wait": "0"}).state == "succeeded"
 
 
+@pytest.mark.extended
 def test_a_clients_patience_starts_afresh_with_each_outage(lab, monkeypatch):
     lab.serve()
     lab.agent("a")
@@ -228,6 +232,7 @@ def test_an_agents_clock_may_step_by_decades(lab):
     assert 0.3 <= admin.job(job).runs[0].summary.walltime_s < 60 and abs(admin.devices()[0].clock_offset_s) > 1e8
 
 
+@pytest.mark.extended
 def test_a_coordinator_restored_from_a_backup_taken_in_mid_run(lab):
     admin, agent = lab.serve(), lab.agent("a", holds=[2])
     early = admin.run(models.dense(), ON)

@@ -6,6 +6,7 @@ import subprocess
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 import models
 from benchfleet.client import submission
@@ -14,6 +15,7 @@ from helpers import BIN, QUICK, QUICK_FLAGS, alive, cli, cli_json, finish, runne
 from lab import Daemon
 
 
+@pytest.mark.extended
 def test_from_nothing_to_a_table_by_device_from_another_machine(lab):
     lab.serve()
     token = cli("invite", "--role", "agent", "--uses", "3").stdout.strip()
@@ -70,6 +72,7 @@ def test_sigterm_cancels_a_waiting_run_but_a_closed_laptop_does_not(lab):
     assert not alive(pid) and "shut down" in admin.job("last").runs[0].attempt_log[0].error.message
 
 
+@pytest.mark.extended
 def test_a_dead_board_is_reported_and_retry_runs_only_its_runs(lab):
     lab.serve()
     live, dead = lab.agent("live"), lab.agent("dead")
@@ -162,6 +165,7 @@ def test_two_agents_on_one_host_never_measure_at_once(lab):
     assert admin.job(endless).state == "cancelled"
 
 
+@pytest.mark.extended
 def test_a_cloned_board_is_noticed_and_a_reflashed_one_keeps_its_name_labels_and_history(lab):
     admin, board = lab.serve(), lab.agent("board", "--label", "class=orin")
     shutil.copytree(board.home, lab.folder / "clone")
@@ -179,6 +183,7 @@ def test_a_cloned_board_is_noticed_and_a_reflashed_one_keeps_its_name_labels_and
     until(lambda: "refused this key" in board.log.read_text())
 
 
+@pytest.mark.extended
 def test_a_revoked_agent_can_join_anew_with_a_journal_in_hand_or_be_replaced(lab):
     admin, agent = lab.serve(), lab.agent("old", "--label", "class=orin")
     admin.submit(models.loop(), {"on": "old"})
@@ -192,6 +197,7 @@ def test_a_revoked_agent_can_join_anew_with_a_journal_in_hand_or_be_replaced(lab
     assert admin.devices("old")[0].labels == {"class": "orin"}
 
 
+@pytest.mark.extended
 def test_a_broken_environment_is_explained_and_a_quarantine_lasts_until_doctor_passes(lab):
     admin = lab.serve()
     agent = lab.agent("a", config='[environments.vendor]\npython = "/no/such/python"')

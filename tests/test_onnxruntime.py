@@ -146,6 +146,7 @@ def test_models_that_differ_only_in_their_external_weights(client):
     assert job.runs[0].conditions["model_sha256"] != job.runs[1].conditions["model_sha256"]
 
 
+@pytest.mark.extended
 def test_only_a_time_limit_that_was_asked_for_ends_a_run_that_is_making_progress(client, monkeypatch):
     monkeypatch.setattr(plan, "SPARE_TIME_S", 3)
 

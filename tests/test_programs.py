@@ -61,6 +61,7 @@ def inception(text=CONFIG):
     return shutil.copy(ROOT / "examples/cntk.toml", "cntk.toml")
 
 
+@pytest.mark.extended
 def test_a_batch_sweep_passes_through_a_fleet(lab):
     lab.serve()
     lab.agent("able", config=agent_config())

@@ -99,6 +99,7 @@ def test_the_best_point_of_each_device_and_those_that_nothing_beats():
     assert [each.case for each in choice.best(cells(swept), swept, "median", [])] == ["b1", "b8", "bad"]
 
 
+@pytest.mark.extended
 def test_choosing_from_the_command_line(client):
     ids = [client.run(models.relu(), {**QUICK, "name": "one", "tags.gpu": "t4"}, sweep={"dims.batch": [1, 4096]}).id]
     ids += [client.run(models.relu(), {**QUICK, "name": "other"}).id]
@@ -117,6 +118,7 @@ def test_choosing_from_the_command_line(client):
     assert listed("--until", "1h") == listed("--owner", "nobody") == []
 
 
+@pytest.mark.extended
 def test_a_release_on_three_machines(lab):
     lab.serve()
     agents = [

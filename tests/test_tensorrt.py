@@ -156,6 +156,7 @@ def test_a_built_engine_runs_with_the_inputs_that_it_declares(version):
             assert cause in failure(client.run({"model": "m.engine"}, BUILT | values))
 
 
+@pytest.mark.extended
 def test_precision_is_honoured_or_refused():
     Path("scales").write_text(scales := "TRT-8601-EntropyCalibration2\nx: 3c010a14\n")
     int8 = {"options.precision": "int8+fp16", "options.calibration_cache": "scales", "options.workspace": "1GiB"}

@@ -16,6 +16,7 @@ from helpers import cli, cli_json, strict_json
 BRIEF = ["--warmUp=5", "--duration=0", "--iterations=20"]
 
 
+@pytest.mark.extended
 def test_the_report_has_trtexecs_labels_and_the_files_are_written():
     gpus.configure(gpus.simulated(gpus="First,Second"))
     np.arange(16, dtype=np.float32).tofile("x.bin")

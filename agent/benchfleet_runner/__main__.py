@@ -27,6 +27,13 @@ def load_package() -> None:
     spec.loader.exec_module(sys.modules[spec.name])
 
 
+def spare_collector() -> None:
+    """Collecting among loaded libraries, or at the exit, finds nothing and holds the device."""
+    if sys.version_info >= (3, 7):
+        gc.freeze()
+    gc.enable()
+
+
 def main(action: str, descriptor: int) -> int:
     from benchfleet_runner import engines
     from benchfleet_runner.recorder import BadData, Fault, Recorder
@@ -44,7 +51,9 @@ def main(action: str, descriptor: int) -> int:
         recorder.conditions(python=platform.python_version())
         if "data" in request["settings"]:
             importlib.import_module("benchfleet_runner.data").locate(request)
-        engines.load(request["engine"]).run(request, recorder)
+        engine = engines.load(request["engine"])
+        spare_collector()
+        engine.run(request, recorder)
     except Fault as error:
         recorder.write("error", fault=error.fault, message=str(error)[:4000], bad_input=isinstance(error, BadData))
     except MemoryError as error:
@@ -62,8 +71,8 @@ def main(action: str, descriptor: int) -> int:
 if __name__ == "__main__":
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     faulthandler.enable()
+    gc.disable()
     load_package()
     status = main(sys.argv[1], int(sys.argv[2]))
-    if sys.version_info >= (3, 7):
-        gc.freeze()  # the last collection would hold the device for nothing
+    spare_collector()
     sys.exit(status)

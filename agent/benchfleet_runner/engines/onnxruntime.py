@@ -6,7 +6,6 @@ import contextlib
 import functools
 import gc
 import os
-import shutil
 import time
 from typing import Any, Callable, Iterator
 
@@ -112,6 +111,8 @@ def _dump_traces(settings: dict[str, Any], feed: dict[str, Any], recorder: Recor
 
 
 def _dump(settings: dict[str, Any], feed: dict[str, Any], recorder: Recorder) -> None:
+    import shutil
+
     # Concatenated protobuf messages merge, so appending the extra outputs needs no ONNX library here.
     exposed = settings["model"] + ".exposed"
     with open(exposed, "wb") as out:
