@@ -49,10 +49,10 @@ def main(action: str, descriptor: int) -> int:
             engines.load(request["engine"]).recover()
             return 0
         recorder.conditions(python=platform.python_version())
-        if "data" in request["settings"]:
-            importlib.import_module("benchfleet_runner.data").locate(request)
         engine = engines.load(request["engine"])
         spare_collector()
+        if "data" in request["settings"]:
+            importlib.import_module("benchfleet_runner.data").locate(request)
         engine.run(request, recorder)
     except Fault as error:
         recorder.write("error", fault=error.fault, message=str(error)[:4000], bad_input=isinstance(error, BadData))

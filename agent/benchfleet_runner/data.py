@@ -18,7 +18,7 @@ SENT = "sent-samples"
 
 
 def locate(request: Dict[str, Any]) -> None:
-    """Finds the files, and unpacks those that came with the job. Before the engine loads, so a mistake costs little."""
+    """Finds the files, and unpacks those that came with the job. Before the model loads, so a mistake costs little."""
     data = request["settings"]["data"]
 
     def path(place: Dict[str, Any]) -> str:
