@@ -76,6 +76,13 @@ def test_a_job_can_be_listed_shown_exported_and_repeated():
     assert len(cli_json("run", "elsewhere/again.toml", "--dry-run")["runs"]) == 4
 
 
+def test_an_older_job_does_not_pass_for_one_that_no_device_could_take():
+    cli("run", models.relu(), *QUICK_FLAGS)
+    cli("run", "relu.onnx", "--on", "class=missing", status=6)
+    assert "could not be queued" in cli("retry", "last", "--junit", "release.xml", status=6).stderr
+    assert not Path("release.xml").exists()
+
+
 def test_names_are_data():
     long, escape = "n" * 300, "\x1b[31m[red]=1"
     nodes = [
@@ -209,6 +216,7 @@ def test_ctrl_c_cancels_and_keeps_what_finished():
     assert len(family) == 2 and not any(map(alive, family))
 
 
+@pytest.mark.extended
 def test_a_killed_command_leaves_nothing_running_a_reader_never_waits_and_a_measurer_does():
     first = start("run", models.loop(), "--repeats", "2")
     runner_pid(LOG)

@@ -119,6 +119,7 @@ def test_a_stopped_coordinator_costs_no_lease(lab):
     assert outcome(lab, job) == ("succeeded", ["counted"]) and not lab.server.events("attempt lost")
 
 
+@pytest.mark.extended
 def test_a_stopped_agents_late_result_is_kept_but_does_not_count(lab):
     admin, first = lab.serve(lease="3s"), lab.agent("a", holds=[1])
     lab.agent("b")

@@ -56,6 +56,7 @@ def test_a_second_daemon_on_one_home_is_refused(lab):
     assert second.returncode == 6 and "another agent is running" in second.stderr
 
 
+@pytest.mark.extended
 def test_sigterm_cancels_a_waiting_run_but_a_closed_laptop_does_not(lab):
     admin, agent = lab.serve(), lab.agent("a")
     for number, how, status, state in (
@@ -85,6 +86,7 @@ def test_a_dead_board_is_reported_and_retry_runs_only_its_runs(lab):
     assert len(live.events("runner started")) == 1
 
 
+@pytest.mark.extended
 def test_drains_and_reservations_outlive_the_coordinator(lab):
     lab.serve()
     lab.agent("a")

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from benchfleet_protocol import requests, typed
-from benchfleet_protocol.errors import BadInput
+from benchfleet_protocol.errors import BadInput, LabError
 from benchfleet_protocol.files import default_home
 from benchfleet_protocol.journal import Entry, Journal
 from benchfleet_protocol.messages import Get
@@ -140,6 +140,10 @@ class Client:
         if id == "last":
             if not (last := self._connection.home.last()):
                 raise BadInput("this client has not submitted a job yet; `benchfleet jobs` lists all jobs")
+            if not last[0]:
+                raise LabError(
+                    "the last job could not be queued, so submit it again; `benchfleet jobs` lists older ones"
+                )
             id = last[0]
         found = self._connection.call(requests.Find(id))
         return found["job"], found["run"]

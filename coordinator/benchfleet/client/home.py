@@ -71,11 +71,12 @@ class Home:
         finally:
             self._serving.unlink(missing_ok=True)
 
-    def remember(self, job: str, local: bool) -> None:
+    def remember(self, job: str | None, local: bool) -> None:
+        """None for a job that the lab could not take, so that an older one does not pass for it."""
         with replacing(self._last) as file:
             file.write(json.dumps([job, local]).encode())
 
-    def last(self) -> tuple[str, bool] | None:
+    def last(self) -> tuple[str | None, bool] | None:
         """This client's last job, and whether it ran on this machine."""
         try:
             job, local = json.loads(self._last.read_text())

@@ -83,7 +83,7 @@ def submit(
         cases += [
             case(str(number), model, reads) for number, (model, reads, _) in enumerate(chain(source, parts, inputs))
         ]
-        return client.submit({"name": source.graph.name[:200], "case": cases}, values)
+        return client.submit({"name": f"{source.graph.name[:190]}, in parts", "case": cases}, values)
 
 
 @dataclass(frozen=True)

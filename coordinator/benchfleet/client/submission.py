@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from benchfleet_protocol import typed
-from benchfleet_protocol.errors import BadInput
+from benchfleet_protocol.errors import BadInput, LabError
 from benchfleet_protocol.files import new_id
 from benchfleet_protocol.requests import Cancel, Claim, Plan, Point, Submit
 
@@ -68,6 +68,9 @@ def submit(connection: Connection, plan: Plan, sources: Sources) -> str:
         connection.home.remember(job, connection.runs_locally)
     except KeyboardInterrupt:
         connection.try_once(Cancel(job))
+        raise
+    except LabError:
+        connection.home.remember(None, connection.runs_locally)
         raise
     return job
 

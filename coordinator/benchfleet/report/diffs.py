@@ -16,7 +16,7 @@ def diff_view(diff: Diff, everything: bool) -> Lines:
     if diff.times:
         rows = [
             (
-                each.name[-44:],
+                t.tail(each.name, 44),
                 t.number(each.a_ms),
                 t.number(each.b_ms),
                 f"{each.delta_ms:+.4f}",
@@ -49,7 +49,7 @@ def _samples(diff: Diff, everything: bool) -> Lines:
     yield f"{diff.precision}: atol {limits.atol:g}, rtol {limits.rtol:g}, cosine {limits.cosine:g}"
     rows = [
         (
-            each.name[-30:],
+            t.tail(each.name, 30),
             *(shown(value, "{:.4g}%") for value in (each.within_percent, each.top1_percent)),
             *(shown(value, "{:.6f}") for value in (each.mean_cosine, each.min_cosine)),
             t.text({False: "DIFFERS", None: "not judged", True: ""}[each.ok], "red"),
@@ -60,7 +60,7 @@ def _samples(diff: Diff, everything: bool) -> Lines:
     for output in diff.samples if everything else sorted(diff.samples, key=lambda each: each.ok is not False)[:1]:
         worst = [
             (
-                each.name[-36:],
+                t.tail(each.name, 36),
                 shown(each.cosine, "{:.6f}"),
                 shown(each.max_abs, "{:.3g}"),
                 " ".join(
@@ -71,7 +71,10 @@ def _samples(diff: Diff, everything: bool) -> Lines:
             if each.max_abs != 0 or not each.ok
         ]
         if worst:
-            yield from (t.table([f"worst samples of {output.name[-20:]}", ">cosine", ">max error", ""], worst), "")
+            yield from (
+                t.table([f"worst samples of {t.tail(output.name, 20)}", ">cosine", ">max error", ""], worst),
+                "",
+            )
 
 
 def _values(diff: Diff, everything: bool) -> Lines:
@@ -94,7 +97,7 @@ def _values(diff: Diff, everything: bool) -> Lines:
     around = [*diff.values[max(at - 2, 0) : at + ROWS_SHOWN - 3], diff.values[-1]]
     rows = [
         (
-            each.name[-44:],
+            t.tail(each.name, 44),
             "" if each.max_abs is None else f"{each.max_abs:.3g}",
             "" if each.cosine is None else f"{each.cosine:.6f}",
             t.text(

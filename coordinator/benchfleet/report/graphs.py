@@ -74,7 +74,7 @@ def roofline_view(layers: Sequence[Roof], ceilings: Ceilings, everything: bool) 
     known = [each for each in layers if each.bound_ms is not None]
     rows = [
         (
-            each.name[-30:],
+            t.tail(each.name, 30),
             t.number(each.measured_ms),
             t.number(each.bound_ms),
             t.number(each.above_ms),

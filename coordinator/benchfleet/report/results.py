@@ -223,7 +223,7 @@ def _layers(run: Run) -> Lines:
     layers = sorted(run.profile or [], key=lambda layer: -layer.mean_ms)
     rows = [
         (
-            each.name if len(each.name) <= 42 else "..." + each.name[-39:],
+            t.tail(each.name, 42),
             (each.type or "")[:18],
             t.number(each.mean_ms),
             f"{each.percent:.1f}%",

@@ -66,6 +66,11 @@ def count(how_many: int, noun: str) -> str:
     return f"{how_many:,} {noun}{'' if how_many == 1 else 's'}"
 
 
+def tail(name: str, width: int) -> str:
+    """The end of a long name, which is the part that tells. The dots keep it from being taken for the whole."""
+    return name if len(name) <= width else "..." + name[3 - width :]
+
+
 def value(item: Any, key: str = "") -> str:
     if isinstance(item, list) and key.endswith(("shape", "shapes")):
         return format_shape(item)

@@ -67,7 +67,7 @@ def select(selector: str, devices: list[Device], kind: str | None = None) -> lis
             reasons.append(f"{term} excluded {_some(names)}")
             devices = [device for device in devices if _holds(term, device)]
             if not devices and (missing := re.search(r"(?:^kind=|/)([a-z]+)", term)):
-                reasons += _why(excluded, f"no {missing[1]}")
+                reasons = _why(excluded, f"no {missing[1]}") + reasons
     if not devices:
         raise LabError(f"no device matches {selector}: {'; '.join(reasons)}\n`benchfleet devices` lists them all.")
     return devices
