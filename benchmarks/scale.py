@@ -23,23 +23,31 @@ AGENTS = 5000
 
 
 def many_agents() -> Iterator[Row]:
+    sizes, back_s = [], []
+
+    def ours() -> float:
+        with rig.simulated_fleet(f"lab{len(sizes)}", AGENTS) as lab:
+            time.sleep(5)
+            used = cores(lab.server.process.pid, 15)
+            sizes.append(mebibytes(lab.server.process.pid))
+            assert rig.online(lab) == AGENTS
+            lab.server.kill()
+            back_s.append(
+                seconds(
+                    lambda: lab.server.start("serving") and until(lambda: rig.online(lab) == AGENTS, 300, every_s=2)
+                )
+            )
+        return used
+
     def bare() -> float:
-        with rig.bare("heartbeats") as (pid, address), rig.agents(Path("lab"), address, public_key(rig.SECRET), 0):
+        with rig.bare("heartbeats") as (pid, address), rig.agents(Path("lab0"), address, public_key(rig.SECRET), 0):
             until(lambda: len(list(Path(f"/proc/{pid}/fd").iterdir())) > AGENTS, 180, every_s=0.5)
             time.sleep(10)  # for the last handshakes
-            return cores(pid, 20)
+            return cores(pid, 15)
 
-    with rig.simulated_fleet("lab", AGENTS) as lab:
-        time.sleep(10)
-        ours, size = cores(lab.server.process.pid, 20), mebibytes(lab.server.process.pid)
-        assert rig.online(lab) == AGENTS
-        lab.server.kill()
-        back_s = seconds(
-            lambda: lab.server.start("serving") and until(lambda: rig.online(lab) == AGENTS, 300, every_s=2)
-        )
-    yield ratio(f"{AGENTS:,} agents' CPU / bare heartbeat loop", [(ours, bare())], "cores", most=2)
-    yield Row("  the coordinator's peak memory, MiB", size, most=400)
-    yield Row("  all back after a restart, s", back_s, most=60)
+    yield ratio(f"{AGENTS:,} agents' CPU / bare heartbeat loop", in_turns(ours, bare, 3, first=1), "cores", most=2)
+    yield Row("  the coordinator's peak memory, MiB", max(sizes), most=400)
+    yield Row("  all back after a restart, s", max(back_s), most=60)
 
 
 def _command_s(lab: Lab, *words: object) -> float:

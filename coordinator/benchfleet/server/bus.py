@@ -3,7 +3,7 @@
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import zmq
 from zmq.utils import z85
@@ -18,8 +18,7 @@ TICK_S = 0.1
 _NOW, _FIRST_FRAME = int(zmq.DONTWAIT), int(zmq.DONTWAIT | zmq.SNDMORE)  # pyzmq's own flags are slow to combine
 
 
-@dataclass(frozen=True)
-class Route:
+class Route(NamedTuple):
     """One connection. `key` is the peer's public key, proven by the handshake; None over ipc://."""
 
     id: bytes

@@ -22,6 +22,8 @@ from .settings import Settings
 from .state import Send
 
 T = TypeVar("T")
+_DONE: "Future[None]" = Future()
+_DONE.set_result(None)
 
 
 @dataclass
@@ -63,11 +65,11 @@ class Core:
     def event(self, happen: Callable[[Scheduler, float], list[Action]]) -> "Future[None]":
         """The future is done once the event's changes are durable."""
         with self._lock:
-            work = _Work(happen(self._scheduler, self.now()))
-            if self._unwritten or not all(isinstance(action, Send) for action in work.actions):
-                self._enqueue(work)
-            else:
-                self._release(work)  # a heartbeat does not wait for the disk
+            actions = happen(self._scheduler, self.now())
+            if not self._unwritten and all(isinstance(action, Send) for action in actions):
+                self._release(actions)  # a heartbeat does not wait for the disk
+                return _DONE
+            self._enqueue(work := _Work(actions))
         return work.done
 
     def ask(self, question: Callable[[Scheduler, float], T]) -> T:
@@ -134,7 +136,8 @@ class Core:
             self.writes += 1
             work.done.set_result(result)
         else:
-            self._release(work)
+            self._release(work.actions)
+            work.done.set_result(None)
 
     def _commit(self, changes: list[Change]) -> None:
         """The scheduler has moved on, so this must succeed: a full disk is waited out, and anything else is fatal."""
@@ -172,8 +175,7 @@ class Core:
                     self._versions[change.job if isinstance(change, RunChanged) else change.id] += 1
                     self._changed.notify_all()
 
-    def _release(self, work: _Work) -> None:
-        for action in work.actions:
+    def _release(self, actions: list[Action]) -> None:
+        for action in actions:
             if isinstance(action, Send):
                 self._send(action)
-        work.done.set_result(None)
