@@ -40,6 +40,7 @@ def test_the_demo_and_the_commands_that_it_suggests():
     assert dumps["fire9/concat"].shape == (1, 512, 13, 13) and dumps["fire9/concat"].std() > 0
 
 
+@pytest.mark.extended
 def test_a_job_can_be_listed_shown_exported_and_repeated():
     job = cli_json(
         "run",

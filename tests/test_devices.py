@@ -52,6 +52,7 @@ def test_doctor_checks_each_gpu_and_dla():
     assert "tensorrt in default on dla" in checked["local/dla:1"]
 
 
+@pytest.mark.extended
 def test_a_run_never_goes_to_the_wrong_device():
     gpus.configure(
         gpus.simulated(gpus="A,B"), gpus.simulated("masked", gpus="B"), gpus.simulated("old", tensorrt="8.2.1")

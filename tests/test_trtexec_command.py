@@ -70,6 +70,7 @@ def test_every_gpu_of_a_fleet_reports_and_one_that_fails_says_so(lab):
     assert sorted(path.name for path in Path().glob("t.*")) == ["t.old-cuda-0.json", "t.old-cuda-1.json"]
 
 
+@pytest.mark.extended
 def test_without_a_gpu_it_says_why_and_another_engine_can_stand_in():
     done = cli("trtexec", f"--onnx={models.relu()}", status=6, CUDA_VISIBLE_DEVICES="")
     assert done.stdout.startswith("&&&& FAILED") and re.search("no cuda device: .*NVIDIA driver", done.stderr)

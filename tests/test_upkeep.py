@@ -13,6 +13,7 @@ from helpers import QUICK, cli, cli_json
 DUMP = {**QUICK, "on": "all", "collect.layers": True}
 
 
+@pytest.mark.extended
 def test_gc_says_what_it_will_delete_takes_dumps_first_and_spares_what_is_in_use(lab):
     admin = lab.serve()
     lab.agent("a")

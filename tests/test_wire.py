@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import os
 from pathlib import Path
 
 import msgpack
@@ -136,3 +137,12 @@ def test_a_receiver_takes_repeats_and_overlaps_but_no_holes():
     partial.append(0, b"wrong")
     assert partial.seal(5, "0" * 64, Path("whole")) == messages.Have(0, damaged=True)
     assert (partial.size, Path("whole").read_bytes()) == (0, b"abcde")
+
+
+def test_damage_that_leaves_no_trace_in_a_files_size_or_time_still_fails_its_seal():
+    partial = Partial(Path("arriving"))
+    partial.append(0, b"whole")
+    stat = partial.path.stat()
+    partial.path.write_bytes(b"wrong")
+    os.utime(partial.path, ns=(stat.st_atime_ns, stat.st_mtime_ns))
+    assert partial.seal(5, hashlib.sha256(b"whole").hexdigest(), Path("sealed")).damaged

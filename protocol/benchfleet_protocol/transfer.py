@@ -1,6 +1,5 @@
 """The one resumable, windowed transfer that blobs and journals share. The side that dialled drives it."""
 
-import hashlib
 import os
 import time
 from collections import deque
@@ -121,31 +120,20 @@ class Partial:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._hash = hashlib.sha256()
-        self._hashed: tuple[int, int] | None = 0, 0  # the file's stamp, while all of it has gone through the hash
         self._named = False  # durably
-
-    def _stamp(self) -> tuple[int, int]:
-        try:
-            stat = self.path.stat()
-        except FileNotFoundError:
-            return 0, 0
-        return stat.st_size, stat.st_mtime_ns * bool(stat.st_size)
 
     @property
     def size(self) -> int:
-        return self._stamp()[0]
+        try:
+            return self.path.stat().st_size
+        except FileNotFoundError:
+            return 0
 
     def append(self, offset: int, data: bytes) -> None:
         """Keeps what is new in `data`, and nothing if it would leave a hole."""
-        stamp = self._stamp()
-        if 0 <= offset <= stamp[0]:
-            new, whole, self._hashed = memoryview(data)[stamp[0] - offset :], stamp == self._hashed, None
+        if 0 <= offset <= (size := self.size):
             with self.path.open("ab") as file:
-                file.write(new)
-            if whole:
-                self._hash.update(new)
-                self._hashed = self._stamp()
+                file.write(memoryview(data)[size - offset :])
 
     def synced_size(self) -> int:
         """Another thread may append meanwhile."""
@@ -157,13 +145,13 @@ class Partial:
         return size
 
     def seal(self, size: int, sha256: str, destination: Path) -> Have:
+        """Hashes the file, not what was written to it: the sender will delete its copy on this word."""
         if self.size < size:
             return Have(self.synced_size())
-        known = self._hash.hexdigest() if self._stamp() == self._hashed else None
         self.path.touch()
-        if self.size > size or (known or hash_file(self.path)) != sha256:
+        if self.size > size or hash_file(self.path) != sha256:
             self.path.unlink()
-            self._hashed, self._named = None, False
+            self._named = False
             return Have(0, damaged=True)
         sync(self.path)
         self.path.replace(destination)

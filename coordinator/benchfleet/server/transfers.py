@@ -30,7 +30,7 @@ class Transfers:
         self._store, self._settings, self._judge = store, settings, judge
         self._lanes = [ThreadPoolExecutor(1) for _ in range(LANES)]
         self._syncers = [ThreadPoolExecutor(1) for _ in range(LANES)]
-        self._arriving: dict[str, Partial] = {}  # with their hashes so far
+        self._arriving: dict[str, Partial] = {}  # so that their folder is synced only once
         self.parking = Parking()
         self._moved = [{"in": 0, "out": 0} for _ in range(LANES)]  # each is counted by its lane's thread alone
         self.last_read: dict[str, float] = {}  # by caller, to tell a backup that is slow from one that is dead
