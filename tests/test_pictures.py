@@ -220,6 +220,7 @@ def test_the_dashboard_follows_a_job_a_killed_agent_and_an_absent_coordinator(pa
 
     for idle in "1ms", "1ms", "30ms", "30ms":
         job = admin.run("relu.onnx", {**QUICK, "on": "steady", "name": "nightly", "timing.idle": idle})
+    row(job.id[:8], "succeeded")  # until then it is also in the queue, and beside its device
     page.get_by_role("link", name=job.id[:8]).click()
     assert page.locator(".cards b").first.inner_text() == number(job.runs[0].summary.latency_ms.median)
     page.goto(url + "history?name=nightly&metric=throughput_qps")
