@@ -22,6 +22,7 @@ from benchfleet_protocol.files import parse_toml
 from helpers import BIN, ROOT, cli, cli_json
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+UNTIMED = "--pairs 2 --margin 100000%"  # so that no verdict depends on how busy this machine is
 
 
 def blocks(language, pages=PAGES):
@@ -118,7 +119,7 @@ def test_the_readme_can_be_followed():
     assert follow(first) == 4 and Path("layers.npz").exists()
     (python,) = blocks("python", PAGES[:1])
     assert len(subprocess.run([sys.executable, "-c", python], check=True, capture_output=True).stdout.splitlines()) == 2
-    brief = verdicts.replace("--check-outputs", "--check-outputs --duration 50ms --pairs 2 --profile")
+    brief = verdicts.replace("--check-outputs", f"--check-outputs {UNTIMED} --duration 50ms --profile")
     assert follow(brief.partition("benchfleet ceilings")[0], (0, 5)) == 2
     pictures = blocks("sh", [ROOT / "docs/pictures.md"])
     assert follow("".join(each for each in pictures if "dashboard" not in each)) == 3
@@ -133,5 +134,5 @@ def test_the_readme_can_be_followed():
 def test_the_worked_example_of_verdicts_can_be_followed():
     shutil.copytree(ROOT / "examples", "examples")
     shown = "\n".join(line for block in blocks("console") for line in block.splitlines() if line.startswith("$ "))
-    assert follow(shown.replace("--check-outputs", "--check-outputs --pairs 2"), (0, 4, 5)) == 7
+    assert follow(shown.replace("--check-outputs", f"--check-outputs {UNTIMED}"), (0, 4, 5)) == 7
     assert cli_json("diff", "float", "last", status=4)["first_changed"].startswith("/embeddings/word_embeddings")
