@@ -14,8 +14,8 @@ import kernels
 import models
 from benchfleet import BadInput, LabError, units
 from benchfleet.analysis.choice import Where
+from benchfleet.api.diff import read_map
 from benchfleet.cli import flags
-from benchfleet.client.diffing import read_map
 from benchfleet.engines.base import METRICS
 from benchfleet.engines.sources import Sources
 from benchfleet.formats import figures, graph_files, imported, importing, templates, torch_archive

@@ -175,7 +175,7 @@ def test_diff_judges_by_the_samples(client):
 
 @pytest.mark.extended
 def test_memory_does_not_grow_with_the_samples(client):
-    from benchfleet.client import diffing
+    from benchfleet.api import diff as diffing
 
     model, peaks = models.relu(shape=(1, 16384)), []
     gpus.configure(f'[environments.default.env]\nPYTHONPATH = "{Path.cwd()}"')

@@ -11,7 +11,7 @@ from onnx import numpy_helper
 import models
 from benchfleet import BadInput
 from benchfleet.analysis import diff_times, diff_values
-from benchfleet.client import diffing
+from benchfleet.api import diff as diffing
 from benchfleet.formats import squeezenet
 from benchfleet.results import LayerTime
 from gpus import succeeded

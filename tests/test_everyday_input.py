@@ -14,8 +14,8 @@ import kernels
 import models
 import parsers
 from benchfleet import BadInput
+from benchfleet.api.diff import read_map
 from benchfleet.cli import flags
-from benchfleet.client.diffing import read_map
 from benchfleet.engines import command_options, tensorrt, tidl
 from benchfleet.formats import graph_files, importing, templates
 from benchfleet.formats.tidl import artifacts, config

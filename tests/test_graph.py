@@ -10,7 +10,7 @@ import pytest
 import kernels
 import models
 from benchfleet import BadInput
-from benchfleet.client import parts as measuring
+from benchfleet.api import parts as measuring
 from benchfleet.formats import graph_files, onnx_graph
 from benchfleet.graph import cost, fusion, split
 from benchfleet.graph.cost import NOMINAL

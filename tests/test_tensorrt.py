@@ -10,7 +10,7 @@ import pytest
 import benchfleet
 import gpus
 import models
-from benchfleet.client.exchange import journal_of
+from benchfleet.api.exchange import journal_of
 from gpus import codes, failure, succeeded
 from models import T, graph, node, port
 

@@ -10,7 +10,7 @@ import pytest
 
 import models
 from benchfleet import BadInput
-from benchfleet.client import exchange
+from benchfleet.api import exchange
 from benchfleet.formats import importing
 from benchfleet.formats.trtexec import writing
 from helpers import QUICK, cli, cli_json, strict_json

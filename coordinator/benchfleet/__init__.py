@@ -15,7 +15,7 @@ from benchfleet_protocol.errors import BadInput, BenchfleetError, LabError
 from .results import Answer, Cell, Check, Device, Job, Progress, Run, Stats, Summary, Trace
 
 if TYPE_CHECKING:
-    from .client.api import Client, connect
+    from .api.client import Client, connect
 
 __all__ = [
     "Answer",
@@ -40,7 +40,7 @@ if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:  # so that `--help` and the worker do not pay for ZeroMQ
         if name in ("Client", "connect"):
-            from .client import api
+            from .api import client
 
-            return getattr(api, name)
+            return getattr(client, name)
         raise AttributeError(f"module 'benchfleet' has no attribute {name!r}")

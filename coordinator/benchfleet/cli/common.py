@@ -19,7 +19,7 @@ from ..results import Job, RunError
 from ..units import plain
 
 if TYPE_CHECKING:
-    from ..client.api import Client
+    from ..api.client import Client
     from ..client.connection import Connection
 
 JOB_FAULT, SLOWER, DIFFERENT, INCONCLUSIVE, CANCELLED = 1, 3, 4, 5, 130
@@ -35,7 +35,7 @@ def notify(message: str) -> None:
 
 @contextlib.contextmanager
 def connected(local: bool = False, id: str | None = None) -> Iterator[tuple["Client", "Connection"]]:
-    from ..client.api import Client
+    from ..api.client import Client
     from ..client.connection import Connection
     from ..client.home import Home
 

@@ -17,7 +17,7 @@ from .measure import report
 from .read import named, narrowed
 
 if TYPE_CHECKING:
-    from ..client.api import Client
+    from ..api.client import Client
 
 app = typer.Typer()
 
@@ -46,7 +46,7 @@ def import_files(
     as_json: Json = False,
 ) -> int:
     """Store as a run the files of trtexec, a CNTK log, or Collective Knowledge's results."""
-    from ..client import exchange
+    from ..api import exchange
     from ..formats import importing
 
     if spec and warmup:
@@ -115,7 +115,7 @@ def _write_tensors(client: "Client", id: str, format: str, inputs: bool, output:
 
 
 def _write_files(client: "Client", id: str, output: Path) -> None:
-    from ..client.exchange import one_run
+    from ..api.exchange import one_run
     from ..formats import exports
     from ..formats.bodies import Files
 
@@ -126,7 +126,7 @@ def _write_files(client: "Client", id: str, output: Path) -> None:
 
 
 def _write_parquet(client: "Client", id: str, output: Path) -> None:
-    from ..client.exchange import journal_of
+    from ..api.exchange import journal_of
 
     try:
         from ..formats import parquet
@@ -139,7 +139,7 @@ def _write_parquet(client: "Client", id: str, output: Path) -> None:
 
 
 def _timeline(client: "Client", job: Job) -> Iterable[str]:
-    from ..client.exchange import journal_of
+    from ..api.exchange import journal_of
     from ..formats import perfetto
     from ..report.text import point
 
@@ -150,7 +150,7 @@ def _timeline(client: "Client", job: Job) -> Iterable[str]:
 
 
 def _ck(client: "Client", id: str) -> str:
-    from ..client.exchange import model_of, one_run
+    from ..api.exchange import model_of, one_run
     from ..formats import ck, text
     from ..formats.bodies import settings_of
 
@@ -165,7 +165,7 @@ def _ck(client: "Client", id: str) -> str:
 
 
 def _engine(client: "Client", id: str) -> bytes:
-    from ..client.exchange import one_run
+    from ..api.exchange import one_run
 
     if engine := one_run(client, id)[2].file("engine"):
         return engine
@@ -173,7 +173,7 @@ def _engine(client: "Client", id: str) -> bytes:
 
 
 def _text(client: "Client", id: str, format: str) -> Iterable[str]:
-    from ..client.exchange import one_run
+    from ..api.exchange import one_run
     from ..formats import exports
     from ..formats.trtexec import writing as trtexec
 
@@ -193,7 +193,7 @@ def _text(client: "Client", id: str, format: str) -> Iterable[str]:
 
 
 def _document(client: "Client", job: Job, format: str) -> str:
-    from ..client.comparing import of_job
+    from ..api.compare import of_job
     from ..report import documents
 
     if not job.gate:

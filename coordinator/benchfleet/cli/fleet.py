@@ -171,7 +171,7 @@ def doctor(
     as_json: Json = False,
 ) -> int:
     """Check that devices can measure, and measure well. Passing lifts a quarantine."""
-    from ..client.doctor import examine
+    from ..api.doctor import examine
     from ..report.listings import doctor_view
 
     with connected(local=on is None) as (client, connection):

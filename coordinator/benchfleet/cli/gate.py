@@ -9,7 +9,7 @@ from .common import CANCELLED, DIFFERENT, INCONCLUSIVE, SLOWER, emit, error_stat
 
 if TYPE_CHECKING:
     from ..analysis.compare import Comparison
-    from ..client.api import Client
+    from ..api.client import Client
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class Documents:
 
 
 def conclude_comparison(client: "Client", job: Job, as_json: bool, documents: Documents | None = None) -> int:
-    from ..client import comparing
+    from ..api import compare as comparing
 
     assert job.gate
     comparing.checked_metric(job.gate.metric, job.runs)

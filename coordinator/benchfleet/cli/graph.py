@@ -70,7 +70,7 @@ def graph(
 ) -> int:
     """Split a graph, estimate what it costs, and measure its parts."""
     values, _ = flags.read({**locals(), "dim": None, "shape": None, "input": None})
-    from ..client import ceilings as profiles
+    from ..api import ceilings as profiles
     from ..engines.sources import locate
     from ..formats import graph_files
     from ..graph import fusion, split
@@ -103,7 +103,7 @@ def graph(
                 "\n".join(plain(line, keep="\t") for line in _lines(model, parts, document, verbose, estimate or naive))
             )
         if measure:
-            from ..client import parts as measuring
+            from ..api import parts as measuring
 
             job = follow(client, measuring.submit(client, source, parts, dict(flags.pairs("--input", input)), values))
             own = {str(run.device): run.engine for run in job.runs if run.device}
@@ -186,7 +186,7 @@ def ceilings(
 ) -> int:
     """Measure devices' bandwidth, compute rates and launch time, and keep them for `graph` and `roofline`."""
     values, _ = flags.read(locals())
-    from ..client import ceilings as profiles
+    from ..api import ceilings as profiles
     from ..report.graphs import ceilings_view
 
     with connected(local) as (client, _):
@@ -208,8 +208,8 @@ def roofline(
     as_json: Json = False,
 ) -> None:
     """Find the layers of a profiled run that are furthest above their bound."""
-    from ..client import roofs
-    from ..client.exchange import one_run
+    from ..api import roofs
+    from ..api.exchange import one_run
     from ..report.graphs import roofline_view
 
     with connected(local, id) as (client, _):

@@ -15,7 +15,7 @@ from .flags import Detach, On
 from .gate import Documents, conclude_comparison
 
 if TYPE_CHECKING:
-    from ..client.api import Client
+    from ..api.client import Client
     from ..client.connection import Connection
 
 app = typer.Typer()

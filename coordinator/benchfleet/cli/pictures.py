@@ -24,7 +24,7 @@ def report(
     as_json: Json = False,
 ) -> None:
     """Write a job's report: one HTML file, which needs nothing else to be read."""
-    from ..client.evidence import gather
+    from ..api.evidence import gather
     from ..report.html.job import page
 
     with connected(local, id) as (client, _):

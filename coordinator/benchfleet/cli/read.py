@@ -20,7 +20,7 @@ from .flags import option, pairs
 
 if TYPE_CHECKING:
     from ..analysis.choice import Best
-    from ..client.api import Client
+    from ..api.client import Client
 
 app = typer.Typer()
 
@@ -101,7 +101,7 @@ def show(
             return
         document, groups = typed.dump(job), job.cells
         if by:
-            from ..client.comparing import check_group_by
+            from ..api.compare import check_group_by
 
             check_group_by(by, job.runs)
             groups = cells(job.runs, lambda each: results.group(each, by))
@@ -117,7 +117,7 @@ def show(
         if not job.gate:
             emit(as_json, document, lambda: results.job_view(job, by, each_run))
             return
-        from ..client.comparing import of_job
+        from ..api.compare import of_job
         from ..report.verdicts import comparison_view
 
         verdict = of_job(client, job)

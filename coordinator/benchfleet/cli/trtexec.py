@@ -59,7 +59,7 @@ def trtexec(
 
     The defaults are those of trtexec 10: transfers on, no spin wait, no CUDA graph.
     """
-    from ..client.exchange import journal_of
+    from ..api.exchange import journal_of
     from ..formats.trtexec import flags, log_writer
 
     typed = shlex.join(["benchfleet", *sys.argv[1:]])

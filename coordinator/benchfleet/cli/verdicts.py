@@ -21,7 +21,7 @@ from .measure import follow, refuse_detach, refuse_documents, show_dry_run
 from .read import named
 
 if TYPE_CHECKING:
-    from ..client.api import Client
+    from ..api.client import Client
 
 app = typer.Typer()
 
@@ -106,7 +106,8 @@ def compare(
 ) -> int:
     """Is B slower than A? Exits 0 for pass, 3 for slower and 5 for inconclusive."""
     values, swept = flags.read(locals())
-    from ..client import comparing, submission
+    from ..api import compare as comparing
+    from ..client import submission
     from ..spec import document
 
     gate = Gate(metric or "", _margin(margin), pairs or 40, inconclusive, check_outputs)
@@ -164,7 +165,7 @@ def outliers(
 ) -> int:
     """Find the slow unit among like devices. Exits 3 for one that is confirmed, and 5 for a suspect."""
     from ..analysis import outliers
-    from ..client.comparing import check_group_by, checked_metric
+    from ..api.compare import check_group_by, checked_metric
     from ..client.connection import Need
     from ..report.verdicts import outliers_view
 
@@ -196,7 +197,7 @@ def history(
     as_json: Json = False,
 ) -> None:
     """Show how the jobs of one name have fared, where the steps are, and what changed at each."""
-    from ..client import comparing
+    from ..api import compare as comparing
     from ..report.verdicts import history_view
 
     least = _margin(margin)
@@ -228,7 +229,7 @@ def diff(
     as_json: Json = False,
 ) -> int:
     """Find the first layer whose values diverge (exit 4), and the layers whose times changed."""
-    from ..client import diffing
+    from ..api import diff as diffing
     from ..report.diffs import diff_view
 
     tolerances = {

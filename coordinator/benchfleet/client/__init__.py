@@ -1,1 +1,1 @@
-"""The connection to a coordinator, embedded or remote, and the API on top of it."""
+"""The connection to a coordinator, the embedded one, and the home."""

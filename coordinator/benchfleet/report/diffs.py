@@ -1,6 +1,6 @@
 """The difference between two runs, on the terminal."""
 
-from ..client.diffing import Diff
+from ..api.diff import Diff
 from . import text as t
 from .text import Lines
 from .verdicts import changes_table

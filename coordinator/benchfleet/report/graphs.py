@@ -11,7 +11,7 @@ from . import text as t
 from .text import Lines
 
 if TYPE_CHECKING:
-    from ..client.parts import Measured, Timed
+    from ..api.parts import Measured, Timed
 
 
 LAYERS_SHOWN = 12

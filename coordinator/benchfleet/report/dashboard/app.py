@@ -17,8 +17,9 @@ from benchfleet_protocol import requests, typed
 from benchfleet_protocol.errors import BadInput, BenchfleetError, LabError
 from benchfleet_protocol.journal import DamagedRecord
 
-from ...client import comparing, evidence
-from ...client.api import Client
+from ...api import compare as comparing
+from ...api import evidence
+from ...api.client import Client
 from ...client.connection import Connection
 from ...client.home import Home
 from ...results import Overview

@@ -10,7 +10,7 @@ import tomli_w
 from benchfleet_protocol import __version__
 
 from ...analysis.figures import figure, lead
-from ...client.evidence import Evidence
+from ...api.evidence import Evidence
 from ...graph.cost import NOMINAL
 from ...results import Cell, Job, Run, Spread
 from .. import budgets, results, verdicts

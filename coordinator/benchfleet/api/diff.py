@@ -22,7 +22,7 @@ from ..analysis.samples import Agreement
 from ..formats.bodies import Tensors, settings_of
 from ..results import Run
 from .agreeing import Values, agreement
-from .api import Client
+from .client import Client
 from .exchange import one_run
 
 

@@ -11,9 +11,9 @@ from benchfleet_protocol.journal import Journal
 from benchfleet_protocol.messages import Blob
 from benchfleet_protocol.requests import Import
 
+from ..client.connection import SLOW_S, Connection, Need
 from ..results import Job, Run
-from .api import Client
-from .connection import SLOW_S, Connection, Need
+from .client import Client
 
 if TYPE_CHECKING:
     from ..formats.imported import Imported

@@ -13,11 +13,11 @@ from benchfleet_protocol.journal import Entry, Journal
 from benchfleet_protocol.messages import Get
 
 from ..analysis.cells import cells
+from ..client.connection import Connection, Need
+from ..client.home import Home
 from ..results import OPEN_STATES, Answer, Device, Job, Progress, Trace
 from ..spec import document
 from ..spec.document import Source
-from .connection import Connection, Need
-from .home import Home
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -58,7 +58,7 @@ class Client:
 
         `values` and `sweep` set and sweep dotted keys, as `--set` and `--sweep` do.
         """
-        from . import submission
+        from ..client import submission
 
         with submission.prepared(self._connection, document.read(spec, values, sweep)) as (plan, sources):
             return submission.submit(self._connection, plan, sources)

@@ -16,14 +16,15 @@ from ..analysis.compare import SIDE, Compared, Comparison
 from ..analysis.conditions import Difference
 from ..analysis.figures import OF_SUMMARY, figure, lead
 from ..analysis.history import Series, series
+from ..client import submission
+from ..client.connection import Connection
 from ..engines.base import METRICS
 from ..engines.sources import Sources
 from ..results import Device, Gate, Job, Run
 from ..server.selector import select
 from ..spec.document import Spec
-from . import diffing, submission
-from .api import Client
-from .connection import Connection
+from . import diff as diffing
+from .client import Client
 
 
 @contextlib.contextmanager

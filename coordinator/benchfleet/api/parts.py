@@ -19,7 +19,7 @@ from ..graph.cost import Ceilings, estimate
 from ..graph.model import Graph, Part
 from ..results import Job
 from ..units import format_shape
-from .api import Client
+from .client import Client
 
 WHOLE = "whole"
 

@@ -16,7 +16,7 @@ from ..graph.model import Graph
 from ..graph.roofline import Roof, by_layer
 from ..results import Job, LayerTime, Run
 from . import ceilings as profiles
-from .api import Client
+from .client import Client
 from .exchange import journal_of, model_of
 
 

@@ -11,9 +11,9 @@ from ..formats.bodies import read_samples, read_trace
 from ..graph.cost import Ceilings
 from ..graph.roofline import Roof
 from ..results import Job, Run
-from . import comparing, diffing, roofs
-from .api import Client
-from .diffing import Diff
+from . import compare, diff, roofs
+from .client import Client
+from .diff import Diff
 from .exchange import journal_of
 
 RUNS_IN_DETAIL, ROOFLINES = 2000, 6
@@ -42,7 +42,7 @@ def gather(client: Client, job: Job) -> Evidence:
         with contextlib.suppress(BenchfleetError, OSError):  # the model may be on another machine
             found.rooflines[run.id] = roofs.of_run(client, job, run)
     if job.gate:
-        found.comparison = comparing.of_job(client, job)
+        found.comparison = compare.of_job(client, job)
         found.diff = _diff(client, job, found.comparison)
     return found
 
@@ -51,5 +51,5 @@ def _diff(client: Client, job: Job, comparison: Comparison) -> Diff | None:
     for a, b in whole_pairs([run for run in job.runs if run.id in comparison.cells[0].runs])[:1]:
         for values in True, False:
             with contextlib.suppress(BadInput):  # they may have no inputs or tensors in common
-                return diffing.diff(client, (a.id, b.id), {}, {}, values)
+                return diff.diff(client, (a.id, b.id), {}, {}, values)
     return None

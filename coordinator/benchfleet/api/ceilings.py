@@ -13,7 +13,7 @@ from ..formats.graph_files import read_ceilings
 from ..graph.cost import NOMINAL, Ceilings
 from ..graph.ops import ELEMENTWISE
 from ..results import Job, Run
-from .api import Client
+from .client import Client
 
 NAME = "ceilings"
 LANES_PER_MULTIPROCESSOR = 2048

@@ -9,11 +9,11 @@ from benchfleet_protocol.files import new_id
 
 from .. import engines
 from ..analysis.health import Finding, findings
+from ..client import submission
+from ..client.connection import Connection
 from ..results import Job
 from ..spec import document
-from . import submission
-from .api import Client
-from .connection import Connection
+from .client import Client
 
 
 def examine(connection: Connection, selector: str, wait: Callable[[str], Job]) -> dict[str, list[Finding]]:
