@@ -12,13 +12,13 @@ import time
 
 import numpy as np
 
-import kernels
+import composites
 from benchfleet.formats import composite
 from benchfleet.graph import cost, fusion
 
 
 def seconds(count):
-    path, times = kernels.random_kernel(np.random.RandomState(0), count), []
+    path, times = composites.random_kernel(np.random.RandomState(0), count), []
     for _ in range(3):
         start = time.perf_counter()
         graph = composite.read(path).graph
@@ -42,7 +42,9 @@ def main():
     small, large = seconds(2_000), seconds(20_000)
     print(f"2,000 ops: {small:.2f} s; 20,000 ops: {large:.2f} s, {large / small:.1f}x")
     command("ceilings")
-    found = command("graph", kernels.resnet50(), "-s", "auto", "--measure", "--warmup", "50ms", "--duration", "200ms")
+    found = command(
+        "graph", composites.resnet50(), "-s", "auto", "--measure", "--warmup", "50ms", "--duration", "200ms"
+    )
     (measured,) = found["measured"]
     times = [each["measured_ms"] for each in measured["parts"]]
     for name, estimates in (

@@ -10,11 +10,11 @@ from pathlib import Path
 import numpy as np
 
 import boards
-import kernels
+import composites
 import models
 from benchfleet import BadInput, LabError, units
 from benchfleet.analysis.choice import Where
-from benchfleet.api.diff import read_map
+from benchfleet.api.tensors import read_map
 from benchfleet.cli import flags
 from benchfleet.engines.base import METRICS
 from benchfleet.engines.sources import Sources
@@ -184,7 +184,7 @@ def _select(text):
 
 
 def _split(text):
-    return split.by_names(graph_files.read(kernels.softmax(), {}, {}).graph, text)
+    return split.by_names(graph_files.read(composites.softmax(), {}, {}).graph, text)
 
 
 _TRTEXEC = "--onnx=m --shapes='a:0':1x3,b:2\n--memPoolSize=workspace:2G --percentile=90,99 --infStreams=2 --device=1"
@@ -235,7 +235,7 @@ PARSERS = {
     "tidl names": Parser(
         "0 0 input\n1 2 a name\n", saved("tempDir/0_tidl_net.layer_info.txt", lambda _: artifacts.tensor_names(Path()))
     ),
-    "composite": Parser(kernels.softmax, saved("k.info", lambda path: graph_files.read(path, {}, {}))),
+    "composite": Parser(composites.softmax, saved("k.info", lambda path: graph_files.read(path, {}, {}))),
     "torch graph": Parser(TORCH_GRAPH, lambda data: torch_archive.declare(_zipped(data))),
     "torch archive": Parser(lambda: _zipped(TORCH_GRAPH), saved("m.pt2", torch_archive.declare)),
     "brainscript": Parser(

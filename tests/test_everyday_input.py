@@ -10,11 +10,11 @@ import numpy as np
 import pytest
 
 import boards
-import kernels
+import composites
 import models
 import parsers
 from benchfleet import BadInput
-from benchfleet.api.diff import read_map
+from benchfleet.api.tensors import read_map
 from benchfleet.cli import flags
 from benchfleet.engines import command_options, tensorrt, tidl
 from benchfleet.formats import graph_files, importing, templates
@@ -239,5 +239,5 @@ def test_such_paths_for_programs_imports_and_graphs(monkeypatch):
     assert cli_json("import", folder / "журнал 1.log")["runs"][0]["summary"]["latency_ms"]["median"] == 3.25
     cli("export", "last", "--format", "trtexec-log", "-o", folder / "копия 1.log")
     assert trtexec_log(folder / "копия 1.log") == LOGGED
-    assert "5 ops" in cli("graph", kernels.softmax(folder / "ядро 1.info")).stdout
+    assert "5 ops" in cli("graph", composites.softmax(folder / "ядро 1.info")).stdout
     cli("store", "backup", folder / "копия")

@@ -7,15 +7,15 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-import kernels
+import composites
 import models
 from benchfleet import BadInput
 from benchfleet.api import parts as measuring
 from benchfleet.formats import graph_files, onnx_graph
 from benchfleet.graph import cost, fusion, split
 from benchfleet.graph.cost import NOMINAL
+from composites import kernel
 from helpers import QUICK_FLAGS, cli, cli_json
-from kernels import kernel
 from models import node, port
 
 
@@ -58,12 +58,12 @@ def assert_chained_parts_give_the_whole(source, parts, rtol=1e-5):
 @pytest.mark.parametrize("seed", range(20))
 def test_random_graphs_split_into_parts_that_give_the_whole(seed):
     random = np.random.RandomState(seed)
-    source = read(kernels.random_kernel(random, random.randint(2, 50)))
+    source = read(composites.random_kernel(random, random.randint(2, 50)))
     assert_chained_parts_give_the_whole(source, valid_auto(source))
 
 
 def test_a_softmax_is_cut_after_each_reduction_and_lowers_to_a_softmax():
-    source = read(kernels.softmax())
+    source = read(composites.softmax())
     parts = valid_auto(source)
     assert names(source.graph, parts) == [["top"], ["shifted", "raised", "total"], ["y"]]
     raised = np.exp(measuring.feed(source.graph, {})["x"])
@@ -84,7 +84,7 @@ def test_a_cut_moves_to_where_it_is_narrow():
 
 def test_costs_are_as_the_docs_define_them():
     Path("device.toml").write_text("bandwidth_gb_s = 1\nvector_gflops = 2\nlanes = 256\nlaunch_us = 3")
-    done = cli("graph", kernels.softmax(), "-s", "y|top", "-e", "-i", "-o", "p", "--ceilings", "device.toml")
+    done = cli("graph", composites.softmax(), "-s", "y|top", "-e", "-i", "-o", "p", "--ceilings", "device.toml")
     # 1,024 bytes take 1.024 us. 128 x (1 + 1 + 8 + 1 + 4) operations take 0.96 us. Half the lanes have work.
     figures = f"dma_ratio={1.024 / 1.984:f}, saturation=0.500000, mix_saturation={1.024 / 5.048:f}, type=latency"
     assert f"MainGraph:\t{figures}\tmacs=0, bytes=1024, bound=5.048us\nSubgraphs:\t" in done.stdout
@@ -119,7 +119,7 @@ def test_an_op_without_a_rule_is_listed_and_its_source_never_runs():
 )
 def test_a_bad_split_names_the_tensor(config, cause):
     with pytest.raises(BadInput, match=cause):
-        split.by_names(read(kernels.softmax()).graph, config)
+        split.by_names(read(composites.softmax()).graph, config)
 
 
 @pytest.mark.parametrize(
@@ -164,19 +164,19 @@ def test_onnx_needs_its_dimensions_and_computed_shapes_are_weights():
     }.items(),
 )
 def test_the_macs_of_known_networks(name, macs):
-    source = read(kernels.LIGHT / f"light_{name}.onnx")
+    source = read(composites.LIGHT / f"light_{name}.onnx")
     assert sum(cost.estimate(source.graph, part, NOMINAL).macs for part in valid_auto(source)) == macs
 
 
 @pytest.mark.extended
 def test_the_parts_of_resnet50_give_its_logits():
-    source = read(kernels.resnet50())
+    source = read(composites.resnet50())
     (logits,) = assert_chained_parts_give_the_whole(source, valid_auto(source)).values()
     assert np.isfinite(logits).all() and len(np.unique(logits)) > 990
 
 
 def test_parts_are_measured_on_the_tensors_that_reach_them(client):
-    path = kernels.softmax()
+    path = composites.softmax()
     source, x = read(path), np.linspace(-2, 2, 128, dtype=np.float32).reshape(8, 16)
     np.save("x.npy", x)
     values = {"timing.warmup": 0, "timing.iterations": 3}
@@ -190,7 +190,7 @@ def test_parts_are_measured_on_the_tensors_that_reach_them(client):
 @pytest.mark.extended
 def test_measured_ceilings_are_kept_and_bound_a_measurement_and_a_roofline():
     (probed,) = cli_json("ceilings", "--set", "timing.duration=50ms")["devices"]
-    path = kernels.softmax(rows=512, width=512)
+    path = composites.softmax(rows=512, width=512)
     (measured,) = cli_json("graph", path, "-s", "auto", "--measure", *QUICK_FLAGS)["measured"]
     assert measured["ceilings"] == probed["ceilings"] and len(measured["parts"]) == 3
     assert cli_json("graph", path, "--ceilings", "local/cpu")["ceilings"] == probed["ceilings"]
