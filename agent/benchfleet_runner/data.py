@@ -53,10 +53,14 @@ def run(settings: Dict[str, Any], feed: Dict[str, Tensor], infer: Infer, recorde
         name: {"dtype": tensor.dtype, "shape": list(tensor.shape[bool(batch) :])} for name, tensor in feed.items()
     }
     samples = sample_files.read(data["paths"], ports, data["labels"], data)
+    if "keep" in data:
+        _keep(samples, data["keep"], recorder)
     pending, digest, count, reported = bytearray(), hashlib.sha256(), 0, time.monotonic()
     for group in iter(lambda: list(itertools.islice(samples, batch or 1)), []):
         try:
-            outputs = infer({name: _stacked([each.tensors[name] for each in group], batch) for name in feed})
+            outputs = infer(
+                {name: _stacked([_narrowed(each.tensors[name], ports[name]) for each in group], batch) for name in feed}
+            )
         except Fault as error:
             raise type(error)("the sample {}: {}".format(group[0].name, error), error.fault) from None
         for row, sample in enumerate(group):
@@ -75,6 +79,26 @@ def run(settings: Dict[str, Any], feed: Dict[str, Tensor], infer: Infer, recorde
             recorder.write("progress", samples=count)
     recorder.write("answers", bytes(pending))
     recorder.conditions(data_samples=count, data_sha256=digest.hexdigest())
+
+
+def _keep(samples: Iterator[Sample], names: List[str], recorder: Recorder) -> None:
+    """Records these samples' inputs and passes over all the rest, for a client that cannot read the agent's dataset."""
+    for sample in samples:
+        for name, tensor in sample.tensors.items() if sample.name in names else ():
+            recorder.tensor("sample", json.dumps([sample.name, name]), tensor)
+
+
+def _narrowed(tensor: Tensor, port: Dict[str, Any]) -> Tensor:
+    """Rounds a float32 sample for a float16 input, so that one set of files serves both forms of a model."""
+    if tensor.dtype == port["dtype"]:
+        return tensor
+    import numpy as np  # which every engine with such inputs has
+
+    try:
+        with np.errstate(over="raise"):
+            return Tensor("float16", tensor.shape, np.frombuffer(tensor.data, "<f4").astype("<f2").view(np.uint8).data)
+    except FloatingPointError:
+        raise BadData("it has values past 65504, and the model takes float16") from None
 
 
 def _stacked(tensors: List[Tensor], batch: Optional[int]) -> Tensor:

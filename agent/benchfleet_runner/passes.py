@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import time
 import traceback
-from typing import Callable, Iterator
+from typing import Any, Callable, Iterator
 
 import numpy as np
 
@@ -35,7 +35,7 @@ def repeat(step: Callable[[], object], duration_s: float, least: int, most: int)
     return count
 
 
-def record_profile(layers: list[tuple[dict[str, str], list[int]]], recorder: Recorder) -> None:
+def record_profile(layers: list[tuple[dict[str, Any], list[int]]], recorder: Recorder) -> None:
     """Each layer comes with its nanoseconds in every iteration."""
     for first in range(0, len(layers), LAYERS_PER_RECORD):
         described, times = zip(*layers[first : first + LAYERS_PER_RECORD])

@@ -78,7 +78,7 @@ class Recorder:
             self.metric("peak_memory_mib", kibibytes / 1024, "MiB")
 
     def tensor(self, role: str, name: str, tensor: Tensor, sample: int = 0, **about: Any) -> None:
-        """Writes an "input", an "output" or a "layer" in pieces, so that no reader need hold it whole."""
+        """Writes an "input", "output", "layer" or "dump_output" in pieces, so that no reader need hold it whole."""
         described = {"role": role, "name": name, "sample": sample, "dtype": tensor.dtype, "shape": list(tensor.shape)}
         described.update((key, value) for key, value in about.items() if value is not None)
         size = len(tensor.data)

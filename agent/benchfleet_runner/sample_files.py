@@ -55,7 +55,7 @@ def root(paths: Sequence[str]) -> str:
 
 def _split(name: str, array: Array, port: Dict[str, Any]) -> Tuple[int, List[int]]:
     """How many samples it holds, and the shape of one. They may be stacked along a first axis."""
-    if array.dtype != port["dtype"]:
+    if array.dtype != port["dtype"] and (array.dtype, port["dtype"]) != ("float32", "float16"):
         raise ValueError("{} is {}, but the model takes {}".format(name, array.dtype, port["dtype"]))
     wanted = ["?" if at in port.get("free", ()) else size for at, size in enumerate(port["shape"])]
     extra = len(array.shape) - len(wanted)
@@ -67,14 +67,32 @@ def _split(name: str, array: Array, port: Dict[str, Any]) -> Tuple[int, List[int
     return array.shape[0] if extra else 1, array.shape[extra:]
 
 
+def _by_input(arrays: Dict[str, Array], ports: Ports) -> Dict[str, Array]:
+    """Names arrays for their inputs, where a model's inputs were renamed and there is one way to pair them."""
+    if len(arrays) != len(ports):
+        return arrays
+    spare, paired = set(arrays) - set(ports), dict(arrays)
+    for name in sorted(set(ports) - set(arrays)):
+        fitting = [each for each in spare if len(ports) == 1 or _fits(arrays[each], ports[name])]
+        if len(fitting) == 1 and fitting[0] in paired:
+            paired[name] = paired.pop(fitting[0])
+    return paired
+
+
+def _fits(array: Array, port: Dict[str, Any]) -> bool:
+    try:
+        return bool(_split("", array, port))
+    except ValueError:
+        return False
+
+
 def _of_numpy(path: str, name: str, ports: Ports, label_array: Optional[str]) -> Iterator[Sample]:
     with contextlib.ExitStack() as stack:
         arrays = open_arrays(path, stack)
         if label_array and label_array not in arrays:
             raise ValueError("it has no array {} for its labels".format(label_array))
         labels = arrays.pop(label_array) if label_array else None
-        if len(arrays) == len(ports) == 1:
-            arrays = dict(zip(ports, arrays.values()))
+        arrays = _by_input(arrays, ports)
         for missing in sorted(set(ports) - set(arrays)):
             raise ValueError("it lacks the input {}; it has {}".format(missing, ", ".join(arrays) or "one array"))
         split = {each: _split(each, arrays[each], port) for each, port in ports.items()}

@@ -94,13 +94,19 @@ def _infer(session: Any, settings: dict[str, Any], sample: dict[str, Tensor]) ->
 
 
 def _profile(settings: dict[str, Any], feed: dict[str, Any], timed: int, recorder: Recorder) -> None:
-    session = open_session(settings["model"], settings, profile=True)
+    try:
+        session = open_session(
+            settings["model"], settings, profile=True, keep_graph=settings["provider"] in (CPU, CUDA)
+        )
+    except Fault:  # an older release cannot save a graph of over 2 GB, and the times matter more
+        ort_profile.drop_optimised_graph()
+        session = open_session(settings["model"], settings, profile=True)
     step = Call(session, feed, settings).step
     most = max(PROFILE_EVENTS // (settings["nodes"] + 2), 4)
     with recorder.quiet("profile"), _inference_errors():
         warmup = passes.repeat(step, settings["timing"]["warmup_s"], 1, most // 4)
         passes.repeat(step, passes.PROFILE_S, min(timed, 3), min(timed, most - warmup))
-    ort_profile.record(session.end_profiling(), warmup, recorder)
+    ort_profile.record(session.end_profiling(), warmup, settings["model"], list(feed), recorder)
 
 
 def _dump_traces(settings: dict[str, Any], feed: dict[str, Any], recorder: Recorder) -> None:
@@ -123,16 +129,20 @@ def _dump(settings: dict[str, Any], feed: dict[str, Any], recorder: Recorder) ->
     call = Call(session, feed, settings)
     with _inference_errors():
         call.step()
-    for name, tensor in call.outputs(_output_names(session)[settings["dump"]["first"] :]):
-        recorder.tensor("layer", name, tensor)
+    names, first = _output_names(session), settings["dump"]["first"]
+    for role, own in ("layer", names[first:]), ("dump_output", names[:first]):
+        for name, tensor in call.outputs(own):
+            recorder.tensor(role, name, tensor)
 
 
-def open_session(model: str, settings: dict[str, Any], profile: bool = False) -> Any:
+def open_session(model: str, settings: dict[str, Any], profile: bool = False, keep_graph: bool = False) -> Any:
     provider = _find_provider(settings["provider"])
     options = ort.SessionOptions()
     options.intra_op_num_threads = settings["threads"]  # always set: the default pool ignores CPU affinity
     options.graph_optimization_level = getattr(ort.GraphOptimizationLevel, LEVELS[settings["optimization"]])
     options.enable_profiling = profile
+    if keep_graph:  # which a provider that compiles its nodes would refuse
+        ort_profile.keep_optimised_graph(options)
     providers = {provider: settings["provider_options"]}
     if "device_id" in settings["provider_options"] and "tensorrt" in provider.lower():
         providers[CUDA] = {"device_id": providers[provider]["device_id"]}  # what TensorRT leaves stays on the GPU

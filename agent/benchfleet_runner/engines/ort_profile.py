@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
-from collections import Counter
-from typing import Iterator, NamedTuple
+from collections import Counter, defaultdict
+from typing import Any, Iterable, Iterator, NamedTuple
 
 from ..passes import record_profile
 from ..recorder import Fault, Recorder
+from . import onnx_nodes, ort_fusions
 
 _SUFFIX = "_kernel_time"
+OPTIMISED = "optimised.onnx"
 
 
 class Kernel(NamedTuple):
@@ -45,7 +48,19 @@ def iterations(path: str) -> Iterator[tuple[int, list[Kernel]]]:
             subgraph_ended = name == "SequentialExecutor::Execute"
 
 
-def record(path: str, warmup: int, recorder: Recorder) -> None:
+def keep_optimised_graph(options: Any) -> None:
+    """Has the session save its graph, from which `record` learns what was fused. The weights are thrown away."""
+    options.optimized_model_filepath = OPTIMISED
+    os.symlink(os.devnull, "optimised.weights")
+    options.add_session_config_entry("session.optimized_model_external_initializers_file_name", "optimised.weights")
+
+
+def drop_optimised_graph() -> None:
+    with contextlib.suppress(FileNotFoundError):
+        os.remove(OPTIMISED)
+
+
+def record(path: str, warmup: int, model: str, inputs: Iterable[str], recorder: Recorder) -> None:
     measured = list(iterations(path))[warmup:]
     os.remove(path)
     if not measured:
@@ -59,8 +74,20 @@ def record(path: str, warmup: int, recorder: Recorder) -> None:
             if kernel[:4] not in times:
                 times[kernel[:4]] = [0] * len(measured)
             times[kernel[:4]][row] += kernel.duration_us * 1000
-    keys = ("name", "type", "provider")
-    record_profile([(dict(zip(keys, layer[1:])), row) for layer, row in times.items()], recorder)
+    layers: list[dict[str, Any]] = [dict(zip(("name", "type", "provider"), layer[1:])) for layer in times]
+    if os.path.exists(OPTIMISED):
+        _add_nodes(layers, model, inputs)
+    record_profile(list(zip(layers, times.values())), recorder)
+
+
+def _add_nodes(layers: list[dict[str, Any]], model: str, inputs: Iterable[str]) -> None:
+    """The profiler makes up a name for a kernel that has none. Those are found by their order among their type."""
+    kernels, nodes = onnx_nodes.read(OPTIMISED), defaultdict(list)
+    for kernel, covered in zip(kernels, ort_fusions.covered(onnx_nodes.read(model), kernels, inputs)):
+        nodes[kernel.name, kernel.type].append(covered)
+    for layer in layers:
+        found = nodes[layer["name"], layer["type"]] or nodes["", layer["type"]]
+        layer["nodes"] = found.pop(0) if found else None
 
 
 def check_placement(path: str, provider: str, recorder: Recorder) -> None:

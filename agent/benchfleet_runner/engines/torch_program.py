@@ -112,9 +112,9 @@ class Program:
     def named(self, results: Any) -> Iterator[tuple[str, Any]]:
         return ((name, value) for name, value in zip(self._outputs, results) if name)
 
-    def interpret(self, arguments: list[Any], around: Around) -> None:
-        """Runs node by node."""
-        _Interpreter(self._module, around).run(*arguments, enable_io_processing=False)
+    def interpret(self, arguments: list[Any], around: Around) -> Any:
+        """Runs node by node, and returns what `call` would."""
+        return _Interpreter(self._module, around).run(*arguments, enable_io_processing=False)
 
 
 class _Interpreter(torch.fx.Interpreter):  # type: ignore[misc]

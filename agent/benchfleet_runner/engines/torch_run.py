@@ -186,5 +186,6 @@ def _dump(program: Program, chosen: set[str], recorder: Recorder) -> None:
             chosen.remove(node.name)
         return value
 
-    program.interpret(program.arguments(program.inputs()), around)
+    for name, value in program.named(program.interpret(program.arguments(program.inputs()), around)):
+        recorder.tensor("dump_output", name, from_torch(value))
     recorder.missing_layers(sorted(chosen), "torch no longer has them once the archive is loaded")

@@ -85,7 +85,7 @@ def _passes(settings: dict[str, Any], target: Target, cache: Built, driver: Driv
     if exposing:
         recorder.begin("dump")
         loaded.contexts.clear()
-        _dump(Engine(exposing.data, target.dla, driver), feed, settings["dump"], recorder)
+        _dump(Engine(exposing.data, target.dla, driver), feed, settings["dump"], list(outputs), recorder)
 
 
 def _record_plan(plan: Plan, settings: dict[str, Any], recorder: Recorder) -> None:
@@ -151,10 +151,11 @@ def _profile(loaded: Engine, lane: Any, iterations: int, recorder: Recorder) -> 
     passes.record_profile([({"name": key[0]}, [row.get(key, 0) for row in rows[1:]]) for key in layers], recorder)
 
 
-def _dump(loaded: Engine, feed: dict[str, Tensor], chosen: list[str], recorder: Recorder) -> None:
+def _dump(loaded: Engine, feed: dict[str, Tensor], chosen: list[str], outputs: list[str], recorder: Recorder) -> None:
     values = loop.run_once(loaded.driver, functools.partial(loaded.query, feed, 0), feed).results()
-    for name in chosen:
-        if name in values:
-            recorder.tensor("layer", name, values[name])
+    for role, names in ("layer", chosen), ("dump_output", outputs):
+        for name in names:
+            if name in values:
+                recorder.tensor(role, name, values[name])
     missing = [name for name in chosen if name not in values]
     recorder.missing_layers(missing, "TensorRT folded them, or cannot output their kind")
