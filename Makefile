@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 export ORT_DISABLE_TELEMETRY := 1
 
-.PHONY: install demo test lint bench verdicts graphs soak fuzz gpu
+.PHONY: install demo test lint bench real verdicts graphs soak fuzz gpu
 
 install: .venv/installed
 
@@ -32,6 +32,10 @@ bench: install
 	$(BIN)/python -m pip install --quiet distributed polygraphy
 	[ -d $(ONNXRUNTIME_HEADERS) ] || micromamba create --quiet --yes --no-deps --prefix $(ONNXRUNTIME_HEADERS) --channel conda-forge onnxruntime-cpp=1.24
 	PYTHONPATH=$(CURDIR)/tests $(BIN)/python benchmarks/run.py $(ONLY)
+
+real: install
+	$(BIN)/python -m pip install --quiet torch==2.13.0 transformers scikit-image polygraphy
+	PYTHONPATH=$(CURDIR)/tests $(BIN)/python benchmarks/real.py $(ONLY)
 
 verdicts: install
 	$(BIN)/python benchmarks/verdicts.py

@@ -13,6 +13,7 @@ from benchfleet_protocol import __version__
 from benchfleet_protocol.errors import BadInput, BenchfleetError, LabError
 
 from .results import Answer, Cell, Check, Device, Job, Progress, Run, Stats, Summary, Trace
+from .results.explanation import Explanation, LayerError, Repair
 
 if TYPE_CHECKING:
     from .api.client import Client, connect
@@ -25,9 +26,12 @@ __all__ = [
     "Check",
     "Client",
     "Device",
+    "Explanation",
     "Job",
     "LabError",
+    "LayerError",
     "Progress",
+    "Repair",
     "Run",
     "Stats",
     "Summary",

@@ -87,6 +87,20 @@ class Again(Message):
 
 
 @dataclass(frozen=True)
+class SaveExplanation(Message):
+    """Keeps a JSON document, which was uploaded as a blob, with the job of the run that it explains."""
+
+    id: Id
+    job: Id
+    document: Blob
+
+
+@dataclass(frozen=True)
+class GetExplanation(Message):
+    id: Id
+
+
+@dataclass(frozen=True)
 class Find(Message):
     id: str
 

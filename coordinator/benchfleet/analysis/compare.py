@@ -10,6 +10,7 @@ from typing import Any, Literal
 from ..results import Gate, Run
 from .cells import point_of
 from .conditions import Difference, differences, of_runs
+from .diff_times import LayerChange
 from .figures import Figure, figure
 from .intervals import Estimate
 
@@ -41,6 +42,8 @@ class Compared:
     outputs_agree: bool | None = None
     failed: bool = False  # a run did, and so the evidence is not whole
     complete: bool = False  # enough was measured, and all of it is in. Only then can `inconclusive` be let off
+    outputs_inconclusive: bool = False  # they were to be checked, and there was nothing to compare
+    layers: list[LayerChange] | None = None
 
 
 @dataclass(frozen=True)
@@ -56,7 +59,13 @@ class Comparison:
 def conclude(id: str | None, gate: Gate, cells: Iterable[Compared]) -> Comparison:
     order: list[Verdict] = ["slower", "inconclusive", "pass"]
     ranked = sorted(
-        cells, key=lambda cell: (cell.outputs_agree is not False, order.index(cell.verdict), -(cell.ratio or 0))
+        cells,
+        key=lambda cell: (
+            cell.outputs_agree is not False,
+            not cell.outputs_inconclusive,
+            order.index(cell.verdict),
+            -(cell.ratio or 0),
+        ),
     )
     verdict = min((cell.verdict for cell in ranked), key=order.index, default=order[1])
     return Comparison(id, gate.metric, gate.margin, verdict, ranked)
@@ -88,11 +97,14 @@ def looks(budget: int) -> list[int]:
     return [*(each for each in doubling if each < budget), budget]
 
 
+def confidence_of(gate: Gate) -> float:
+    return 1 - ALARMS / max(len(looks(gate.pairs)), 4)
+
+
 def weigh(cell: Compared, logs: Sequence[float], gate: Gate) -> Compared:
     """From each pair's log(B / A), in the order measured. The first look that decides is the last."""
-    planned = looks(gate.pairs)
-    confidence = 1 - ALARMS / max(len(planned), 4)
-    for look in planned:
+    confidence = confidence_of(gate)
+    for look in looks(gate.pairs):
         if look > len(logs):
             break
         if (found := judged(cell, Estimate.of(logs[:look]), confidence, gate.margin)).verdict != "inconclusive":

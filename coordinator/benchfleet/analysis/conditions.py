@@ -87,6 +87,10 @@ def differences(a: Folded, b: Folded, same_unit: bool = True) -> list[Difference
     return [Difference(key, a.get(key), b.get(key)) for key in {**a, **b} if differs(key)]
 
 
+def between(a: Run, b: Run) -> list[Difference]:
+    return differences(of_run(a), of_run(b), same_unit=a.device == b.device)
+
+
 def unlike(a: Folded, b: Folded, shapes: bool = True) -> list[Difference]:
     """The differences that make two measurements different quantities."""
 

@@ -2,6 +2,7 @@
 
 import json
 import math
+import sys
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +13,8 @@ from ..results import Run
 
 CHUNK = 1 << 20
 MASKED = 1e30  # attention masks hold the least float, which would swamp every sum
+INFINITE = sys.float_info.max  # an error that has no size, as from a NaN. JSON has no infinity
+UNKNOWN_SCALE = "one side is integers of unknown scale; give it in the map"
 
 
 @dataclass(frozen=True)
@@ -71,6 +74,22 @@ def aligned(b: NDArray[Any], shape: tuple[int, ...]) -> tuple[NDArray[Any], str 
     return (fitting[0][0].reshape(shape), fitting[0][1]) if fitting else None
 
 
+def relative_error(a: NDArray[Any], b: NDArray[Any]) -> float:
+    """The L2 norm of B less A, over A's. NaNs and masked values that both have are left out."""
+    if a.shape != b.shape or a.dtype.kind in "Oc":
+        return float(not np.array_equal(a, b))
+    with np.errstate(all="ignore"):
+        wide: Any = np.float64 if a.itemsize > 4 else np.float32
+        x, y = a.astype(wide, copy=False).ravel(), b.astype(wide, copy=False).ravel()
+        error, size = float(np.linalg.norm(y - x)), float(np.linalg.norm(x))
+        if not math.isfinite(error + size) or size < 1e-15:
+            x, y = x.astype(np.float64), y.astype(np.float64)
+            kept = (np.abs(x) < MASKED) | (np.abs(y) < MASKED)
+            error, size = float(np.linalg.norm(y[kept] - x[kept])), float(np.linalg.norm(x[kept]))
+    ratio = error / size if size else float(error > 0)
+    return ratio if math.isfinite(ratio) and math.isfinite(error) else INFINITE
+
+
 def compare(name: str, a: NDArray[Any], b: NDArray[Any], tolerance: Tolerance) -> ValueDiff:
     if (turned := aligned(b, a.shape)) is None:
         return ValueDiff(name, False, note=f"the shapes differ: {list(a.shape)} and {list(b.shape)}")
@@ -80,7 +99,7 @@ def compare(name: str, a: NDArray[Any], b: NDArray[Any], tolerance: Tolerance) -
     narrow = [each.dtype.kind in "iu" and each.dtype.itemsize <= 2 for each in (a, b)]
     whole = [each.dtype.kind in "iub" for each in (a, b)]
     if any(narrow) and not all(whole):
-        return ValueDiff(name, None, note="one side is integers of unknown scale; give it in the map")
+        return ValueDiff(name, None, note=UNKNOWN_SCALE)
     if all(whole) and not any(narrow):  # indices, shapes and masks are right or wrong
         wrong = int(np.count_nonzero(a != b))
         gap = float(np.abs(a.astype(np.float64) - b.astype(np.float64)).max(initial=0))

@@ -20,7 +20,7 @@ def t_quantile(confidence: float, freedom: float) -> float:
 
 @dataclass(frozen=True)
 class Estimate:
-    """A mean of logarithms, or a difference of such. `errors` has each mean's variance and degrees of freedom."""
+    """A mean, or a difference of means. `errors` has each mean's variance and degrees of freedom."""
 
     value: float
     errors: tuple[tuple[float, int], ...]
@@ -33,12 +33,17 @@ class Estimate:
     def __sub__(self, other: "Estimate") -> "Estimate":
         return Estimate(self.value - other.value, self.errors + other.errors)
 
-    def interval(self, confidence: float) -> tuple[float, float] | None:
-        """Of the ratio, with Welch's degrees of freedom. None if a mean rests on one value."""
+    def half_width(self, confidence: float) -> float | None:
+        """Of its interval, with Welch's degrees of freedom. None if a mean rests on one value."""
         if not all(freedom for _, freedom in self.errors):
             return None
-        total, half = sum(each for each, _ in self.errors), 0.0
-        if total > 1e-30:
-            freedom = total**2 / sum(each**2 / freedom for each, freedom in self.errors)
-            half = t_quantile(confidence, round(freedom, 1)) * math.sqrt(total)
+        if (total := sum(each for each, _ in self.errors)) <= 1e-30:
+            return 0.0
+        freedom = total**2 / sum(each**2 / freedom for each, freedom in self.errors)
+        return t_quantile(confidence, round(freedom, 1)) * math.sqrt(total)
+
+    def interval(self, confidence: float) -> tuple[float, float] | None:
+        """Of the ratio, where it is of logarithms."""
+        if (half := self.half_width(confidence)) is None:
+            return None
         return math.exp(self.value - half), math.exp(min(self.value + half, 700))

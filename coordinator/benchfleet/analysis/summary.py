@@ -1,6 +1,7 @@
 """A trace's summary, by trtexec's formulas so that figures compare with published ones."""
 
 import math
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -95,13 +96,19 @@ def histogram(trace: Trace, latency: Stats) -> Histogram:
     return Histogram(edges.tolist(), counts.tolist(), len(values) - int(counts.sum()))
 
 
-def layer_times(layers: list[dict[str, str]], times_ns: NDArray[np.int64]) -> list[LayerTime]:
+def layer_times(layers: list[dict[str, Any]], times_ns: NDArray[np.int64]) -> list[LayerTime]:
     """From a row per layer and a column per iteration."""
     totals, medians = times_ns.sum(axis=1) / 1e6, np.median(times_ns, axis=1) / 1e6
     whole, iterations = float(totals.sum()), times_ns.shape[1]
     return [
         LayerTime(
-            layer["name"], total, total / iterations, median, 100 * total / whole if whole else 0.0, layer.get("type")
+            layer["name"],
+            total,
+            total / iterations,
+            median,
+            100 * total / whole if whole else 0.0,
+            layer.get("type"),
+            layer.get("nodes"),
         )
         for layer, total, median in zip(layers, totals.tolist(), medians.tolist(), strict=True)
     ]

@@ -16,6 +16,7 @@ from ..analysis.cells import cells
 from ..client.connection import Connection, Need
 from ..client.home import Home
 from ..results import OPEN_STATES, Answer, Device, Job, Progress, Trace
+from ..results.explanation import Explanation
 from ..spec import document
 from ..spec.document import Source
 
@@ -136,7 +137,56 @@ class Client:
         """What the runner of a run's newest attempt printed."""
         return self._journal(self._run_id(id))[0].output()
 
+    def explain(
+        self,
+        a: Source,
+        b: Source | None = None,
+        values: Values | None = None,
+        *,
+        set_a: Values | None = None,
+        set_b: Values | None = None,
+        repair: str | os.PathLike[str] | None = None,
+        worst: int = 3,
+        maps: Sequence[str] = (),
+        any_inputs: bool = False,
+        on_progress: Callable[[Progress], None] | None = None,
+    ) -> Explanation:
+        """Ranks A's layers by how much of B's error each causes. Both are models or specs, or both are stored runs.
+
+        `values` sets dotted keys for both, and `set_a` and `set_b` for one. With [data], the `worst` samples are
+        dumped. `repair` is where to write B with the fewest layers back in float that make it agree. `maps` are as
+        `--map` takes them. The id of an explanation, alone, gives that again.
+        """
+        from . import pairing
+
+        stored = pairing.are_stored(a, b)
+        if stored and (values or set_a or set_b):
+            raise BadInput(f"{a} is no file, so it is taken for a stored run, and settings would have no effect")
+        if stored and b is None and not repair and (found := self._explanation(str(a))):
+            return found
+        if b is None and not (set_a or set_b):
+            raise BadInput("name a second model or run, or say how B differs with --set-b KEY=VALUE")
+        if worst < 1:
+            raise BadInput(f"worst is a number of samples, so it cannot be {worst}")
+        from . import explain, tensors
+
+        options = explain.Options(
+            tensors.read_map(list(maps)), worst, any_inputs, Path(repair).expanduser() if repair else None, on_progress
+        )
+        if stored:
+            return explain.of_runs(self, str(a), str(b), options)
+        first = document.read(a, {**(values or {}), **(set_a or {})})
+        return explain.of_specs(self, first, document.read(b or a, {**(values or {}), **(set_b or {})}), options)
+
+    def _explanation(self, id: str) -> Explanation | None:
+        found = self._lookup(id).get("explanation")
+        return typed.load(Explanation, self._connection.call(requests.GetExplanation(found))) if found else None
+
     def _find(self, id: str) -> tuple[str, str | None]:
+        found = self._lookup(id)
+        return found["job"], found["run"]
+
+    def _lookup(self, id: str) -> Any:
         if id == "last":
             if not (last := self._connection.home.last()):
                 raise BadInput("this client has not submitted a job yet; `benchfleet jobs` lists all jobs")
@@ -145,8 +195,7 @@ class Client:
                     "the last job could not be queued, so submit it again; `benchfleet jobs` lists older ones"
                 )
             id = last[0]
-        found = self._connection.call(requests.Find(id))
-        return found["job"], found["run"]
+        return self._connection.call(requests.Find(id))
 
     def _run_id(self, id: str) -> str:
         job, run = self._find(id)

@@ -11,20 +11,21 @@ from benchfleet_protocol.errors import BadInput, LabError
 from benchfleet_protocol.requests import GetJob, ListJobs, Plan, Point
 from benchfleet_protocol.words import suggest
 
-from ..analysis import compare, conditions, upgrade
+from ..analysis import compare, conditions, diff_times, upgrade
+from ..analysis.agreement import UNMATCHED
 from ..analysis.compare import SIDE, Compared, Comparison
 from ..analysis.conditions import Difference
 from ..analysis.figures import OF_SUMMARY, figure, lead
 from ..analysis.history import Series, series
-from ..client import submission
 from ..client.connection import Connection
 from ..engines.base import METRICS
 from ..engines.sources import Sources
 from ..results import Device, Gate, Job, Run
 from ..server.selector import select
 from ..spec.document import Spec
-from . import diff as diffing
+from . import outputs, pairing
 from .client import Client
+from .tensors import Side
 
 
 @contextlib.contextmanager
@@ -32,8 +33,7 @@ def prepared(
     connection: Connection, a: Spec, b: Spec, gate: Gate, rebuild: bool, allow_unlike: bool
 ) -> Iterator[tuple[Plan, Sources]]:
     """A gate without a metric gets the one that A's engine leads with."""
-    with submission.prepared(connection, a) as (first, sources), submission.prepared(connection, b) as (second, more):
-        sources.paths.update(more.paths)
+    with pairing.prepared(connection, a, b) as (first, second, sources):
         settings = [point.task.settings for point in first.points]
         known = [*OF_SUMMARY, *(name for each in settings for name in each.get("metrics", METRICS))]
         if gate.metric and not any(fnmatchcase(gate.metric, each) for each in known):
@@ -41,7 +41,9 @@ def prepared(
         if gate.check_outputs and any(point.task.programs for point in first.points + second.points):
             raise BadInput("--check-outputs compares tensors, and a program gives none")
         gate = replace(gate, metric=gate.metric or settings[0].get("lead", "median"))
-        points = [point for pair in _pair_up(first, second) for point in _sides(*pair, rebuild, allow_unlike)]
+        pairs = _pair_up(first, second)
+        pairs = [pairing.with_same_inputs(*pair, sources) for pair in pairs] if gate.check_outputs else pairs
+        points = [point for pair in pairs for point in _sides(*pair, rebuild, allow_unlike)]
         if rebuild and not any("cache" in point.task.settings for point in points):
             raise BadInput("--rebuild would have no effect: neither side builds an engine")
         if any(point.task.settings["expect"] for point in points):
@@ -130,7 +132,7 @@ def of_job(client: Client, job: Job) -> Comparison:
     """The verdict of a job that was submitted as a comparison, from the pairs that it has so far."""
     assert job.gate
     found = compare.paired(job.id, job.runs, job.gate)
-    return _with_outputs(client, found, job.gate, job.runs, lambda run: bool(run.params[SIDE] == "A"))
+    return _in_detail(client, found, job.gate, job.runs, lambda run: bool(run.params[SIDE] == "A"))
 
 
 def of_stored(
@@ -152,7 +154,7 @@ def of_stored(
         a, b, gate, _controls(controls, [after[0] for _, after in cells]) if controls else (), allow_missing
     )
     first = {run.id for run in a}
-    return _with_outputs(client, found, gate, a + b, lambda run: run.id in first)
+    return _in_detail(client, found, gate, a + b, lambda run: run.id in first)
 
 
 def _controls(selector: str, runs: list[Run]) -> set[str]:
@@ -171,27 +173,66 @@ def _controls(selector: str, runs: list[Run]) -> set[str]:
     return chosen
 
 
-def _with_outputs(
+def _in_detail(
     client: Client, found: Comparison, gate: Gate, runs: list[Run], is_a: Callable[[Run], bool]
 ) -> Comparison:
-    if not gate.check_outputs:
-        return found
-    succeeded = {run.id: run for run in runs if run.state == "succeeded"}
-
-    def checked(cell: Compared) -> Compared:
+    """With what its cells' profiles and outputs say."""
+    succeeded, cells = {run.id: run for run in runs if run.state == "succeeded"}, []
+    for cell in found.cells:
         own = [succeeded[id] for id in cell.runs if id in succeeded]
-        a, b = ({run.device: run for run in reversed(own) if is_a(run) == side} for side in (True, False))
-        for device in sorted(a.keys() & b.keys(), key=str):
-            try:
-                wrong = diffing.first_wrong_output(client, a[device], b[device])
-            except BadInput as error:  # what was asked for cannot be shown, which must not pass
-                return replace(
-                    cell, outputs_agree=False, note=f"outputs cannot be checked: {str(error).splitlines()[0]}"
-                )
-            if wrong:
-                hint = f"benchfleet diff {a[device].id[:8]} {b[device].id[:8]}"
-                return replace(cell, outputs_agree=False, note=f"the output {wrong} differs; see `{hint}`")
-            cell = replace(cell, outputs_agree=True)
-        return cell
+        a, b = ([run for run in own if is_a(run) == side] for side in (True, False))
+        cell = _with_layers(cell, a, b, gate, paired=bool(found.id))
+        cells.append(_with_outputs(client, cell, a, b) if gate.check_outputs else cell)
+    return replace(compare.conclude(found.id, gate, cells), unmatched=found.unmatched)
 
-    return replace(compare.conclude(found.id, gate, map(checked, found.cells)), unmatched=found.unmatched)
+
+def _with_layers(cell: Compared, a: list[Run], b: list[Run], gate: Gate, paired: bool) -> Compared:
+    """A cell of several devices has none: its launches are not of one kind."""
+    if paired:
+        pairs = compare.whole_pairs(a + b)
+        a, b = [first for first, _ in pairs], [second for _, second in pairs]
+    if not (a and b and all(run.profile for run in a + b)) or len({run.device for run in a + b}) > 1:
+        return cell
+    profiles = [run.profile or [] for run in a], [run.profile or [] for run in b]
+    return replace(cell, layers=diff_times.changes(*profiles, paired, compare.confidence_of(gate)))
+
+
+def _with_outputs(client: Client, cell: Compared, a: list[Run], b: list[Run]) -> Compared:
+    """By the first runs on each device."""
+    first, second = ({run.device: run for run in reversed(side)} for side in (a, b))
+    devices, doubt = sorted(first.keys() & second.keys(), key=str), None
+    for device in devices:
+        sides = [Side(run, client._result(run.id)) for run in (first[device], second[device])]
+        try:
+            agree, note = _check_outputs(*sides)
+        except BadInput as error:
+            agree, note = None, str(error).splitlines()[0]
+        if agree is False:
+            return replace(cell, outputs_agree=False, note=note)
+        doubt = doubt or note
+    if doubt:
+        return replace(cell, outputs_inconclusive=True, note=f"outputs cannot be checked: {doubt}")
+    return replace(cell, outputs_agree=True) if devices else cell
+
+
+def _check_outputs(a: Side, b: Side) -> tuple[bool | None, str | None]:
+    rules = outputs.rules_for(a, b, {})
+    judged = outputs.conclude(outputs.check(a, b, {}, rules), rules, a.has_samples)
+    hint = (
+        ""
+        if a.has_samples or a.has_real_inputs
+        else ". The inputs were generated; give real ones with --input or [data]"
+    )
+    for each in judged:
+        if each.ok is False:
+            ids = f"{a.run.id[:8]} {b.run.id[:8]}"
+            return (
+                False,
+                f"the output {each.name} differs: {each.reason}{hint}. See `benchfleet diff {ids}`, or `explain`",
+            )
+    for each in judged:
+        if each.reason == UNMATCHED and len(b.outputs) < len(a.outputs):
+            return False, f"B has no output {each.name}"
+        if each.ok is None:
+            return None, f"there is nothing to compare in {each.name}: {each.reason}{hint}"
+    return (True, None) if judged else (None, "the runs have no outputs")

@@ -1,39 +1,19 @@
 """The difference between two runs: in values, fetched a tensor at a time, and in time per layer."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, fields, replace
-from pathlib import Path
-from typing import Any
+from dataclasses import dataclass, field, replace
 
-import numpy as np
-from numpy.typing import NDArray
-
-from benchfleet_protocol import typed
 from benchfleet_protocol.errors import BadInput
-from benchfleet_protocol.files import read_toml
-from benchfleet_protocol.journal import Journal
-from benchfleet_protocol.words import suggest
 
-from ..analysis import conditions, diff_times, diff_values
+from ..analysis import conditions, diff_times, diff_values, matching
+from ..analysis.agreement import Agreement, Rules
 from ..analysis.conditions import Difference
 from ..analysis.diff_times import TimeDiff
 from ..analysis.diff_values import Tolerance, ValueDiff
-from ..analysis.samples import Agreement
-from ..formats.bodies import Tensors, settings_of
-from ..results import Run
-from .agreeing import Values, agreement
+from . import outputs
 from .client import Client
 from .exchange import one_run
-
-
-@dataclass(frozen=True)
-class Match:
-    """B's tensor for one of A's, with what makes it comparable. The scale is for whichever side is integers."""
-
-    name: str
-    transpose: list[int] | None = None
-    scale: float | None = None
-    zero_point: float = 0
+from .tensors import Match, Matches, Side, check_inputs, check_map
 
 
 @dataclass(frozen=True)
@@ -50,186 +30,82 @@ class Diff:
     outputs_left: list[str] = field(default_factory=list)  # A's that were not compared
     precision: str | None = None
     tolerance: Tolerance | None = None
-    samples: list[Agreement] = field(default_factory=list)  # by output, where both runs had [data]
-
-
-def read_map(items: list[str]) -> dict[str, Match]:
-    """Each item is `A=B`, or a TOML file of `"A" = "B"` and `"A" = { name = "B", ... }`."""
-    table: dict[str, Any] = {}
-    for item in items:
-        name, equals, other = item.partition("=")
-        table |= {name: other} if equals and not Path(item).is_file() else read_toml(Path(item))
-    matches = {}
-    for name, value in table.items():
-        described = {"name": name, **value} if isinstance(value, dict) else {"name": value}
-        for key in described.keys() - {each.name for each in fields(Match)}:
-            raise BadInput(f"--map: {name} has the unknown key {key}; quote a name that has dots")
-        try:
-            matches[name] = typed.load(Match, described)
-        except typed.Malformed as error:
-            raise BadInput(f"--map: {name}: {error}") from None
-    return matches
+    samples: list[Agreement] = field(default_factory=list)  # `outputs` again, where both runs had [data]
+    outputs: list[Agreement] = field(default_factory=list)
+    by_value: bool | None = None  # whether any value out of tolerance diverges, or only one that spoils an output
 
 
 def diff(
     client: Client,
     ids: tuple[str, str],
-    matches: Mapping[str, Match],
+    matches: Matches,
     tolerances: Mapping[str, float],
     values: bool = True,
     any_inputs: bool = False,
 ) -> Diff:
-    (_, a, journal_a), (_, b, journal_b) = (one_run(client, id) for id in ids)
-    apart = conditions.differences(conditions.of_run(a), conditions.of_run(b), same_unit=a.device == b.device)
-    found = Diff(a.id, b.id, apart, diff_times.compare(a.profile, b.profile) if a.profile and b.profile else [])
+    a, b = (Side(*one_run(client, id)[1:]) for id in ids)
+    times = diff_times.compare(a.run.profile, b.run.profile) if a.run.profile and b.run.profile else []
+    found = Diff(a.run.id, b.run.id, conditions.between(a.run, b.run), times)
     if not values:
-        if not found.times:
+        if not times:
             raise BadInput("times per layer need two runs that were made with --profile")
         return found
-    (tolerance, shares), roles = _tolerance(a, b, tolerances), ("layer", "output")
-    sides = _Side(journal_a, roles), _Side(journal_b, roles)
-    found = replace(found, precision=diff_values.precision(a, b), tolerance=tolerance)
-    _check_map(*sides, matches)
-    if _have_samples(journal_a, journal_b):
-        samples = _agreement(*sides, matches, tolerance, shares, any_inputs)
-        wrong, left = ([each.name for each in samples if each.ok is verdict] for verdict in (False, None))
-        found = replace(found, samples=samples, first_diverging=next(iter(wrong), None), outputs_left=left)
-        # What generated inputs give says little beside real ones, unless layers were asked for.
-        if not all(Tensors(journal, ("layer",)) for journal in (journal_a, journal_b)):
-            return found
-    elif tolerances.keys() & shares.keys():
+
+    check_map(a.tensors, b.tensors, matches)
+    rules, with_samples = outputs.rules_for(a, b, tolerances), outputs.have_samples(a, b)
+    if not with_samples and tolerances.keys() & {"samples", "top1"}:
         raise BadInput("--top1 and --samples need two runs that were made with [data]")
-    for side in (run for run, each in zip((a, b), sides, strict=True) if not each.tensors):
+    for side in (each for each in (a, b) if not each.tensors):
         raise BadInput(
-            f"run {side.id[:8]} has no tensors; pass --times for times per layer, or use `benchfleet compare`"
+            f"run {side.run.id[:8]} has no tensors; pass --times for times per layer, or use `benchfleet compare`"
         )
-    if not any_inputs:
-        _check_inputs(a, b, journal_a, journal_b)
-    compared = list(_values(*sides, matches, tolerance))
-    judged = {each.name for each in compared if each.ok is not None}
-    used = {each.name_b or each.name for each in compared}
-    return replace(
+    judged = outputs.conclude(outputs.check(a, b, matches, rules, any_inputs), rules, with_samples)
+    wrong, left = ([each.name for each in judged if each.ok is verdict] for verdict in (False, None))
+    found = replace(
         found,
-        first_diverging=next((each.name for each in compared if each.ok is False), found.first_diverging),
-        first_changed=next((each.name for each in compared if each.max_abs or each.ok is False), None),
-        values=compared,
-        only_a=[name for name in sides[0].tensors if name not in matches and name not in sides[1].tensors],
-        only_b=[name for name in sides[1].tensors if name not in used],
-        outputs_left=[name for name in Tensors(journal_a, ("output",)) if name not in judged],
+        first_diverging=next(iter(wrong), None),
+        outputs_left=left,
+        precision=rules.precision,
+        tolerance=rules.tolerance,
+        samples=judged if with_samples else [],
+        outputs=judged,
+        by_value=rules.by_value,
     )
+    if with_samples and not (a.layers and b.layers):  # what generated inputs give says little beside real ones
+        return found
+    if with_samples and not any_inputs:
+        check_inputs(a, b)
+    return _with_values(found, a, b, matches, rules)
 
 
-def _have_samples(a: Journal, b: Journal) -> bool:
-    if bool(a.find("answers")) != bool(b.find("answers")):
-        raise BadInput(f"only {'A' if a.find('answers') else 'B'} ran with [data]; give both the same, or pass --times")
-    return bool(a.find("answers"))
-
-
-def _agreement(
-    a: "_Side",
-    b: "_Side",
-    matches: Mapping[str, Match],
-    tolerance: Tolerance,
-    shares: dict[str, float],
-    any_inputs: bool,
-) -> list[Agreement]:
-    def pair(name: str, first: Values, second: Values) -> tuple[NDArray[Any], NDArray[Any]] | None:
-        lone = len(first) == len(second) == 1
-        match = matches.get(name, Match(next(iter(second)) if lone else name))
-        if match.name not in second:
-            return None
-        other = b.scaled(match.name, second[match.name], match)
-        if match.transpose:  # it is of the whole batch
-            other = _transposed(name, other[None] if len(match.transpose) > other.ndim else other, match)
-        return a.scaled(name, first[name], match), other
-
-    return agreement(a.journal, b.journal, pair, tolerance, shares, any_inputs)
-
-
-def _transposed(name: str, values: NDArray[Any], match: Match) -> NDArray[Any]:
-    if match.transpose is not None and sorted(match.transpose) != list(range(values.ndim)):
-        raise BadInput(f"--map: the transpose of {name} must order the {values.ndim} dimensions of {match.name}")
-    return values.transpose(match.transpose or range(values.ndim))
-
-
-def first_wrong_output(client: Client, a: Run, b: Run) -> str | None:
-    """Every output of A must be in B. Where each has just one, its name does not matter."""
-    journals = client._result(a.id), client._result(b.id)
-    first, second = (_Side(journal, ("output",)) for journal in journals)
-    tolerance, shares = _tolerance(a, b, {})
-    if _have_samples(*journals):
-        return next(
-            (each.name for each in _agreement(first, second, {}, tolerance, shares, False) if not each.ok), None
-        )
-    _check_inputs(a, b, *journals)
-    lone = len(first.tensors) == len(second.tensors) == 1
-    for name in [] if lone else first.tensors.keys() - second.tensors.keys():
-        raise BadInput(f"B has no output {name}")
-    matches = {name: Match(other) for name in first.tensors for other in second.tensors} if lone else {}
-    return next((each.name for each in _values(first, second, matches, tolerance) if not each.ok), None)
-
-
-def _tolerance(a: Run, b: Run, given: Mapping[str, float]) -> tuple[Tolerance, dict[str, float]]:
-    """That of a tensor, and the shares of the samples that must agree."""
-    chosen = {**a.conditions.get("tolerance", {}), **b.conditions.get("tolerance", {}), **given}
-    shares = {key: chosen.pop(key) for key in ("samples", "top1") if key in chosen}
-    return replace(diff_values.DEFAULTS[diff_values.precision(a, b)], **chosen), shares
-
-
-def _check_inputs(a: Run, b: Run, journal_a: Journal, journal_b: Journal) -> None:
-    """The hashes cover names and types too. Where they differ, the values may still be the same."""
-    hashes = a.conditions.get("inputs_sha256"), b.conditions.get("inputs_sha256")
-    if hashes[0] and hashes[0] == hashes[1]:
-        return
-    first, second = (Tensors(journal, ("input",)) for journal in (journal_a, journal_b))
-    others = list(first) if first.keys() == second.keys() else list(second)
-    if first and len(first) == len(second):
-        turned = (
-            diff_values.aligned(second[other], first[name].shape) for name, other in zip(first, others, strict=True)
-        )
-        if all(each and np.array_equal(first[name], each[0]) for name, each in zip(first, turned, strict=True)):
-            return
-    what = "had different inputs" if all(hashes) else "may have had different inputs: an import does not tell its own"
-    raise BadInput(
-        f"the runs {what}, so their values cannot be compared\n"
-        "Give both the same --input, shapes and seed; or pass --times for times alone, or --any-inputs."
-    )
-
-
-class _Side:
-    def __init__(self, journal: Journal, roles: tuple[str, ...]) -> None:
-        self.journal, self.tensors = journal, Tensors(journal, roles)
-        self._scales = settings_of(journal).get("scales", {})
-
-    def real(self, name: str, match: Match) -> NDArray[Any]:
-        return self.scaled(name, self.tensors[name], match)
-
-    def scaled(self, name: str, values: NDArray[Any], match: Match) -> NDArray[Any]:
-        """A quantised tensor as the values that it stands for."""
-        scale, zero = (match.scale, match.zero_point) if match.scale else self._scales.get(name, (None, 0))
-        if scale is None or values.dtype.kind not in "iu":
-            return values
-        return (values.astype(np.float32) - np.float32(zero)) * np.float32(scale)
-
-
-def _check_map(a: _Side, b: _Side, matches: Mapping[str, Match]) -> None:
-    for name, match in matches.items():
-        for side, wanted, tensors in ("A", name, a.tensors), ("B", match.name, b.tensors):
-            if wanted not in tensors:
-                raise BadInput(f"--map: {side} has no tensor {wanted}; {suggest(wanted, tensors)}")
-
-
-def _values(a: _Side, b: _Side, matches: Mapping[str, Match], tolerance: Tolerance) -> Iterator[ValueDiff]:
-    compared = False
-    for name in a.tensors.in_graph_order():
-        if (match := matches.get(name, Match(name))).name in b.tensors:
-            other = _transposed(name, b.real(match.name, match), match)
-            found = diff_values.compare(name, a.real(name, match), other, tolerance)
-            compared |= found.ok is not None
-            yield replace(found, name_b=None if match.name == name else match.name)
-    if not compared:
+def _with_values(found: Diff, a: Side, b: Side, given: Matches, rules: Rules) -> Diff:
+    named = matching.match(a.tensors, a.links, b.tensors, b.links)
+    matches = {name: Match(other) for name, other in named.items()}
+    matches |= {**outputs.match_outputs(dict(a.outputs), dict(b.outputs), given), **given}
+    tolerance = rules.tolerance if rules.by_value else replace(rules.tolerance, rtol=diff_values.INFINITE)
+    verdicts = {} if found.samples else {each.name: each.ok for each in found.outputs}
+    compared = [replace(each, ok=verdicts.get(each.name, each.ok)) for each in _values(a, b, matches, tolerance)]
+    if all(each.ok is None and each.note == diff_values.UNKNOWN_SCALE for each in compared):
         some = [", ".join(list(side.tensors)[-3:]) or "none" for side in (a, b)]
         raise BadInput(
             f"the runs have no tensor in common that can be compared (A has {some[0]}; B has {some[1]})\n"
             "Match them with --map A=B, or pass --times for times alone."
         )
+    outside = next((each.name for each in compared if each.ok is False), None)
+    counts = rules.by_value or found.first_diverging or found.outputs_left
+    used = {each.name_b or each.name for each in compared}
+    return replace(
+        found,
+        first_diverging=(outside if counts else None) or found.first_diverging,
+        first_changed=next((each.name for each in compared if each.max_abs or each.ok is False), None),
+        values=compared,
+        only_a=[name for name in a.tensors if name not in matches],
+        only_b=[name for name in b.tensors if name not in used],
+    )
+
+
+def _values(a: Side, b: Side, matches: Matches, tolerance: Tolerance) -> Iterator[ValueDiff]:
+    for name in a.tensors.in_graph_order():
+        if match := matches.get(name):
+            found = diff_values.compare(name, a.real(name, a.tensors[name], match), b.read(match), tolerance)
+            yield replace(found, name_b=None if match.name == name else match.name)

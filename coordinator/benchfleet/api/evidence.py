@@ -5,7 +5,9 @@ from dataclasses import dataclass, field
 
 from benchfleet_protocol.errors import BadInput, BenchfleetError
 
+from ..analysis import conditions
 from ..analysis.compare import Comparison, whole_pairs
+from ..analysis.conditions import Difference
 from ..analysis.outline import Outline, outline
 from ..formats.bodies import read_samples, read_trace
 from ..graph.cost import Ceilings
@@ -47,9 +49,16 @@ def gather(client: Client, job: Job) -> Evidence:
     return found
 
 
+def changes(client: Client, a: str, b: str) -> list[Difference]:
+    """What differs in two runs' conditions; nothing, if A's job has been collected."""
+    with contextlib.suppress(BadInput):
+        first, second = (next(run for run in client.job(id).runs if run.id == id) for id in (a, b))
+        return conditions.between(first, second)
+    return []
+
+
 def _diff(client: Client, job: Job, comparison: Comparison) -> Diff | None:
     for a, b in whole_pairs([run for run in job.runs if run.id in comparison.cells[0].runs])[:1]:
-        for values in True, False:
-            with contextlib.suppress(BadInput):  # they may have no inputs or tensors in common
-                return diff.diff(client, (a.id, b.id), {}, {}, values)
+        with contextlib.suppress(BadInput):  # they may have no inputs or tensors in common
+            return diff.diff(client, (a.id, b.id), {}, {})
     return None

@@ -6,9 +6,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from benchfleet_protocol.errors import BadInput
-from benchfleet_protocol.files import hash_file, new_id
+from benchfleet_protocol.files import new_id
 from benchfleet_protocol.journal import Journal
-from benchfleet_protocol.messages import Blob
 from benchfleet_protocol.requests import Import
 
 from ..client.connection import SLOW_S, Connection, Need
@@ -63,8 +62,7 @@ def import_files(
     with tempfile.NamedTemporaryFile(prefix="benchfleet-") as file:
         file.writelines(imported.records(run, attempt))
         file.flush()
-        journal = Blob(hash_file(Path(file.name)), file.tell())
-        connection.upload(journal, Path(file.name))
+        journal = connection.upload_file(Path(file.name))
     origins = [str(path.absolute()) for path in paths]
     request = Import(job, attempt, journal, run.engine, name or paths[0].stem, origins, tags)
     connection.call(request, Need.MEASURE, SLOW_S)

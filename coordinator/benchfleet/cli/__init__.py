@@ -15,7 +15,7 @@ from benchfleet_protocol.errors import BadInput, BenchfleetError, LabError, requ
 from benchfleet_protocol.journal import DamagedRecord
 
 from ..units import plain
-from . import export, fleet, graph, measure, pictures, read, store, trtexec, verdicts
+from . import explain, export, fleet, graph, measure, pictures, read, store, trtexec, verdicts
 from .common import CANCELLED
 
 
@@ -30,7 +30,7 @@ def _root(
 
 def make_app(typed: str = "") -> typer.Typer:
     """If `typed` is a command, it alone is there: typer takes a millisecond to read each."""
-    modules = measure, verdicts, graph, trtexec, read, export, pictures, fleet
+    modules = measure, verdicts, explain, graph, trtexec, read, export, pictures, fleet
     commands = [each for module in modules for each in module.app.registered_commands]
     app = typer.Typer(rich_markup_mode=None, context_settings={"help_option_names": ["-h", "--help"]})
     app.callback(invoke_without_command=True)(_root)

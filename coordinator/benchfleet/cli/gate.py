@@ -41,6 +41,7 @@ def report_comparison(found: "Comparison", gate: Gate, runs: list[Run], as_json:
         own = [by_id[id] for id in cell.runs]
         statuses += [error_status(run.error) for run in own if run.error and cell.failed]
         statuses += [DIFFERENT * (cell.outputs_agree is False), SLOWER * (cell.verdict == "slower")]
+        statuses.append(INCONCLUSIVE * cell.outputs_inconclusive)
         if cell.verdict == "inconclusive" and found.id and any(run.state == "cancelled" for run in own):
             statuses.append(CANCELLED)
         elif cell.verdict == "inconclusive":

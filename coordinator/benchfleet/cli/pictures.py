@@ -23,13 +23,16 @@ def report(
     local: Local = False,
     as_json: Json = False,
 ) -> None:
-    """Write a job's report: one HTML file, which needs nothing else to be read."""
-    from ..api.evidence import gather
-    from ..report.html.job import page
+    """Write the report of a job or an explanation: one HTML file, which needs nothing else to be read."""
+    from ..api import evidence
+    from ..report.html import explanation, job
 
     with connected(local, id) as (client, _):
-        evidence = gather(client, narrowed(*named(client, id)))
-    write(output, [page(evidence)])
+        if found := client._explanation(id):
+            page = explanation.page(found, client.job(id), evidence.changes(client, found.a, found.b))
+        else:
+            page = job.page(evidence.gather(client, narrowed(*named(client, id))))
+    write(output, [page])
     say(as_json, {"format": "html", "path": str(output)}, f"Wrote {output}")
 
 

@@ -78,12 +78,16 @@ def show(
     local: Local = False,
     as_json: Json = False,
 ) -> None:
-    """Show a job's results, or one run in full."""
+    """Show a job's results, one run in full, or an explanation."""
     from ..analysis.cells import cells
     from ..report import results
     from ..report.budgets import best_view, checks_view
 
     with connected(local, id) as (client, _):
+        if not (by or best or where or each_run) and (explanation := client._explanation(id)):
+            from ..report.explanations import explanation_view
+
+            return emit(as_json, explanation, lambda: explanation_view(explanation))
         job, run = named(client, id)
         if (where and not best) or (best and (run or job.gate or each_run)):
             raise BadInput("--where goes with --best, which chooses among the points of a job that is no comparison")

@@ -1,8 +1,6 @@
 """Commands that judge: `compare`, `outliers`, `history` and `diff`."""
 
-import os
 from dataclasses import replace
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import typer
@@ -37,7 +35,6 @@ Margin = Annotated[str | None, option("5%", "The change that matters. Default: 5
 GroupBy = Annotated[
     str | None, option("LABEL", "What like devices share. Default: `class`, else their hardware.", "--group-by")
 ]
-Side = Annotated[list[str] | None, option("KEY=VALUE", "A key of the spec, for this side alone.")]
 
 
 def _percent(flag: str, text: str) -> float:
@@ -51,20 +48,12 @@ def _margin(text: str | None) -> float:
     return _percent("--margin", text or "5%") / 100
 
 
-def _is_stored(name: str) -> bool:
-    """An id or alias has no folder and no suffix of a model or spec."""
-    from .. import engines
-
-    is_file = "/" in name or (os.path.exists(name) and not os.path.isdir(name)) or name.endswith(".toml")
-    return not (is_file or any(engines.load(each).recognises(Path(name)) for each in engines.NAMES))
-
-
 @app.command()
 def compare(
     a: Annotated[str, typer.Argument(metavar="A", help="A model or spec to measure now, or a stored job.")],
     b: Annotated[str | None, typer.Argument(metavar="[B]", help="The same. Default: A, with --set-b.")] = None,
-    set_a: Side = None,
-    set_b: Side = None,
+    set_a: flags.Side = None,
+    set_b: flags.Side = None,
     margin: Margin = None,
     metric: Metric = None,
     pairs: Annotated[
@@ -107,16 +96,12 @@ def compare(
     """Is B slower than A? Exits 0 for pass, 3 for slower and 5 for inconclusive."""
     values, swept = flags.read(locals())
     from ..api import compare as comparing
+    from ..api import pairing
     from ..client import submission
     from ..spec import document
 
     gate = Gate(metric or "", _margin(margin), pairs or 40, inconclusive, check_outputs)
-    documents, stored = Documents(markdown, junit), _is_stored(a)
-    if b is not None and _is_stored(b) != stored:
-        known, other = (b, a) if stored else (a, b)
-        raise BadInput(
-            f"{other}: no such file; and {known} is a model or spec, which cannot be paired with a stored job"
-        )
+    documents, stored = Documents(markdown, junit), pairing.are_stored(a, b)
     if stored and (values or swept or set_a or set_b or pairs or rebuild or dry_run or detach):
         raise BadInput(f"{a} is no file, so it is taken for a stored job, and flags for measuring would have no effect")
     with connected(local, a if stored else None) as (client, connection):
@@ -214,7 +199,7 @@ def _limit(help: str, most: float = 1e300) -> Any:
 def diff(
     a: Annotated[str, typer.Argument(metavar="RUN", help="The reference.")],
     b: Annotated[str, typer.Argument(metavar="RUN")],
-    maps: Annotated[list[str] | None, option("A=B|FILE", "Match tensors whose names differ.", "--map")] = None,
+    maps: flags.Maps = None,
     atol: Annotated[float | None, _limit("The error allowed in any value.")] = None,
     rtol: Annotated[float | None, _limit("And this much of its size, or of the tensor's typical size.")] = None,
     cosine: Annotated[float | None, _limit("The least cosine between two tensors.", 1)] = None,
@@ -223,13 +208,14 @@ def diff(
     ] = None,
     top1: Annotated[str | None, option("99%", "With [data]: the share whose top class must agree.", "--top1")] = None,
     times: Annotated[bool, typer.Option("--times", help="Compare only times per layer.")] = False,
-    any_inputs: Annotated[bool, typer.Option("--any-inputs", help="Take the inputs to be the same.")] = False,
+    any_inputs: flags.AnyInputs = False,
     everything: Annotated[bool, typer.Option("--all", help="Print every tensor and layer.")] = False,
     local: Local = False,
     as_json: Json = False,
 ) -> int:
-    """Find the first layer whose values diverge (exit 4), and the layers whose times changed."""
+    """Compare two runs' outputs and layers: their values (exit 4 if they differ) and their times."""
     from ..api import diff as diffing
+    from ..api.tensors import read_map
     from ..report.diffs import diff_view
 
     tolerances = {
@@ -241,6 +227,6 @@ def diff(
     if times and (tolerances or maps or any_inputs):
         raise BadInput("--times leaves values out, so tolerances, --map and --any-inputs would have no effect")
     with connected(local, "last" if "last" in (a, b) else None) as (client, _):
-        found = diffing.diff(client, (a, b), diffing.read_map(maps or []), tolerances, not times, any_inputs)
+        found = diffing.diff(client, (a, b), read_map(maps or []), tolerances, not times, any_inputs)
     emit(as_json, found, lambda: diff_view(found, everything))
     return first_status(DIFFERENT * bool(found.first_diverging), INCONCLUSIVE * bool(found.outputs_left))

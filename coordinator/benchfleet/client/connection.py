@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from benchfleet_protocol.errors import BadInput, BenchfleetError, Unreachable
+from benchfleet_protocol.files import hash_file
 from benchfleet_protocol.keys import Credential
 from benchfleet_protocol.link import ANSWER_S, Link
 from benchfleet_protocol.messages import Blob, Get, Have, Message, Put, Seal
@@ -161,6 +162,10 @@ class Connection:
             self._persist(Need.MEASURE, Delivery(Seal("blob", blob.sha256, blob.size, blob.sha256), path).complete)
         except DamagedInTransfer:
             raise BadInput(f"{path} changed while it was being sent; submit again once it is written") from None
+
+    def upload_file(self, path: Path) -> Blob:
+        self.upload(blob := Blob(hash_file(path), path.stat().st_size), path)
+        return blob
 
     def download(self, get: Get) -> Iterator[bytes]:
         """In slices, so that memory stays flat, a broken link resumes, and callers may interleave other requests."""

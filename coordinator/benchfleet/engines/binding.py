@@ -111,7 +111,8 @@ class Binding:
             )
             return self._described(port, raw, path)
         shipped = self._sources.once(
-            (path, port.name, port.container), lambda: self._ship(input_files.read(path, port))
+            (path, port.name, port.container, port.dtype),
+            lambda: self._ship(input_files.narrowed(input_files.read(path, port), port.dtype, path)),
         )
         if isinstance(shipped, list):
             return [self._described(port, item, path) for item in shipped]

@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 import tarfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -98,6 +99,25 @@ def _check(paths: list[str], ports: sample_files.Ports, labels: str | None, sett
     try:
         for _ in sample_files.read(paths, ports, labels, settings):
             pass
+    except BadData as error:
+        raise BadInput(str(error)) from None
+
+
+def read_samples(
+    data: Data, ports: sample_files.Ports, names: Sequence[str], scratch: Path
+) -> dict[str, dict[str, Any]]:
+    """The arrays of those of these samples that the files still have. The paths in `data` are absolute."""
+    from ..formats.tensors import decode
+
+    paths = _local_files(data, Sources(scratch, scratch, scratch))
+    try:
+        return {
+            sample.name: {
+                name: decode(each.dtype, each.shape, bytes(each.data)) for name, each in sample.tensors.items()
+            }
+            for sample in sample_files.read(paths, ports, None, data.model_dump())
+            if sample.name in names
+        }
     except BadData as error:
         raise BadInput(str(error)) from None
 

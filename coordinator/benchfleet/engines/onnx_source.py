@@ -6,6 +6,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from benchfleet_protocol import typed
 from benchfleet_protocol.errors import BadInput
 from benchfleet_protocol.messages import Blob
 
@@ -38,7 +39,7 @@ class Model:
         outputs = [port.name for port in declared.outputs]
         kept = outputs + (self.layers() if setup.collect.layers else [])
         self.settings["outputs_before"] = outputs_before(declared.tensors, outputs, kept)
-        self.settings["scales"] = {name: declared.scales[name] for name in kept if name in declared.scales}
+        self.settings |= typed.dump(declared.links.among(kept))
         lowered = declared.precisions + ["int8"] * declared.integer_ops
         self.conditions = {"model_sha256": self.sha256, "model_precision": "+".join(dict.fromkeys(lowered)) or "fp32"}
 
@@ -54,7 +55,10 @@ class Model:
     def layers(self) -> list[str]:
         # Exporters start names with a slash, which nobody types.
         aliases = {name: name.lstrip("/") for name in self.declared.tensors}
-        return choose_layers(self._setup, aliases, [port.name for port in self.declared.outputs])
+        outputs = [port.name for port in self.declared.outputs]
+        chosen = choose_layers(self._setup, aliases, outputs)
+        wanted = {*chosen, *map(self.declared.links.seen_as.get, chosen)}.difference(outputs)
+        return [name for name in aliases if name in wanted]
 
 
 def _lowered(path: Path) -> bytes:

@@ -57,7 +57,7 @@ def read_samples(journal: Journal) -> list[dict[str, Any]]:
     return [{**sample, "time_ns": sample["time_ns"] - origin_ns} for sample in samples]
 
 
-def read_profile(journal: Journal) -> tuple[list[dict[str, str]], NDArray[np.int64]] | None:
+def read_profile(journal: Journal) -> tuple[list[dict[str, Any]], NDArray[np.int64]] | None:
     """The layers, and their times in nanoseconds with a column to each iteration."""
     layers, rows = [], []
     for header, body, _ in journal.records(journal.find("profile")):

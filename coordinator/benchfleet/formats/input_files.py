@@ -41,6 +41,17 @@ def read(path: Path, port: Port) -> Any:
         raise BadInput(f"cannot read {path}: {cause}") from None
 
 
+def narrowed(value: Any, dtype: str, path: Path) -> Any:
+    """Rounds float32 for a float16 input, so that one file serves both forms of a model."""
+    if not isinstance(value, np.ndarray) or (value.dtype.name, dtype) != ("float32", "float16"):
+        return value
+    try:
+        with np.errstate(over="raise"):
+            return value.astype(np.float16)
+    except FloatingPointError:
+        raise BadInput(f"{path} has values past 65504, and the model takes float16") from None
+
+
 def read_raw(path: Path, dtype: str, shape: list[int]) -> Any:
     refuse_placeholder(path)
     if dtype == "string":

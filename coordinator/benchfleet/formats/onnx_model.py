@@ -1,7 +1,5 @@
 """What an ONNX file declares. Importing `onnx` takes a second, so callers cache the answers by the file's hash."""
 
-import contextlib
-import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,6 +8,8 @@ from typing import Any
 
 from benchfleet_protocol.errors import BadInput
 
+from ..analysis.matching import Links
+from . import onnx_quantised
 from .text import refuse_placeholder
 
 _RANDOM_OPS = ("Random", "Bernoulli", "Multinomial")
@@ -37,7 +37,7 @@ class Declared:
     node_names: list[str]
     precisions: list[str]  # those below fp32 that the model itself asks for
     integer_ops: bool  # as quantising tools other than Q/DQ leave
-    scales: dict[str, list[float]]  # the scale and zero point of each quantised tensor that has just one
+    links: Links
 
 
 def _load(path: Path) -> Any:
@@ -103,29 +103,6 @@ def _precisions(graph: Any, nodes: list[Any], parts: list[Any]) -> list[str]:
     return found
 
 
-def _scales(graph: Any) -> dict[str, list[float]]:
-    import onnx
-
-    single = {
-        each.name: each
-        for each in graph.initializer
-        if math.prod(each.dims) == 1 and each.data_location != each.EXTERNAL
-    }
-    found = {}
-    for node in graph.node:
-        if node.op_type in ("QuantizeLinear", "DequantizeLinear"):
-            names, parameters = node.output if node.op_type[0] == "Q" else node.input, node.input[1:3]
-        elif node.op_type in ("QLinearConv", "QLinearMatMul", "QLinearAdd", "QLinearMul"):
-            names, parameters = node.output, node.input[6:8]
-        else:
-            continue
-        if names and isinstance(names[0], str) and parameters and all(name in single for name in parameters):
-            with contextlib.suppress(ValueError, TypeError, KeyError):  # a damaged model is the engine's to refuse
-                values = [float(onnx.numpy_helper.to_array(single[name]).item()) for name in parameters]
-                found[names[0]] = [*values, 0.0][:2]
-    return {name: values for name, values in found.items() if all(map(math.isfinite, values))}
-
-
 def declare(path: Path) -> Declared:
     model = _load(path)
     graph, parts = model.graph, list(_parts(model))
@@ -152,7 +129,7 @@ def declare(path: Path) -> Declared:
         node_names=[node.name for node in graph.node if isinstance(node.name, str) and node.name],
         precisions=_precisions(graph, nodes, parts),
         integer_ops=any(re.search("Integer|QLinear|DynamicQuantize|NBits|QGemm", str(node.op_type)) for node in nodes),
-        scales=_scales(graph),
+        links=onnx_quantised.links(graph),
     )
     names = [port.name for port in declared.inputs + declared.outputs] + declared.tensors + list(weights)
     if not all(isinstance(name, str) for name in names):  # protobuf gives bytes for what is not UTF-8

@@ -1,5 +1,7 @@
 """The difference between two runs, on the terminal."""
 
+from ..analysis.agreement import UNMATCHED
+from ..analysis.diff_values import UNKNOWN_SCALE
 from ..api.diff import Diff
 from . import text as t
 from .text import Lines
@@ -9,6 +11,8 @@ ROWS_SHOWN = 10
 
 
 def diff_view(diff: Diff, everything: bool) -> Lines:
+    if diff.outputs:
+        yield from _verdict(diff)
     if diff.samples:
         yield from _samples(diff, everything)
     if diff.values:
@@ -20,12 +24,12 @@ def diff_view(diff: Diff, everything: bool) -> Lines:
                 t.number(each.a_ms),
                 t.number(each.b_ms),
                 f"{each.delta_ms:+.4f}",
-                "unmatched" * (not each.matched),
+                "inserted" if each.conversion else "unmatched" * (not each.matched),
             )
             for each in diff.times[: None if everything else ROWS_SHOWN]
         ]
         yield t.table([f"largest changes of {len(diff.times)}", ">A ms", ">B ms", ">change", ""], rows)
-        lone = [each.delta_ms for each in diff.times if not each.matched]
+        lone = [each.delta_ms for each in diff.times if not (each.matched or each.conversion)]
         unmatched = f"; {sum(lone):+.4f} ms of that is in {t.count(len(lone), 'unmatched layer')}" if lone else ""
         yield from (f"All layers together: {sum(each.delta_ms for each in diff.times):+.4f} ms{unmatched}.", "")
     else:
@@ -33,20 +37,31 @@ def diff_view(diff: Diff, everything: bool) -> Lines:
     yield changes_table(diff.conditions) if diff.conditions else "No recorded condition differs."
 
 
+def _verdict(diff: Diff) -> Lines:
+    over = f" over {t.count(diff.samples[0].count, 'sample')}" if diff.samples else ""
+    verdicts = {each.ok for each in diff.outputs}
+    if False in verdicts:
+        yield t.text(f"the outputs differ{over}", "bold red")
+    elif None in verdicts:
+        yield t.text(f"inconclusive: the output {diff.outputs_left[0]} was not compared", "bold yellow")
+    elif diff.first_diverging:
+        yield t.text(f"the outputs agree{over}, but a layer diverges", "bold red")
+    else:
+        is_same = diff.values and not (diff.first_changed or diff.samples)
+        yield t.text("values are identical" if is_same else f"the outputs agree{over}", "bold green")
+    for each in [each for each in diff.outputs if each.reason][:ROWS_SHOWN]:
+        yield t.text(f"  {each.name}: {each.reason}{'; see --map' * (each.reason in (UNMATCHED, UNKNOWN_SCALE))}")
+    if diff.first_diverging and diff.values[1:]:
+        yield t.text(f"first {'diverging' if diff.by_value else 'out of tolerance'}: {diff.first_diverging}")
+    if diff.first_diverging:
+        adding = "" if diff.by_value or not diff.values[1:] else "Errors add up, so the cause may lie elsewhere. "
+        yield f"{adding}To find the layer to blame: benchfleet explain {diff.a[:8]} {diff.b[:8]}"
+
+
 def _samples(diff: Diff, everything: bool) -> Lines:
     def shown(value: float | None, form: str) -> str:
         return "" if value is None else form.format(value)
 
-    assert diff.tolerance
-    verdicts, count = {each.ok for each in diff.samples}, t.count(max(each.count for each in diff.samples), "sample")
-    if False in verdicts:
-        yield t.text(f"the outputs differ over {count}", "bold red")
-    elif None in verdicts:
-        yield t.text("inconclusive: an output was not judged; see --map and --top1", "bold yellow")
-    else:
-        yield t.text(f"the outputs agree over {count}", "bold green")
-    limits = diff.tolerance
-    yield f"{diff.precision}: atol {limits.atol:g}, rtol {limits.rtol:g}, cosine {limits.cosine:g}"
     rows = [
         (
             t.tail(each.name, 30),
@@ -80,14 +95,11 @@ def _samples(diff: Diff, everything: bool) -> Lines:
 def _values(diff: Diff, everything: bool) -> Lines:
     assert diff.tolerance
     compared, wrong = sum(each.ok is not None for each in diff.values), sum(each.ok is False for each in diff.values)
-    if diff.first_diverging:
-        yield t.text(f"first diverging: {diff.first_diverging}", "bold red")
-    elif diff.outputs_left:
-        yield t.text(f"inconclusive: the output {diff.outputs_left[0]} was not compared; see --map", "bold yellow")
-    else:
-        yield t.text("values agree" if diff.first_changed else "values are identical", "bold green")
     limits = f"atol {diff.tolerance.atol:g}, rtol {diff.tolerance.rtol:g}, cosine {diff.tolerance.cosine:g}"
+    limits = limits if diff.by_value else limits.rpartition(", ")[2]
     yield f"{wrong} of {t.count(compared, 'tensor')} out of tolerance ({diff.precision}: {limits})"
+    if wrong and not diff.first_diverging:
+        yield "With so few bits that is usual, and the outputs do not show it."
     if diff.first_changed not in (None, diff.first_diverging):
         yield t.text(f"first to differ at all: {diff.first_changed}")
     if diff.only_a or diff.only_b or compared < len(diff.values):
@@ -102,9 +114,16 @@ def _values(diff: Diff, everything: bool) -> Lines:
             "" if each.cosine is None else f"{each.cosine:.6f}",
             t.text(
                 " ".join(
-                    filter(None, ["DIFFERS" * (each.ok is False), f"{each.nan} NaN or inf" * bool(each.nan), each.note])
+                    filter(
+                        None,
+                        [
+                            ("DIFFERS" if diff.first_diverging else "outside") * (each.ok is False),
+                            f"{each.nan} NaN or inf" * bool(each.nan),
+                            each.note,
+                        ],
+                    )
                 ),
-                "red" if each.ok is False else "",
+                "red" if each.ok is False and diff.first_diverging else "",
             ),
         )
         for each in (diff.values if everything else dict.fromkeys(around))

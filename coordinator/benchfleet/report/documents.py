@@ -10,7 +10,7 @@ from ..units import plain
 from . import budgets
 from . import text as t
 from .results import metric_columns
-from .verdicts import answer, changed_conditions, evidence, headline, where
+from .verdicts import answer, changed_conditions, evidence, headline, layer_table, where
 
 
 def _inert(text: object) -> str:
@@ -78,6 +78,11 @@ def comparison_markdown(comparison: Comparison) -> str:
     return (
         title
         + _table(["Where", "Change", "Evidence", "Note"], rows)
+        + "".join(
+            f"Layers on {_inert(where(cell))}:\n\n{_table(*layer_table(cell))}"
+            for cell in comparison.cells
+            if cell.layers
+        )
         + _table(["What differs", "A", "B", "On"], changed_conditions(comparison))
     )
 
@@ -135,7 +140,8 @@ def comparison_junit(comparison: Comparison, gate: Gate) -> str:
         passes = cell.verdict == "pass" or (
             cell.verdict == "inconclusive" and gate.inconclusive == "pass" and cell.complete
         )
-        outcome = "error" if cell.failed else None if passes and cell.outputs_agree is not False else "failure"
+        passes &= cell.outputs_agree is not False and not cell.outputs_inconclusive
+        outcome = "error" if cell.failed else None if passes else "failure"
         title = f"{comparison.metric} {t.point(cell.case, cell.params)}".rstrip()
         cases.append(
             (str(cell.device), title, 0, outcome, "\n".join(filter(None, [answer(cell), evidence(cell), cell.note])))

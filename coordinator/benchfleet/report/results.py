@@ -46,6 +46,7 @@ def job_view(job: Job, by: str | None = None, each_run: bool = False, brief: boo
         yield from [""] if timed else []
         yield t.table([*headings, f">{names[0]}", ">spread", *(f">{name}" for name in names[1:])], rows)
     yield from notes(job.runs)
+    yield from (f"Explained in: benchfleet show {id[:8]}" for id in job.explanations[-3:])
     first = next((run for run in job.runs if run.state == "succeeded"), None)
     if first and len(devices) == 1 and not (by or each_run or job.gate or brief):
         yield ""

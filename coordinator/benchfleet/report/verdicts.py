@@ -15,7 +15,7 @@ from . import text as t
 from .text import Lines
 
 STYLES = {"pass": "green", "slower": "red", "inconclusive": "yellow"}
-ENTRIES_SHOWN = 60
+ENTRIES_SHOWN, LAYERS_SHOWN = 60, 8
 
 
 def percent(ratio: float) -> str:
@@ -27,7 +27,13 @@ def answer(cell: Compared) -> str:
         f" ({percent(cell.low)} to {percent(cell.high)})" if cell.low is not None and cell.high is not None else ""
     )
     change = f"{percent(cell.ratio)}{interval}: " if cell.ratio else ""
-    return change + cell.verdict + (", outputs differ" if cell.outputs_agree is False else "")
+    return change + cell.verdict + _of_outputs([cell], ", ")
+
+
+def _of_outputs(cells: Sequence[Compared], joint: str) -> str:
+    if any(cell.outputs_agree is False for cell in cells):
+        return f"{joint}outputs differ"
+    return f"{joint}outputs inconclusive" * any(cell.outputs_inconclusive for cell in cells)
 
 
 def where(cell: Compared) -> str:
@@ -41,9 +47,8 @@ def evidence(cell: Compared) -> str:
 
 
 def headline(comparison: Comparison) -> str:
-    differ = any(cell.outputs_agree is False for cell in comparison.cells)
     question = f"B's {comparison.metric} against A's, with a margin of {100 * comparison.margin:g}%"
-    return f"{comparison.verdict}{', but outputs differ' * differ}: {question}"
+    return f"{comparison.verdict}{_of_outputs(comparison.cells, ', but ')}: {question}"
 
 
 def shown(value: Any, key: str = "") -> str:
@@ -67,6 +72,24 @@ def changed_conditions(comparison: Comparison) -> list[tuple[str, str, str, str]
     return [(*row, "" if len(devices) == everywhere else ", ".join(devices)) for row, devices in found.items()]
 
 
+def layer_table(cell: Compared, most: int = LAYERS_SHOWN) -> tuple[list[str], Sequence[Sequence[str]]]:
+    """The headings, and the rows of the largest changes."""
+    rows = [
+        (
+            each.name,
+            t.number(each.a_ms),
+            t.number(each.b_ms),
+            f"{each.delta_ms:+.3f}",
+            "" if each.low_ms is None else f"{each.low_ms:+.3f} to {each.high_ms:+.3f}",
+            "inserted"
+            if each.conversion
+            else "unmatched" * (None in (each.a_ms, each.b_ms)) or "noise?" * (not each.is_clear),
+        )
+        for each in (cell.layers or [])[:most]
+    ]
+    return [f"largest changes of {len(cell.layers or [])}", ">A ms", ">B ms", ">change", ">interval", ""], rows
+
+
 def comparison_view(comparison: Comparison) -> Lines:
     if rows := changed_conditions(comparison):
         yield t.table(["what differs", "A", "B", "on"], rows)
@@ -75,12 +98,15 @@ def comparison_view(comparison: Comparison) -> Lines:
         yield from ("No recorded condition differs.", "")
     for cell in comparison.cells:
         style = "red" if cell.outputs_agree is False else STYLES[cell.verdict]
+        style = "yellow" if cell.outputs_inconclusive and style == "green" else style
         yield Text.assemble(t.text(answer(cell), f"bold {style}"), t.text(f"  {where(cell)}"))
         for line in filter(None, [evidence(cell), cell.note]):
             yield t.text(f"  {line}")
+        if cell.layers:
+            yield from ("", t.table(*layer_table(cell)), "")
     for name in comparison.unmatched:
         yield t.text(f"in only one of the jobs: {name}", "yellow")
-    yield ""
+    yield from [""] * (not comparison.cells[-1].layers or bool(comparison.unmatched)) if comparison.cells else [""]
     yield t.text(headline(comparison) + (f" (job {comparison.id[:8]})" if comparison.id else ""), "bold")
 
 

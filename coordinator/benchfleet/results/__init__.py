@@ -232,6 +232,7 @@ class Job:
     runs: list[Run] = field(default_factory=list)
     cells: list[Cell] = field(default_factory=list)
     gate: Gate | None = None  # if it is a comparison
+    explanations: list[str] = field(default_factory=list)  # the ids of those whose B is one of its runs
 
 
 def job_state(counts: dict[str, int]) -> State:

@@ -18,6 +18,7 @@ _VIEWER = {
     messages.Get,
     requests.Find,
     requests.GetJob,
+    requests.GetExplanation,
     requests.ListJobs,
     requests.Watch,
     requests.GetOverview,
@@ -32,6 +33,7 @@ _OPERATOR = (
         requests.Submit,
         requests.Import,
         requests.Again,
+        requests.SaveExplanation,
         requests.Cancel,
         requests.Retry,
         requests.Pin,
@@ -78,7 +80,8 @@ def authorise(caller: Caller, message: Message) -> None:
     if isinstance(message, messages.Put | messages.Seal):
         allowed &= caller.owner or (message.kind == "journal") == (caller.role == "agent")
     if isinstance(message, messages.Get):
-        allowed &= caller.role == "admin" or (message.kind == "blob") == (caller.role == "agent")
+        wants_model = caller.role == "operator" and message.attempt is not None  # `Transfers.get` checks that it is one
+        allowed &= caller.role == "admin" or wants_model or (message.kind == "blob") == (caller.role == "agent")
     if not allowed:
         able = next(
             (role for role in ("operator", "admin") if type(message) in MAY_SEND[role] - MAY_SEND[caller.role]), None

@@ -11,11 +11,12 @@ from benchfleet_protocol.errors import BadInput, LabError
 from benchfleet_protocol.files import new_id
 from benchfleet_protocol.journal import DamagedRecord, Journal
 from benchfleet_protocol.keys import Credential
-from benchfleet_protocol.messages import Held, Message, Order, Orders
+from benchfleet_protocol.messages import Blob, Held, Message, Order, Orders
 from benchfleet_protocol.requests import Plan
 
 from ..results import OPEN_STATES, Activity, Device, Job, Overview, Progress, job_state
-from ..store import jobs, journals, keys, queue, upkeep
+from ..results.explanation import Explanation
+from ..store import explanations, jobs, journals, keys, queue, upkeep
 from ..store.changes import JobSubmitted, OpenJob, OpenRun, Placed
 from ..store.database import Store
 from .access import Caller
@@ -30,7 +31,7 @@ from .state import Lease
 from .transfers import Transfers
 
 WATCH_S, BUSY_RUNS = 0.5, 200
-MAX_PLAN = 512 << 20
+MAX_PLAN, MAX_EXPLANATION = 512 << 20, 64 << 20
 YEAR_S = 365 * 86400
 
 
@@ -48,6 +49,8 @@ class Desk:
                 return jobs.find(store, wanted)
             case requests.GetJob(job):
                 return jobs.whole(store, job)
+            case requests.GetExplanation(id):
+                return explanations.read(store, id)
             case requests.ListJobs():
                 return jobs.recent(store, request)
             case requests.Watch(job):
@@ -84,6 +87,9 @@ class Desk:
                 return self._again(caller, request)
             case requests.Import():
                 return import_run(store, self._core, self._judge, caller, request)
+            case requests.SaveExplanation(id, job, blob):
+                document = self._read_explanation(blob)
+                return write(lambda: explanations.save(store, id, job, document))
             case requests.Cancel(job):
                 jobs.counts(store, job)
                 return self._core.event(lambda scheduler, now: scheduler.cancel(job, now)).result()
@@ -161,6 +167,15 @@ class Desk:
         except (ValueError, OverflowError, RecursionError) as error:
             raise BadInput(f"the job's plan is malformed: {error}") from None
         return plan
+
+    def _read_explanation(self, blob: Blob) -> Explanation:
+        path = self._store.blobs / blob.sha256
+        if not path.exists() or path.stat().st_size > MAX_EXPLANATION:
+            raise BadInput("the explanation was not uploaded, or is past the limit of 64 MiB")
+        try:
+            return typed.load(Explanation, json.loads(path.read_bytes()))
+        except (ValueError, RecursionError) as error:
+            raise BadInput(f"the explanation is malformed: {error}") from None
 
     def _submit(self, caller: Caller, request: requests.Submit) -> dict[str, Any]:
         if jobs.exists(self._store, request.job):

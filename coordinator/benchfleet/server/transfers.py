@@ -119,6 +119,10 @@ class Transfers:
             check_attempt(caller, attempt["device"])
             if attempt["journal"] or get.id not in files_of(self._store, attempt).values():
                 raise AccessRefused("the blob belongs to no open attempt of this agent")
+        elif caller.role == "operator" and get.kind == "blob":
+            files = files_of(self._store, queue.attempt(self._store, get.attempt or ""))
+            if not any(name.startswith("model/") and blob == get.id for name, blob in files.items()):
+                raise AccessRefused("of a run's files, an operator may fetch only its model")
         self.last_read[caller.name] = time.monotonic()
         if get.kind == "parked":
             return Chunk(self.parking.read(get))

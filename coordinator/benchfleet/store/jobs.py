@@ -15,18 +15,18 @@ Json = dict[str, Any]
 
 
 def find(store: Store, wanted: str) -> Json:
-    """The job, and perhaps the run, that an alias or the start of an id names."""
+    """The job, and perhaps the run or the explanation, that an alias or the start of an id names."""
     if pinned := store.row("SELECT job FROM aliases WHERE alias = ?", wanted):
-        return {"job": pinned["job"], "run": None}
-    query = """SELECT id AS job, NULL AS run FROM jobs WHERE id >= ? AND id < ? || 'g'
-               UNION ALL SELECT job, id FROM runs WHERE id >= ? AND id < ? || 'g' LIMIT 4"""
-    found = store.rows(query, *[wanted.lower()] * 4) if re.fullmatch("[0-9a-f]+", wanted.lower()) else []
+        return {"job": pinned["job"], "run": None, "explanation": None}
+    query = """SELECT id AS job, NULL AS run, NULL AS explanation FROM jobs WHERE id >= ? AND id < ? || 'g'
+               UNION ALL SELECT job, id, NULL FROM runs WHERE id >= ? AND id < ? || 'g'
+               UNION ALL SELECT job, NULL, id FROM explanations WHERE id >= ? AND id < ? || 'g' LIMIT 4"""
+    found = store.rows(query, *[wanted.lower()] * 6) if re.fullmatch("[0-9a-f]+", wanted.lower()) else []
     if not found:
         raise BadInput(f"there is no job, run or alias {wanted}; `benchfleet jobs` lists the jobs")
     if len(found) > 1:
-        raise BadInput(
-            f"{wanted} begins several ids ({', '.join(row['run'] or row['job'] for row in found)}); give more of it"
-        )
+        ids = ", ".join(row["run"] or row["explanation"] or row["job"] for row in found)
+        raise BadInput(f"{wanted} begins several ids ({ids}); give more of it")
     return dict(found[0])
 
 
@@ -70,6 +70,7 @@ def head(store: Store, job: str) -> Json:
         "counts": by_state,
         "gate": from_json(row["gate"]),
         "aliases": [each["alias"] for each in store.rows("SELECT alias FROM aliases WHERE job = ?", job)],
+        "explanations": [each["id"] for each in store.rows("SELECT id FROM explanations WHERE job = ?", job)],
     }
 
 

@@ -45,6 +45,11 @@ MIGRATIONS = [
     CREATE INDEX jobs_by_name ON jobs (name, number)
     """,
     "CREATE TABLE small_journals (sha256 TEXT PRIMARY KEY, data BLOB NOT NULL)",
+    """
+    CREATE TABLE explanations (
+        id TEXT PRIMARY KEY, job TEXT NOT NULL REFERENCES jobs (id) ON DELETE CASCADE, document TEXT NOT NULL);
+    CREATE INDEX explanations_by_job ON explanations (job)
+    """,
 ]
 
 

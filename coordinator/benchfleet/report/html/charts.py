@@ -7,15 +7,17 @@ from itertools import pairwise
 from typing import Any
 
 from ...analysis.compare import Comparison
-from ...analysis.diff_times import TimeDiff
-from ...analysis.diff_values import ValueDiff
+from ...analysis.diff_times import LayerChange
+from ...analysis.diff_values import INFINITE, ValueDiff
 from ...analysis.history import Series
 from ...analysis.outline import Outline
 from ...graph.cost import Ceilings
 from ...graph.roofline import Roof
 from ...results import Cell, LayerTime, Spread, Stats
+from ...results.explanation import LayerError
 from ...units import plain
 from .. import text as t
+from ..explanations import error
 from ..verdicts import answer, percent, where
 from .parts import Chart
 
@@ -206,12 +208,31 @@ def layers(slowest: Sequence[LayerTime]) -> Chart:
     )
 
 
-def layer_changes(changes: Sequence[TimeDiff]) -> Chart:
+def layer_changes(changes: Sequence[LayerChange]) -> Chart:
     notes = [f"{t.number(each.a_ms)} to {t.number(each.b_ms)} ms" for each in changes]
-    names = [each.name + " (unmatched)" * (not each.matched) for each in changes]
-    deltas = [each.delta_ms for each in changes]
+    colours = [GREY if not each.is_clear else RED if each.delta_ms > 0 else GREEN for each in changes]
+    names, deltas = [each.name for each in changes], [each.delta_ms for each in changes]
+    chart = _bars("Layer time changes", names, deltas, notes, colours, "B less A, ms")
+    widths = _short(0 if each.high_ms is None else each.high_ms - each.delta_ms for each in changes)
+    chart.figure["data"][0]["error_x"] = {"array": widths, "color": GREY, "thickness": 1.5}
+    return chart
+
+
+def impacts(layers: Sequence[LayerError]) -> Chart:
+    """A NaN's bar is as long as the longest."""
+    longest = max((each.impact for each in layers if each.impact < INFINITE), default=1.0)
+    notes = [f"{each.type}, impact {error(each.impact)}, own error {error(each.own_error)}" for each in layers]
+    values, colours = (
+        [100 * min(each.impact, longest) for each in layers],
+        [RED if each.impact == INFINITE else BLUE for each in layers],
+    )
     return _bars(
-        "Layer time changes", names, deltas, notes, [RED if each > 0 else GREEN for each in deltas], "B less A, ms"
+        "Layers by impact",
+        [each.name for each in layers],
+        values,
+        notes,
+        colours,
+        "the outputs' error from it alone, %",
     )
 
 

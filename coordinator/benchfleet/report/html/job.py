@@ -9,6 +9,7 @@ import tomli_w
 
 from benchfleet_protocol import __version__
 
+from ...analysis.compare import Compared
 from ...analysis.figures import figure, lead
 from ...api.evidence import Evidence
 from ...graph.cost import NOMINAL
@@ -45,11 +46,16 @@ def _where(each: Run | Cell) -> str:
     return " ".join(filter(None, [t.point(each.case, each.params), each.device]))
 
 
+def _tone(verdict: str, cells: list[Compared]) -> str:
+    if verdict == "slower" or any(cell.outputs_agree is False for cell in cells):
+        return "bad"
+    return "warn" if any(cell.outputs_inconclusive for cell in cells) else TONES[verdict]
+
+
 def _answer(evidence: Evidence) -> Word:
     job, comparison = evidence.job, evidence.comparison
     if comparison:
-        differ = any(cell.outputs_agree is False for cell in comparison.cells)
-        return Word(verdicts.headline(comparison), "bad" if differ else TONES[comparison.verdict])
+        return Word(verdicts.headline(comparison), _tone(comparison.verdict, comparison.cells))
     counts = ", ".join(f"{t.count(count, 'run')} {name}" for name, count in job.counts.items())
     if any(cell.checks for cell in job.cells):
         broken = any(not check.ok for cell in job.cells for check in cell.checks)
@@ -117,7 +123,7 @@ def _of_comparison(evidence: Evidence) -> Iterator[Section]:
         return
     rows = [
         (
-            Word(verdicts.answer(cell), "bad" if cell.outputs_agree is False else TONES[cell.verdict]),
+            Word(verdicts.answer(cell), _tone(cell.verdict, [cell])),
             verdicts.where(cell),
             verdicts.evidence(cell),
             cell.note,
@@ -127,19 +133,15 @@ def _of_comparison(evidence: Evidence) -> Iterator[Section]:
     parts = [charts.intervals(comparison, BOXES), table(["Change", "Where", "Evidence", "Note"], rows)]
     yield Section("Intervals against the margin", parts, "A cell passes if its whole interval is under the margin.")
     yield Section("What differs", [table(["Condition", "A", "B", "On"], verdicts.changed_conditions(comparison))])
-    if diff := evidence.diff:
-        pair = f"From one pair on {verdicts.where(comparison.cells[0])}"
-        if diff.times:
-            yield Section(
-                "Layer time changes",
-                [charts.layer_changes(diff.times[:LAYERS])],
-                f"{pair}, so a small change may be noise.",
-            )
-        if diff.values[1:] and diff.first_changed:
-            first = f"The first to diverge is {diff.first_diverging}" if diff.first_diverging else "None diverges"
-            yield Section(
-                "Error by depth", [charts.error_by_depth(diff.values)], f"{pair}. {first}; red is out of tolerance."
-            )
+    worst = comparison.cells[0]
+    if worst.layers:
+        parts = [charts.layer_changes(worst.layers[:LAYERS]), table(*verdicts.layer_table(worst, LAYERS))]
+        note = f"On {verdicts.where(worst)}. A grey bar's interval over the pairs includes 0, so it may be noise."
+        yield Section("Layer time changes", parts, note)
+    if (diff := evidence.diff) and diff.values[1:] and diff.first_changed:
+        note = f"From one pair on {verdicts.where(worst)}. Red is out of tolerance. Errors add up, so the first such "
+        note += "tensor need not be the cause: `benchfleet explain` finds that."
+        yield Section("Error by depth", [charts.error_by_depth(diff.values)], note)
 
 
 def _of_cells(evidence: Evidence) -> Iterator[Section]:

@@ -1,0 +1,42 @@
+"""Finds the tensor of B that holds the value of each of A's, through a quantiser's rewrites."""
+
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Links:
+    """What a model's graph says about its tensors."""
+
+    scales: dict[str, list[float]] = field(default_factory=dict)  # of integers: the scale and the zero point
+    seen_as: dict[str, str] = field(default_factory=dict)  # of one that is only quantised: what its consumers read
+    activations: dict[str, str] = field(default_factory=dict)  # of one that only a Relu or Clip reads: its output
+
+    def among(self, names: Iterable[str]) -> "Links":
+        kept = dict.fromkeys(names)
+        return Links(*({name: each[name] for name in kept if name in each} for each in vars(self).values()))
+
+
+def match(a: Iterable[str], a_links: Links, b: Collection[str], b_links: Links) -> dict[str, str]:
+    """B's name for each of A's that it has, in A's order.
+
+    A quantiser drops a Relu, since its range clips as well, and the tensor before the Relu may then have either name.
+    So what counts is the value after quantising, and that stands for the Relu's output.
+    """
+    names = dict.fromkeys(a)
+    found = {name: other for name in names if (other := _holder(name, names, b, b_links))}
+    for name, activated in a_links.activations.items():
+        if found.get(name, name) != name and activated not in found:
+            found[activated] = found.pop(name)
+    for name, seen in a_links.seen_as.items():  # where A is the quantised one, its own tensor is the one to leave out
+        if name in found and seen not in b:
+            found[seen] = found.pop(name)
+    return {name: found[name] for name in names if name in found}
+
+
+def _holder(name: str, a: Mapping[str, None], b: Collection[str], links: Links) -> str | None:
+    if name in b:
+        seen = links.seen_as.get(name)
+        return seen if seen in b and seen not in a else name
+    quantised = f"{name}_quantized"  # as ONNX Runtime's quantiser names the output of an integer operator
+    return quantised if quantised in b and quantised in links.scales and quantised not in a else None

@@ -1,0 +1,126 @@
+"""How far one of B's outputs is from A's, in the ways that matter for its kind.
+
+The limits are for 8 bits, and a finer precision gets a share of them. docs/compare.md has the models that they fit.
+"""
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from .output_kinds import FEW, Array, Kind, class_axis, parts
+
+SHARES = {"fp32": 0.01, "tf32": 0.1, "fp16": 0.15, "bf16": 0.5, "fp8": 1.0, "int8": 1.0}
+
+
+class Error(NamedTuple):
+    """`size` over `scale` may be at most `limit` in a sample, and `mean_limit` over very many.
+
+    `words` takes that ratio. An error without a scale is a ratio already.
+    """
+
+    words: str
+    size: float
+    scale: float | None
+    limit: float
+    mean_limit: float | None = None
+
+
+def errors(kind: Kind, a: Array, b: Array, share: float) -> Iterator[Error]:
+    """Of finite arrays of one shape."""
+    if kind == "class_map":
+        yield from _classes(a.ravel(), b.ravel(), (a != b).ravel(), share, "of the map has another class")
+        return
+    if kind in ("logits", "scores", "probabilities"):
+        x, y = (np.moveaxis(each, class_axis(a), -1).reshape(-1, a.shape[class_axis(a)]) for each in (a, b))
+        yield from _probabilities(x, y, share) if kind == "probabilities" else _logits(kind, x, y, share, a.ndim == 2)
+    else:
+        yield from _values(kind, a, b, share)
+    if kind != "probabilities":
+        for index, first, second in parts(a, b, 2 if kind == "embedding" else 1):
+            lost = "is all 0 in B, and so " * (not second.any())
+            words = f"its part {index}, with values up to {_order(first)}, {lost}is off by {{:.0%}}"
+            yield Error(words, rms(second - first), rms(first), 0.3 * share)
+
+
+def allowed(limit: float, mean_limit: float, samples: int) -> float:
+    """Chance evens out, so the more samples there are, the closer to `mean_limit` they must keep together."""
+    return mean_limit + (limit - mean_limit) / math.sqrt(samples)
+
+
+def rms(values: Array) -> float:
+    return math.sqrt(np.mean(values**2)) if values.size else 0.0
+
+
+def _order(values: Array) -> str:
+    return f"{10.0 ** math.ceil(math.log10(np.abs(values).max())):g}"
+
+
+def _spread(values: Array) -> float:
+    """An offset is no agreement, so errors count against the spread, where there is one."""
+    spread, size = float(values.std()), rms(values)
+    return spread if values.size >= FEW and spread > 1e-4 * size else size
+
+
+def _values(kind: Kind, a: Array, b: Array, share: float) -> Iterator[Error]:
+    off, spread = b - a, _spread(a)
+    yield Error("its values are off by {:.0%} of their spread", rms(off), spread, 0.25 * share, 0.2 * share)
+    yield Error("a value is off by {:.0%} of the largest", np.abs(off).max(), np.abs(a).max(), 1.01 * share)
+    if a.ndim > 1 and FEW <= a.shape[-1] < a.size:
+        rows, row_errors = (each.reshape(-1, a.shape[-1]) for each in (a, off))
+        yield _worst_row(row_errors, np.sqrt(np.mean(rows**2, 1)).clip(spread), 0.8 * share)
+        channels = np.sqrt(np.mean(rows**2, 0))
+        if kind == "embedding" and not (usual := channels <= 10 * np.median(channels)).all():
+            words = "apart from its outlier channels, it is off by {:.0%}"
+            yield Error(words, rms(row_errors[:, usual]), _spread(rows[:, usual]), 0.35 * share)
+
+
+def _worst_row(errors: Array, scales: Array, limit: float) -> Error:
+    worst = (np.sqrt(np.mean(errors**2, 1)) / scales.clip(1e-300)).max()
+    return Error("one of its rows is off by {:.0%}", worst, None, limit)
+
+
+def _logits(kind: Kind, a: Array, b: Array, share: float, is_batch: bool) -> Iterator[Error]:
+    """Each row has a score for each class. One step of a logit matters however close two or three classes are."""
+    off = b - a
+    shift, spreads = off.mean(1, keepdims=True), a.std(1)
+    spread = rms(spreads) if a.shape[1] >= FEW and rms(spreads) > 1e-4 * rms(a) else rms(a)
+    if kind == "logits" and a.shape[1] < FEW:
+        spread = max(rms(spreads), 1)
+    yield from _top_classes(a, b, spreads.clip(1, 2) * share, share)
+    words = f"its {kind} are off by {{:.0%}} of their spread"
+    yield Error(words, rms(off - shift), spread, allowed(0.45, 0.27, len(a) if is_batch else 1) * share, 0.27 * share)
+    yield Error("it is shifted by {:.0%} of its spread", rms(shift), spread, share)
+    if kind == "scores":
+        yield Error("its values are off by {:.0%}", rms(off), rms(a), 0.3 * share, 0.22 * share)
+    if len(a) > 1 and a.shape[1] >= FEW:
+        yield _worst_row(off - shift, spreads.clip(spread), 0.8 * share)
+
+
+def _probabilities(a: Array, b: Array, share: float) -> Iterator[Error]:
+    """By Hellinger's distance, above the least probability that 8 bits can hold."""
+    a, b = (each.clip(share / 256) for each in (a, b))
+    yield from _top_classes(np.log(a), np.log(b), np.full(len(a), 2 * share), share)
+    distance = rms(np.sqrt(b) - np.sqrt(a)) * math.sqrt(a.shape[1])
+    yield Error("its probabilities are off by {:.0%}", distance, None, 0.45 * share, 0.27 * share)
+
+
+def _top_classes(a: Array, b: Array, near_tie: Array, share: float) -> Iterator[Error]:
+    first, second, rows = a.argmax(1), b.argmax(1), np.arange(len(a))
+    lead = a[rows, first] - a[rows, second]
+    if len(a) > 1:
+        yield from _classes(first, second, lead > near_tie, share, "of its top classes changed, beyond near ties")
+    elif lead[0] > near_tie[0]:
+        words = f"its top class is {second[0]}, not {first[0]}, which led by {lead[0]:.3g}"
+        yield Error(words, lead[0] / near_tie[0], None, 1)
+
+
+def _classes(a: Array, b: Array, changed: Array, share: float, what: str) -> Iterator[Error]:
+    """Each class is judged apart too, or the background would hide the loss of a small one."""
+    yield Error(f"{{:.1%}} {what}", changed.mean(), None, 0.05 * share)
+    for side, words in (a, "of class {} is lost"), (b, "of B's class {} is new"):
+        sizes, wrong = np.bincount(side.astype(np.intp)), np.bincount(side.astype(np.intp), changed)
+        shares = np.where(sizes >= max(FEW, len(side) / 1000), wrong / sizes.clip(1), 0)
+        if shares.max() > 0.5:
+            yield Error(f"{{:.0%}} {words.format(shares.argmax())}", shares.max(), None, 0.5)

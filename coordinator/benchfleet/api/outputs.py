@@ -1,0 +1,80 @@
+"""Holds one run's outputs against another's: for their samples, which are fetched side by side, or else as timed."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from itertools import zip_longest
+
+from benchfleet_protocol.errors import BadInput
+
+from ..analysis import diff_values, ports
+from ..analysis.agreement import Agreement, Check, Outputs, Rules
+from ..formats.bodies import read_answers
+from .tensors import Match, Matches, Side, check_inputs
+
+
+def rules_for(a: Side, b: Side, given: Mapping[str, float]) -> Rules:
+    """`given` wins over B's spec, and that over A's."""
+    chosen = {**a.run.conditions.get("tolerance", {}), **b.run.conditions.get("tolerance", {}), **given}
+    shares = [chosen.pop(key, None) for key in ("samples", "top1")]
+    precision = diff_values.precision(a.run, b.run)
+    return Rules(precision, replace(diff_values.DEFAULTS[precision], **chosen), bool(chosen), *shares)
+
+
+def have_samples(a: Side, b: Side) -> bool:
+    if a.has_samples != b.has_samples:
+        raise BadInput(f"only {'A' if a.has_samples else 'B'} ran with [data]; give both the same, or pass --times")
+    return a.has_samples
+
+
+def match_outputs(first: Outputs, second: Outputs, matches: Matches) -> dict[str, Match]:
+    """B's output for each of A's that has one."""
+    mapped = {name: match for name, match in matches.items() if name in first and match.name in second}
+    taken = {match.name for match in mapped.values()}
+    left = [
+        {name: (each.dtype.name, each.shape) for name, each in side.items() if name not in used}
+        for side, used in ((first, mapped.keys()), (second, taken))
+    ]
+    return {name: Match(other) for name, other in ports.pair(*left).items()} | mapped
+
+
+def paired(a: Side, b: Side, first: Outputs, second: Outputs, matches: Matches) -> tuple[Outputs, Outputs]:
+    """Both sides' outputs as real values, under A's names."""
+    first, second = dict(first), dict(second)
+    found = match_outputs(first, second, matches)
+    own = {name: a.real(name, values, found.get(name, Match(name))) for name, values in first.items()}
+    return own, {name: b.read(match, second) for name, match in found.items()}
+
+
+def check(a: Side, b: Side, matches: Matches, rules: Rules, any_inputs: bool = False) -> Check:
+    found = Check(rules)
+    if have_samples(a, b):
+        for sample, first, second in _answers(a, b, any_inputs):
+            found.add(sample, *paired(a, b, first, second, matches))
+    else:
+        if not any_inputs:
+            check_inputs(a, b)
+        found.add("", *paired(a, b, a.outputs, b.outputs, matches))
+    return found
+
+
+def conclude(found: Check, rules: Rules, with_samples: bool) -> list[Agreement]:
+    outputs = found.conclude()
+    if with_samples and rules.top1 is not None and all(each.top1_percent is None for each in outputs):
+        raise BadInput("tolerance.top1 cannot be checked: no output that both runs have is a score for each class")
+    return outputs
+
+
+def _answers(a: Side, b: Side, any_inputs: bool) -> Iterator[tuple[str, Outputs, Outputs]]:
+    """Each sample's outputs as a batch of one."""
+    for first, second in zip_longest(read_answers(a.journal), read_answers(b.journal)):
+        if not (first and second and first.name == second.name):
+            names = [each.name if each else "no more" for each in (first, second)]
+            raise BadInput(f"the runs had different samples: A has {names[0]} where B has {names[1]}")
+        if first.inputs != second.inputs and not any_inputs:
+            raise BadInput(f"the sample {first.name} had other values in B; if that is meant, pass --any-inputs")
+        yield first.name, _batched(a, first.outputs), _batched(b, second.outputs)
+
+
+def _batched(side: Side, outputs: Outputs) -> Outputs:
+    ranks = {name: len(side.outputs.describe(name)["shape"]) for name in outputs if name in side.outputs}
+    return {name: each[None] if each.ndim < ranks.get(name, 0) else each for name, each in outputs.items()}

@@ -1,0 +1,67 @@
+"""What quantising has done to an ONNX graph's tensors."""
+
+import contextlib
+import math
+from collections import defaultdict
+from typing import Any
+
+from ..analysis.matching import Links
+
+# Where an integer operator has the scale of its output. The zero point is the next input.
+_OUTPUT_SCALE = {
+    "QuantizeLinear": 1,
+    **dict.fromkeys(("QLinearConv", "QLinearMatMul", "QLinearAdd", "QLinearMul"), 6),
+    **dict.fromkeys(("QGemm", "QLinearWhere"), 7),
+    **dict.fromkeys(
+        (f"QLinear{op}" for op in ("AveragePool", "GlobalAveragePool", "LeakyRelu", "Sigmoid", "Softmax")), 3
+    ),
+    "QLinearConcat": 0,
+}
+
+
+def links(graph: Any) -> Links:
+    readers: dict[str, list[Any]] = defaultdict(list)
+    for node in graph.node:
+        for name in node.input if node.op_type != "Shape" else []:
+            readers[name].append(node)
+    outputs = {each.name for each in graph.output}
+    inner = [name for node in graph.node for name in node.output if isinstance(name, str) and name not in outputs]
+
+    def next_of(name: str, *types: str) -> str | None:
+        """The output of the tensor's readers, if all are of these types."""
+        only = readers[name] and all(node.op_type in types and node.input[0] == name for node in readers[name])
+        found = next(iter(readers[name][0].output), None) if only else None
+        return found if isinstance(found, str) else None
+
+    quantised = {name: held for name in inner if (held := next_of(name, "QuantizeLinear"))}
+    seen_as = {name: next_of(held, "DequantizeLinear") or held for name, held in quantised.items()}
+    activations = {name: found for name in inner if (found := next_of(name, "Relu", "Clip"))}
+    return Links(_scales(graph), seen_as, activations)
+
+
+def _scales(graph: Any) -> dict[str, list[float]]:
+    """The scale and zero point of each quantised tensor that has just one."""
+    import onnx
+
+    constants = {each.name: each for each in graph.initializer}
+    for node in graph.node:
+        if node.op_type == "Constant" and node.output and node.attribute and node.attribute[0].name == "value":
+            constants[node.output[0]] = node.attribute[0].t
+    single = {
+        name: each
+        for name, each in constants.items()
+        if math.prod(each.dims) == 1 and each.data_location != each.EXTERNAL
+    }
+    found = {}
+    for node in graph.node:
+        described = []
+        if (at := _OUTPUT_SCALE.get(node.op_type)) is not None:
+            described.append((node.output[:1], node.input[at : at + 2]))
+        if node.op_type == "DequantizeLinear" or _OUTPUT_SCALE.get(node.op_type) in (3, 6) or node.op_type == "QGemm":
+            described.append((node.input[:1], node.input[1:3]))
+        for names, parameters in described:
+            if names and isinstance(names[0], str) and parameters and all(name in single for name in parameters):
+                with contextlib.suppress(ValueError, TypeError, KeyError):  # a damaged model is the engine's to refuse
+                    values = [float(onnx.numpy_helper.to_array(single[name]).item()) for name in parameters]
+                    found[names[0]] = [*values, 0.0][:2]
+    return {name: values for name, values in found.items() if all(map(math.isfinite, values))}
