@@ -9,9 +9,11 @@ import subprocess
 from dataclasses import replace
 
 import msgpack
+import numpy as np
 import pytest
 
 import models
+from benchfleet.api.exchange import journal_of
 from benchfleet_protocol import messages as m
 from benchfleet_protocol import requests as r
 from benchfleet_protocol.enrol import enrol, saved_credential
@@ -81,6 +83,7 @@ def test_each_role_is_refused_what_it_may_not_do(lab):
             [
                 r.Find("a"),
                 r.GetJob(ID),
+                r.GetExplanation(ID),
                 r.ListJobs(1),
                 r.Watch(ID),
                 r.Index(ID),
@@ -99,6 +102,7 @@ def test_each_role_is_refused_what_it_may_not_do(lab):
                 r.Retry(ID),
                 r.Pin(ID, "x"),
                 r.Again(ID, ID, [], 1),
+                r.SaveExplanation(ID, ID, m.Blob(SHA, 1)),
                 r.ChangeHold("x", "drain"),
             ],
         ),
@@ -115,6 +119,7 @@ def test_each_role_is_refused_what_it_may_not_do(lab):
             ],
         ),
         ({"admin", "agent"}, [m.Get("blob", SHA, 0, 1)]),
+        ({"admin", "agent", "operator"}, [m.Get("blob", SHA, 0, 1, ID)]),
         ({"agent"}, [m.Put("journal", ID, 0, b""), m.Seal("journal", ID, 1, SHA)]),
         (set(), [m.Orders(ID, 1, [], [], 1), m.Enrol("k" * 40, "x", False)]),
     ]
@@ -129,6 +134,17 @@ def test_each_role_is_refused_what_it_may_not_do(lab):
             )
         if role != "agent":
             assert refusal(link, m.Status(ID, 1, [], m.Offer([]))) == "access"
+
+
+def test_an_operator_may_fetch_a_runs_model_and_no_other_file_of_it(lab):
+    lab.serve()
+    lab.agent("a")
+    np.save("x.npy", np.ones((1, 8), np.float32))
+    (run,) = lab.admin.run(models.dense(), {**QUICK, "on": "all", "inputs.x.file": "x.npy"}).runs
+    files, link = journal_of(lab.admin, run.id).entries[0].header["task"]["files"], link_as(lab, "someone", "operator")
+    gets = {name[:5]: m.Get("blob", blob["sha256"], 0, 1, run.attempt_log[0].id) for name, blob in files.items()}
+    assert {name: refusal(link, get) for name, get in gets.items()} == {"model": None, "input": "access"}
+    assert refusal(link_as(lab, "reader", "viewer"), gets["model"]) == "access"
 
 
 def test_revoking_cuts_off_a_live_connection_and_a_login_can_live_in_a_variable(lab):

@@ -9,11 +9,14 @@ import pytest
 from onnx import numpy_helper
 
 import models
+import networks
 from benchfleet import BadInput
 from benchfleet.analysis import diff_times, diff_values
 from benchfleet.api import diff as diffing
+from benchfleet.api.tensors import read_map
 from benchfleet.formats import squeezenet
 from benchfleet.results import LayerTime
+from corpus import faults
 from gpus import succeeded
 from helpers import QUICK, cli, cli_json
 from models import T, graph, node, port
@@ -23,7 +26,7 @@ FP32 = diff_values.DEFAULTS["fp32"]
 
 
 def diff(client, a, b, maps=(), **options):
-    return diffing.diff(client, (a.id, b.id), diffing.read_map(list(maps)), options.pop("tolerances", {}), **options)
+    return diffing.diff(client, (a.id, b.id), read_map(list(maps)), options.pop("tolerances", {}), **options)
 
 
 @pytest.mark.extended
@@ -66,11 +69,11 @@ def test_an_output_in_the_middle_keeps_its_place_and_unlike_runs_are_an_error(cl
     cases += [{"model": "a.onnx", "seed": 1}, {"model": "b.onnx", "tolerance": {"rtol": 0.02, "cosine": 0.99}}]
     a, b, renamed, seeded, lenient = succeeded(client.run({"case": cases}, DUMPS))
     assert diff(client, a, b).first_diverging == "middle" and diff(client, a, lenient).first_diverging is None
-    assert [(each.name_b, each.ok) for each in diff(client, a, renamed, ["y=r"]).values] == [("r", True)]
+    assert [(each.name_b, each.ok) for each in diff(client, a, renamed, ["y=r"]).values] == [("p", True), ("r", True)]
+    assert diff(client, a, renamed).first_diverging is None and diff(client, a, renamed, ["y=p"]).first_diverging
     assert diff(client, a, seeded, any_inputs=True).first_diverging == "middle"
     for other, options, cause in (
         (seeded, {}, "had different inputs"),
-        (renamed, {}, "no tensor in common"),
         (renamed, {"maps": ["y=s"]}, "B has no tensor s"),
         (b, {"values": False}, "--profile"),
     ):
@@ -173,15 +176,82 @@ def test_a_wrong_scale_is_outside_even_the_coarsest_tolerance(gain, ok):
 
 
 def test_an_output_that_was_not_compared_is_no_agreement(client):
-    def model(op, output):
-        nodes = [node("Sin", ["x"], ["middle"]), node(op, ["middle"], [output])]
-        return {
-            "model": str(
-                models.save(graph(nodes, [port("x", T.FLOAT, [4])], [port(output, T.FLOAT, [4])]), f"{op}.onnx")
-            )
-        }
+    def model(op, *outputs):
+        nodes = [node("Sin", ["x"], ["middle"]), *(node(op, ["middle"], [each]) for each in outputs)]
+        ports = [port(each, T.FLOAT, [4]) for each in outputs]
+        return {"model": models.save(graph(nodes, [port("x", T.FLOAT, [4])], ports), f"{op}.onnx")}
 
-    a, b = succeeded(client.run({"case": [model("Relu", "y"), model("Neg", "out")]}, DUMPS))
+    a, b, lone = succeeded(client.run({"case": [model("Relu", "y"), model("Neg", "p", "q"), model("Cos", "z")]}, DUMPS))
     assert "the output y was not compared" in cli("diff", a.id, b.id, status=5).stdout
-    assert diff(client, a, b, ["y=out"]).first_diverging == "y"
+    assert diff(client, a, b, ["y=q"]).first_diverging == diff(client, a, lone).first_diverging == "y"
     assert diff_values.compare("y", np.full(3, np.nan), np.full(3, np.nan), FP32).ok is None
+
+
+@pytest.mark.parametrize("form", ["qdq", "operator"])
+def test_a_sound_quantised_model_does_not_diverge_and_its_layers_meet(client, form):
+    values = {**DUMPS, **networks.SAMPLE, "collect.profile": True}
+    cases = [{"model": networks.residual()}, {"model": networks.quantised(form)}]
+    a, b = succeeded(client.run({"case": cases}, values))
+    for found in diff(client, a, b), diff(client, b, a):
+        assert found.first_diverging is None and len(found.values) >= 6
+        assert min(each.cosine for each in found.values) > 0.999
+    found = diff(client, a, b)
+    assert "relu0_out" in {each.name for each in found.values} and "conv0_out" in found.only_a
+    assert sorted(each.nodes for each in found.times if not each.conversion and each.matched) == [
+        ["conv0", "relu0"],
+        ["conv1", "relu1"],
+        ["conv2", "sum", "relu2"],
+        ["fc"],
+        ["flatten"],
+        ["pool"],
+    ]
+    inserted = [each for each in found.times if each.conversion]
+    assert len(inserted) + 6 == len(found.times) and "QuantizeLinear" in {each.type for each in inserted}
+
+
+def test_a_dump_of_chosen_layers_has_the_value_that_their_readers_see(client):
+    cases = [{"model": networks.residual()}, {"model": networks.quantised("qdq")}]
+    a, b = succeeded(client.run({"case": cases}, {**QUICK, **networks.SAMPLE, "collect.layers": "relu0_out"}))
+    first, _ = diff(client, a, b).values
+    assert (first.name, first.name_b, first.cosine > 0.999) == ("relu0_out", "relu0_out_DequantizeLinear_Output", True)
+
+
+def test_a_damaged_quantised_model_is_left_to_explain(client):
+    sound = networks.quantised("qdq")
+    damaged = [faults.plant(sound, f"{at}.onnx", "wrong scale", "conv1", at) for at in (-2, 0.4)]
+    cases = [{"model": each} for each in ("float.onnx", *damaged)]
+    a, b, mild = succeeded(client.run({"case": cases}, DUMPS | networks.SAMPLE))
+    said = " ".join(cli("diff", a.id, b.id, status=4).stdout.split())
+    assert said.startswith("the outputs differ") and f"benchfleet explain {a.id[:8]} {b.id[:8]}" in said
+    found = diff(client, a, mild)
+    assert (diff(client, a, b).first_diverging, found.first_diverging, found.first_jump) == (
+        "relu1_out",
+        None,
+        "relu1_out",
+    )
+
+
+def test_a_change_has_an_interval_over_the_pairs():
+    def profile(slow, drift):
+        return [LayerTime(name, 0, 0, ms + drift, 0) for name, ms in (("same", 1), ("changed", 2 + slow))]
+
+    a, b = ([profile(slow, drift) for drift in (0, 1, 2, 3)] for slow in (0, 0.5))
+    paired, unpaired = (diff_times.changes(a, b, each, 0.95) for each in (True, False))
+    assert [(each.name, each.low_ms, each.high_ms) for each in paired] == [
+        ("changed", 0.499, 0.501),
+        ("same", -0.001, 0.001),
+    ]
+    assert (unpaired[0].low_ms, unpaired[0].high_ms) == pytest.approx((-1.7337, 2.7337), abs=1e-3)
+    assert diff_times.changes(a[:1], b[:1], True, 0.95)[0].low_ms is None
+
+
+def test_fused_kernels_without_names_are_told_their_nodes(client):
+    model = onnx.load(networks.residual())
+    for each in model.graph.node:
+        each.name = ""
+    onnx.save(model, "unnamed.onnx")
+    for level in "all", "extended", "none":
+        run = succeeded(client.run("unnamed.onnx", {**QUICK, "collect.profile": True, "options.optimization": level}))
+        told = [node for layer in run.profile for node in layer.nodes]
+        assert sorted(told) == sorted(each.output[0] for each in model.graph.node)
+        assert all(layer.type.endswith("Conv") == ("conv" in "".join(layer.nodes)) for layer in run.profile)

@@ -88,7 +88,7 @@ def write_profile(*runs):
 def test_a_profile_leaves_warmup_out_and_keeps_namesakes_apart():
     runs = [[("conv", "A", first), ("conv", "A", 1)] for first in (9000, 10, 20)]
     with open("journal", "wb") as pipe:
-        ort_profile.record(write_profile(*runs), 1, Recorder(pipe, io.BytesIO()))
+        ort_profile.record(write_profile(*runs), 1, "model.onnx", [], Recorder(pipe, io.BytesIO()))
     journal = Journal.open(Path("journal"))
     (record,) = journal.records(journal.find("profile"))
     assert np.frombuffer(record.body, "<i8").tolist() == [10_000, 20_000, 1000, 1000]

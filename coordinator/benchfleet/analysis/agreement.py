@@ -136,9 +136,10 @@ class Check:
         return {name: _Sample(sample, "detections", values[name], None, None, blank, errors) for name in names}
 
     def worst_samples(self, count: int) -> list[str]:
-        """Those that are past a limit first, and then by their error."""
-        outside = {sample.name for output in self.conclude() for sample in output.worst if not sample.ok}
-        return sorted(self.errors, key=lambda name: (name not in outside, -self.errors[name]))[:count]
+        """Those with the largest errors; and if some sample is past a limit, at least one such."""
+        worst = sorted(self.errors, key=lambda name: -self.errors[name])[:count]
+        outside = [sample.name for output in self.conclude() for sample in output.worst if not sample.ok]
+        return worst if not outside or set(outside) & set(worst) else [outside[0], *worst[:-1]]
 
     def conclude(self) -> list[Agreement]:
         """For each of A's outputs. One that is always empty does not count, if another had values."""

@@ -115,7 +115,8 @@ class Attribution:
                     spoilt.update([name] * is_blind)
                     continue
                 b[name], error = given, 0.0 if is_blind else relative_error(own, given)
-                spoilt.update([name] * ((is_blind or error == INFINITE) and _is_spoilt(a[name], given)))
+                if (is_blind or error == INFINITE) and _is_spoilt(a[name], given):
+                    spoilt.add(name)
                 disturbed = a | {name: _disturbed(a[name], own, given)} if error > least else None
                 self.types[name] = own.dtype
                 yield at, replace(segment, own_error=error), disturbed

@@ -113,7 +113,8 @@ def changes(a: Sequence[Profile], b: Sequence[Profile], paired: bool, confidence
 
 
 def _converts(layer: LayerTime) -> bool:
-    return layer.nodes == [] or bool(re.match(_CONVERSION, layer.type or ""))
+    is_inserted = layer.nodes == [] and layer.type in ("Transpose", "Cast", "Shuffle", "NoOp")
+    return is_inserted or bool(re.match(_CONVERSION, layer.type or ""))
 
 
 def _rows(a: Sequence[Profile], b: Sequence[Profile]) -> Iterator[_Row]:

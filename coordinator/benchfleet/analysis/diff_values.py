@@ -3,6 +3,7 @@
 import json
 import math
 import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +15,7 @@ from ..results import Run
 CHUNK = 1 << 20
 MASKED = 1e30  # attention masks hold the least float, which would swamp every sum
 INFINITE = sys.float_info.max  # an error that has no size, as from a NaN. JSON has no infinity
+JUMP, LEAST_JUMP = 2.5, 0.3
 UNKNOWN_SCALE = "one side is integers of unknown scale; give it in the map"
 
 
@@ -48,6 +50,7 @@ class ValueDiff:
     nan: int = 0
     name_b: str | None = None
     note: str | None = None
+    error: float | None = None  # relative L2
 
 
 def precision(*runs: Run) -> str:
@@ -140,4 +143,18 @@ def _compare_numbers(name: str, a: NDArray[Any], b: NDArray[Any], tolerance: Tol
         return ValueDiff(name, None, note="both are all NaN" if shared_nan == a.size else "neither has a finite value")
     if shared_nan:
         note = f"both have {shared_nan:,} NaN"
-    return ValueDiff(name, within and pointing and not nan, largest, cosine, nan, note=note)
+    error = math.sqrt(max(sums[0] + sums[1] - 2 * sums[2], 0) / sums[0]) if sums[0] else None
+    return ValueDiff(name, within and pointing and not nan, largest, cosine, nan, None, note, error)
+
+
+def first_jump(values: Sequence[ValueDiff]) -> str | None:
+    """The first tensor out of tolerance whose error is large, and far larger than any before it.
+
+    Rounding errors grow by degrees, so that is where something else went wrong.
+    """
+    largest = 0.0
+    for each in values:
+        if each.ok is False and (each.nan or (each.error or 0) > max(JUMP * largest, LEAST_JUMP)):
+            return each.name
+        largest = max(largest, each.error or 0)
+    return None

@@ -17,21 +17,27 @@ class Links:
         return Links(*({name: each[name] for name in kept if name in each} for each in vars(self).values()))
 
 
-def match(a: Iterable[str], a_links: Links, b: Collection[str], b_links: Links) -> dict[str, str]:
+def match(a: Iterable[str], a_links: Links, b: Iterable[str], b_links: Links) -> dict[str, str]:
     """B's name for each of A's that it has, in A's order.
 
     A quantiser drops a Relu, since its range clips as well, and the tensor before the Relu may then have either name.
     So what counts is the value after quantising, and that stands for the Relu's output.
     """
-    names = dict.fromkeys(a)
-    found = {name: other for name in names if (other := _holder(name, names, b, b_links))}
+    first, second = dict.fromkeys(a), dict.fromkeys(b)
+    found = _in_quantised(first, a_links, second, b_links)
+    # Where A is the quantised one.
+    back = {own: other for other, own in _in_quantised(second, b_links, first, a_links).items() if own != other}
+    taken = set(back.values())
+    found = {name: other for name, other in found.items() if other not in taken} | back
+    return {name: found[name] for name in first if name in found}
+
+
+def _in_quantised(a: Mapping[str, None], a_links: Links, b: Mapping[str, None], b_links: Links) -> dict[str, str]:
+    found = {name: other for name in a if (other := _holder(name, a, b, b_links))}
     for name, activated in a_links.activations.items():
         if found.get(name, name) != name and activated not in found:
             found[activated] = found.pop(name)
-    for name, seen in a_links.seen_as.items():  # where A is the quantised one, its own tensor is the one to leave out
-        if name in found and seen not in b:
-            found[seen] = found.pop(name)
-    return {name: found[name] for name in names if name in found}
+    return found
 
 
 def _holder(name: str, a: Mapping[str, None], b: Collection[str], links: Links) -> str | None:

@@ -12,6 +12,7 @@ import numpy as np
 from .output_kinds import FEW, Array, Kind, class_axis, parts
 
 SHARES = {"fp32": 0.01, "tf32": 0.1, "fp16": 0.15, "bf16": 0.5, "fp8": 1.0, "int8": 1.0}
+WIDEST_LOGITS = 2.5  # a larger spread excuses no larger error
 
 
 class Error(NamedTuple):
@@ -82,16 +83,17 @@ def _worst_row(errors: Array, scales: Array, limit: float) -> Error:
 
 
 def _logits(kind: Kind, a: Array, b: Array, share: float, is_batch: bool) -> Iterator[Error]:
-    """Each row has a score for each class. One step of a logit matters however close two or three classes are."""
+    """Each row has a score for each class. Logits have a unit, so very close or very wide ones go by that."""
     off = b - a
     shift, spreads = off.mean(1, keepdims=True), a.std(1)
     spread = rms(spreads) if a.shape[1] >= FEW and rms(spreads) > 1e-4 * rms(a) else rms(a)
-    if kind == "logits" and a.shape[1] < FEW:
-        spread = max(rms(spreads), 1)
+    if kind == "logits":
+        spread = min(max(rms(spreads), 1) if a.shape[1] < FEW else spread, WIDEST_LOGITS)
     yield from _top_classes(a, b, spreads.clip(1, 2) * share, share)
     words = f"its {kind} are off by {{:.0%}} of their spread"
     yield Error(words, rms(off - shift), spread, allowed(0.45, 0.27, len(a) if is_batch else 1) * share, 0.27 * share)
-    yield Error("it is shifted by {:.0%} of its spread", rms(shift), spread, share)
+    offset = rms(a) / 10 if kind == "logits" else 0  # a language model's is large, and wanders to no effect
+    yield Error("it is shifted by {:.0%} of its spread", rms(shift), max(spread, offset), share)
     if kind == "scores":
         yield Error("its values are off by {:.0%}", rms(off), rms(a), 0.3 * share, 0.22 * share)
     if len(a) > 1 and a.shape[1] >= FEW:

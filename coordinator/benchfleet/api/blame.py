@@ -81,7 +81,7 @@ class Reference:
         ]
         timed_error, dumped_error = (each.errors[""] for each in checks)
         segments, rescaled = attribution.segments(read, dumped_error, progress)
-        if all(each.tensor in expected for each in segments) and len(self.model.steps) > len(expected):
+        if not rescaled and all(each.tensor in expected for each in segments) and len(self.model.steps) > len(expected):
             raise BadInput(_unmatched(self.model, b))
         is_known = bool(Tensors(b.journal, ("dump_output",)))
         is_right = is_known and all(each.ok for each in checks[1].conclude())

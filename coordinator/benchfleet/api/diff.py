@@ -31,6 +31,7 @@ class Diff:
     precision: str | None = None
     tolerance: Tolerance | None = None
     samples: list[Agreement] = field(default_factory=list)  # `outputs` again, where both runs had [data]
+    first_jump: str | None = None  # where the error leaps, in a reduced precision
     outputs: list[Agreement] = field(default_factory=list)
     by_value: bool | None = None  # whether any value out of tolerance diverges, or only one that spoils an output
 
@@ -92,11 +93,13 @@ def _with_values(found: Diff, a: Side, b: Side, given: Matches, rules: Rules) ->
             "Match them with --map A=B, or pass --times for times alone."
         )
     outside = next((each.name for each in compared if each.ok is False), None)
+    jump = None if rules.by_value else diff_values.first_jump(compared)
     counts = rules.by_value or found.first_diverging or found.outputs_left
     used = {each.name_b or each.name for each in compared}
     return replace(
         found,
-        first_diverging=(outside if counts else None) or found.first_diverging,
+        first_diverging=((jump or outside) if counts else None) or found.first_diverging,
+        first_jump=jump,
         first_changed=next((each.name for each in compared if each.max_abs or each.ok is False), None),
         values=compared,
         only_a=[name for name in a.tensors if name not in matches],

@@ -51,11 +51,13 @@ def _verdict(diff: Diff) -> Lines:
         yield t.text("values are identical" if is_same else f"the outputs agree{over}", "bold green")
     for each in [each for each in diff.outputs if each.reason][:ROWS_SHOWN]:
         yield t.text(f"  {each.name}: {each.reason}{'; see --map' * (each.reason in (UNMATCHED, UNKNOWN_SCALE))}")
-    if diff.first_diverging and diff.values[1:]:
-        yield t.text(f"first {'diverging' if diff.by_value else 'out of tolerance'}: {diff.first_diverging}")
-    if diff.first_diverging:
-        adding = "" if diff.by_value or not diff.values[1:] else "Errors add up, so the cause may lie elsewhere. "
-        yield f"{adding}To find the layer to blame: benchfleet explain {diff.a[:8]} {diff.b[:8]}"
+    if diff.first_jump and diff.values[1:]:
+        yield t.text(f"the error jumps at: {diff.first_jump}", "" if diff.first_diverging else "yellow")
+    elif diff.first_diverging and diff.values[1:]:
+        caveat = "" if diff.by_value else "; errors add up, so the cause may lie elsewhere"
+        yield t.text(f"first {'diverging' if diff.by_value else 'out of tolerance'}: {diff.first_diverging}{caveat}")
+    if diff.first_diverging or diff.first_jump:
+        yield f"To find the layer to blame: benchfleet explain {diff.a[:8]} {diff.b[:8]}"
 
 
 def _samples(diff: Diff, everything: bool) -> Lines:
@@ -98,15 +100,16 @@ def _values(diff: Diff, everything: bool) -> Lines:
     limits = f"atol {diff.tolerance.atol:g}, rtol {diff.tolerance.rtol:g}, cosine {diff.tolerance.cosine:g}"
     limits = limits if diff.by_value else limits.rpartition(", ")[2]
     yield f"{wrong} of {t.count(compared, 'tensor')} out of tolerance ({diff.precision}: {limits})"
-    if wrong and not diff.first_diverging:
-        yield "With so few bits that is usual, and the outputs do not show it."
+    if wrong and not (diff.first_diverging or diff.first_jump):
+        yield "Errors add up in so few bits, and the outputs are within their limits all the same."
     if diff.first_changed not in (None, diff.first_diverging):
         yield t.text(f"first to differ at all: {diff.first_changed}")
     if diff.only_a or diff.only_b or compared < len(diff.values):
         lone = f"{len(diff.only_a)} only in A, {len(diff.only_b)} only in B"
         yield f"not compared: {lone}, {len(diff.values) - compared} of unknown scale or all NaN"
-    at = next((index for index, each in enumerate(diff.values) if each.ok is False), len(diff.values))
-    around = [*diff.values[max(at - 2, 0) : at + ROWS_SHOWN - 3], diff.values[-1]]
+    named = diff.first_diverging or diff.first_jump
+    at = next((index for index, each in enumerate(diff.values) if each.name == named), len(diff.values))
+    around = [*diff.values[max(at - (2 if named else 5), 0) : at + ROWS_SHOWN - 3], diff.values[-1]]
     rows = [
         (
             t.tail(each.name, 44),

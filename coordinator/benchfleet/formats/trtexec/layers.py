@@ -33,6 +33,12 @@ def _described(layer: Any) -> dict[str, Any]:
     return layer if isinstance(layer, dict) else {"Name": layer}
 
 
+def of_time(layer: LayerTime) -> dict[str, str] | str:
+    """Another engine's layer, as the inspector would describe it."""
+    nodes = {} if layer.nodes is None else {"Metadata": "\x1e".join(f"[ONNX Layer: {each}]" for each in layer.nodes)}
+    return {"Name": layer.name, "LayerType": layer.type, **nodes} if layer.type else layer.name
+
+
 def names(layers: Layers) -> list[str]:
     return [_described(layer)["Name"] for layer in layers["Layers"]]
 

@@ -14,7 +14,7 @@ def described_layers(run: Run, journal: Journal) -> layers.Layers | None:
     """TensorRT's own, or what another engine's profile or dumps tell."""
     if own := journal.file("layers"):
         return layers.parse(own.decode(errors="replace"))
-    listed = [{"Name": each.name, "LayerType": each.type} if each.type else each.name for each in run.profile or []]
+    listed = [layers.of_time(each) for each in run.profile or []]
     bindings = [*run.conditions.get("shapes", {}), *Tensors(journal, ("output",))]
     found = listed or list(Tensors(journal, ("layer",)))
     return {"Layers": found, "Bindings": bindings} if found else None

@@ -1,0 +1,71 @@
+"""The product's answers about published models whose faults are known."""
+
+import numpy as np
+import pytest
+
+import corpus
+from benchfleet.api.diff import diff
+from corpus import answers, faults
+from gpus import succeeded
+from helpers import QUICK, cli_json, needed_package
+
+pytestmark = pytest.mark.extended
+
+CONV, MATMUL = "/layer3/layer3.0/conv2/Conv", "/encoder/layer.4/intermediate/dense/MatMul"
+
+
+@pytest.fixture(autouse=True)
+def the_tools_that_convert():
+    for name in "torch", "safetensors", "tokenizers", "skimage":
+        needed_package(name)
+
+
+def run_all(client, name, models, **values):
+    return succeeded(client.run({"case": [{"model": each} for each in models]}, {**QUICK, **values}))
+
+
+def one_sample(name):
+    path = min(corpus.samples(name).iterdir())
+    return {"inputs": {key: {"file": path} for key in np.load(path)}}
+
+
+@pytest.mark.parametrize(("name", "broken"), [("resnet18", "dynamic"), ("minilm", "operator")])
+def test_a_form_passes_unless_its_answers_change(client, name, broken):
+    models = [corpus.model(name, form) for form in ("fp32", *corpus.FORMS)]
+    a, *others = run_all(client, name, models, data={"files": corpus.samples(name)})
+    outputs = [
+        [{key: each[None] for key, each in one.outputs.items()} for one in client.answers(run.id)]
+        for run in (a, *others)
+    ]
+    changes = [answers.changed(name, outputs[0], each)[0] > 0 for each in outputs[1:]]
+    fails = [bool(diff(client, (a.id, b.id), {}, {}).first_diverging) for b in others]
+    assert fails == changes == [form == broken for form in corpus.FORMS]
+
+
+@pytest.mark.parametrize(("name", "form"), [("resnet18", "qdq"), ("resnet18", "operator"), ("minilm", "dynamic")])
+def test_a_sound_int8_model_does_not_diverge_and_its_times_match(client, name, form):
+    models = corpus.model(name), corpus.model(name, form)
+    a, b = run_all(client, name, models, collect={"layers": True, "profile": True}, **one_sample(name))
+    found = diff(client, (a.id, b.id), {}, {})
+    assert found.first_diverging is found.first_jump is None and len(found.values) >= 32
+    assert [each.name for each in found.times if not (each.matched or each.conversion)] == []
+    assert name == "minilm" or max(len(each.nodes) for each in found.times) <= 4
+
+
+def test_one_damaged_conv_fails_the_check_is_blamed_and_is_repaired():
+    a, b = corpus.model("resnet18"), faults.plant(corpus.model("resnet18", "qdq"), "b.onnx", "coarse weights", CONV)
+    flags = "--set", f"data.files={corpus.samples('resnet18')}", "--iterations", "2", "--warmup", "0"
+    gate = *flags, "--check-outputs", "--pairs", "2", "--margin", "1000000%", "--inconclusive", "pass"
+    assert "the output logits differs" in cli_json("compare", a, b, *gate, status=4)["cells"][0]["note"]
+    found = cli_json("explain", a, b, *flags, "--repair", "out.onnx", status=4)
+    assert found["layers"][0]["nodes"] == found["repair"]["nodes"] == [CONV]
+    assert found["repair"]["size_bytes"] < 0.6 * a.stat().st_size
+    assert cli_json("compare", a, "out.onnx", *gate)["cells"][0]["outputs_agree"]
+
+
+def test_minilms_damaged_block_is_told_from_its_sound_one(client):
+    a, sound = corpus.model("minilm"), corpus.model("minilm", "dynamic")
+    before = client.explain(a, sound, one_sample("minilm"))
+    after = client.explain(a, faults.plant(sound, "b.onnx", "coarse weights", MATMUL), one_sample("minilm"))
+    assert (before.ok, before.layers[0].name) == (True, "/encoder/layer.0/output/dense/MatMul")
+    assert (after.ok, after.layers[0].name) == (False, MATMUL) and after.layers[0].impact > 3 * after.layers[1].impact
