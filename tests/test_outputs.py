@@ -10,6 +10,7 @@ import networks
 from benchfleet.analysis import ports
 from benchfleet.analysis.agreement import Check, Rules
 from benchfleet.analysis.diff_values import DEFAULTS, Tolerance
+from benchfleet.analysis.sample_error import SampleError
 from helpers import QUICK_FLAGS, cli, cli_json
 from models import T, graph, node, port
 
@@ -157,6 +158,120 @@ def test_scores_beside_boxes_are_not_hidden():
     steps = np.float32([640] * 4 + [1] * 3)[:, None] / 255
     assert judge(a, np.round(a / steps) * steps) is True
     assert judge(a, np.round(a / steps[0]) * steps[0]) == "every score of B is 0"
+
+
+def anchors(scores, *more, size=640):
+    """A row for each of 200 anchors: a box, and then these columns."""
+    return np.concatenate([size * (0.05 + 0.9 * uniform(1, 200, 4)), scores, *more], -1, dtype=np.float32)
+
+
+def few_scores(classes):
+    return changed(0.001 * uniform(1, 200, classes, seed=1), np.s_[0, :5, 0], 0.9)
+
+
+@pytest.mark.parametrize("turn", [lambda rows: rows, lambda rows: rows.transpose(0, 2, 1)])
+@pytest.mark.parametrize(
+    ("a", "lost"),
+    [
+        (anchors(few_scores(1), uniform(1, 200, 51, seed=2) * np.tile([640, 640, 1], 17)), np.s_[..., 4]),
+        (anchors(few_scores(1), uniform(1, 200, 51, seed=2) * np.tile([640, 640, 1], 17)), np.s_[..., 7::3]),
+        (anchors(few_scores(1), changed(0.3 * uniform(1, 200, 20), (..., 7), 0.97)), np.s_[..., 4]),
+        (anchors(few_scores(20), size=1), np.s_[..., 4:]),
+        (anchors(few_scores(20), normal(1, 200, 32)), np.s_[..., 4:24]),
+    ],
+    ids=["pose", "keypoints", "objectness", "boxes in shares", "mask coefficients"],
+)
+def test_scores_are_not_hidden_in_any_usual_layout(a, lost, turn):
+    assert judge(turn(a), turn(a * 1.01 - 0.01 * a.mean(1) * (a > 2))) is True
+    assert " 0" in judge(turn(a), turn(changed(a, lost, 0)))
+
+
+@pytest.mark.parametrize("size", [1, 640])
+def test_the_error_that_ranks_layers_is_that_of_the_worst_part(size):
+    a = anchors(few_scores(20), size=size)
+    assert SampleError({"y": a})({"y": changed(a, np.s_[..., 4:], 0)}) == 1
+
+
+def test_four_values_that_are_no_box_are_judged_as_values():
+    raw = {"loc": normal(1, 300, 4), "conf": normal(1, 300, 21, seed=1)}
+    assert judge(raw, {name: each + 0.03 * normal(*each.shape, seed=2) for name, each in raw.items()}) is True
+    for tags in normal(1, 32, 4), softmax(normal(1, 32, 4)):
+        a = {"y": tags, "hidden": normal(1, 32, 64)}
+        assert "off by" in judge(a, {**a, "hidden": a["hidden"] * (a["hidden"] > 1)})
+
+
+def test_a_detection_at_the_score_threshold_is_a_near_tie():
+    def found(*scores):
+        return changed(FOUND[: len(scores)], np.s_[:, 4], scores)[None]
+
+    assert (
+        judge(found(0.9, 0.8, 0.51), found(0.9, 0.8)) is judge(found(0.9, 0.8, 0.2501), found(0.9, 0.8), "fp16") is True
+    )
+    assert "its score is 0.28" in judge(found(0.9, 0.8, 0.28), found(0.9, 0.8), "fp32")
+    assert "lacks 67% of the detections" in judge(found(0.95, 0.37, 0.36), found(0.95))
+    assert "its score is 0.51" in judge(found(0.51), found())  # nothing tells where the threshold is
+    assert judge([found(0.9), found(0.51)], [found(0.9), found()]) is True
+    assert "its score is 0.51" in judge([found(0.9, 0.1), found(0.51)], [found(0.9, 0.1), found()])
+
+
+def test_counts_masks_and_image_numbers_follow_their_detections():
+    def padded(count, said):
+        rows = np.pad(FOUND[:count], [(0, 10 - count), (0, 0)])[None]
+        return {"num_dets": np.int32([[said]]), "boxes": rows[..., :4], "scores": rows[..., 4]}
+
+    assert judge(padded(3, 3), padded(2, 2)) is True and "B lacks" in judge(padded(3, 3), padded(3, 0))
+    a = {"boxes": FOUND[:, :4], "scores": FOUND[:, 4], "masks": uniform(3, 1, 28, 28)}
+    b = {name: each[[1, 0]] for name, each in a.items()}
+    assert judge(a, b) is True and "off by" in judge(a, {**b, "masks": a["masks"][:2]})
+    for columns in [0, 1, 2, 3, 5, 4], [5, 4, 0, 1, 2, 3]:
+        rows = np.pad(FOUND[:, columns], [(0, 0), (1, 0)])
+        assert judge(rows, rows[::-1]) is True and "B lacks" in judge(rows, rows[1:])
+
+
+def test_a_class_map_may_have_an_ignore_label_or_many_classes():
+    a = np.repeat(np.arange(64), 256).reshape(1, 128, 128)
+    assert judge(a - 1, changed(a - 1, np.s_[0, 0, :20], 0)) is True
+    for b in a - 1, a * 2**40:
+        assert "another class" in judge(a, b)
+    assert "another class" in judge(a.astype(np.uint8), a.astype(np.uint8) + 1)
+
+
+def test_short_outputs_are_judged_by_what_they_say():
+    assert "top class" in judge(np.float32([[0.8, 0.2]]), np.float32([[0.42, 0.58]]))
+    assert judge({"logits": np.float32([[0.05]])}, {"logits": np.float32([[0.08]])}) is True
+    assert judge({"logits": np.float32([[2]])}, {"logits": np.float32([[-2]])}) is not True
+    assert "all 0" in judge(softmax(0.1 * normal(1, 1000)), np.zeros((1, 1000), np.float32))
+    a, b = ({"embedding": changed(normal(1, 384, seed=seed), (0, 7), 300)} for seed in (0, 1))
+    assert "outlier channels" in judge(a, b)
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("flags", [["--set", "data.files=s.npz"], ["--input", "attention_mask=m.npy"]])
+def test_padding_does_not_count(flags):
+    def model(path, on_padding):
+        nodes = [
+            node("Cast", ["attention_mask"], ["real"], to=T.FLOAT),
+            node("Unsqueeze", ["real", "axis"], ["column"]),
+            node("Mul", ["column", "w"], ["scaled"]),
+            node("Add", ["scaled", "padding"], ["hidden"]),
+        ]
+        weights = {"w": np.arange(8, dtype="f") - on_padding, "padding": np.float32(on_padding), "axis": np.array([2])}
+        return models.save(graph(nodes, [port("attention_mask", T.INT64, [1, 6])], [port("hidden")], **weights), path)
+
+    np.savez("s.npz", attention_mask=np.array([[1, 1, 1, 1, 0, 0]]))
+    np.save("m.npy", np.array([[1, 1, 1, 1, 0, 0]]))
+    found = cli_json("explain", model("a.onnx", 0), model("b.onnx", 4), *flags)
+    assert found["ok"] and found["output_error"] == 0
+
+
+@pytest.mark.extended
+def test_a_pairing_that_was_a_guess_is_named():
+    def model(path, outputs):
+        nodes = [node("Relu", ["x"], [min(outputs)]), node("Neg", ["x"], [max(outputs)])]
+        return models.save(graph(nodes, [port("x", shape=[1, 8])], [port(each) for each in outputs]), path)
+
+    said = cli("explain", model("a.onnx", "ab"), model("b.onnx", "dc"), status=4).stdout
+    assert "B's d was paired with it by their order" in " ".join(said.split())
 
 
 def test_a_query_that_finds_nothing_may_put_its_box_anywhere():

@@ -1,9 +1,12 @@
 """The data pass: samples go through the engine untimed, and their outputs are recorded. Runs on Python 3.5."""
 
+import functools
 import hashlib
 import itertools
 import json
+import operator
 import os
+import re
 import shutil
 import tarfile
 import time
@@ -126,12 +129,26 @@ def _identity(sample: Sample) -> str:
     return hashlib.sha256(b"".join(hashes)).hexdigest()[:16]
 
 
+def _attention_mask(sample: Sample) -> str:
+    """A 0 or a 1 for each token of a text model. The outputs of one with a decoder are for other tokens."""
+    names = [name for name in sample.tensors if re.search("(attention|input)_mask|decoder", name)]
+    if len(names) != 1 or "decoder" in names[0] or len(sample.tensors[names[0]].shape) > 2:
+        return ""
+    mask = sample.tensors[names[0]]
+    count, data = functools.reduce(operator.mul, mask.shape, 1), bytes(mask.data)
+    size = len(data) // max(count, 1)
+    return "".join("1" if any(data[at * size : (at + 1) * size]) else "0" for at in range(count))
+
+
 def _answer(sample: Sample, identity: str, outputs: Dict[str, Tensor]) -> Iterator[Any]:
     described = [
         {"name": name, "dtype": each.dtype, "shape": list(each.shape), "size": len(each.data)}
         for name, each in outputs.items()
     ]
     header = {"name": sample.name, "inputs": identity, "label": sample.label, "outputs": described}
+    mask = _attention_mask(sample)
+    if "0" in mask:
+        header["attention_mask"] = mask
     yield json.dumps(header, separators=(",", ":")).encode() + b"\n"
     for each in outputs.values():
         yield each.data

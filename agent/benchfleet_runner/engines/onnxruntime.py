@@ -19,7 +19,7 @@ import onnxruntime as ort
 from .. import inputs, passes, timing
 from ..cuda import devices
 from ..recorder import Fault, Recorder, Tensor
-from . import ort_profile, ort_tidl, ort_values
+from . import onnx_nodes, ort_profile, ort_tidl, ort_values
 
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 LEVELS = {
@@ -95,9 +95,9 @@ def _infer(session: Any, settings: dict[str, Any], sample: dict[str, Tensor]) ->
 
 def _profile(settings: dict[str, Any], feed: dict[str, Any], timed: int, recorder: Recorder) -> None:
     try:
-        session = open_session(
-            settings["model"], settings, profile=True, keep_graph=settings["provider"] in (CPU, CUDA)
-        )
+        keep_graph = settings["provider"] in (CPU, CUDA)
+        model = onnx_nodes.with_names(settings["model"]) if keep_graph else settings["model"]
+        session = open_session(model, settings, profile=True, keep_graph=keep_graph)
     except Fault:  # an older release cannot save a graph of over 2 GB, and the times matter more
         ort_profile.drop_optimised_graph()
         session = open_session(settings["model"], settings, profile=True)

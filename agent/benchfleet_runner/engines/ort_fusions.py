@@ -10,7 +10,7 @@ import re
 from collections import defaultdict
 from typing import Iterable, Sequence
 
-from .onnx_nodes import Node
+from .onnx_nodes import Node, made_up_names
 
 _DECORATION = r"^(fused |InsertedPrecisionFreeCast_)|(_(bn|mul))?_nchwc$|_token_\d+$|/\w*Fusion\w*/?$"
 _QUANTISERS = ("QuantizeLinear", "DequantizeLinear")
@@ -72,7 +72,7 @@ class _Graph:
 
     def __init__(self, nodes: Sequence[Node], inputs: Iterable[str]) -> None:
         self._nodes, self._live = nodes, _dependent(nodes, inputs)
-        self._by_name = {node.name: at for at, node in enumerate(nodes)}
+        self._by_name = {name: at for at, name in enumerate(made_up_names(list(nodes)))}
         self._writer = {name: at for at, node in enumerate(nodes) for name in node.outputs}
         self._readers = defaultdict(list)
         for at, node in enumerate(nodes):

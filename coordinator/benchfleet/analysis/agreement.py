@@ -2,22 +2,22 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from statistics import fmean, median
 
 import numpy as np
 
 from . import detections, diff_values, output_errors
-from .diff_values import Tolerance, ValueDiff, relative_error
+from .diff_values import Tolerance, ValueDiff
 from .output_errors import Error
 from .output_kinds import Array, Kind, kind_of
+from .sample_error import Outputs, SampleError, without_padding
 from .samples import scores
 
 WORST = 10
 STRAY_SHARE = 0.02  # of the samples of a reduced precision may be past a limit, though not past twice that
 UNMATCHED, EMPTY = "B has no match for it", "it is empty on both sides"
-Outputs = Mapping[str, Array]
 
 
 @dataclass(frozen=True)
@@ -76,25 +76,25 @@ class _Sample:
     errors: Sequence[Error] = ()
 
 
-def output_error(a: Outputs, b: Outputs) -> float:
-    """The relative L2 error of the output that differs most. Indices count only where there is nothing else."""
-    names = [name for name in a if name in b and a[name].dtype.kind not in "iubO"] or [each for each in a if each in b]
-    return max((relative_error(a[name], b[name]) for name in names), default=0.0)
-
-
 class Check:
     def __init__(self, rules: Rules) -> None:
         self._rules = rules
         self._samples: dict[str, list[_Sample]] = defaultdict(list)
-        self.errors: dict[str, float] = {}  # each sample's `output_error`
+        self.errors: dict[str, float] = {}  # of each sample
+        self.guessed: dict[str, str] = {}  # B's outputs that only their order pairs with A's, by A's names
 
-    def add(self, sample: str, a: Outputs, b: Outputs) -> None:
-        """`b` goes by A's names, and lacks what B has no match for."""
+    def add(self, sample: str, a: Outputs, b: Outputs, mask: Array | None = None) -> None:
+        """`b` goes by A's names, and lacks what B has no match for. `mask` is the sample's attention mask."""
         b = {name: (diff_values.aligned(each, a[name].shape) or [each])[0] for name, each in b.items()}
-        self.errors[sample] = output_error(a, b)
+        if not self._rules.given:
+            a, b = without_padding(a, mask), without_padding(b, mask)
         with np.errstate(all="ignore"):
+            self.errors[sample] = SampleError(a)(b)
             layout = None if self._rules.given else detections.find({name: a[name] for name in b})
             found = self._detections(sample, layout, a, b) if layout else {}
+            if layout and found:
+                first, second = detections.aligned(layout, a, b, output_errors.SHARES[self._rules.precision])
+                a, b = {**a, **first}, {**b, **second}
             for name in a:
                 self._samples[name].append(found.get(name) or self._output(sample, name, a, b))
 
@@ -144,8 +144,14 @@ class Check:
     def conclude(self) -> list[Agreement]:
         """For each of A's outputs. One that is always empty does not count, if another had values."""
         found = [_conclude(name, samples, self._rules) for name, samples in self._samples.items()]
+        found = [_with_guess(each, self.guessed.get(each.name)) for each in found]
         has_values = any(each.ok is not None and each.mean_cosine is not None for each in found)
         return [each for each in found if not (has_values and each.reason == EMPTY)]
+
+
+def _with_guess(found: Agreement, other: str | None) -> Agreement:
+    hint = f" (B's {other} was paired with it by their order; `diff` and `explain` take --map)"
+    return replace(found, reason=f"{found.reason}{hint}") if other and found.ok is False else found
 
 
 def _ordinary(a: Array, b: Array) -> tuple[Array, Array]:
@@ -198,10 +204,14 @@ def _ratios(samples: Sequence[_Sample]) -> list[list[tuple[float, Error]]]:
         for error in sample.errors:
             scales["" if sample.kind == "detections" else error.words].append(error.scale or 0)
     least = {words: median(each) / 2 if words else max(each) for words, each in scales.items()}
+    threshold = min((each.threshold for own in samples for each in own.errors if each.threshold is not None), default=1)
 
     def ratio(error: Error, kind: Kind) -> float:
+        size = error.size
+        if error.threshold is not None and threshold < 1:  # the other side's score is below that, by an unknown amount
+            size = min(size, 2 * max(size - threshold, 0))
         scale = 1 if error.scale is None else max(error.scale, least["" if kind == "detections" else error.words])
-        return error.size / scale if scale else math.inf if error.size else 0.0
+        return size / scale if scale else math.inf if size else 0.0
 
     return [[(ratio(error, sample.kind), error) for error in sample.errors] for sample in samples]
 

@@ -13,9 +13,9 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from .agreement import output_error
 from .diff_values import INFINITE, aligned, relative_error
 from .output_kinds import Array
+from .sample_error import SampleError, attention_mask
 
 Values = dict[str, Any]
 Dump = Callable[[str], Array | None]  # B's value for a tensor of A
@@ -60,6 +60,8 @@ class Attribution:
             for at, step in enumerate(steps)
         ]
         self.reference = self._finish(0, dict(inputs))
+        with np.errstate(all="ignore"):
+            self._error = SampleError(self.reference, attention_mask(inputs))
         self.types = {name: each.dtype for name, each in inputs.items()}  # and of each matched tensor, once it is met
 
     def segments(self, dump: Dump, error: float, progress: Callable[[float], None]) -> tuple[list[Segment], set[str]]:
@@ -125,7 +127,7 @@ class Attribution:
 
     def _impact(self, start: int, values: Values) -> float:
         try:
-            return output_error(self.reference, self._finish(start, values))
+            return self._error(self._finish(start, values))
         except StepFailed:
             return INFINITE
 

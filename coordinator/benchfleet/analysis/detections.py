@@ -1,30 +1,44 @@
 """Compares a detector's outputs as sets of detections, whose order and number may differ."""
 
+import math
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from .output_errors import SHARES, Error
-from .output_kinds import Array
+from .output_kinds import FEW, Array, Part, kind_of
 
 LEAST_SCORE = 0.005  # about one step of 8 bits
 MOST = 300  # detections of an image that are looked for on the other side, the best first
+HIGHEST_THRESHOLD = 0.5  # on scores, that a detector is taken to have
+_COUNT = "(?i)num|count|valid"
+# In rows that start with the image's number, where the box, score and label are: YOLOv7's order, and Caffe's.
+_WITH_IMAGE = (1, 2, 3, 4, 6, 5), (3, 4, 5, 6, 2, 1)
 
 
 @dataclass(frozen=True)
 class Layout:
-    """Which outputs hold the detections. Where one holds all, `axis` has a box's four values and then the rest."""
+    """Which outputs hold the detections. Where one holds all, `axis` has a box's four values and then the rest.
+
+    `columns` puts them in that order. `count` says how many rows of each image are in use.
+    """
 
     boxes: str
     scores: str | None = None
     labels: str | None = None
     axis: int | None = None
+    columns: tuple[int, ...] | None = None
+    count: str | None = None
 
     @property
     def names(self) -> list[str]:
-        return [name for name in (self.boxes, self.scores, self.labels) if name]
+        return [name for name in (self.boxes, self.scores, self.labels, self.count) if name]
+
+    def joined(self, outputs: Mapping[str, Array]) -> Array:
+        rows = np.moveaxis(outputs[self.boxes], self.axis or -1, -1)
+        return rows[..., self.columns] if self.columns else rows
 
 
 @dataclass(frozen=True)
@@ -38,25 +52,39 @@ def find(outputs: Mapping[str, Array]) -> Layout | None:
     """The usual forms: boxes beside scores, logits or labels; or all joined, before or after suppression."""
     numbers = {name: each for name, each in outputs.items() if each.dtype.kind in "fiu"}
     for name, boxes in numbers.items():
-        if boxes.dtype.kind != "f" or boxes.ndim not in (2, 3):
-            continue
-        if boxes.shape[-1] == 4:
-            others = {key: each for key, each in numbers.items() if key != name}
-            flat = [key for key, each in others.items() if each.shape == boxes.shape[:-1]]
-            wide = [key for key, each in others.items() if each.shape[:-1] == boxes.shape[:-1] and each.shape[-1] > 0]
-            labels = next((key for key in flat if _are_labels(key, others[key])), None)
-            scores = next((key for key in flat if key != labels and _are_scores(others[key])), None)
-            is_named, several = re.search("box|det|rect", name, re.IGNORECASE), boxes.shape[-2] != 1
-            if not (scores or labels) and (is_named or boxes.ndim == 3) and several:
-                scores = next((key for key in wide if others[key].dtype.kind == "f"), None)
-            if (scores and (is_named or several)) or (
-                several and (is_named or boxes.ndim == 3) and _are_corners(boxes)
-            ):
-                return Layout(name, scores, labels)
-        for axis in -1, -2:
-            if boxes.shape[axis] > 4 and _is_joined(np.moveaxis(boxes, axis, -1)):
-                return Layout(name, axis=axis)
+        has_form = boxes.dtype.kind == "f" and boxes.ndim in (2, 3)
+        if has_form and (layout := _separate(name, numbers) or _joined(name, numbers)):
+            images = len(boxes) if boxes.ndim == 3 else 1
+            counts = (key for key, each in numbers.items() if each.size == images and re.search(_COUNT, key))
+            return replace(layout, count=next((key for key in counts if key not in layout.names), None))
     return None
+
+
+def _separate(name: str, outputs: Mapping[str, Array]) -> Layout | None:
+    boxes = outputs[name]
+    if boxes.shape[-1] != 4 or not (_are_corners(boxes) or (boxes[..., 2:] >= 0).all()):  # such as raw offsets
+        return None
+    others = {key: each for key, each in outputs.items() if key != name}
+    flat = [key for key, each in others.items() if each.shape == boxes.shape[:-1]]
+    wide = [key for key, each in others.items() if each.shape[:-1] == boxes.shape[:-1] and each.shape[-1] > 0]
+    labels = next((key for key in flat if _are_labels(key, others[key])), None)
+    scores = next((key for key in flat if key != labels and _are_scores(others[key])), None)
+    is_named, several = re.search("box|det|rect", name, re.IGNORECASE), boxes.shape[-2] != 1
+    is_likely = several and (is_named or (boxes.ndim == 3 and kind_of(name, boxes) == "values"))
+    if not (scores or labels) and is_likely:
+        floats = (key for key in wide if others[key].dtype.kind == "f")
+        scores = next((key for key in floats if kind_of(key, others[key]) != "embedding"), None)
+    is_found = (scores and (is_named or several)) or (is_likely and _are_corners(boxes))
+    return Layout(name, scores, labels) if is_found else None
+
+
+def _joined(name: str, outputs: Mapping[str, Array]) -> Layout | None:
+    values = outputs[name]
+    for columns in _WITH_IMAGE if values.shape[-1] == 7 and (values[..., 0] == values[..., 0].round()).all() else ():
+        if _has_labels(values[..., columns]) and _is_joined(values[..., columns]):
+            return Layout(name, axis=-1, columns=columns)
+    axes = (axis for axis in (-1, -2) if values.shape[axis] > 4 and _is_joined(np.moveaxis(values, axis, -1)))
+    return next((Layout(name, axis=axis) for axis in axes), None)
 
 
 def _are_scores(values: Array) -> bool:
@@ -81,22 +109,42 @@ def _has_labels(rows: Array) -> bool:
 def _is_joined(rows: Array) -> bool:
     if _has_labels(rows):
         return _are_scores(rows[..., 4]) and (not rows.size or bool(rows[..., :4].any()))
-    in_pixels = bool(rows.size) and rows[..., 2:4].min() >= 0 and np.abs(rows[..., :4]).max(axis=-2).min() > 2
-    return in_pixels and _are_scores(rows[..., 4:])
+    if not rows.size or rows[..., 2:4].min() < 0 or not _are_scores(rows[..., 4:]):
+        return False
+    if np.abs(rows[..., :4]).max(axis=-2).min() > 2:  # in pixels
+        return True
+    # Boxes in shares of the image stand out only in that every anchor has one, while few have a score.
+    is_sparse = rows.shape[-2] >= FEW**2 and np.median(rows[..., 4]) < 0.01 < np.median(rows[..., :4], -2).min()
+    return bool(is_sparse) and not np.allclose(rows.sum(-1), 1, atol=0.02)
+
+
+def _has_objectness(scores: Array) -> bool:
+    """Whether the first column is YOLOv5's, beside which an anchor that finds nothing may have any class scores."""
+    return scores.shape[-1] > 1 and bool(np.median(scores[..., 0]) < 0.05 < np.median(scores[..., 1:].max(-1)))
+
+
+def score_part(layout: Layout, outputs: Mapping[str, Array]) -> Part | None:
+    """Where the scores are, if they are joined to the boxes of anchors."""
+    if layout.axis is None or not is_dense(layout, outputs):
+        return None
+    return Part(((*[slice(None)] * (outputs[layout.boxes].ndim + layout.axis), slice(4, None)),))
 
 
 def is_dense(layout: Layout, outputs: Mapping[str, Array]) -> bool:
     """Whether each place in the outputs is an anchor or a query, rather than a detection that was chosen."""
     if layout.axis is not None:
-        return not _has_labels(np.moveaxis(outputs[layout.boxes], layout.axis, -1))
+        return not _has_labels(layout.joined(outputs))
     return layout.scores is not None and outputs[layout.scores].ndim == outputs[layout.boxes].ndim
 
 
 def can_compare(layout: Layout, a: Mapping[str, Array], b: Mapping[str, Array]) -> bool:
     """Whether all is finite, and the shapes differ in nothing but the number of detections."""
     at = a[layout.boxes].ndim - (1 if layout.axis == -2 else 2)
-    others = [[side[name].shape[:at] + side[name].shape[at + 1 :] for name in layout.names] for side in (a, b)]
-    counts = {b[name].shape[at : at + 1] for name in layout.names}
+    names = [name for name in layout.names if name != layout.count]
+    others = [[side[name].shape[:at] + side[name].shape[at + 1 :] for name in names] for side in (a, b)]
+    counts = {b[name].shape[at : at + 1] for name in names}
+    if layout.count and a[layout.count].size != b[layout.count].size:
+        return False
     finite = all(np.isfinite(side[name]).all() for side in (a, b) for name in layout.names)
     return finite and others[0] == others[1] and len(counts) == 1 and () not in counts
 
@@ -105,14 +153,15 @@ def _images(layout: Layout, outputs: Mapping[str, Array], like: Mapping[str, Arr
     """Both sides are read as A's values, `like`, suggest."""
 
     def batched(side: Mapping[str, Array], name: str) -> Array:
-        values = side[name].astype(np.float64)
-        values = values if layout.axis is None else np.moveaxis(values, layout.axis, -1)
+        values = (side[name] if layout.axis is None else layout.joined(side)).astype(np.float64)
         return values if like[layout.boxes].ndim == 3 else values[None]
 
     boxes, reference = batched(outputs, layout.boxes), batched(like, layout.boxes)
     labels = batched(outputs, layout.labels) if layout.labels else None
     if layout.axis is not None:
         scores, labels = (boxes[..., 4:5], boxes[..., 5]) if _has_labels(reference) else (boxes[..., 4:], None)
+        if labels is None and _has_objectness(reference[..., 4:]):
+            scores = scores[..., :1] * scores[..., 1:]
     elif layout.scores:
         scores = batched(outputs, layout.scores)
         scores = scores[..., None] if scores.ndim == 2 else scores
@@ -123,7 +172,8 @@ def _images(layout: Layout, outputs: Mapping[str, Array], like: Mapping[str, Arr
     if not _are_corners(reference):
         boxes = np.concatenate([boxes[..., :2] - boxes[..., 2:] / 2, boxes[..., :2] + boxes[..., 2:] / 2], -1)
     for at in range(len(boxes)):
-        yield _Image(boxes[at], scores[at], None if labels is None else labels[at])
+        used = slice(max(int(outputs[layout.count].flat[at]), 0) if layout.count else None)
+        yield _Image(boxes[at, used], scores[at, used], None if labels is None else labels[at, used])
 
 
 def _from_logits(logits: Array, like: Array) -> Array:
@@ -137,31 +187,71 @@ def _from_logits(logits: Array, like: Array) -> Array:
 
 
 def errors(layout: Layout, a: Mapping[str, Array], b: Mapping[str, Array], share: float) -> list[Error]:
-    """The worst detection that B lacks, and the worst that it adds. Empty if neither side found anything."""
-    found = []
+    """The worst detections that B lacks, and the worst that it adds. Empty if neither side found anything."""
+    found, dense = [], is_dense(layout, a)
     for first, second in zip(_images(layout, a, a), _images(layout, b, a), strict=True):
         best = max(first.scores.max(initial=0), second.scores.max(initial=0))
-        if best > LEAST_SCORE:
-            for own, other, words in (first, second, "B lacks"), (second, first, "B adds"):
-                gap, score, kept = _worst_gap(own, other, share)
-                told = f"{words} a detection: its score is {score:.2f}, and {kept:.2f} on the other side"
-                told = "every score of B is 0" if second.scores.size and not second.scores.any() else told
-                found.append(Error(told, gap, best, 0.4 * share))
+        for own, other, words in ((first, second, "B lacks"), (second, first, "B adds")) if best > LEAST_SCORE else ():
+            pairs = [(score, kept) for _, _, score, kept in _counterparts(own, other, share)]
+            cut = [] if dense else [score for score, kept in pairs if score > LEAST_SCORE and not kept]
+            score, kept = max((pair for pair in pairs if dense or pair[1]), key=lambda x: x[0] - x[1], default=(0, 0))
+            told = f"{words} a detection: its score is {score:.2f}, and {kept:.2f} on the other side"
+            told = "every score of B is 0" if second.scores.size and not second.scores.any() else told
+            found.append(Error(told, max(score - kept, 0), best, 0.4 * share))
+            if not dense:
+                worst = max(cut, default=0)
+                told = f"{words} a detection: its score is {worst:.2f}"
+                threshold = _threshold(first, second) if any(kept for _, kept in pairs) else 1
+                found.append(Error(told, worst, best, 0.4 * share, threshold=threshold))
+            if len(cut) > 1:
+                found.append(Error(f"{words} {{:.0%}} of the detections", len(cut) / len(pairs), None, 0.5))
     return found
 
 
-def _worst_gap(own: _Image, other: _Image, share: float) -> tuple[float, float, float]:
-    """By how much a detection's score is above that of its class at its place on the other side; and both scores."""
-    worst, slack = (0.0, 0.0, 0.0), 0.01 * share * np.abs(own.boxes).max(initial=0)
+def _threshold(*images: _Image) -> float:
+    """The highest usual score threshold that would have kept all these detections."""
+    lowest = min(each.scores[each.scores > 0].min(initial=HIGHEST_THRESHOLD) for each in images)
+    return math.floor(20 * lowest + 1e-3) / 20
+
+
+def aligned(
+    layout: Layout, a: Mapping[str, Array], b: Mapping[str, Array], share: float
+) -> tuple[dict[str, Array], dict[str, Array]]:
+    """Pairs up the rows of other outputs that have one for each detection, such as masks, and drops the rest."""
+    rows = [side[layout.boxes].shape[:-1] for side in (a, b)]
+    names = [
+        name
+        for name in b.keys() - set(layout.names)
+        if all(side[name].shape[: len(own)] == own for side, own in zip((a, b), rows, strict=True))
+    ]
+    if not names or layout.axis == -2 or is_dense(layout, a):
+        return {}, {}
+    places = [
+        (image * rows[0][-1] + at, image * rows[1][-1] + other)
+        for image, sides in enumerate(zip(_images(layout, a, a), _images(layout, b, a), strict=True))
+        for at, other, _, kept in _counterparts(*sides, share)
+        if kept
+    ]
+
+    def taken(side: Mapping[str, Array], number: int) -> dict[str, Array]:
+        flat = {name: side[name].reshape(math.prod(rows[number]), *side[name].shape[len(rows[0]) :]) for name in names}
+        return {name: each[[place[number] for place in places]] for name, each in flat.items()}
+
+    return taken(a, 0), taken(b, 1)
+
+
+def _counterparts(own: _Image, other: _Image, share: float) -> Iterator[tuple[int, int, float, float]]:
+    """Each detection's row, the closest row of its class on the other side, its score, and the best at its place."""
+    slack = 0.01 * share * np.abs(own.boxes).max(initial=0)
     least_overlap = 1 - share**0.5 / 2 if share >= SHARES["tf32"] else 0.999
-    for at in np.argsort(-own.scores.max(1))[:MOST]:
-        box, column = own.boxes[at], own.scores[at].argmax()
-        same = (_overlap(box, other.boxes) >= least_overlap) | (np.abs(other.boxes - box).max(1) <= slack)
+    best = own.scores.max(1)
+    for at in np.argsort(-best)[: min(MOST, np.count_nonzero(best > 0))]:
+        column, distances = own.scores[at].argmax(), np.abs(other.boxes - own.boxes[at]).max(1)
+        same = (_overlap(own.boxes[at], other.boxes) >= least_overlap) | (distances <= slack)
         if own.labels is not None and other.labels is not None:
             same &= other.labels == own.labels[at]
-        score, kept = float(own.scores[at, column]), float(other.scores[same, column].max(initial=0))
-        worst = max(worst, (score - kept, score, kept))
-    return worst
+        closest = int(np.where(same, distances, np.inf).argmin()) if same.any() else -1
+        yield int(at), closest, float(best[at]), float(other.scores[same, column].max(initial=0))
 
 
 def _overlap(box: Array, boxes: Array) -> Array:

@@ -150,6 +150,6 @@ def _origins(own: set[str], other: set[str]) -> Iterator[tuple[str, str]]:
     """Each node that a quantiser made of one of the other side's, with that one."""
     for name in own - other:
         stem = re.sub(_QUANTISED, "", name)
-        for origin in stem, f"node_{stem}":  # torch.export names a node for its output
+        for origin in name.removesuffix("_quantized"), stem, f"node_{stem}":  # the last is torch.export's name
             if origin in other and origin not in own:
                 yield name, origin

@@ -11,14 +11,15 @@ import numpy as np
 
 from .output_kinds import FEW, Array, Kind, class_axis, parts
 
-SHARES = {"fp32": 0.01, "tf32": 0.1, "fp16": 0.15, "bf16": 0.5, "fp8": 1.0, "int8": 1.0}
+SHARES = {"fp32": 0.01, "tf32": 0.1, "fp16": 0.15, "int16": 0.3, "bf16": 0.5, "fp8": 1.0, "int8": 1.0}
 WIDEST_LOGITS = 2.5  # a larger spread excuses no larger error
 
 
 class Error(NamedTuple):
     """`size` over `scale` may be at most `limit` in a sample, and `mean_limit` over very many.
 
-    `words` takes that ratio. An error without a scale is a ratio already.
+    `words` takes that ratio. An error without a scale is a ratio already. A `threshold` goes with the score of a
+    detection that the other side lacks: that side may have cut off its scores there.
     """
 
     words: str
@@ -26,6 +27,7 @@ class Error(NamedTuple):
     scale: float | None
     limit: float
     mean_limit: float | None = None
+    threshold: float | None = None
 
 
 def errors(kind: Kind, a: Array, b: Array, share: float) -> Iterator[Error]:
@@ -39,9 +41,10 @@ def errors(kind: Kind, a: Array, b: Array, share: float) -> Iterator[Error]:
     else:
         yield from _values(kind, a, b, share)
     if kind != "probabilities":
-        for index, first, second in parts(a, b, 2 if kind == "embedding" else 1):
+        for part in parts(a, 2 if kind == "embedding" else 1):
+            first, second = part.of(a), part.of(b)
             lost = "is all 0 in B, and so " * (not second.any())
-            words = f"its part {index}, with values up to {_order(first)}, {lost}is off by {{:.0%}}"
+            words = f"its part {part}, with values up to {_order(first)}, {lost}is off by {{:.0%}}"
             yield Error(words, rms(second - first), rms(first), 0.3 * share)
 
 
@@ -55,7 +58,7 @@ def rms(values: Array) -> float:
 
 
 def _order(values: Array) -> str:
-    return f"{10.0 ** math.ceil(math.log10(np.abs(values).max())):g}"
+    return f"{10.0 ** math.ceil(math.log10(np.abs(values).max() or 1)):g}"
 
 
 def _spread(values: Array) -> float:
@@ -71,10 +74,11 @@ def _values(kind: Kind, a: Array, b: Array, share: float) -> Iterator[Error]:
     if a.ndim > 1 and FEW <= a.shape[-1] < a.size:
         rows, row_errors = (each.reshape(-1, a.shape[-1]) for each in (a, off))
         yield _worst_row(row_errors, np.sqrt(np.mean(rows**2, 1)).clip(spread), 0.8 * share)
-        channels = np.sqrt(np.mean(rows**2, 0))
-        if kind == "embedding" and not (usual := channels <= 10 * np.median(channels)).all():
+    if kind == "embedding" and a.shape[-1] >= FEW:
+        channels = np.sqrt(np.mean(a.reshape(-1, a.shape[-1]) ** 2, 0))
+        if np.median(channels) and not (usual := channels <= 10 * np.median(channels)).all():
             words = "apart from its outlier channels, it is off by {:.0%}"
-            yield Error(words, rms(row_errors[:, usual]), _spread(rows[:, usual]), 0.35 * share)
+            yield Error(words, rms(off[..., usual]), _spread(a[..., usual]), 0.35 * share)
 
 
 def _worst_row(errors: Array, scales: Array, limit: float) -> Error:
@@ -102,8 +106,9 @@ def _logits(kind: Kind, a: Array, b: Array, share: float, is_batch: bool) -> Ite
 
 def _probabilities(a: Array, b: Array, share: float) -> Iterator[Error]:
     """By Hellinger's distance, above the least probability that 8 bits can hold."""
+    yield Error("its probabilities are all 0 in {:.0%} of its rows", 1 - b.any(1).mean(), None, 0.01)
     a, b = (each.clip(share / 256) for each in (a, b))
-    yield from _top_classes(np.log(a), np.log(b), np.full(len(a), 2 * share), share)
+    yield from _top_classes(np.log(a), np.log(b), np.full(len(a), (1 if a.shape[1] < FEW else 2) * share), share)
     distance = rms(np.sqrt(b) - np.sqrt(a)) * math.sqrt(a.shape[1])
     yield Error("its probabilities are off by {:.0%}", distance, None, 0.45 * share, 0.27 * share)
 
@@ -122,7 +127,7 @@ def _classes(a: Array, b: Array, changed: Array, share: float, what: str) -> Ite
     """Each class is judged apart too, or the background would hide the loss of a small one."""
     yield Error(f"{{:.1%}} {what}", changed.mean(), None, 0.05 * share)
     for side, words in (a, "of class {} is lost"), (b, "of B's class {} is new"):
-        sizes, wrong = np.bincount(side.astype(np.intp)), np.bincount(side.astype(np.intp), changed)
-        shares = np.where(sizes >= max(FEW, len(side) / 1000), wrong / sizes.clip(1), 0)
+        classes, places, sizes = np.unique(side, return_inverse=True, return_counts=True)
+        shares = np.where(sizes >= max(FEW, len(side) / 1000), np.bincount(places, changed) / sizes, 0)
         if shares.max() > 0.5:
-            yield Error(f"{{:.0%}} {words.format(shares.argmax())}", shares.max(), None, 0.5)
+            yield Error(f"{{:.0%}} {words.format(classes[shares.argmax()])}", shares.max(), None, 0.5)

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Iterator
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,18 +15,34 @@ APART = 8  # how many times smaller than the rest a part is
 FEW = 8  # fewer values than this have no scale of their own
 
 
+class Part(NamedTuple):
+    """Some of an output's values: what is left after each index in turn."""
+
+    indices: tuple[tuple[slice, ...], ...] = ()
+
+    def of(self, values: Array) -> Array:
+        for index in self.indices:
+            values = values[index]
+        return values
+
+    def __str__(self) -> str:
+        def written(each: slice) -> str:
+            return ":" if each.start is None else f"{each.start}:{each.stop}" + f":{each.step}" * bool(each.step)
+
+        return "".join(f"[{', '.join(map(written, index))}]" for index in self.indices)
+
+
 def kind_of(name: str, values: Array) -> Kind:
     """`scores` may or may not be logits, and is held to the rules of both. See `detections` for the last kind."""
     if not values.size or not values.ndim:
         return "values"
     if values.dtype.kind in "iub":
-        is_map = values.ndim > 1 and values.size >= FEW**2 and 0 <= values.min() <= values.max() < 256
-        is_photograph = is_map and values.dtype.itemsize == 1 and len(np.unique(values)) > 32
-        return "class_map" if is_map and not is_photograph else "values"
+        is_map = values.ndim > 1 and values.size >= FEW**2 and -1 <= int(values.min()) <= int(values.max()) < 256
+        return "class_map" if is_map and not _is_photograph(values) else "values"
     if re.search("embed|hidden|feature|pool|latent", name, re.IGNORECASE):
         return "embedding"
     if (classes := values.shape[axis := class_axis(values)]) < 2:
-        return "values"
+        return "logits" if "logit" in name.lower() and values.ndim <= 2 else "values"
     if values.min() >= 0 and np.allclose(values.sum(axis), 1, atol=0.02):
         return "probabilities"
     if "logit" in name.lower():
@@ -37,6 +53,12 @@ def kind_of(name: str, values: Array) -> Kind:
     return "scores" if values.ndim <= 2 or values.size == classes or is_score_map else "values"
 
 
+def _is_photograph(values: Array) -> bool:
+    """Whether it has bytes of many shades. In a class map, most neighbours are equal."""
+    row = values.ravel()
+    return values.dtype.itemsize == 1 and len(np.unique(row)) > 32 and bool(np.mean(row[1:] == row[:-1]) < 0.8)
+
+
 def class_axis(values: Array) -> int:
     """The last; or for a picture, the one that is least like its neighbour, since height and width are alike."""
     if values.ndim < 4:
@@ -45,24 +67,32 @@ def class_axis(values: Array) -> int:
     return -3 if abs(last - middle) <= abs(middle - first) else -1
 
 
-def parts(a: Array, b: Array, least_width: int = 1) -> Iterator[tuple[str, Array, Array]]:
-    """The blocks of far smaller values that were joined to larger ones, each with its index as numpy writes it.
+def parts(a: Array, least_width: int = 1) -> Iterator[Part]:
+    """The blocks of far smaller values that were joined to larger ones.
 
     A dark region of a picture or a sparse map is no such block: there are many of those, or they fade.
     """
     is_picture = a.ndim > 2 and min(a.shape[-2:]) >= 2 * FEW
     if is_picture and 0 <= a.min() <= a.max() <= 1:
         return
-    for axis, length in enumerate(a.shape[:-2] if is_picture and a.ndim > 3 else a.shape):
-        others, thin = tuple(each for each in range(a.ndim) if each != axis), a.size < FEW * length
-        peaks, squares = np.abs(a).max(others), np.mean(a**2, others)
-        large = math.sqrt(squares.mean() if thin else squares.max())
-        edges = np.flatnonzero(np.diff(peaks * APART < large, prepend=False, append=False)).reshape(-1, 2).tolist()
-        blocks = [(start, end) for start, end in edges if (end - start) * a.size >= FEW * length or length <= FEW]
-        for start, end in blocks if len(blocks) <= 2 else []:
-            peak, beside = peaks[start:end].max(), peaks[[at for at in (start - 1, end) if 0 <= at < length]].max()
-            is_joint = beside > APART * peak or (thin and length > FEW)
-            if is_joint and peak > 1e-12 * large and end - start >= least_width:
-                index, own = f"[{':, ' * axis}{start}:{end}]", [each.take(range(start, end), axis) for each in (a, b)]
-                yield index, own[0], own[1]
-                yield from ((index + inner, x, y) for inner, x, y in parts(own[0], own[1], least_width))
+    for axis in range(a.ndim - 2 if is_picture and a.ndim > 3 else a.ndim):
+        for block in _small_blocks(a, axis, least_width):
+            part = Part(((*[slice(None)] * axis, block),))
+            yield part
+            yield from (Part(part.indices + inner.indices) for inner in parts(part.of(a), least_width))
+
+
+def _small_blocks(a: Array, axis: int, least_width: int) -> Iterator[slice]:
+    length, others = a.shape[axis], tuple(each for each in range(a.ndim) if each != axis)
+    peaks, squares, thin = np.abs(a).max(others), np.mean(a**2, others), a.size < FEW * length
+    large = math.sqrt(squares.mean() if thin else squares.max())
+    edges = np.flatnonzero(np.diff(peaks * APART < large, prepend=False, append=False)).reshape(-1, 2)
+    blocks = [(start, end) for start, end in edges.tolist() if (end - start) * a.size >= FEW * length or length <= FEW]
+    if len(edges) > 3 and len(steps := set(np.diff(edges[1:], axis=0).flat)) == 1 and least_width == 1:
+        yield slice(int(edges[1, 0]), int(edges[-1, 1]), int(steps.pop()))  # such as each keypoint's confidence
+        blocks = blocks[:1]
+    for start, end in blocks if len(blocks) <= 2 else []:
+        peak, beside = peaks[start:end].max(), peaks[[at for at in (start - 1, end) if 0 <= at < length]].max()
+        is_joint = beside > APART * peak or (thin and length > FEW)
+        if is_joint and peak > 1e-12 * large and end - start >= least_width:
+            yield slice(start, end)

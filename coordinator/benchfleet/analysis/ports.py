@@ -25,3 +25,9 @@ def pair(a: Mapping[str, Port], b: Mapping[str, Port]) -> dict[str, str]:
         if len(a) != len(b):
             break
     return paired
+
+
+def guessed(a: Mapping[str, Port], paired: Mapping[str, str]) -> dict[str, str]:
+    """Those of `pair`'s pairs that only their order made."""
+    renamed = {name: _LIKENESSES[0](a[name]) for name, other in paired.items() if name != other}
+    return {name: paired[name] for name, key in renamed.items() if list(renamed.values()).count(key) > 1}

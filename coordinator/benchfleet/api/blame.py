@@ -14,9 +14,10 @@ from numpy.typing import NDArray
 from benchfleet_protocol.errors import BadInput
 
 from ..analysis import matching, ports
-from ..analysis.agreement import Check, Outputs, Rules
+from ..analysis.agreement import Check, Rules
 from ..analysis.attribution import Attribution, Segment, StepFailed
 from ..analysis.diff_values import INFINITE
+from ..analysis.sample_error import Outputs, attention_mask
 from ..formats import onnx_model, onnx_quantised, onnx_steps
 from ..formats.bodies import Tensors
 from ..formats.tensors import numpy_type
@@ -76,9 +77,8 @@ class Reference:
         def read(name: str, tensors: Tensors = dumped) -> NDArray[Any] | None:
             return b.read(matches[name], tensors) if name in matches and matches[name].name in tensors else None
 
-        checks = [
-            self._check(expected, {name: read(name, each) for name in expected}, rules) for each in (b.tensors, dumped)
-        ]
+        sides = [{name: read(name, each) for name in expected} for each in (b.tensors, dumped)]
+        checks = [self._check(expected, each, attention_mask(inputs), rules) for each in sides]
         timed_error, dumped_error = (each.errors[""] for each in checks)
         segments, rescaled = attribution.segments(read, dumped_error, progress)
         if not rescaled and all(each.tensor in expected for each in segments) and len(self.model.steps) > len(expected):
@@ -93,14 +93,16 @@ class Reference:
         named = {name: Match(other) for name, other in matching.match(names, self._links, b.tensors, b.links).items()}
         return {**named, **match_outputs(expected, dict(b.outputs), given), **given}
 
-    def _check(self, expected: Outputs, found: Mapping[str, NDArray[Any] | None], rules: Rules) -> Check:
+    def _check(
+        self, expected: Outputs, found: Mapping[str, NDArray[Any] | None], mask: NDArray[Any] | None, rules: Rules
+    ) -> Check:
         check = Check(replace(rules, samples=None, top1=None))
         scales = self._links.scales
         real = {
             name: (each - scales[name][1]) * scales[name][0] if name in scales else each
             for name, each in expected.items()
         }
-        check.add("", real, {name: each for name, each in found.items() if each is not None})
+        check.add("", real, {name: each for name, each in found.items() if each is not None}, mask)
         return check
 
     def layers(self, findings: Sequence[Finding]) -> list[LayerError]:

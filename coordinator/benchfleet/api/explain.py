@@ -204,6 +204,13 @@ def _with_doubts(found: Explanation, findings: Sequence[Finding], rules: Rules, 
         notes.append(
             f"B scales {len(rescaled)} tensors and undoes that later, so those count with the layers that read them."
         )
+    unlike = [each for each in found.layers if each.own_error > 0.5 and each.impact > 2 * max(timed, dumped or 0)]
+    if len(unlike) > 1:
+        notes.append(
+            f"Do not trust this ranking: {len(unlike)} layers would each do far more harm than B shows, so tensors "
+            f"such as {unlike[0].tensor} may hold other values in B. Explain B against the file that it was made from, "
+            "or use --map."
+        )
     if not has_real_inputs:
         notes.append("The inputs were generated, and noise can mislead. Give real ones with --input or [data].")
     return replace(found, fusion=fusion, dumped_error=dumped, notes=notes)

@@ -4,12 +4,16 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from itertools import zip_longest
 
+import numpy as np
+
 from benchfleet_protocol.errors import BadInput
 
 from ..analysis import diff_values, ports
-from ..analysis.agreement import Agreement, Check, Outputs, Rules
+from ..analysis.agreement import Agreement, Check, Rules
+from ..analysis.output_kinds import Array
+from ..analysis.sample_error import Outputs, attention_mask
 from ..formats.bodies import read_answers
-from .tensors import Match, Matches, Side, check_inputs
+from .tensors import Match, Matches, Side, check_inputs, ports_of
 
 
 def rules_for(a: Side, b: Side, given: Mapping[str, float]) -> Rules:
@@ -48,12 +52,14 @@ def paired(a: Side, b: Side, first: Outputs, second: Outputs, matches: Matches) 
 def check(a: Side, b: Side, matches: Matches, rules: Rules, any_inputs: bool = False) -> Check:
     found = Check(rules)
     if have_samples(a, b):
-        for sample, first, second in _answers(a, b, any_inputs):
-            found.add(sample, *paired(a, b, first, second, matches))
+        for sample, first, second, mask in _answers(a, b, any_inputs):
+            found.add(sample, *paired(a, b, first, second, matches), mask)
     else:
         if not any_inputs:
             check_inputs(a, b)
-        found.add("", *paired(a, b, a.outputs, b.outputs, matches))
+        found.add("", *paired(a, b, a.outputs, b.outputs, matches), attention_mask(a.inputs or b.inputs))
+    unmapped = {name: port for name, port in ports_of(a.outputs).items() if name not in matches}
+    found.guessed = ports.guessed(unmapped, ports.pair(unmapped, ports_of(b.outputs)))
     return found
 
 
@@ -64,15 +70,16 @@ def conclude(found: Check, rules: Rules, with_samples: bool) -> list[Agreement]:
     return outputs
 
 
-def _answers(a: Side, b: Side, any_inputs: bool) -> Iterator[tuple[str, Outputs, Outputs]]:
-    """Each sample's outputs as a batch of one."""
+def _answers(a: Side, b: Side, any_inputs: bool) -> Iterator[tuple[str, Outputs, Outputs, Array | None]]:
+    """Each sample's outputs as a batch of one, and its attention mask."""
     for first, second in zip_longest(read_answers(a.journal), read_answers(b.journal)):
         if not (first and second and first.name == second.name):
             names = [each.name if each else "no more" for each in (first, second)]
             raise BadInput(f"the runs had different samples: A has {names[0]} where B has {names[1]}")
         if first.inputs != second.inputs and not any_inputs:
             raise BadInput(f"the sample {first.name} had other values in B; if that is meant, pass --any-inputs")
-        yield first.name, _batched(a, first.outputs), _batched(b, second.outputs)
+        mask = np.array(list(bits)) == "1" if (bits := first.attention_mask or second.attention_mask) else None
+        yield first.name, _batched(a, first.outputs), _batched(b, second.outputs), mask
 
 
 def _batched(side: Side, outputs: Outputs) -> Outputs:

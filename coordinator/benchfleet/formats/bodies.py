@@ -82,7 +82,7 @@ def read_answers(journal: Journal) -> Iterator[Answer]:
             for each in header["outputs"]:
                 outputs[each["name"]] = tensors.decode(each["dtype"], each["shape"], data[: each["size"]])
                 del data[: each["size"]]
-            yield Answer(header["name"], header["label"], header["inputs"], outputs)
+            yield Answer(header["name"], header["label"], header["inputs"], outputs, header.get("attention_mask"))
             header = None
 
 

@@ -99,7 +99,8 @@ def _precisions(graph: Any, nodes: list[Any], parts: list[Any]) -> list[str]:
     found = [name for number, name in ((10, "fp16"), (16, "bf16")) if number in types]
     if any(node.op_type in ("QuantizeLinear", "DequantizeLinear") for node in nodes):
         # A Q/DQ pair has the type of its zero point, and is of 8-bit integers without one.
-        found += ["fp8"] * (17 in types) + ["int8"] * bool(types & {2, 3} or not types & {17, 21, 22, 23})
+        found += ["fp8"] * (17 in types) + ["int8"] * bool(types & {2, 3} or not types & {4, 5, 17, 21, 22, 23})
+        found += ["int16"] * bool(types & {4, 5})
     return found
 
 

@@ -115,6 +115,7 @@ class Answer:
     label: int | None
     inputs: str
     outputs: "dict[str, NDArray[Any]]"
+    attention_mask: str | None = None  # a 0 or a 1 for each token, where the sample is padded
 
 
 @dataclass(frozen=True)
