@@ -209,6 +209,22 @@ def test_a_sound_quantised_model_does_not_diverge_and_its_layers_meet(client, fo
     assert len(inserted) + 6 == len(found.times) and "QuantizeLinear" in {each.type for each in inserted}
 
 
+@pytest.mark.extended
+@pytest.mark.parametrize("form", ["qdq", "operator"])
+def test_layers_meet_when_no_node_has_a_name(client, form):
+    paths = networks.quantised(form), "float.onnx"
+    for path in paths:
+        model = onnx.load(path)
+        for each in model.graph.node:
+            each.name = ""
+        onnx.save(model, path)
+    b, a = succeeded(
+        client.run({"case": [{"model": path} for path in paths]}, {**DUMPS, **networks.SAMPLE, "collect.profile": True})
+    )
+    rows = [each.nodes for each in diff(client, a, b).times if each.matched]
+    assert all(each in rows for each in (["conv0_out", "relu0_out"], ["conv2_out", "sum_out", "relu2_out"], ["logits"]))
+
+
 def test_a_dump_of_chosen_layers_has_the_value_that_their_readers_see(client):
     cases = [{"model": networks.residual()}, {"model": networks.quantised("qdq")}]
     a, b = succeeded(client.run({"case": cases}, {**QUICK, **networks.SAMPLE, "collect.layers": "relu0_out"}))

@@ -54,14 +54,10 @@ def chain(path, *nodes, shape=(1, 8), **weights):
     ],
 )
 def test_the_damaged_layer_comes_first(client, form, kind):
-    found = client.explain(networks.residual(), damaged(form, kind), SAMPLE)
-    assert (found.ok, found.exit_status, found.layers[0].name, found.fusion, found.notes) == (
-        False,
-        4,
-        "conv1",
-        False,
-        [],
-    )
+    values = DATA if form == "qdq" else SAMPLE  # whose ranges clip most of this fault, so one sample is too few
+    found = client.explain(networks.residual(), damaged(form, kind), values)
+    assert (found.ok, found.exit_status, found.fusion, found.notes) == (False, 4, False, [])
+    assert found.layers[0].name == "conv1"
     assert found.layers[0].impact > 5 * max(
         (each.impact for each in found.layers[1:] if each.name < "conv1"), default=0
     )
@@ -108,6 +104,34 @@ def test_a_tensor_that_b_scales_and_scales_back_is_not_blamed(client):
 
     found = client.explain(model("a.onnx", 1, 1), model("b.onnx", 4, 1.01))
     assert [each.name for each in found.layers] == ["y"] and "B scales 2 tensors" in found.notes[0]
+
+
+def test_names_that_stand_for_other_tensors_are_doubted(client):
+    def model(path, first, gain):
+        names = ["x", *map(str, range(first, first + 6)), "y"]
+        steps = [("Tanh", names[at], names[at + 1]) for at in range(7)]
+        steps[::2] = [("MatMul", f"{names[at]} w{at}", names[at + 1]) for at in (0, 2, 4, 6)]
+        weights = {f"w{at}": models.dense_weights(at) / 3 * (gain if at == 6 else 1) for at in (0, 2, 4, 6)}
+        return chain(path, *steps, **weights)
+
+    found = client.explain(model("a.onnx", 10, 1), model("b.onnx", 11, 1.5))
+    assert any("Do not trust this ranking" in each for each in found.notes)
+
+
+@extended
+def test_sixteen_bit_integers_are_held_to_more_than_eight(client):
+    def model(path, dtype, gain):
+        steps = ("QuantizeLinear", "x s z", "q"), ("DequantizeLinear", "q t z", "d"), ("Relu", "d", "y")
+        made = onnx.load(chain(path, *steps, s=np.float32(0.01), t=np.float32(0.01 * gain), z=dtype(0)))
+        made.opset_import[0].version = 21
+        onnx.save(made, path)
+        return path
+
+    a = chain("a.onnx", ("Identity", "x", "d"), ("Relu", "d", "y"))
+    np.save("x.npy", np.linspace(0.1, 1, 8, dtype="f")[None])
+    cases = (np.int8, 1.1), (np.int16, 1.1), (np.int16, 1)
+    for case, status in zip(cases, (0, 4, 0), strict=True):
+        cli("explain", a, model("b.onnx", *case), "--input", "x=x.npy", status=status)
 
 
 def test_an_index_that_differs_is_put_in_place_and_a_loop_is_one_layer(client):

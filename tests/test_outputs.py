@@ -192,6 +192,15 @@ def test_the_error_that_ranks_layers_is_that_of_the_worst_part(size):
     assert SampleError({"y": a})({"y": changed(a, np.s_[..., 4:], 0)}) == 1
 
 
+def test_the_error_of_chosen_detections_does_not_depend_on_their_order():
+    def form(rows):
+        return {"boxes": rows[:, :4], "scores": rows[:, 4]}
+
+    error = SampleError(form(FOUND))
+    assert error(form(FOUND[::-1])) == 0 and error(form(FOUND[:0])) == 1
+    assert error(form(FOUND[:2])) == pytest.approx(0.26 / np.linalg.norm(FOUND[:, 4]))
+
+
 def test_four_values_that_are_no_box_are_judged_as_values():
     raw = {"loc": normal(1, 300, 4), "conf": normal(1, 300, 21, seed=1)}
     assert judge(raw, {name: each + 0.03 * normal(*each.shape, seed=2) for name, each in raw.items()}) is True

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from .diff_values import relative_error
 from .output_errors import SHARES, Error
 from .output_kinds import FEW, Array, Part, kind_of
 
@@ -217,11 +218,11 @@ def _threshold(*images: _Image) -> float:
 def aligned(
     layout: Layout, a: Mapping[str, Array], b: Mapping[str, Array], share: float
 ) -> tuple[dict[str, Array], dict[str, Array]]:
-    """Pairs up the rows of other outputs that have one for each detection, such as masks, and drops the rest."""
+    """Pairs up the rows of the outputs that have one for each chosen detection, masks too, and drops the rest."""
     rows = [side[layout.boxes].shape[:-1] for side in (a, b)]
     names = [
         name
-        for name in b.keys() - set(layout.names)
+        for name in (a.keys() & b.keys()) - {layout.count}
         if all(side[name].shape[: len(own)] == own for side, own in zip((a, b), rows, strict=True))
     ]
     if not names or layout.axis == -2 or is_dense(layout, a):
@@ -238,6 +239,15 @@ def aligned(
         return {name: each[[place[number] for place in places]] for name, each in flat.items()}
 
     return taken(a, 0), taken(b, 1)
+
+
+def unmatched_error(layout: Layout, a: Mapping[str, Array], b: Mapping[str, Array]) -> float:
+    """The relative L2 error of the scores from the detections that only one side has."""
+    pairs = []
+    for first, second in zip(_images(layout, a, a), _images(layout, b, a), strict=True):
+        pairs += [(score, score * (kept > 0)) for _, _, score, kept in _counterparts(first, second, 1)]
+        pairs += [(0, score) for _, _, score, kept in _counterparts(second, first, 1) if not kept]
+    return relative_error(*np.reshape(pairs, (-1, 2)).T)
 
 
 def _counterparts(own: _Image, other: _Image, share: float) -> Iterator[tuple[int, int, float, float]]:

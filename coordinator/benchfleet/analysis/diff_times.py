@@ -149,7 +149,7 @@ def _rows(a: Sequence[Profile], b: Sequence[Profile]) -> Iterator[_Row]:
 def _origins(own: set[str], other: set[str]) -> Iterator[tuple[str, str]]:
     """Each node that a quantiser made of one of the other side's, with that one."""
     for name in own - other:
-        stem = re.sub(_QUANTISED, "", name)
-        for origin in name.removesuffix("_quantized"), stem, f"node_{stem}":  # the last is torch.export's name
+        tensor, stem = re.sub("_(quantized|QuantizeLinear_Input)$", "", name), re.sub(_QUANTISED, "", name)
+        for origin in tensor, stem, f"node_{stem}":  # torch.export names a node for its output
             if origin in other and origin not in own:
                 yield name, origin

@@ -33,7 +33,7 @@ DEFAULTS = {
     "fp32": Tolerance(1e-6, 1e-4, 0.99999),
     "tf32": Tolerance(1e-4, 2e-2, 0.9999),
     "fp16": Tolerance(1e-3, 5e-2, 0.999),
-    "int16": Tolerance(1e-2, 3e-1, 0.995),
+    "int16": Tolerance(1e-3, 5e-2, 0.999),
     "bf16": Tolerance(1e-2, 3e-1, 0.995),
     "fp8": Tolerance(1e-2, 1.0, 0.98),
     "int8": Tolerance(1e-2, 1.0, 0.98),

@@ -11,7 +11,7 @@ import numpy as np
 
 from .output_kinds import FEW, Array, Kind, class_axis, parts
 
-SHARES = {"fp32": 0.01, "tf32": 0.1, "fp16": 0.15, "int16": 0.3, "bf16": 0.5, "fp8": 1.0, "int8": 1.0}
+SHARES = {"fp32": 0.01, "tf32": 0.1, "fp16": 0.15, "int16": 0.15, "bf16": 0.5, "fp8": 1.0, "int8": 1.0}
 WIDEST_LOGITS = 2.5  # a larger spread excuses no larger error
 
 

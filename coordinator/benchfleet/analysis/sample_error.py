@@ -13,24 +13,30 @@ Outputs = Mapping[str, Array]
 class SampleError:
     """The relative L2 error of the output, or the part of one, that differs most.
 
-    Indices count only where there is nothing else, and padding does not count.
+    Indices count only where there is nothing else, and padding does not count. Chosen detections are a set.
     """
 
     def __init__(self, a: Outputs, mask: Array | None = None) -> None:
         self._mask, self._a = mask, without_padding(a, mask)
         self._parts = {name: _parts(name, values) for name, values in self._a.items()}
-        if (layout := detections.find(self._a)) and (scores := detections.score_part(layout, self._a)):
+        self._layout = layout = detections.find(self._a)
+        if layout and (scores := detections.score_part(layout, self._a)):
             self._parts[layout.boxes].append(scores)
 
     def __call__(self, b: Outputs) -> float:
         a, b = self._a, without_padding(b, self._mask)
+        layout, least = self._layout, 0.0
+        is_set = layout and not detections.is_dense(layout, a) and b.keys() >= set(layout.names)
+        if layout and is_set and detections.can_compare(layout, a, b):
+            least, (first, second) = detections.unmatched_error(layout, a, b), detections.aligned(layout, a, b, 1)
+            a, b = {**a, **first}, {**b, **second}
         shared = [name for name in a if name in b]
         errors = (
             relative_error(part.of(a[name]), part.of(b[name]))
             for name in [name for name in shared if a[name].dtype.kind not in "iubO"] or shared
-            for part in [Part(), *(self._parts[name] if a[name].shape == b[name].shape else ())]
+            for part in [Part(), *(self._parts[name] if self._a[name].shape == a[name].shape == b[name].shape else ())]
         )
-        return max(errors, default=0.0)
+        return max(least, *errors, 0.0)
 
 
 def _parts(name: str, values: Array) -> list[Part]:
