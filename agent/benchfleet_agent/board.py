@@ -33,13 +33,16 @@ def _scaled(path: Path, scale: float) -> Watts:
 
 def _rails(sys: Path) -> Iterator[tuple[str, Watts]]:
     """Those of TI's INA power monitors. Other monitors watch a disk or a supply, and would mislead."""
+    # Thor's INA238 measures the whole board, and need not have a label that says so.
+    thor = any(read(path) == "VDD_CPU_SOC_MSS" for path in sys.glob("class/hwmon/*/in[1-3]_label"))
     for chip in sorted(sys.glob("class/hwmon/*")):
         if read(chip / "name") == "ina3221":
             for channel in 1, 2, 3:
                 if label := read(chip / f"in{channel}_label"):
                     yield label, _product(chip / f"in{channel}_input", chip / f"curr{channel}_input")
         elif read(chip / "name").startswith("ina2"):
-            yield read(chip / "label") or chip.name, _scaled(chip / "power1_input", 1e6)
+            label = "VIN" if thor and read(chip / "name") == "ina238" else read(chip / "label")
+            yield label or chip.name, _scaled(chip / "power1_input", 1e6)
     for path in sorted(sys.glob("bus/i2c/drivers/ina3221x/*/iio:device*/in_power[0-2]_input")):
         yield read(path.with_name(f"rail_name_{path.name[8]}")) or path.name, _scaled(path, 1e3)
 
@@ -57,9 +60,15 @@ class Board:
         # A fan cools without slowing anything.
         coolers = {path / "cur_state": read(path / "type") for path in sys.glob("class/thermal/cooling_device*")}
         self._brakes = {path: name for path, name in coolers.items() if re.search("freq|balanced|throttle", name)}
+        # The hardware answers over-current by itself, in bursts that no cooling device or clock file need show.
+        self._events = {
+            path: _number(path)
+            for path in sys.glob("class/hwmon/*/oc[1-3]_event_cnt")
+            if _number(path) is not None and read(path.with_name(f"{path.name[:3]}_throt_en")) != "0"
+        }
 
     def has_sensors(self) -> bool:
-        return bool(self._rails or self._gpu or self._brakes)
+        return bool(self._rails or self._gpu or self._brakes or self._events)
 
     def settings(self) -> dict[str, Any]:
         mode = re.search(r"pmode:(\d+)", read(self._root / "var/lib/nvpmodel/status"))
@@ -82,8 +91,15 @@ class Board:
             "gpu_mhz": self._gpu and _number(self._gpu / "cur_freq", 1e6),
             "gpu_load_percent": self._gpu and _number(self._gpu / "device/load", 10),
             "gpu_temperature_c": self._zone and _number(self._zone / "temp", 1000),
-            "throttled_by": sorted({f"temperature ({name})" for path, name in self._brakes.items() if _number(path)})
-            if self._brakes
-            else None,
+            "throttled_by": self._throttled_by() if self._brakes or self._events else None,
         }
         return {key: value for key, value in found.items() if value is not None}
+
+    def _throttled_by(self) -> list[str]:
+        """What slows the board now, or has since the last sample."""
+        reasons = {f"temperature ({name})" for path, name in self._brakes.items() if _number(path)}
+        for path, before in self._events.items():
+            if (count := _number(path)) not in (None, before):
+                self._events[path] = count
+                reasons.add(f"over-current ({path.name[:3]})")
+        return sorted(reasons)

@@ -64,7 +64,9 @@ class Sampler:
             sources = stack.enter_context(sensors(gpu_uuid, pid))
             self._settings = {key: value for source in sources for key, value in source.settings().items()}
             self._ready.set()
-            while sources and not self._ended.is_set():
+            last = False
+            while sources and not last:
+                last = self._ended.is_set()  # one more after the end, or a short run's counters would go unread
                 sample: dict[str, Any] = {"time_ns": time.monotonic_ns()}
                 for source in sources:
                     sample.update(source.sample())
