@@ -113,7 +113,7 @@ def test_frames_can_be_arrays_or_generated():
         ),
         ("layerIndex2LayerGroupId = { {5, 3} }", {}, "groups [1, 3]; use 1 for EVE"),
         ("layerIndex2LayerGroupId = { {4, 2} }", {}, "layer 5 is in group 1 but reads layer 4 of group 2"),
-        ("inWidth = 4", {}, "line 7: inWidth is 4, but the network takes 3x4x6"),
+        ("inWidth = 0", {}, "line 7: inWidth is 0, but the network takes 3x4x6"),
         ("inData = absent.y", {}, "line 7: inData names absent.y, which is not beside"),
         ("inData = net.bin", {}, "no whole number of 3x4x6 frames of 72"),
         ("netBinFile = param.bin", {}, "has 720 bytes, but a TIDL network"),
@@ -135,6 +135,13 @@ def test_frames_can_be_arrays_or_generated():
 def test_what_would_abort_a_board_or_be_ignored_is_refused_with_its_line(line, values, cause):
     with pytest.raises(BadInput, match=re.escape(cause)):
         prepared(boards.model(line), values)
+
+
+def test_sizes_that_are_not_the_networks_give_way_to_it_as_in_tidl():
+    settings, files = prepared(boards.model("inWidth = 4"))
+    assert settings["frames"]["shape"] == [3, 3, 4, 6] and files["frames.y"] == b"".join(boards.frames())
+    (warning,) = settings["warnings"]
+    assert warning["code"] == "size_ignored" and "line 7: inWidth is 4, but the network takes" in warning["message"]
 
 
 def test_a_damaged_network_is_refused_or_read_but_never_crashes_the_reader():

@@ -96,18 +96,28 @@ def read_secret(path: Path) -> str:
 def try_lock(path: Path) -> IO[bytes] | None:
     """Locks `path` until the file returned is closed in every process that has it. None if another holds it."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    try:
-        descriptor = os.open(path, os.O_RDONLY)  # without O_CREAT, which is refused on another user's file in /tmp
-    except FileNotFoundError:
-        descriptor = os.open(path, os.O_RDONLY | os.O_CREAT, 0o644)
-        with contextlib.suppress(PermissionError):
-            os.fchmod(descriptor, 0o644)
+    descriptor = _open_lock(path)
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
+    except OSError as error:
         os.close(descriptor)
-        return None
+        if isinstance(error, BlockingIOError):
+            return None
+        raise OSError(error.errno, f"cannot be locked ({error.strerror}); use a local disk", str(path)) from None
     return open(descriptor, "rb")
+
+
+def _open_lock(path: Path) -> int:
+    """Opens it for writing where that is allowed, since NFS locks no other file."""
+    try:
+        return os.open(path, os.O_RDWR)  # without O_CREAT, which is refused on another user's file in /tmp
+    except FileNotFoundError:
+        descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o644)
+        with contextlib.suppress(PermissionError):
+            os.fchmod(descriptor, 0o644)
+        return descriptor
+    except OSError:
+        return os.open(path, os.O_RDONLY)
 
 
 def parse_toml(text: str) -> dict[str, Any]:

@@ -151,11 +151,20 @@ def _checked_input(config: Config, network: Network) -> Buffer:
     port, *others = network.inputs
     if others or any(each.batch != 1 for each in (port, *network.outputs)):
         raise config.error("netBinFile", "names a network with several inputs or a batch; benchfleet feeds one frame")
+    return port
+
+
+def _ignored_sizes(config: Config, port: Buffer) -> list[RunWarning]:
+    """TIDL takes the sizes from the network, and asks only that the file's are above zero."""
+    warnings = []
     for key, size in zip(("inNumChannels", "inHeight", "inWidth"), port.shape, strict=True):
         if config.values.get(key, size) != size:
             takes = f"{format_shape(port.shape)} (channels, height, width)"
-            raise config.error(key, f"is {config.values[key]}, but the network takes {takes}")
-    return port
+            error = config.error(key, f"is {config.values[key]}, but the network takes {takes}")
+            if not config.values[key]:
+                raise error
+            warnings.append(RunWarning("size_ignored", f"{error}. Frames are read at the network's size."))
+    return warnings
 
 
 def _checked_parameters(config: Config, network: Network) -> Path:
@@ -181,6 +190,7 @@ def prepare(setup: Setup, options: Options, sources: Sources) -> Prepared:
     config = sources.once((path, Config), lambda: configs.read(path))
     network = sources.once((path, Network), lambda: networks.read(config.find("netBinFile")))
     port, dsp_layers = _checked_input(config, network), _dsp_layers(config, network, options)
+    warnings = _ignored_sizes(config, port)
     frames = sources.once(
         (path, setup.seed, repr(setup.inputs), options.file_channels),
         lambda: sources.blob_of(tidl_frames.read(setup, config, port, options.file_channels, sources)),
@@ -225,6 +235,7 @@ def prepare(setup: Setup, options: Options, sources: Sources) -> Prepared:
         conditions,
         ["tidl"],
         batch=1,
+        warnings=warnings,
         ports={tidl_frames.NAME: frame},
         outputs=[each["name"] for each in settings["outputs"]],
     )

@@ -4,6 +4,7 @@ import os
 import re
 import sys
 from pathlib import Path, PurePosixPath
+from urllib.parse import unquote
 
 from benchfleet_protocol.errors import BadInput
 
@@ -12,7 +13,7 @@ PREFIX = "hf://"
 
 def fetch(reference: str) -> tuple[Path, str]:
     """Downloads the file, unless the hub's cache has it. Returns its path, and the reference pinned to its commit."""
-    match = re.fullmatch(r"hf://([^/@]+/[^/@]+)(?:@([^/]+))?/(.+)", reference)
+    match = re.fullmatch(r"hf://([^/@]+/[^/@]+)(?:@(refs/pr/\d+|refs/convert/[\w.-]+|[^/]+))?/(.+)", reference)
     if not match:
         raise BadInput(f"{reference}: expected hf://OWNER/REPO/PATH")
     repository, revision, name = match.groups()
@@ -22,7 +23,7 @@ def fetch(reference: str) -> tuple[Path, str]:
     from huggingface_hub import hf_hub_download
 
     try:
-        path = Path(hf_hub_download(repository, name, revision=revision))
+        path = Path(hf_hub_download(repository, name, revision=revision and unquote(revision)))
     except Exception as error:  # the hub's errors come from several libraries, with no common base
         cause = " ".join(str(error).split())[:200]
         raise BadInput(f"cannot fetch {reference}: {cause}\nCheck the name, the network and HF_TOKEN.") from None

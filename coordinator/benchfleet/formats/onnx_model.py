@@ -103,6 +103,11 @@ def _precisions(graph: Any, nodes: list[Any], parts: list[Any]) -> list[str]:
     return found
 
 
+def _is_random(node: Any) -> bool:
+    may_train = node.op_type == "Dropout" and any(node.input[2:])  # its third input is `training_mode`
+    return may_train or (isinstance(node.op_type, str) and node.op_type.startswith(_RANDOM_OPS))
+
+
 def declare(path: Path) -> Declared:
     model = _load(path)
     graph, parts = model.graph, list(_parts(model))
@@ -124,7 +129,7 @@ def declare(path: Path) -> Declared:
         tensors=[name for node in graph.node if node.op_type != "Constant" for name in node.output if name],
         nodes=len(nodes),
         weights=weights,
-        random=any(isinstance(node.op_type, str) and node.op_type.startswith(_RANDOM_OPS) for node in nodes),
+        random=any(map(_is_random, nodes)),
         single_row_indices=[node.input[-1] for node in gathers if single_row.intersection(node.input[:1])],
         node_names=[node.name for node in graph.node if isinstance(node.name, str) and node.name],
         precisions=_precisions(graph, nodes, parts),

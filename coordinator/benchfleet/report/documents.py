@@ -105,7 +105,7 @@ def _junit(name: str, cases: Sequence[Case]) -> str:
             suite, "testcase", classname=clean(device), name=clean(title), time=f"{seconds:.3f}"
         )
         if outcome:
-            ElementTree.SubElement(case, outcome, message=clean(text.partition("\n")[0]))
+            ElementTree.SubElement(case, outcome, message=clean(text.partition("\n")[0])).text = clean(text)
         ElementTree.SubElement(case, "system-out").text = clean(text)
     ElementTree.indent(root)
     return '<?xml version="1.0" encoding="UTF-8"?>\n' + ElementTree.tostring(root, encoding="unicode") + "\n"
