@@ -318,7 +318,9 @@ def test_the_ansible_role_installs_enrols_and_upgrades(lab, scratch_host):
         return cli("logs", run.id, BENCHFLEET_HOME=lab.server.home).stdout.split()[-1]
 
     assert "This host has not joined" in play(status=2)
+    call(*scratch_host, "groupadd", "--force", "render")  # which owns a Jetson's /dev/dri/renderD128
     play(invitation=token)
+    assert {"video", "render"} <= set(call(*scratch_host, "id", "-Gn", "benchfleet-agent").split())
     until(lambda: events("connected"))
     assert user_of_runs() == "benchfleet-agent"
     call(*scratch_host, "grep", "-r", token, "/var/lib/benchfleet-agent", "/etc/systemd", status=1)

@@ -11,6 +11,7 @@ spec:
       labels:
         app.kubernetes.io/name: benchfleet-agent
     spec:
+      # runtimeClassName: nvidia  # needed where NVIDIA's runtime is not the nodes' default, as on k3s
       nodeSelector:
         nvidia.com/gpu.present: "true"
       tolerations:

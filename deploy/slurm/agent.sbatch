@@ -31,8 +31,16 @@ trap tidy EXIT
 # Not every cluster confines a job. Slurm names a job's GPUs in this variable, but leaves it be if there are none.
 [ -n "${SLURM_JOB_GPUS:-}" ] || export CUDA_VISIBLE_DEVICES=
 if [ "$(env -u OMP_NUM_THREADS -u OMP_THREAD_LIMIT nproc)" -gt "$SLURM_CPUS_ON_NODE" ]; then
-  cpus=$(scontrol --details show job "$SLURM_JOB_ID" | sed -n 's/.* CPU_IDs=\([0-9,-]*\).*/\1/p')
-  taskset --cpu-list --pid "$cpus" $$ > /dev/null
+  job=$SLURM_JOB_ID
+  [ -z "${SLURM_ARRAY_JOB_ID:-}" ] || job=${SLURM_ARRAY_JOB_ID}_$SLURM_ARRAY_TASK_ID  # one task's id is the whole array's
+  ranges=$(scontrol --details show job "$job" | sed -n 's/.* CPU_IDs=\([0-9,-]*\).*/\1/p')
+  # Slurm numbers CPUs by socket, then core, then thread. Linux need not.
+  mapfile -t linux < <(lscpu --parse=SOCKET,CORE,CPU | grep -v '^#' | sort -t, -k1,1n -k2,2n -k3,3n | cut -d, -f3)
+  cpus=
+  for range in ${ranges//,/ }; do
+    for id in $(seq "${range%-*}" "${range#*-}"); do cpus+=,${linux[id]}; done
+  done
+  taskset --cpu-list --pid "${cpus#,}" $$ > /dev/null
 fi
 
 benchfleet-agent --home "$home" --name "$name" --leave-when-idle 10m \

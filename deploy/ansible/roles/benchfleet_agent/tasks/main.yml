@@ -10,6 +10,10 @@
     fail_msg: This host has not joined. Put a token from `benchfleet invite --role agent` in BENCHFLEET_INVITATION.
     quiet: true
 
+- name: List the host's groups
+  ansible.builtin.getent:
+    database: group
+
 - name: Make the agent's user
   ansible.builtin.user:
     name: benchfleet-agent
@@ -19,6 +23,7 @@
     shell: /usr/sbin/nologin
     groups: "{{ benchfleet_agent_groups }}"
     append: true
+  register: benchfleet_agent_user
 
 # No owner: systemd gives it and all within to the unit's user, but only if it finds that it has another.
 - name: Make the agent's home
@@ -66,8 +71,8 @@
 - name: Enrol and start
   vars:
     benchfleet_agent_changed: >-
-      {{ [benchfleet_agent_toml, benchfleet_agent_unit, benchfleet_agent_granted, benchfleet_agent_denied]
-         | select('changed') | list | length > 0 }}
+      {{ [benchfleet_agent_user, benchfleet_agent_toml, benchfleet_agent_unit, benchfleet_agent_granted,
+          benchfleet_agent_denied] | select('changed') | list | length > 0 }}
   block:
     - name: Hand over the invitation
       ansible.builtin.copy:
