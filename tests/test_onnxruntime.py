@@ -7,10 +7,12 @@ import pytest
 from onnx import helper
 from onnxruntime.datasets import get_example
 
+import benchfleet
+import gpus
 import models
 from benchfleet import BadInput
 from benchfleet.spec import plan
-from helpers import QUICK
+from helpers import QUICK, needed
 from models import T, node, port
 
 
@@ -187,3 +189,51 @@ def test_a_provider_that_is_absent_or_takes_no_node_never_gives_cpu_figures(clie
     assert "took none of the model's 1 nodes" in job.runs[2].error.message
     with pytest.raises(BadInput, match="no complete result"):
         client.trace(job.runs[2].id)
+
+
+def halved(*more, inputs=(), outputs=()):
+    """Its tensor `h` is of bfloat16, which numpy lacks."""
+    nodes = [*more, node("Cast", ["x"], ["h"], to=T.BFLOAT16), node("Cast", ["h"], ["y"], to=T.FLOAT)]
+    return models.save(models.graph(nodes, [port("x", shape=[2, 3]), *inputs], [port("y"), *outputs]))
+
+
+def test_a_sequence_and_a_type_that_numpy_lacks_are_dumped_together(client):
+    run = succeed(client, halved(node("SplitToSequence", ["x"], ["rows"])), {"collect.layers": True})
+    x, got = client.inputs(run.id)["x"], client.tensors(run.id)
+    assert np.array_equal(got["rows[1]"], x[1:]) and np.array_equal(got["h"].astype(np.float32), got["y"])
+
+
+def test_a_type_that_numpy_lacks_is_left_out_of_the_dump_of_a_model_that_takes_text(client):
+    echo = node("Identity", ["text"], ["echo"])
+    model = halved(echo, inputs=[port("text", T.STRING, [1])], outputs=[port("echo", T.STRING)])
+    run = succeed(client, model, {"collect.layers": True})
+    assert set(client.tensors(run.id)) == {"y", "echo"}
+    assert "(h)" in next(each.message for each in run.warnings if each.code == "layers_missing")
+
+
+def test_dropout_in_training_mode_is_random(client):
+    nodes = [node("Dropout", ["x", "half", "training"], ["kept"]), node("NonZero", ["kept"], ["y"])]
+    made = models.graph(nodes, [port("x", shape=[99])], [port("y", T.INT64)], half=np.float32(0.5), training=True)
+    assert succeed(client, models.save(made), {"timing.iterations": 30}).summary.iterations == 30
+
+
+@pytest.mark.extended
+def test_an_old_release_takes_raw_types_and_any_name_for_a_node():
+    """Python 3.8 has ONNX Runtime 1.19 at most, which can give such a type but not take one."""
+    gpus.configure(f'[environments.default]\npython = "{needed("BENCHFLEET_PYTHON38")}"')
+    names = ['say "hi"', "back\\slash", "two\nlines"]
+    odd = [node("Sin", ["x"], [f"t{number}"], name) for number, name in enumerate(names)]
+    model = halved(*odd, outputs=[port(f"t{number}") for number in range(3)])
+    values = {"collect.layers": True, "collect.profile": True, "options.optimization": "none"}
+    with benchfleet.connect() as client:
+        run = succeed(client, model, values)
+        halves = client.tensors(run.id)["h"].astype(np.float32)
+        np.testing.assert_allclose(halves, client.inputs(run.id)["x"], rtol=2**-7)  # it has seven bits of fraction
+        assert {layer.name for layer in run.profile} > set(names)
+
+        widen = models.graph([node("Cast", ["x"], ["y"], to=T.FLOAT)], [port("x", T.BFLOAT16, [5])], [port("y")])
+        job = client.run(models.save(widen), QUICK)
+        if int(run.conditions["engine_version"].split(".")[1]) < 20:
+            assert "needs ONNX Runtime 1.20" in gpus.failure(job)
+        else:
+            assert np.array_equal(client.tensors(job.id)["y"], client.inputs(job.id)["x"].astype(np.float32))

@@ -1,4 +1,4 @@
-"""The TIDL engine on the stand-in for an AM57x, and TI's provider on that for a C7x board."""
+"""The TIDL engine on the stand-in for an AM57x."""
 
 import json
 import os
@@ -283,42 +283,3 @@ def test_the_archive_joins_a_fleet_from_any_folder_and_runs_the_boards_own_pytho
     )
     assert_dumps_intact(admin, run)
     lab.assert_sound()
-
-
-def artifacts(allowed="3"):
-    Path("artifacts/tempDir").mkdir(parents=True, exist_ok=True)
-    for name in "subgraph_0_tidl_net.bin", "subgraph_0_tidl_io_1.bin", "onnxrtMetaData.txt":
-        Path("artifacts", name).write_text(name)
-    Path("artifacts/allowedNode.txt").write_text(allowed)
-    Path("artifacts/tempDir/subgraph_0_tidl_net.bin.layer_info.txt").write_text("0 0 x\n1 1 active \n")
-    return {**QUICK, "options.artifacts": "artifacts", "timing.iterations": 12}
-
-
-def test_a_c7x_board_gives_its_own_stamps_its_ddr_traffic_and_this_runs_traces():
-    stale = Path("/tmp/tidl_trace0099_00001_00001_00001x00001.y")
-    stale.write_bytes(b"\0")
-    gpus.configure(f'[environments.default.env]\nPYTHONPATH = "{ROOT}/tests/standins/c7x"')
-    try:
-        with benchfleet.connect() as client:
-            run = succeeded(client.run(models.dense(), artifacts() | {"collect.layers": True}))
-            tensors, summary = dict(client.tensors(run.id)), run.summary
-            chosen = succeeded(client.run(models.dense(), artifacts() | {"collect.layers": ["active", "product"]}))
-            assert list(client.tensors(chosen.id)) == ["active", "y"] and "layers_missing" in codes(chosen)
-            assert "offloaded nothing" in failure(client.run(models.dense(), artifacts("0")))
-            Path("artifacts/allowedNode.txt").unlink()
-            for values, cause in (
-                ({"options.artifacts": "artifacts"}, "has no allowedNode"),
-                ({"options.provider": "tidl"}, "each need"),
-            ):
-                with pytest.raises(benchfleet.BadInput, match=cause):
-                    client.run(models.dense(), values)
-        assert list(Path("/tmp").glob("tidl_trace*")) == [stale]
-    finally:
-        stale.unlink()
-    assert (run.device, run.conditions["subgraphs"]) == ("local/tidl", 2)
-    assert [each.median for each in (summary.h2d_ms, summary.compute_ms, summary.d2h_ms)] == [4e-5, 1e-3, 2e-5]
-    assert summary.latency_ms == summary.end_to_end_ms and summary.latency_ms.min > 1.06e-3  # the Arm cores' part too
-    assert summary.walltime_s < summary.latency_ms.mean * 12 / 1000 + 0.1  # reading the stamps took 0.11 s or more
-    assert (run.metrics["ddr_read_mb"].value, run.metrics["ddr_write_mb"].value) == (1500, 2)
-    assert list(tensors) == ["tidl_trace0072_00001_00001_00002x00003", "active", "y"] and "scale_unknown" in codes(run)
-    np.testing.assert_array_equal(tensors["active"], np.arange(24, dtype=np.float32).reshape(1, 2, 4, 3), strict=True)

@@ -114,6 +114,11 @@ class RunnerProcess:
             received[pipe] += data
         return received
 
+    def stop(self, timeout_s: float) -> bytes:
+        """Asks it to end, and kills it at the time limit. Gives what it printed meanwhile."""
+        os.kill(self.pid, signal.SIGTERM)
+        return self.finish(timeout_s)["output"]
+
     def close(self) -> None:
         self.kill()
         self._resources.close()

@@ -35,6 +35,7 @@ class Supervisor:
         self._last: dict[str, Any] | None = None  # the runner's `done` or `error`
         self._output_room, self._tail = output_size, b""
         self._sampler: Sampler | None = None
+        self._releases = False  # whether killing the runner would leave something on its device
         self.wants_recovery = False  # should the run fail
 
     def supervise(self, process: RunnerProcess, place: dict[str, Any], check_stop: Callable[[], None]) -> None:
@@ -42,13 +43,11 @@ class Supervisor:
         self._process, self._gpu_uuid, self._check_stop = process, place["facts"].get("gpu_uuid"), check_stop
         process.tell(json.dumps({"engine": self._task.engine, "settings": self._task.settings, **place}))
         with self._measuring:
-            while not (ended := process.ended()) and time.monotonic() < self._deadline:
-                if not self._last:
-                    check_stop()
-                for pipe, data in process.read(0.1):
-                    self._take(pipe, data)
-                if self._sampler:
-                    self._sampler.write()
+            try:
+                ended = self._watch()
+            finally:
+                if self._releases and not self._last and not process.ended():
+                    self._take("output", process.stop(EXIT_S))
             status = process.kill()
             for pipe, data in process.rest():
                 self._take(pipe, data)
@@ -60,6 +59,17 @@ class Supervisor:
             raise Failure("lab" if status == -signal.SIGTERM else "job", self._explain(status if ended else None))
         if self._last["kind"] == "error":
             raise Failure("lab" if self._last["fault"] == "lab" else "job", self._last["message"])
+
+    def _watch(self) -> bool:
+        """Follows the runner until it ends or meets its time limit. Returns whether it ended."""
+        while not (ended := self._process.ended()) and time.monotonic() < self._deadline:
+            if not self._last:
+                self._check_stop()
+            for pipe, data in self._process.read(0.1):
+                self._take(pipe, data)
+            if self._sampler:
+                self._sampler.write()
+        return ended
 
     def _explain(self, status: int | None) -> str:
         key, seconds = self._limit
@@ -91,6 +101,8 @@ class Supervisor:
             self._report(self._pass, {key: value for key, value in header.items() if key != "kind"})
         elif header["kind"] == "recover":
             self.wants_recovery = True
+        elif header["kind"] == "release":
+            self._releases = True
         elif header["kind"] in ("done", "error"):
             self._last, self._deadline = header, time.monotonic() + EXIT_S
         elif header["kind"] == "pass":

@@ -13,8 +13,10 @@ import importlib.util
 import json
 import os
 import platform
+import signal
 import sys
 import traceback
+from typing import Any, Dict, Optional
 
 
 def load_package() -> None:
@@ -36,18 +38,34 @@ def spare_collector() -> None:
 
 def main(action: str, descriptor: int) -> int:
     from benchfleet_runner import engines
-    from benchfleet_runner.recorder import BadData, Fault, Recorder
+    from benchfleet_runner.recorder import Recorder
 
     os.set_inheritable(descriptor, False)
     recorder = Recorder(os.fdopen(descriptor, "wb"), sys.stdin.buffer)
     if action == "probe":
         recorder.write("probe", python=platform.python_version(), path=sys.path, **engines.probe())
         return 0
+    error = attempt(recorder)
+    if recorder.releases:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        gc.collect()  # only now: an exception holds all that its frames do
+    if error:
+        recorder.write("error", **error)
+        return 1
+    recorder.write("done")
+    return 0
+
+
+def attempt(recorder: Any) -> Optional[Dict[str, Any]]:
+    """Serves the request on stdin, and returns what went wrong."""
+    from benchfleet_runner import engines
+    from benchfleet_runner.recorder import BadData, Fault
+
     try:
         request = json.loads(sys.stdin.buffer.readline().decode("utf-8"))
         if request.get("recover"):
             engines.load(request["engine"]).recover()
-            return 0
+            return None
         recorder.conditions(python=platform.python_version())
         engine = engines.load(request["engine"])
         spare_collector()
@@ -55,17 +73,16 @@ def main(action: str, descriptor: int) -> int:
             importlib.import_module("benchfleet_runner.data").locate(request)
         engine.run(request, recorder)
     except Fault as error:
-        recorder.write("error", fault=error.fault, message=str(error)[:4000], bad_input=isinstance(error, BadData))
+        return {"fault": error.fault, "message": str(error)[:4000], "bad_input": isinstance(error, BadData)}
     except MemoryError as error:
-        recorder.write("error", fault="job", message="the runner ran out of memory: {}".format(error))
+        return {"fault": "job", "message": "the runner ran out of memory: {}".format(error)}
+    except KeyboardInterrupt:
+        return {"fault": "lab", "message": "the runner was told to end"}
     except Exception as error:
         traceback.print_exc()
         fault = "lab" if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EIO) else "job"
-        recorder.write("error", fault=fault, message="{}: {}".format(type(error).__name__, error)[:4000])
-    else:
-        recorder.write("done")
-        return 0
-    return 1
+        return {"fault": fault, "message": "{}: {}".format(type(error).__name__, error)[:4000]}
+    return None
 
 
 if __name__ == "__main__":

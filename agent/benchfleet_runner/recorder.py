@@ -1,6 +1,7 @@
 """What a runner tells its agent, one method to a kind of record. Runs on Python 3.5."""
 
 import contextlib
+import signal
 from typing import IO, Any, Iterator, List, NamedTuple, Optional, Sequence
 
 from . import records
@@ -39,6 +40,7 @@ class Recorder:
     def __init__(self, pipe: IO[bytes], agent: IO[bytes]) -> None:
         self._pipe = pipe
         self._agent = agent
+        self.releases = False
 
     def write(self, kind: str, body: bytes = b"", **fields: Any) -> None:
         self._pipe.write(records.encode(dict(fields, kind=kind), body))
@@ -55,6 +57,12 @@ class Recorder:
             raise Fault("the agent has gone", "lab")
         yield
         self.begin("collect")
+
+    def must_release(self) -> None:
+        """Has the engine's objects destroyed before the process ends, even if the run is stopped."""
+        self.releases = True
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        self.write("release")
 
     def conditions(self, **values: Any) -> None:
         self.write("conditions", values=values)

@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 import functools
 import gc
+import glob
+import importlib
 import os
 import time
 from typing import Any, Callable, Iterator
@@ -19,9 +21,9 @@ import onnxruntime as ort
 from .. import inputs, passes, timing
 from ..cuda import devices
 from ..recorder import Fault, Recorder, Tensor
-from . import ort_profile, ort_tidl, ort_values
+from . import ort_profile, ort_tidl, ort_traces, ort_values
 
-CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
+CPU, CUDA, TENSORRT = "CPUExecutionProvider", "CUDAExecutionProvider", "TensorrtExecutionProvider"
 LEVELS = {
     "none": "ORT_DISABLE_ALL",
     "basic": "ORT_ENABLE_BASIC",
@@ -32,26 +34,36 @@ PROFILE_EVENTS = 100_000  # the profiler holds each in about 1 KB, and drops all
 
 
 def probe() -> dict[str, Any]:
-    gpus = devices.usable() if CUDA in ort.get_available_providers() else {}
-    c7x: dict[str, Any] = {"tidl": {}} if ort_tidl.PROVIDER in ort.get_available_providers() else {}
-    return {"version": ort.__version__, "devices": {"cpu": {}, **gpus, **c7x}}
+    providers = ort.get_available_providers()
+    found = ort_tidl.probe(ort.__version__, providers)
+    gpus = devices.usable() if CUDA in providers else {}
+    site = os.path.dirname(os.path.dirname(ort.__file__))
+    if CUDA not in providers and glob.glob(os.path.join(glob.escape(site), "onnxruntime_gpu-*.dist-info")):
+        found["note"] = (
+            "has no CUDA provider, since the package onnxruntime has overwritten onnxruntime-gpu: "
+            "pip uninstall -y onnxruntime onnxruntime-gpu && pip install onnxruntime-gpu"
+        )
+    return {**found, "version": ort.__version__, "devices": {"cpu": {}, **gpus, **found["devices"]}}
 
 
 def run(request: dict[str, Any], recorder: Recorder) -> None:
     settings = request["settings"]
     settings["threads"] = settings["threads"] or request["cores"]
     recorder.begin("load")
-    settings["provider"] = settings["provider"] or (CPU if request["device"] == "cpu" else CUDA)
-    recorder.conditions(engine_version=ort.__version__, threads=settings["threads"], provider=settings["provider"])
+    recorder.conditions(engine_version=ort.__version__, threads=settings["threads"])
+    provider = _find_provider(settings["provider"] or (CPU if request["device"] == "cpu" else CUDA))
+    settings["provider"] = provider
+    recorder.conditions(provider=provider)
     if request["device"].startswith("cuda"):
         settings["provider_options"]["device_id"] = str(devices.claim(request, recorder))
-        if hasattr(ort, "preload_dlls"):
-            ort.preload_dlls()  # CUDA and cuDNN from NVIDIA's wheels, which are on no search path
+        _preload(provider)
+    if provider == ort_tidl.PROVIDER:
+        recorder.must_release()  # the C7x's firmware keeps a network until its session is destroyed
     feed, tensors = ort_values.make_feed(settings["inputs"], settings["seed"])
     inputs.record(tensors, recorder, always=settings["keep_inputs"])
 
-    if settings["provider"] not in (CPU, ort_tidl.PROVIDER):  # whose own stamps tell
-        _check_placement(settings, feed, recorder)
+    if provider not in (CPU, ort_tidl.PROVIDER):  # whose own stamps tell
+        _try_out(settings, feed, recorder)
         gc.collect()
     iterations = _time(settings, feed, tensors, recorder)
     if settings["profile"]:
@@ -60,14 +72,28 @@ def run(request: dict[str, Any], recorder: Recorder) -> None:
     if "dump" in settings:
         gc.collect()
         recorder.begin("dump")
-        (_dump_traces if settings["provider"] == ort_tidl.PROVIDER else _dump)(settings, feed, recorder)
+        (_dump_traces if provider == ort_tidl.PROVIDER else _dump)(settings, feed, recorder)
+
+
+def _preload(provider: str) -> None:
+    """Loads CUDA, cuDNN and TensorRT from NVIDIA's wheels, which are on no search path."""
+    if hasattr(ort, "preload_dlls"):
+        ort.preload_dlls()
+    if provider == TENSORRT:
+        with contextlib.suppress(ImportError):
+            importlib.import_module("tensorrt_libs")
 
 
 def _time(settings: dict[str, Any], feed: dict[str, Any], tensors: dict[str, Tensor], recorder: Recorder) -> int:
     started = time.perf_counter()
     session = open_session(settings["model"], settings)
-    recorder.metric("load_s", time.perf_counter() - started, "s")
+    load_s = time.perf_counter() - started
     call = Call(session, feed, settings)
+    if settings["provider"] in (CPU, ort_tidl.PROVIDER):
+        recorder.metric("load_s", load_s, "s")
+    else:
+        with _inference_errors():
+            call.step()  # in which a provider searches for kernels, or builds for the inputs' shapes
     recorder.conditions(call="run_with_iobinding" if call.binding else "run")
     with _inference_errors():
         stamps = ort_tidl.Stamps(session, call.step) if settings["provider"] == ort_tidl.PROVIDER else None
@@ -111,9 +137,15 @@ def _profile(settings: dict[str, Any], feed: dict[str, Any], timed: int, recorde
 
 def _dump_traces(settings: dict[str, Any], feed: dict[str, Any], recorder: Recorder) -> None:
     """The artifacts are for the model as it is, so it can be given no more outputs."""
-    tracing = {**settings, "provider_options": {**settings["provider_options"], "debug_level": ort_tidl.TRACE_LEVEL}}
+    if ort_traces.nobody_would_write():
+        why = "TI's log reader writes them, and is not running; start it with /opt/vision_apps/vision_apps_init.sh"
+        recorder.warning("layers_missing", f"No traces were asked of the C7x: {why}.")
+        return
+    tracing = {**settings, "provider_options": {**settings["provider_options"], "debug_level": ort_traces.LEVEL}}
+    batches = {len(value) for value in feed.values() if getattr(value, "ndim", 0)}
     with _inference_errors():
-        ort_tidl.dump(Call(open_session(settings["model"], tracing), feed, settings).step, settings["dump"], recorder)
+        call = Call(open_session(settings["model"], tracing), feed, settings)
+        ort_traces.dump(call.step, settings["dump"], batches, recorder)
 
 
 def _dump(settings: dict[str, Any], feed: dict[str, Any], recorder: Recorder) -> None:
@@ -126,17 +158,21 @@ def _dump(settings: dict[str, Any], feed: dict[str, Any], recorder: Recorder) ->
             with open(part, "rb") as source:
                 shutil.copyfileobj(source, out)
     session = open_session(exposed, settings)
-    call = Call(session, feed, settings)
+    names, first = _output_names(session), settings["dump"]["first"]
+    if not all(ort_values.bindable(port.type) for port in session.get_inputs()):
+        raw = [port.name for port in session.get_outputs()[first:] if ort_values.is_raw(port.type)]
+        recorder.missing_layers(raw, "ONNX Runtime cannot give their type for a model that takes text or sequences")
+        names = [name for name in names if name not in raw]
+    call = Call(session, feed, settings, names)
     with _inference_errors():
         call.step()
-    names, first = _output_names(session), settings["dump"]["first"]
     for role, own in ("layer", names[first:]), ("dump_output", names[:first]):
         for name, tensor in call.outputs(own):
             recorder.tensor(role, name, tensor)
 
 
 def open_session(model: str, settings: dict[str, Any], profile: bool = False, keep_graph: bool = False) -> Any:
-    provider = _find_provider(settings["provider"])
+    provider = settings["provider"]
     options = ort.SessionOptions()
     options.intra_op_num_threads = settings["threads"]  # always set: the default pool ignores CPU affinity
     options.graph_optimization_level = getattr(ort.GraphOptimizationLevel, LEVELS[settings["optimization"]])
@@ -144,6 +180,9 @@ def open_session(model: str, settings: dict[str, Any], profile: bool = False, ke
     if keep_graph:  # which a provider that compiles its nodes would refuse
         ort_profile.keep_optimised_graph(options)
     providers = {provider: settings["provider_options"]}
+    if provider == TENSORRT:  # so that it builds once, and the profile is of the engine that was timed
+        cache = {"trt_engine_cache_enable": "True", "trt_engine_cache_path": f"{model}.engines"}
+        providers[provider] = {**cache, **providers[provider]}
     if "device_id" in settings["provider_options"] and "tensorrt" in provider.lower():
         providers[CUDA] = {"device_id": providers[provider]["device_id"]}  # what TensorRT leaves stays on the GPU
     if provider == ort_tidl.PROVIDER:
@@ -154,7 +193,8 @@ def open_session(model: str, settings: dict[str, Any], profile: bool = False, ke
         raise _fault("ONNX Runtime cannot load the model", error) from error
     session.disable_fallback()  # older releases ignore the argument
     if provider not in session.get_providers():
-        raise Fault(f"{provider} failed to start, and the CPU would have run the model; its log says what is missing")
+        hint = ", such as the major version of libnvinfer that it was built for" if provider == TENSORRT else ""
+        raise Fault(f"{provider} failed to start, so another would have run; the log says what is missing{hint}")
     return session
 
 
@@ -169,30 +209,37 @@ def _find_provider(wanted: str) -> str:
     )
 
 
-def _check_placement(settings: dict[str, Any], feed: dict[str, Any], recorder: Recorder) -> None:
-    """A provider that takes no node is no error to ONNX Runtime. A profile tells, in every release."""
-    provider = _find_provider(settings["provider"])
+def _try_out(settings: dict[str, Any], feed: dict[str, Any], recorder: Recorder) -> None:
+    """Times loading up to the first result, and checks where the nodes ran: a provider may take none, with no error."""
+    started = time.perf_counter()
     trial = open_session(settings["model"], settings, profile=True)
     with _inference_errors():
         Call(trial, feed, settings).step()
-    ort_profile.check_placement(trial.end_profiling(), provider, recorder)
+    recorder.metric("load_s", time.perf_counter() - started, "s")
+    ort_profile.check_placement(trial.end_profiling(), settings["provider"], recorder)
 
 
 class Call:
     """One inference, ready to repeat: `step` runs it and `outputs` reads what the last one gave."""
 
-    def __init__(self, session: Any, feed: dict[str, Any], settings: dict[str, Any]) -> None:
+    def __init__(
+        self, session: Any, feed: dict[str, Any], settings: dict[str, Any], names: list[str] | None = None
+    ) -> None:
         self._session, self._feed = session, feed
-        self._names = _output_names(session)
+        self._names = names or _output_names(session)
         self._results: list[Any] = []
         self.binding: Any = None
         self.step: Callable[[], object] = self._run
-        ports = session.get_inputs() + session.get_outputs()
-        if settings["provider"] == ort_tidl.PROVIDER or not all(ort_values.bindable(port.type) for port in ports):
+        types = {port.name: port.type for port in session.get_outputs()}
+        self._unreadable = [name for name in self._names if not ort_values.bindable(types[name])]
+        # Only a binding gives the types that numpy lacks, and only `run` gives text and sequences.
+        needs_run = self._unreadable and not any(ort_values.is_raw(types[name]) for name in self._names)
+        can_bind = all(ort_values.bindable(port.type) for port in session.get_inputs())
+        if needs_run or not can_bind or settings["provider"] == ort_tidl.PROVIDER:
             return  # TI's stamps are taken in `run`
         self.binding = session.io_binding()
         self._bind()
-        if settings["provider"] == CPU and not settings["random"]:
+        if settings["provider"] == CPU and not settings["random"] and not self._unreadable:
             self.step = functools.partial(session.run_with_iobinding, self.binding)
         else:
             self.step = self._bind_and_run
@@ -217,6 +264,8 @@ class Call:
 
     def outputs(self, names: list[str]) -> Iterator[tuple[str, Tensor]]:
         values = dict(zip(self._names, self.binding.get_outputs() if self.binding else self._results))
+        if self.binding and (again := [name for name in names if name in self._unreadable]):
+            values.update(zip(again, self._session.run(again, self._feed)))
         for name in names:
             yield from ort_values.flatten(name, values[name])
 

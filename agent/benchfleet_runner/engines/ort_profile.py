@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import os
+import re
 from collections import Counter, defaultdict
 from typing import Any, Iterable, Iterator, NamedTuple
 
@@ -14,6 +15,9 @@ from . import onnx_nodes, ort_fusions
 
 _SUFFIX = "_kernel_time"
 OPTIMISED = "optimised.onnx"
+CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
+_ONLY_LAUNCH = CUDA, "TensorrtExecutionProvider", "NvTensorRTRTXExecutionProvider", "ROCMExecutionProvider"
+_UNESCAPED = re.compile(r'("name" :|"parent_name" : )"(.*?_(?:kernel_time|fence_before|fence_after))"', re.DOTALL)
 
 
 class Kernel(NamedTuple):
@@ -22,30 +26,50 @@ class Kernel(NamedTuple):
     type: str
     provider: str
     start_us: int
-    duration_us: int
+    duration_us: int  # on the host
+    gpu_us: int | None = None  # known only to a build that has CUPTI
+
+    @property
+    def cost_us(self) -> int:
+        return (self.gpu_us or 0) if self.provider in _ONLY_LAUNCH else self.duration_us
+
+
+def _events(path: str) -> Iterator[dict[str, Any]]:
+    """Events come one to a line, as they end. But older releases write a node's name as it is, line breaks and all."""
+    text = ""
+    with open(path, encoding="utf-8", errors="replace") as lines:
+        for line in lines:
+            text += line if text or line.startswith("{") else ""
+            if (whole := text.rstrip().rstrip(",")).endswith("}"):
+                text = ""
+                try:
+                    yield json.loads(whole, strict=False)
+                except ValueError:
+                    yield json.loads(_UNESCAPED.sub(lambda match: match[1] + json.dumps(match[2]), whole), strict=False)
 
 
 def iterations(path: str) -> Iterator[tuple[int, list[Kernel]]]:
-    """Each complete inference's microseconds and top-level kernels. Events come one to a line, as they end."""
+    """Each complete inference's microseconds and top-level kernels."""
     kernels: list[Kernel] = []
     subgraph_ended = False
-    with open(path, encoding="utf-8", errors="replace") as lines:
-        for line in lines:
-            if not line.startswith("{"):
-                continue
-            event = json.loads(line.rstrip().rstrip(","), strict=False)
-            name = event["name"]
-            if event["cat"] == "Node" and name.endswith(_SUFFIX):
-                # A Loop, If or Scan ends right after its subgraph, whose kernels its own time includes.
-                while subgraph_ended and kernels and kernels[-1].start_us >= event["ts"]:
-                    kernels.pop()
-                args = event["args"]
-                layer = args.get("node_index", ""), name[: -len(_SUFFIX)], args["op_name"], args["provider"]
-                kernels.append(Kernel(*layer, event["ts"], event["dur"]))
-            elif name == "model_run":
-                yield event["dur"], kernels
-                kernels = []
-            subgraph_ended = name == "SequentialExecutor::Execute"
+    for event in _events(path):
+        name = event["name"]
+        if event["cat"] == "Kernel":  # work on the GPU, which follows the node that launched it
+            if kernels and "parent_name" in event["args"]:
+                kernels[-1] = kernels[-1]._replace(gpu_us=(kernels[-1].gpu_us or 0) + event["dur"])
+            continue
+        if event["cat"] == "Node" and name.endswith(_SUFFIX):
+            # A Loop, If or Scan ends right after its subgraph, whose kernels its own time includes.
+            inner = []
+            while subgraph_ended and kernels and kernels[-1].start_us >= event["ts"]:
+                inner.append(kernels.pop().gpu_us or 0)
+            args = event["args"]
+            layer = args.get("node_index", ""), name[: -len(_SUFFIX)], args["op_name"], args["provider"]
+            kernels.append(Kernel(*layer, event["ts"], event["dur"], sum(inner) or None))
+        elif name == "model_run":
+            yield event["dur"], kernels
+            kernels = []
+        subgraph_ended = name == "SequentialExecutor::Execute"
 
 
 def keep_optimised_graph(options: Any) -> None:
@@ -67,13 +91,17 @@ def record(path: str, warmup: int, model: str, inputs: Iterable[str], recorder: 
         raise Fault(
             "ONNX Runtime's profiler filled up before the warm-up ended; set timing.warmup = 0 or drop --profile"
         )
+    if launched := [kernel for _, kernels in measured for kernel in kernels if kernel.provider in _ONLY_LAUNCH]:
+        if all(kernel.gpu_us is None for kernel in launched):
+            return  # the coordinator says why there is no profile
+        recorder.conditions(gpu_profile=True)
     recorder.metric("profile_latency_ms", sum(duration for duration, _ in measured) / len(measured) / 1000, "ms")
     times: dict[tuple[str, ...], list[int]] = {}
     for row, (_, kernels) in enumerate(measured):
         for kernel in kernels:
             if kernel[:4] not in times:
                 times[kernel[:4]] = [0] * len(measured)
-            times[kernel[:4]][row] += kernel.duration_us * 1000
+            times[kernel[:4]][row] += kernel.cost_us * 1000
     layers: list[dict[str, Any]] = [dict(zip(("name", "type", "provider"), layer[1:])) for layer in times]
     if os.path.exists(OPTIMISED):
         _add_nodes(layers, model, inputs)
@@ -94,13 +122,12 @@ def check_placement(path: str, provider: str, recorder: Recorder) -> None:
     """Fails if `provider` ran no node, and warns of the nodes that it left."""
     _, kernels = next(iterations(path))
     os.remove(path)
-    left = Counter(kernel.type for kernel in kernels if kernel.provider == "CPUExecutionProvider")
-    on_cpu = sum(left.values())
     if not any(kernel.provider == provider for kernel in kernels):
         raise Fault(f"{provider} took none of the model's {len(kernels)} nodes, so the figures would not be its own")
-    if on_cpu:
-        types = ", ".join(f"{count} {op}" for op, count in left.most_common(5))
-        recorder.warning(
-            "nodes_on_cpu",
-            f"{provider} left {on_cpu} of {len(kernels)} nodes on the CPU ({types}). --profile shows their cost.",
-        )
+    for code, other, where in ("nodes_on_cpu", CPU, "on the CPU"), ("nodes_on_cuda", CUDA, "to the CUDA provider"):
+        left = Counter(each.type for each in kernels if each.provider == other and not each.type.startswith("Memcpy"))
+        if left and other != provider:
+            types = ", ".join(f"{count} {op}" for op, count in left.most_common(5))
+            told = f"{provider} left {sum(left.values())} of {len(kernels)} nodes {where} ({types})"
+            advice = "The figures include them." if provider in _ONLY_LAUNCH else "--profile shows their cost."
+            recorder.warning(code, f"{told}. {advice}")

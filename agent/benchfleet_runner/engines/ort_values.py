@@ -33,6 +33,10 @@ def bindable(port_type: str) -> bool:
     return port_type.startswith("tensor(") and port_type != "tensor(string)"
 
 
+def is_raw(port_type: str) -> bool:
+    return port_type in {f"tensor({name.replace('_', '')})" for name in RAW_TYPES}
+
+
 def make_feed(described: dict[str, Any], seed: int) -> tuple[dict[str, Any], dict[str, Tensor]]:
     """The values to feed, and the same as tensors. A list is a sequence, and None an empty optional."""
     tensors: dict[str, Tensor] = {}
@@ -60,20 +64,25 @@ def flatten(name: str, value: Any) -> Iterator[tuple[str, Tensor]]:
         yield name, inputs.from_array(value)
     elif isinstance(value, ort.OrtValue):
         raw_type = _RAW_NAMES.get(value.element_type())
-        yield name, Tensor(raw_type, value.shape(), _memory(value)) if raw_type else inputs.from_array(value.numpy())
+        if raw_type:
+            yield name, Tensor(raw_type, value.shape(), _memory(value, raw_type))
+        else:
+            yield name, inputs.from_array(value.numpy())
     elif value is not None:
         raise Fault(f"the output {name!r} is a {type(value).__name__}, which cannot be recorded")
 
 
 def _to_ort(tensor: Tensor) -> Any:
+    if tuple(map(int, ort.__version__.split(".")[:2])) < (1, 20):
+        raise Fault(f"an input of {tensor.dtype} needs ONNX Runtime 1.20 or later, and this is {ort.__version__}")
     value = ort.OrtValue.ortvalue_from_shape_and_type(list(tensor.shape), RAW_TYPES[tensor.dtype])
-    _memory(value)[:] = tensor.data
+    _memory(value, tensor.dtype)[:] = tensor.data
     return value
 
 
-def _memory(value: Any) -> memoryview:
+def _memory(value: Any, dtype: str) -> memoryview:
     """A CPU value's own bytes, valid while it lives."""
-    size = value.tensor_size_in_bytes()
+    size = inputs.byte_size(dtype, value.shape())
     if not size:
         return memoryview(bytearray())
     return memoryview((ctypes.c_uint8 * size).from_address(value.data_ptr())).cast("B")

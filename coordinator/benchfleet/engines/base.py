@@ -42,7 +42,7 @@ BackEnd = Annotated[Literal["cuda-bindings", "pycuda"], ANY_CASE]
 
 METRICS = """
     load_s build_s peak_memory_mib peak_gpu_memory_mib context_memory_mib engine_size_mib power_w ddr_*_mb
-    energy_per_inference_mj top1_percent top5_percent profile_latency_ms profile_unaccounted_ms
+    energy_per_inference_mj top1_percent top5_percent profile_latency_ms profile_unaccounted_ms ti_latency_ms
 """.split()  # noqa: SIM905
 
 

@@ -1,5 +1,7 @@
 """ONNX Runtime, on any execution provider."""
 
+import re
+from dataclasses import replace
 from pathlib import Path, PurePath
 from typing import Annotated, Any, Literal
 
@@ -10,24 +12,14 @@ from benchfleet_protocol.journal import Journal
 
 from ..formats import composite, onnx_model
 from ..formats.tidl import artifacts
-from ..results import Result
-from . import onnx_source
+from ..results import Result, RunError, RunWarning
+from . import onnx_source, ort_providers
 from .base import Prepared, Setup, Table, Text, Threads, Timing
 from .onnx_source import inspect
+from .ort_providers import CPU, TIDL
 from .sources import Sources
 
 __all__ = ["Options", "health_check", "inspect", "interpret", "prepare", "recognises"]
-
-CPU, TIDL = "CPUExecutionProvider", "TIDLExecutionProvider"
-ON_CUDA = "cuda", "tensorrt", "nvtensorrt"
-
-# Provider options that load code or reach into the agent's files, which a spec may not do.
-_FORBIDDEN_OPTIONS = ("path", "lib", "dir", "folder", "file", "plugin", "load_config", "stream", "external", "context")
-
-
-def _provider(name: str) -> str:
-    short = name.strip().lower().removesuffix("executionprovider")
-    return {"cpu": CPU, "tidl": TIDL}.get(short) or name.strip()[: len(short)] + "ExecutionProvider"
 
 
 def _level(value: object) -> object:
@@ -36,7 +28,7 @@ def _level(value: object) -> object:
 
 
 class Options(Table):
-    provider: Annotated[str, AfterValidator(_provider)] | None = None
+    provider: Annotated[str, AfterValidator(ort_providers.full_name)] | None = None
     provider_options: dict[str, Text | bool] = Field(default_factory=dict)
     artifacts: str | None = None
     threads: Threads | None = None
@@ -64,12 +56,14 @@ def prepare(setup: Setup, options: Options, sources: Sources) -> Prepared:
         shipped = {f"artifacts/{path.name}": sources.blob(path) for path in artifacts.files(folder)}
         files |= shipped
         settings["provider_options"] = {**chosen["provider_options"], "artifacts_folder": "artifacts"}
-        conditions |= {"artifacts_sha256": onnx_source.identity(shipped), "model_precision": "int8"}
+        # TI compiles to either or to a mixture, and only its own tools can tell which from the artifacts.
+        conditions |= {"artifacts_sha256": onnx_source.identity(shipped), "model_precision": "int8 or int16"}
         if setup.collect.layers:
             everything = "*" in setup.collect.layers
             settings["dump"] = {
                 "names": artifacts.tensor_names(folder),
                 "chosen": None if everything else model.layers(),
+                "expected": model.layers(),
             }
     elif setup.collect.layers:
         files["dump.pb"] = sources.blob_of(onnx_model.extra_outputs(model.layers()))
@@ -81,13 +75,34 @@ def _kinds(provider: str | None) -> list[str]:
     """With no provider named, the device decides."""
     if provider is None:
         return ["cpu", "cuda"]
-    return ["tidl" if provider == TIDL else "cuda" if provider.lower().startswith(ON_CUDA) else "cpu"]
+    return [ort_providers.kind(provider)]
 
 
 def interpret(journal: Journal) -> Result:
     from . import passes  # and with it numpy, which `prepare` seldom needs
 
-    return passes.interpret(journal)
+    if error := _printed_by_ti(journal):
+        return Result(error=error)
+    result, known = passes.interpret(journal), passes.conditions(journal)
+    if result.profile is None or known.get("gpu_profile") or not ort_providers.only_launches(known["provider"]):
+        return result
+    # An older agent sends the launches' times as if they were the layers'.
+    told = (
+        "There is no profile: this ONNX Runtime times only each node's launch, not its work on the GPU. Use "
+        "--engine tensorrt, or a build made with --enable_cuda_profiling and an up-to-date agent."
+    )
+    metrics = {name: each for name, each in result.metrics.items() if not name.startswith("profile_")}
+    warnings = [*result.warnings, RunWarning("no_gpu_profile", told)]
+    return replace(result, profile=None, metrics=metrics, warnings=warnings)
+
+
+def _printed_by_ti(journal: Journal) -> RunError | None:
+    """Finds an error that TI's runtime only printed, after which a call may return without having computed."""
+    on_c7x = journal.entries[0].header["device"] == "tidl"
+    if match := on_c7x and re.search("TIDL_RT_OVX: ERROR: *(.{0,200})", journal.output()):
+        advice = "Compile the artifacts with the tools of this board's SDK; if they are, reboot the board"
+        return RunError("job", f"TI's runtime reported: {match[1].strip()}. {advice}")
+    return None
 
 
 def _refuse_what_has_no_effect(timing: Timing, options: Options) -> None:
@@ -96,18 +111,7 @@ def _refuse_what_has_no_effect(timing: Timing, options: Options) -> None:
     if (options.provider == TIDL) != bool(options.artifacts):
         raise BadInput("TI's provider and options.artifacts, the folder that its compiler wrote, each need the other")
     for key, value in options.provider_options.items():
-        if key == "debug_level":
-            raise BadInput(
-                "options.provider_options.debug_level would distort the times; --dump-layers collects traces"
-            )
-        if key == "device_id" and _kinds(options.provider) == ["cuda"]:
-            raise BadInput("options.provider_options.device_id: choose the GPU with --on, as in --on '*/cuda:1'")
-        if options.provider in (CPU, None):
-            raise BadInput(f"options.provider_options.{key} would have no effect: the CPU provider takes no options")
-        if any(word in key.lower() for word in _FORBIDDEN_OPTIONS) or any(
-            mark in str(value) for mark in ("/", "\\", ".so")
-        ):
-            raise BadInput(f"options.provider_options.{key}: a spec cannot name a path, library or address on an agent")
+        ort_providers.check_option(options.provider or CPU, key, str(value))
 
 
 def health_check(folder: Path, kind: str) -> tuple[dict[str, Any], dict[str, list[float]]]:
