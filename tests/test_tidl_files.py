@@ -138,10 +138,11 @@ def test_what_would_abort_a_board_or_be_ignored_is_refused_with_its_line(line, v
 
 
 def test_sizes_that_are_not_the_networks_give_way_to_it_as_in_tidl():
-    settings, files = prepared(boards.model("inWidth = 4"))
-    assert settings["frames"]["shape"] == [3, 3, 4, 6] and files["frames.y"] == b"".join(boards.frames())
+    Path("wider.y").write_bytes(bytes(range(3 * 4 * 8)))
+    settings, files = prepared(boards.model("inWidth = 8\ninData = wider.y"))
+    assert settings["frames"]["shape"] == [1, 3, 4, 6] and files["frames.y"] == bytes(range(boards.FRAME_BYTES))
     (warning,) = settings["warnings"]
-    assert warning["code"] == "size_ignored" and "line 7: inWidth is 4, but the network takes" in warning["message"]
+    assert warning["code"] == "size_ignored" and "line 7: inWidth is 8, but the network takes" in warning["message"]
 
 
 def test_a_damaged_network_is_refused_or_read_but_never_crashes_the_reader():

@@ -157,7 +157,7 @@ def _checked_input(config: Config, network: Network) -> Buffer:
 def _ignored_sizes(config: Config, port: Buffer) -> list[RunWarning]:
     """TIDL takes the sizes from the network, and asks only that the file's are above zero."""
     warnings = []
-    for key, size in zip(("inNumChannels", "inHeight", "inWidth"), port.shape, strict=True):
+    for key, size in zip(configs.SIZES, port.shape, strict=True):
         if config.values.get(key, size) != size:
             takes = f"{format_shape(port.shape)} (channels, height, width)"
             error = config.error(key, f"is {config.values[key]}, but the network takes {takes}")

@@ -9,7 +9,7 @@ from benchfleet_protocol.errors import BadInput
 
 from ..formats.onnx_model import Port
 from ..formats.text import refuse_placeholder
-from ..formats.tidl.config import Config
+from ..formats.tidl.config import SIZES, Config
 from ..formats.tidl.network import Buffer
 from ..units import format_shape
 from .base import Input, Setup
@@ -33,7 +33,9 @@ def read(setup: Setup, config: Config, port: Buffer, file_channels: int | None, 
         path = sources.locate(given.file)
         return _planar(path, port, file_channels, most) if is_raw(path) else _array(path, port)[: most * port.size]
     if "inData" in config.values:
-        return _planar(config.find("inData"), port, file_channels, min(config.values.get("numFrames") or most, most))
+        most = min(config.values.get("numFrames") or most, most)
+        declared = prod(config.values.get(key, size) for key, size in zip(SIZES, port.shape, strict=True))
+        return _planar(config.find("inData"), port, file_channels, most, declared)
     return hashlib.shake_256(json.dumps([setup.seed, NAME, port.dtype, port.shape]).encode()).digest(port.size)
 
 
@@ -45,10 +47,11 @@ def raw_size(port: Buffer, channels: int | None) -> int:
     return port.size // port.shape[0] * channels
 
 
-def _planar(path: Path, port: Buffer, channels: int | None, most: int) -> bytes:
+def _planar(path: Path, port: Buffer, channels: int | None, most: int, declared: int = 0) -> bytes:
+    """A file of frames of the `declared` size will do too, and is cut at the network's, as TI's programs cut it."""
     refuse_placeholder(path)
     size, step = path.stat().st_size, raw_size(port, channels)
-    if not size or size % step:
+    if size < step or (size % step and size % (declared or step)):
         shape = format_shape([step * port.shape[0] // port.size, *port.shape[1:]])
         raise BadInput(
             f"{path} has {size:,} bytes, which is no whole number of {shape} frames of {step:,}; "

@@ -17,7 +17,8 @@ from ..text import decode
 
 MAX_CONFIG, MAX_PATH = 1 << 20, 4096
 QUANTISATION = ["quantHistoryParam1", "quantHistoryParam2", "quantMargin"]
-NUMBERS = ["inWidth", "inHeight", "inNumChannels", "numFrames", "preProcType", *QUANTISATION]
+SIZES = ["inNumChannels", "inHeight", "inWidth"]
+NUMBERS = [*SIZES, "numFrames", "preProcType", *QUANTISATION]
 PATHS = ["netBinFile", "paramsBinFile", "inData", "outData"]
 CONVERSIONS = [side + what for side in ("in", "out") for what in ("ConvType", "IsSigned", "ScaleF2Q", "IsNCHW")]
 GROUPS = "layerIndex2LayerGroupId"
