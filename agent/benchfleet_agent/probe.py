@@ -24,13 +24,13 @@ INHERITED = "PYTHONPATH", "LD_LIBRARY_PATH", "CUDA_VISIBLE_DEVICES", "CUDA_DEVIC
 def make_offer(config: Config, folder: Path, embedded: bool) -> Offer:
     """A command's own agent runs its user's code, and probes again only what has changed, to save the start-up."""
     found = {
-        name: _remembered(environment, folder / f"probe-{number}.json") if embedded else _probe(environment, folder)
+        name: _remembered(environment, folder / f"probe-{number}.json") if embedded else probe(environment, folder)
         for number, (name, environment) in enumerate(config.environments.items())
     }
     return compose(found, {**host.facts(), "agent_version": __version__}, config, trusting=embedded)
 
 
-def _probe(environment: Environment, folder: Path) -> dict[str, Any]:
+def probe(environment: Environment, folder: Path) -> dict[str, Any]:
     started = time.monotonic()
     try:
         with contextlib.closing(RunnerProcess(environment, "probe", folder)) as process:
@@ -59,7 +59,7 @@ def _remembered(environment: Environment, path: Path) -> dict[str, Any]:
         found: dict[str, Any] = json.loads(path.read_text())
         if found["fingerprint"] == fingerprint(found):
             return found
-    found = _probe(environment, path.parent)
+    found = probe(environment, path.parent)
     answers = [*found.get("engines", {}).values(), *found.get("kinds", {}).values()]
     if any("version" in answer for answer in answers) and not any("problem" in answer for answer in answers):
         with contextlib.suppress(OSError), replacing(path) as file:

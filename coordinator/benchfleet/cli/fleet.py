@@ -1,8 +1,10 @@
 """Commands that run a fleet: the coordinator, its keys and its devices."""
 
+import contextlib
 import getpass
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
@@ -10,9 +12,12 @@ from benchfleet_protocol import requests, typed
 from benchfleet_protocol.errors import BadInput, LabError
 from benchfleet_protocol.files import default_home
 
-from ..results import Device
-from .common import Id, Json, Local, ask, connected, emit, say, seconds
+from ..results import Device, Job
+from .common import Id, Json, Local, ask, connected, emit, explaining_writes, notify, say, seconds
 from .measure import follow
+
+if TYPE_CHECKING:
+    from ..api.bundle import Bundle
 
 app = typer.Typer()
 
@@ -168,18 +173,52 @@ def doctor(
     on: Annotated[
         str | None, typer.Option(metavar="SELECTOR", help="Devices of the fleet. Default: this machine.")
     ] = None,
+    bundle: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Also write a zip archive for a bug report.")
+    ] = None,
     as_json: Json = False,
 ) -> int:
     """Check that devices can measure, and measure well. Passing lifts a quarantine."""
     from ..api.doctor import examine
     from ..report.listings import doctor_view
 
-    with connected(local=on is None) as (client, connection):
-        examined = examine(connection, on or "all", lambda job: follow(client, job))
-    ok = bool(examined) and all(each.level != "failure" for findings in examined.values() for each in findings)
-    document = {"ok": ok, "devices": [{"name": name, "findings": findings} for name, findings in examined.items()]}
+    jobs = []
+
+    def wait(id: str) -> Job:
+        jobs.append(follow(client, id))
+        return jobs[0]
+
+    with _bundling(bundle, of_this_machine=on is None) as kept, connected(local=on is None) as (client, connection):
+        examined = examine(connection, on or "all", wait)
+        ok = bool(examined) and all(each.level != "failure" for findings in examined.values() for each in findings)
+        document = {"ok": ok, "devices": [{"name": name, "findings": findings} for name, findings in examined.items()]}
+        if kept:
+            kept.add("findings.json", lambda: document)
+            kept.add_devices(client, on or "all", next(iter(jobs), None))
     emit(as_json, document, lambda: doctor_view(examined))
     return 0 if ok else LabError.exit_status
+
+
+@contextlib.contextmanager
+def _bundling(path: Path | None, of_this_machine: bool) -> Iterator["Bundle | None"]:
+    """Writes the bundle however the checks end, with the error if they fail."""
+    if path is None:
+        yield None
+        return
+    from ..api.bundle import Bundle
+
+    bundle = Bundle()
+    try:
+        yield bundle
+    except Exception as error:
+        bundle.note("doctor", error)
+        raise
+    finally:
+        if of_this_machine:
+            bundle.add_this_machine(default_home())
+        with explaining_writes(path):
+            bundle.write(path)
+        notify(f"Wrote {path}")
 
 
 @app.command()

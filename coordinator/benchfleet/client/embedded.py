@@ -1,10 +1,12 @@
 """A coordinator and an agent of a command's own: the same code as a fleet's, in threads, talking over ipc://."""
 
 import contextlib
+import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
-from typing import IO, TYPE_CHECKING
+from pathlib import Path
+from typing import IO, TYPE_CHECKING, Any
 
 from benchfleet_protocol.errors import LabError
 from benchfleet_protocol.files import try_lock
@@ -63,6 +65,15 @@ def coordinator(home: Home, lock: IO[bytes] | None, interpreter: Interpreter) ->
             stack.enter_context(home.announcing(Serving(server.endpoint, fleet=False)))
         stack.enter_context(_in_thread(server.serve, server.stop))
         yield server.endpoint
+
+
+def probes(home: Path) -> dict[str, Any]:
+    """What a runner says in each of this machine's environments. It needs no coordinator."""
+    from benchfleet_agent.config import read_config
+    from benchfleet_agent.probe import probe
+
+    with tempfile.TemporaryDirectory(prefix="benchfleet-") as folder:
+        return {name: probe(each, Path(folder)) for name, each in read_config(home).environments.items()}
 
 
 @contextlib.contextmanager

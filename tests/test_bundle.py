@@ -1,0 +1,74 @@
+"""`doctor --bundle`: an archive for a bug report."""
+
+import json
+import zipfile
+from pathlib import Path
+
+import pytest
+
+import gpus
+import models
+from benchfleet.api.bundle import scrubbed
+from helpers import cli
+
+SECRET = "s3cr3tS3cr3tS3cr3tS3cr3t"
+
+
+def files(path="report.zip"):
+    with zipfile.ZipFile(path) as archive:
+        return {name: archive.read(name).decode() for name in archive.namelist()}
+
+
+@pytest.mark.parametrize(
+    "text", [f"hf_{SECRET}", f"HF_TOKEN={SECRET}", f'"secret_key": "a {SECRET}"', f"https://me:{SECRET}@example.org/x"]
+)
+def test_what_looks_like_a_secret_is_removed(text):
+    assert SECRET not in scrubbed(f"before {text} after") and scrubbed(f"before {text} after").endswith(" after")
+
+
+@pytest.mark.extended
+def test_a_bundle_has_versions_probes_findings_and_runs_but_no_secret():
+    gpus.configure(gpus.simulated() + f'ANYTHING = "{SECRET}"\n')
+    cli(
+        "run",
+        models.dense(),
+        "--engine",
+        "tensorrt",
+        "--set",
+        "options.precision=fp16+bf16",
+        "--set",
+        "options.plugins=x",
+        status=1,
+    )
+    cli("doctor", "--bundle", "report.zip")
+    found = files()
+    assert any(each.startswith("numpy==") for each in json.loads(found["versions.json"])["packages"])
+    assert json.loads(found["probes.json"])["default"]["engines"]["tensorrt"]["version"] == "10.16.1"
+    assert json.loads(found["findings.json"])["ok"] and "ANYTHING" in found["agent.json"]
+    runs = [json.loads(text) for name, text in found.items() if name.startswith("runs/") and name.endswith(".json")]
+    assert {(each["engine"], each["state"]) for each in runs} >= {
+        ("tensorrt", "succeeded"),
+        ("onnxruntime", "succeeded"),
+        ("tensorrt", "failed"),
+    }
+    assert all(SECRET not in text and not name.endswith(".onnx") for name, text in found.items())
+
+
+@pytest.mark.extended
+def test_a_bundle_is_written_for_a_fleet_and_has_none_of_its_keys(lab):
+    lab.serve()
+    lab.agent("board")
+    cli("doctor", "--on", "board", "--bundle", "report.zip")
+    found = files()
+    assert [each["name"] for each in json.loads(found["devices.json"])] == ["board/cpu"]
+    assert any(name.endswith(".log") for name in found) and not any("key" in name for name in found)
+
+
+@pytest.mark.extended
+def test_a_bundle_is_written_when_nothing_else_works(own_home):
+    own_home.mkdir(exist_ok=True)
+    (own_home / "agent.toml").write_text("[environments")
+    cli("doctor", "--bundle", "report.zip", status=2)
+    assert "agent.toml" in files()["problems.txt"] and "python" in json.loads(files()["versions.json"])
+    Path("folder").mkdir()
+    assert "folder" in cli("doctor", "--bundle", "folder", status=2).stderr
