@@ -12,9 +12,10 @@ import pytest
 
 import benchfleet
 import models
+import networks
 from benchfleet_agent.process import ENTRY_POINT
 from benchfleet_protocol.journal import Decoder
-from helpers import QUICK, ROOT, cli, cli_json, needed
+from helpers import QUICK, QUICK_FLAGS, ROOT, cli, cli_json, needed, needed_package
 
 pytestmark = [pytest.mark.extended, pytest.mark.timeout(900)]
 
@@ -52,6 +53,24 @@ def test_the_demo_runs_from_an_install(source):
     python = needed("BENCHFLEET_PYTHON310") if source == "wheel" else sys.executable
     job = json.loads(call(install(source, "", python) / "benchfleet", "demo", "--json"))
     assert [bool(run["summary"] and run["profile"]) for run in job["runs"]] == [True] * 3
+
+
+def test_the_oldest_versions_that_are_declared_do_the_main_job():
+    needed_package("uv")
+    call(needed("BENCHFLEET_PYTHON310"), "-m", "venv", "--without-pip", "venv")
+    lowest = "--resolution", "lowest-direct", "--requirements", ROOT / "pyproject.toml", "--editable", ROOT
+    call(sys.executable, "-m", "uv", "pip", "install", "--quiet", "--python", "venv/bin/python", *lowest)
+    assert call("venv/bin/python", "-c", "import numpy; print(numpy.__version__)").startswith("1.24.")
+
+    def old(*words):
+        return call("venv/bin/benchfleet", *words)
+
+    assert all(run["summary"] and run["profile"] for run in json.loads(old("demo", "--json"))["runs"])
+    old("report", "last", "--output", "report.html")
+    pair = networks.residual(), networks.quantised("qdq"), "--set", "data.files=samples"
+    gate = "--check-outputs", "--profile", "--pairs", 2, "--margin", "1000000%", "--inconclusive", "pass", *QUICK_FLAGS
+    assert "outputs agree" in old("compare", *pair, *gate) and "the outputs agree" in old("explain", *pair)
+    assert json.loads(old("doctor", "--json"))["ok"]
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
