@@ -16,6 +16,7 @@ import numpy as np
 import onnxruntime as ort
 
 import benchfleet
+import gpus
 import models
 from benchfleet.engines import passes
 from benchfleet.formats import squeezenet
@@ -152,4 +153,24 @@ def summary() -> Iterator[Row]:
     yield ratio("  the runner's peak memory", [peaks], "MiB", most=1.05)
 
 
-BENCHMARKS = python_loop, native_loop, one_run, commands, summary
+def driver_calls() -> Iterator[Row]:
+    """On the stand-ins, for one input and one output. trtexec's are counted in its sampleInference.cpp, of 10.3."""
+    calls = Path("calls").absolute()
+    gpus.configure(gpus.simulated(calls=calls))
+    with benchfleet.connect() as client:
+
+        def count(iterations: int, timing: dict[str, bool]) -> int:
+            calls.write_bytes(b"")
+            spec = {"model": models.relu(), "engine": "tensorrt", "timing": timing}
+            gpus.succeeded(client.run(spec, {"timing.warmup": "0", "timing.iterations": iterations}))
+            return calls.stat().st_size
+
+        count(1, {})  # which builds the engine
+        for graph, transfers, theirs in (True, True, 19), (True, False, 11), (False, True, 19):
+            timing = {"cuda_graph": graph, "transfers": transfers}
+            ours = (count(300, timing) - count(100, timing)) / 200
+            name = f"calls for a query, {'with' if graph else 'no'} graph, {'with' if transfers else 'no'} transfers"
+            yield Row(name, ours, f"trtexec makes {theirs}", most=theirs if graph else None)
+
+
+BENCHMARKS = python_loop, native_loop, driver_calls, one_run, commands, summary

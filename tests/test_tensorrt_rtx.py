@@ -8,6 +8,7 @@ import pytest
 import models
 from benchfleet.engines.sources import Sources
 from benchfleet.formats import squeezenet
+from benchfleet.formats.trtexec import flags
 from benchfleet.spec import document, plan
 from benchfleet_runner import inputs
 from benchfleet_runner.built import Built
@@ -22,7 +23,7 @@ pytestmark = pytest.mark.extended
 def build(tmp_path):
     """From a spec, through the coordinator's half of the engine, to a plan."""
     needed_package("tensorrt_rtx")
-    from benchfleet_runner.engines import trt_build, trt_library
+    from benchfleet_runner.engines import trt_build, trt_config, trt_library
 
     trt_library.load_plugins([], {})
 
@@ -34,7 +35,7 @@ def build(tmp_path):
             Path(name).write_bytes(sources.paths[blob].read_bytes())
         settings = point.task.settings
         feed = {name: inputs.make(name, described, 0) for name, described in settings["inputs"].items()}
-        return trt_build.obtain(settings, feed, trt_build.Target({}), Built(str(tmp_path)), dump)
+        return trt_build.obtain(settings, feed, trt_config.Target({}), Built(str(tmp_path)), trt_build.build, dump)
 
     return obtain
 
@@ -64,7 +65,7 @@ def test_external_weights_and_shape_inputs_build(build):
 
 
 def test_dumped_layers_become_outputs_of_a_second_engine(build):
-    from benchfleet_runner.engines import trt_build
+    from benchfleet_runner.engines import trt_layers
     from benchfleet_runner.engines.trt_library import LOG, trt
 
     plain, exposing = (build(models.dense(), {"collect.layers": "act*"}, dump) for dump in (False, True))
@@ -72,8 +73,27 @@ def test_dumped_layers_become_outputs_of_a_second_engine(build):
     builder = trt.Builder(LOG)
     network = builder.create_network(0)
     assert (parser := trt.OnnxParser(network, LOG)).parse_from_file("dense.onnx") and not parser.num_errors
-    trt_build._expose(network, {"active", "y", "absent"})
+    trt_layers.expose(network, {"active", "y", "absent"})
     assert [network.get_output(index).name for index in range(network.num_outputs)] == ["y", "active"]
+
+
+def test_an_input_that_gives_a_shape_is_built_for_the_values_that_are_given(build):
+    resize = node("Resize", ["x", "", "", "sizes"], ["y"])
+    model = models.save(graph([resize], [port("x", shape=[1, 3, 8, 8]), port("sizes", T.INT64, [4])], [port("y")]))
+    plans = [build(model, values) for values in ({}, {"inputs.sizes.shape": "1x3x64x64"})]
+    ranged = build(model, {"inputs.sizes.shape": "1x3x64x64", "options.max_shapes.sizes": "1x3x128x128"})
+    assert all(each.build_s for each in [*plans, ranged])
+
+
+def test_the_options_of_published_command_lines_build(build):
+    Path("net.onnx").write_bytes(squeezenet.build())
+    words = "--onnx=net.onnx --inputIOFormats=fp32:chw --outputIOFormats=fp32:chw --maxAuxStreams=2"
+    words += " --tacticSources=-JIT_CONVOLUTIONS --memPoolSize=workspace:256,tacticSharedMem:0.05 --avgTiming=2"
+    words += " --profile=0 --optShapes=im*:1x3x224x224 --profile=1 --maxShapes=im*:2x3x224x224"
+    spec = flags.parse(words.split()).spec
+    assert build("net.onnx", {key: spec[key] for key in ("options", "inputs")}).build_s
+    with pytest.raises(Fault, match="the model's own types decide, and images is float32"):
+        build("net.onnx", {"options.input_formats": "fp16:chw"})
 
 
 def test_the_models_own_types_decide_the_precision(build):

@@ -10,8 +10,8 @@ import gpus
 import models
 from benchfleet import BadInput
 from benchfleet.cli.trtexec import trtexec
-from benchfleet.formats.trtexec import flags
-from helpers import cli, cli_json, strict_json
+from benchfleet.formats.trtexec import flags, known
+from helpers import ROOT, cli, cli_json, strict_json
 
 BRIEF = ["--warmUp=5", "--duration=0", "--iterations=20"]
 
@@ -93,15 +93,104 @@ def test_spellings_from_8_to_11_mean_the_same():
     assert inputs == {"x:0": {"shape": [8, 1]}, "a,b": {"shape": [2]}, "s": {"shape": []}}
 
 
+@pytest.mark.parametrize(
+    ("arguments", "ignored"),
+    [
+        ("--loadEngine=e --onnx=m --fp16 --timingCacheFile=c --workspace=1", "onnx timingCacheFile workspace fp16"),
+        ("--onnx=m --allowGPUFallback --layerPrecisions=a:fp32", "allowGPUFallback layerPrecisions"),
+        ("--onnx=m --buildOnly --exportTimes=t --calib=c", "exportTimes calib"),
+    ],
+)
+def test_a_flag_that_trtexec_ignores_there_gives_a_warning(arguments, ignored):
+    command = flags.parse(arguments.split())
+    assert [each.split()[0].lstrip("-") for each in command.warnings] == ignored.split()
+    assert not command.files and not any(command.spec["options"].values())
+
+
+@pytest.mark.parametrize(
+    ("arguments", "batches"),
+    [
+        ("--minShapes=x:1x8 --maxShapes=x:16x8", (1, 16, 16, 16)),
+        ("--minShapes=x:4x8", (4, 4, 4, 4)),
+        ("--optShapes=x:4x8", (4, 4, 4, 4)),
+        ("--minShapes=x:1x8 --optShapes=x:4x8 --maxShapes=x:16x8 --shapes=x:2x8", (1, 4, 16, 2)),
+    ],
+)
+def test_missing_shapes_are_filled_as_trtexec_fills_them(arguments, batches):
+    spec = flags.parse(["--onnx=m", *arguments.split()]).spec
+    profile = [spec["options"][f"{each}_shapes"]["x"][0] for each in ("min", "opt", "max")]
+    assert (*profile, spec["inputs"]["x"]["shape"][0]) == batches
+
+
+def told(arguments, **variables):
+    """The run, and all that the stand-in's builder was told."""
+    gpus.configure(gpus.simulated(**variables))
+    (run,) = cli_json("trtexec", *BRIEF, *arguments.split())["runs"]
+    said = re.findall("stand-in (?:built|was also told) (.*)", cli("logs", run["id"]).stdout)
+    return run, strict_json(said[0]) | strict_json(said[1])
+
+
+@pytest.mark.extended
+def test_build_flags_reach_the_builder():
+    _, built = told(
+        f"--onnx={models.dense()} --fp16 --precisionConstraints=obey --layerPrecisions=*:fp16,mat*:fp32 --refit "
+        "--layerOutputTypes=tanh:fp32 --tacticSources=+CUDNN,-JIT_CONVOLUTIONS --maxAuxStreams=0 --avgTiming=4 "
+        "--memPoolSize=workspace:64,dlaSRAM:0.6 --minShapes=*:1x8 --maxShapes=*:16x8"
+    )
+    assert built["flags"] == ["FP16", "OBEY_PRECISION_CONSTRAINTS", "REFIT", "TF32"]
+    assert built["precisions"] == {"matmul": "FLOAT", "relu": "HALF", "tanh": "HALF"}
+    assert (built["output_types"], built["tactics"]) == ({"tanh": "FLOAT"}, ["CUDNN", "EDGE_MASK_CONVOLUTIONS"])
+    assert (built["workspace"], built["pools"]) == (64 << 20, {"DLA_MANAGED_SRAM": 512 << 10})
+    assert (built["max_aux_streams"], built["avg_timing_iterations"]) == (0, 4)
+    assert built["profiles"] == [{"x": [[1, 8], [16, 8], [16, 8]]}]
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize(
+    ("flag", "capability", "precisions"),
+    [("--int8", 8, "INT8"), ("--best", 8, "BF16 FP16 INT8"), ("--best", 7, "FP16 INT8")],
+)
+def test_int8_without_scales_measures_speed_and_its_outputs_are_never_compared(flag, capability, precisions):
+    run, built = told(f"--onnx={models.dense()} {flag}", capability=capability)
+    assert built["flags"] == [*precisions.split(), "TF32"] and (built["ranges"]["x"], built["ranges"]["y"]) == (2, 4)
+    assert "speed_only" in [each["code"] for each in run["warnings"]]
+    assert "made-up int8 scales" in cli("diff", run["id"], run["id"], status=2).stderr
+
+
+@pytest.mark.extended
+def test_a_dla_gets_trtexecs_defaults():
+    run, built = told(f"--onnx={models.relu()} --useDLACore=1", gpus="Orin")
+    assert (run["device"], built["flags"]) == (
+        "local/dla:1",
+        ["DIRECT_IO", "FP16", "PREFER_PRECISION_CONSTRAINTS", "TF32"],
+    )
+
+
+@pytest.mark.extended
+def test_profiles_and_tensors_are_printed_and_written():
+    gpus.configure(gpus.simulated())
+    wishes = "--profile=0 --optShapes=x:1x8 --profile=1 --optShapes=x:4x8 --useProfile=1 --dumpOptimizationProfile"
+    wishes += " --dumpRawBindingsToFile --saveDebugTensors=active:a.raw --allocationStrategy=runtime"
+    log = cli("trtexec", f"--onnx={models.dense()}", *BRIEF, *wishes.split()).stdout
+    x, y = (np.fromfile(f"{each}.4.8.fp32.raw", "f4").reshape(4, 8) for each in ("x.input", "y.output"))
+    np.testing.assert_allclose(np.fromfile("a.raw", "f4").reshape(4, 8), np.maximum(x @ models.dense_weights(), 0))
+    np.testing.assert_allclose(y.ravel(), np.tanh(np.fromfile("a.raw", "f4")), atol=1e-6)
+    assert "4x8" in log and cli_json("show", "last")["runs"][0]["metrics"]["context_memory_mib"]["value"] == 0.5
+
+
+def test_the_manual_gives_the_reason_for_each_refusal():
+    assert set(re.findall(r"--(\w+)", (ROOT / "docs/trtexec.md").read_text())) >= set(known.REFUSED)
+
+
 def test_the_help_lists_every_flag():
-    taken = [*flags.SWITCHES, *flags.PRECISIONS, *flags.PRINTED, *flags.ALWAYS_SO, *flags.VALUED, *flags.OLDER]
+    taken = [*known.BARE, *known.VALUED, *known.SYNONYMS]
     assert set(re.findall(r"--(\w+)", trtexec.__doc__)) == set(taken)
 
 
 @pytest.mark.parametrize(
     ("arguments", "cause"),
     [
-        ("--refit", "does not take trtexec's --refit"),
+        ("--timeRefit", "does not take trtexec's --timeRefit; benchfleet does not refit"),
         ("--batch=8", "--batch; implicit batch is gone"),
         ("--warmup=5", "did you mean --warmUp"),
         ("--fp16=1", "takes no value"),
@@ -114,11 +203,11 @@ def test_the_help_lists_every_flag():
         ("--iterations=1.5", "whole number"),
         ("--useCudaGraph --noCudaGraph", "contradict"),
         ("--streams=1 --infStreams=2", "twice"),
-        ("--memPoolSize=dlaSRAM:1", "only the workspace"),
+        ("--memPoolSize=heap:1", "is not one of workspace"),
         ("--sparsity=force", "never alters weights"),
-        ("--allowGPUFallback", "without --useDLACore"),
-        ("--buildOnly --exportTimes=t", "no effect with --skipInference"),
-        ("--loadEngine=e", "either --onnx"),
+        ("--tacticSources=CUDNN", r"needs a \+ or a -"),
+        ("--threads --streams=2", "one thread serves all streams"),
+        ("--profile=1", "numbered from 0"),
     ],
 )
 def test_other_flags_are_refused_by_name(arguments, cause):

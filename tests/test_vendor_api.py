@@ -7,9 +7,11 @@ import re
 import subprocess
 import sys
 from pathlib import Path
+from typing import get_args
 
 import pytest
 
+from benchfleet.engines import tensorrt_options as options
 from helpers import ROOT, needed, needed_package
 
 pytestmark = pytest.mark.extended
@@ -42,7 +44,8 @@ PYCUDA = {
     "end": "Event.",
 }
 
-# The names that a version lacks. The source uses each only behind a check of the version.
+# The names that a version lacks, or cannot call with so many arguments.
+# The source uses each only behind a check of the version.
 WEAK_TYPING = {
     *(f"BuilderFlag.{each}" for each in ("FP16", "INT8", "BF16", "FP8")),
     *(
@@ -51,7 +54,14 @@ WEAK_TYPING = {
         "NetworkDefinitionCreationFlag.EXPLICIT_BATCH",
     ),
     *("IBuilderConfig.int8_calibrator=", "IBuilderConfig.set_calibration_profile", "ICudaEngine.device_memory_size"),
-    *("IInt8EntropyCalibrator2", "IInt8MinMaxCalibrator"),
+    *("IInt8EntropyCalibrator2", "IInt8MinMaxCalibrator", "BuilderFlag.PREFER_PRECISION_CONSTRAINTS"),
+    *(
+        "ILayer.precision=",
+        "ILayer.set_output_type",
+        "ITensor.dtype=",
+        "ITensor.dynamic_range",
+        "ITensor.set_dynamic_range",
+    ),
     *(
         f"IInt8EntropyCalibrator2.{each}"
         for each in ("get_batch", "get_batch_size", "read_calibration_cache", "write_calibration_cache")
@@ -65,8 +75,19 @@ RTX_ONLY = {
 SINCE_10 = {
     *("NetworkDefinitionCreationFlag.STRONGLY_TYPED", "ICudaEngine.device_memory_size_v2", "BuilderFlag.BF16"),
     *("IOutputAllocator.reallocate_output_async", "DataType.BF16", "DataType.FP4", "DataType.E8M0"),
+    *("ExecutionContextAllocationStrategy.USER_MANAGED", "ICudaEngine.create_execution_context(1)"),
+    *("ICudaEngine.get_device_memory_size_for_profile_v2", "ICudaEngine.get_tensor_profile_values"),
+    *("ICudaEngine.get_weight_streaming_automatic_budget", "ICudaEngine.streamable_weights_size"),
+    *("ICudaEngine.weight_streaming_budget_v2=", "INetworkDefinition.mark_debug"),
+    *("IExecutionContext.set_device_memory", "IExecutionContext.update_device_memory_size_for_shapes"),
 }
-LACKS = {"8.6.1": RTX_ONLY | SINCE_10, "10.16.1.11": RTX_ONLY, "11.4.0.106": RTX_ONLY | WEAK_TYPING, "rtx": WEAK_TYPING}
+BEFORE_10 = {"ICudaEngine.get_profile_shape_input"}
+LACKS = {
+    "8.6.1": RTX_ONLY | SINCE_10,
+    "10.16.1.11": RTX_ONLY | BEFORE_10,
+    "11.4.0.106": RTX_ONLY | BEFORE_10 | WEAK_TYPING,
+    "rtx": BEFORE_10 | WEAK_TYPING,
+}
 
 
 def uses(paths, receivers):
@@ -82,7 +103,7 @@ def uses(paths, receivers):
                 and re.fullmatch(r"[\w.]+", text := ast.unparse(node))
             ):
                 receiver, _, name = text.partition(".")
-                if receiver in receivers and not name.endswith(("__init__", ".split")):
+                if receiver in receivers and not name.endswith(("__init__", ".split", "type.name")):
                     assert not (node in calls and calls[node].keywords)
                     suffix = "=" * isinstance(node.ctx, ast.Store)
                     yield receivers[receiver] + name + suffix, len(calls[node].args) if node in calls else None
@@ -115,9 +136,9 @@ def real_api(module, python=sys.executable, **variables):
 def check(used, api, least, lacks=frozenset()):
     used = set(used)
     assert len(used) >= least
-    assert {name for name, _ in used if name not in api} == lacks
     called = {(name, count) for name, count in used if count is not None and name in api}
-    assert [(name, count, api[name]) for name, count in called if not any(a <= count <= b for a, b in api[name])] == []
+    wrong = {f"{name}({count})" for name, count in called if not any(a <= count <= b for a, b in api[name])}
+    assert {name for name, _ in used if name not in api} | wrong == lacks
 
 
 def placeholder_libraries(bindings):
@@ -132,14 +153,31 @@ def placeholder_libraries(bindings):
     return str(Path.cwd())
 
 
-@pytest.mark.parametrize("version", LACKS)
-def test_tensorrt(version):
+def tensorrt_api(version):
     if version == "rtx":
         needed_package("tensorrt_rtx")
-        api = real_api("tensorrt_rtx")
-    else:
-        folder = Path(needed("BENCHFLEET_TENSORRT_BINDINGS"), version)
-        api = real_api("tensorrt_bindings", PYTHONPATH=str(folder), LD_LIBRARY_PATH=placeholder_libraries(folder))
+        return real_api("tensorrt_rtx")
+    folder = Path(needed("BENCHFLEET_TENSORRT_BINDINGS"), version)
+    return real_api("tensorrt_bindings", PYTHONPATH=str(folder), LD_LIBRARY_PATH=placeholder_libraries(folder))
+
+
+def test_each_name_that_an_option_takes_is_one_of_tensorrts():
+    taken = {
+        "BuilderFlag": [*get_args(options.Flag), "int4", "obey_precision_constraints", "sparse_weights"],
+        "MemoryPoolType": [*get_args(options.Pool), "workspace"],
+        "TacticSource": get_args(options.Tactics),
+        "TensorFormat": options.LAYOUTS,
+        "HardwareCompatibilityLevel": ["ampere_plus", "same_compute_capability"],
+        "TempfileControlFlag": ["allow_in_memory_files", "allow_temporary_files"],
+        "OnnxParserFlag": ["native_instancenorm"],
+    }
+    known = tensorrt_api("8.6.1") | tensorrt_api("10.16.1.11")
+    assert {f"{kind}.{name.upper()}" for kind, names in taken.items() for name in names} - known.keys() == set()
+
+
+@pytest.mark.parametrize("version", LACKS)
+def test_tensorrt(version):
+    api = tensorrt_api(version)
     paths = list(RUNNER.glob("engines/trt_*.py"))
     by_text = [
         *(f"BuilderFlag.{each}" for each in ("FP16", "BF16", "FP8", "INT8")),
@@ -164,6 +202,7 @@ def test_the_numbers_that_stand_for_cudas_constants():
     from benchfleet_runner.cuda import bindings, devices
 
     attributes = "MULTIPROCESSOR_COUNT", "INTEGRATED", "COMPUTE_CAPABILITY_MAJOR", "COMPUTE_CAPABILITY_MINOR"
+    assert cu.CUdevice_attribute(devices._PERSISTING_L2).name.endswith("MAX_PERSISTING_L2_CACHE_SIZE")
     expected = [getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{each}") for each in attributes]
     assert expected == [devices._MULTIPROCESSORS, devices._INTEGRATED, devices._MAJOR, devices._MINOR]
     assert [cu.CUresult(devices._STUB_LIBRARY).name, cu.CUresult(devices._NO_DEVICE).name] == [

@@ -14,6 +14,9 @@ MAX_MESSAGE = 1 << 20
 LOCAL = "local"  # an embedded agent's default name, which no enrolled agent may take
 NAME_PATTERN = r"[A-Za-z0-9][A-Za-z0-9._@-]{0,62}"
 
+# What an agent of the first release lacks. A task that needs one goes only to an agent that offers it.
+FEATURES = [TENSORRT_OPTIONS := "tensorrt_options"]
+
 # These become file names, so their form is checked on arrival.
 Id = Annotated[str, r"[0-9a-f]{8,64}"]
 Sha256 = Annotated[str, r"[0-9a-f]{64}"]
@@ -101,6 +104,7 @@ class Task:
     datasets: list[str] = field(default_factory=list)
     cool_to_c: float | None = None  # what the device is to cool to before the timing pass
     cool_timeout_s: float = 0.0
+    features: list[str] = field(default_factory=list)  # what an agent must offer, or it would misread the settings
 
 
 @dataclass(frozen=True)
@@ -127,6 +131,7 @@ class Offer:
     programs: list[str] = field(default_factory=list)
     datasets: list[str] = field(default_factory=list)
     transient: bool = False  # the host is only borrowed: once away, it is not expected back
+    features: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

@@ -4,9 +4,18 @@ Time is virtual. Work starts when its stream, the events that it waits for and i
 allow. Two accesses to a buffer that no stream, event or host wait puts in order are a race, and fail.
 """
 
+import os
+
 import numpy as np
 
-CALL_NS = 1000  # of host time, for each call
+CALL_NS = int(os.environ.get("STANDIN_CALL_NS", 1000))  # of host time, for each call
+
+
+def count_call():
+    """Adds a byte to the file STANDIN_CALLS, for each call of the driver or of a TensorRT context."""
+    if path := os.environ.get("STANDIN_CALLS"):
+        with open(path, "ab") as file:
+            file.write(b".")
 
 
 class Race(AssertionError):

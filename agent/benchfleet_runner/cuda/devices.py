@@ -11,8 +11,9 @@ from typing import Any, Dict
 
 from ..recorder import Absent, Fault, Recorder
 
+_ON_A_JETSON = "on a Jetson, the user needs the groups video and render"
 _STUB_LIBRARY, _NO_DEVICE = 34, 100
-_MULTIPROCESSORS, _INTEGRATED, _MAJOR, _MINOR = 16, 18, 75, 76  # values of CUdevice_attribute
+_MULTIPROCESSORS, _INTEGRATED, _MAJOR, _MINOR, _PERSISTING_L2 = 16, 18, 75, 76, 108  # of CUdevice_attribute
 
 
 class _Library:
@@ -25,7 +26,7 @@ class _Library:
         if status == _STUB_LIBRARY:
             raise Absent("libcuda.so.1 is the CUDA toolkit's stub, not the NVIDIA driver")
         if status == _NO_DEVICE:
-            raise Absent("the NVIDIA driver finds no GPU; see nvidia-smi and CUDA_VISIBLE_DEVICES")
+            raise Absent("the NVIDIA driver finds no GPU; see nvidia-smi and CUDA_VISIBLE_DEVICES; " + _ON_A_JETSON)
         self._check("cuInit", status)
 
     def _check(self, function: str, status: int) -> None:
@@ -33,7 +34,10 @@ class _Library:
             name = ctypes.c_char_p()
             self._library.cuGetErrorName(status, ctypes.pointer(name))
             cause = (name.value or b"error %d" % status).decode()
-            raise Fault("the NVIDIA driver does not work: {} gave {}; see nvidia-smi".format(function, cause), "lab")
+            raise Fault(
+                "the NVIDIA driver does not work: {} gave {}; see nvidia-smi; {}".format(function, cause, _ON_A_JETSON),
+                "lab",
+            )
 
     def ask(self, function: str, answer: Any, *arguments: int) -> Any:
         self._check(function, getattr(self._library, function)(ctypes.pointer(answer), *arguments))
@@ -64,9 +68,15 @@ def devices() -> Dict[str, Dict[str, str]]:
             for attribute in (_MULTIPROCESSORS, _INTEGRATED, _MAJOR, _MINOR)
         )
         identity = library.ask("cuDeviceGetUuid", ctypes.create_string_buffer(16), device).raw
+        # Only the later call tells one slice of a MIG card from another, and NVML then gives no figures of the card's.
+        own = (
+            library.ask("cuDeviceGetUuid_v2", ctypes.create_string_buffer(16), device).raw
+            if version >= 11040
+            else identity
+        )
         facts = {
             "gpu": library.ask("cuDeviceGetName", ctypes.create_string_buffer(256), 256, device).value.decode(),
-            "gpu_uuid": "GPU-{}".format(uuid.UUID(bytes=identity)),
+            "gpu_uuid": "{}-{}".format("GPU" if own == identity else "MIG", uuid.UUID(bytes=own)),
             "gpu_memory_mib": str(library.ask("cuDeviceTotalMem_v2", ctypes.c_size_t(), device).value >> 20),
             "gpu_integrated": "true" if integrated else "false",
             "multiprocessors": str(multiprocessors),
@@ -78,6 +88,12 @@ def devices() -> Dict[str, Dict[str, str]]:
     if not found:
         raise Absent("the NVIDIA driver finds no GPU")
     return found
+
+
+def persisting_cache_bytes(ordinal: int) -> int:
+    """The most of the L2 cache that can be set aside for data that is read again and again."""
+    library = _Library()
+    return library.number("cuDeviceGetAttribute", _PERSISTING_L2, library.number("cuDeviceGet", ordinal))
 
 
 def usable() -> Dict[str, Dict[str, str]]:

@@ -8,6 +8,7 @@ import re
 from typing import Any, Callable, Protocol
 
 from ..recorder import Absent, Fault
+from . import compatibility
 
 BACK_ENDS = {"cuda-bindings": ("cuda.bindings", "bindings"), "pycuda": ("pycuda", "pycuda")}  # package, our module
 
@@ -68,16 +69,28 @@ def is_installed(package: str) -> bool:
 
 
 def installed() -> list[str]:
-    names = [name for name, (package, _) in BACK_ENDS.items() if is_installed(package)]
+    return [name for name, (package, _) in BACK_ENDS.items() if is_installed(package)]
+
+
+def usable(wanted: str | None = None) -> str:
+    """The back end to use: the one that is wanted, or else the first that is installed and suits the driver."""
+    names = [name for name in installed() if wanted in (None, name)]
+    if wanted and not names:
+        raise Fault(f"options.driver is {wanted}, which is not installed in this environment")
     if not names:
         raise Absent("neither cuda-bindings nor pycuda is installed")
-    return names
+    try:
+        if names[0] == "cuda-bindings":
+            compatibility.check_bindings()
+    except Fault as error:
+        if not names[1:]:
+            raise Fault(str(error), "job" if wanted else "lab") from None
+        return names[1]
+    return names[0]
 
 
 def open_driver(settings: dict[str, Any], ordinal: int) -> Driver:
-    name = settings["driver"] or installed()[0]
-    if name not in installed():
-        raise Fault(f"options.driver is {name}, which is not installed in this environment")
+    name = usable(settings["driver"])
     if name == "pycuda" and settings["cuda"]["cuda_graph"]:
         raise Fault("PyCUDA has no CUDA graphs; install cuda-bindings, or turn timing.cuda_graph off")
     driver: Driver = importlib.import_module(f".{BACK_ENDS[name][1]}", __package__).open_device(ordinal)
@@ -88,6 +101,6 @@ def fault(what: str, error: object) -> Fault:
     """A failure on the GPU, blamed on the lab if it is the device's."""
     text = " ".join(str(error).split())
     words = text.lower().replace("_", " ")
-    if "out of memory" in words:
+    if re.search("out ?of ?memory", words):
         return Fault(f"the GPU ran out of memory: {text}; use smaller shapes or fewer streams")
     return Fault(f"{what}: {text}", "lab" if re.search(_LAB_ERRORS, words) else "job")

@@ -58,6 +58,7 @@ class Slot:
         }
         self._uploads = [(query.inputs[name], host) for name, host in self._staged.items()]
         self._pinned: dict[str, Any] = {}
+        self._graph_downloads: list[tuple[Any, int]] | None = None  # a graph's outputs never move
         self._stage(feed)
 
     def _stage(self, feed: dict[str, Tensor]) -> None:
@@ -84,6 +85,7 @@ class Slot:
                 raise Fault(
                     f"the model cannot be captured in a CUDA graph ({cause}); turn timing.cuda_graph off"
                 ) from error
+            self._graph_downloads = self._downloads()
             self.submit(transfers=True)
             self._driver.synchronize(self.events[5])
 
@@ -107,12 +109,15 @@ class Slot:
 
     def _download(self) -> None:
         driver, stream = self._driver, self._lane.output
-        downloads = [(self._host(output), output.address) for output in self.query.outputs() if output.size]
+        downloads = self._graph_downloads or self._downloads()
         driver.wait(stream, self.events[3])
         driver.record(self.events[4], stream)
         for host, address in downloads:
             driver.download(host, address, stream)
         driver.record(self.events[5], stream)
+
+    def _downloads(self) -> list[tuple[Any, int]]:
+        return [(self._host(output), output.address) for output in self.query.outputs() if output.size]
 
     def _host(self, output: Output) -> Any:
         """An output whose size depends on the data may outgrow its buffer."""

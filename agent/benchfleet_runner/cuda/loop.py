@@ -28,6 +28,7 @@ def measure(
     with recorder.quiet("timing"):
         gc.disable()  # a collection would starve the GPU
         try:
+            time.sleep(settings.get("start_delay", 0))
             if timing.get("rate"):
                 iterations = _paced(lanes[0], phases, _start(driver, lanes), timing, recorder)
             else:

@@ -4,25 +4,36 @@ from __future__ import annotations
 
 from typing import Any
 
-from ..cuda import devices, driver
-from ..recorder import Absent, Recorder
+from ..cuda import compatibility, devices, driver
+from ..recorder import Absent, Fault, Recorder
+
+OLDEST_GPUS = [((10, 5), 7.5), ((9, 0), 7.0)]  # from a version on, the least compute capability
 
 
 def probe() -> dict[str, Any]:
     if not any(map(driver.is_installed, ("tensorrt", "tensorrt_rtx"))):
         raise Absent("it is not installed")
     gpus = devices.devices()
-    driver.installed()
-    from . import trt_library
+    compatibility.check_tensorrt(is_rtx=not driver.is_installed("tensorrt"))  # first, since a wrong one can crash
+    driver.usable()
+    from .trt_library import API, VERSION, dla_cores
 
-    found = dict(gpus)
+    cores, least = dla_cores(), next((least for since, least in OLDEST_GPUS if since <= API), 0)
+    found = {name: facts for name, facts in gpus.items() if float(facts["compute_capability"]) >= least}
+    too_old = f"needs compute capability {least}, which {', '.join(sorted(gpus.keys() - found.keys()))} lacks"
+    if not found:
+        raise Fault(f"TensorRT {VERSION} {too_old}; install an older one", "lab")
+    answer = {"note": too_old} if len(found) < len(gpus) else {}
     if gpus["cuda:0"]["gpu_integrated"] == "true":
-        found.update({f"dla:{core}": gpus["cuda:0"] for core in range(trt_library.dla_cores())})
-    return {"version": trt_library.VERSION, "devices": found}
+        found.update({f"dla:{core}": gpus["cuda:0"] for core in range(cores)})
+    return {"version": VERSION, "devices": found, **answer}
 
 
 def run(request: dict[str, Any], recorder: Recorder) -> None:
     recorder.begin("load")
-    from . import trt_run
+    from . import trt_process, trt_run
 
-    trt_run.run(request, recorder)
+    if "build_on" in request:
+        trt_process.serve(request)
+    else:
+        trt_run.run(request, recorder)

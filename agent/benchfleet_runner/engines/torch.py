@@ -7,8 +7,8 @@ import os
 import runpy
 from typing import Any
 
-from ..cuda import devices, driver
-from ..recorder import Absent, Recorder
+from ..cuda import compatibility, devices, driver
+from ..recorder import Absent, Fault, Recorder
 
 OLDEST = 2, 5  # the first that can move an exported program to another device
 
@@ -26,9 +26,10 @@ def probe() -> dict[str, Any]:
         try:
             if not build.get("cuda"):
                 raise Absent(f"torch {version} was built without CUDA")
-            driver.installed()
+            compatibility.check_torch(version, build["cuda"])
+            driver.usable()
             answer["devices"].update(devices.usable())
-        except Absent as why:
+        except Fault as why:
             answer["note"] = f"runs on the CPU alone: {why}"
     return answer
 

@@ -4,26 +4,14 @@ from __future__ import annotations
 
 import time
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Callable, NamedTuple
 
 from .. import inputs
 from ..built import Built
 from ..recorder import Fault, Tensor
-from .trt_library import API, IS_RTX, LOG, VERSION, trt, type_name
-
-_CONVERT = {
-    "fp16": "python -m modelopt.onnx.autocast --low_precision_type fp16",
-    "bf16": "python -m modelopt.onnx.autocast --low_precision_type bf16",
-    "int8": "python -m modelopt.onnx.quantization --quantize_mode int8",
-    "fp8": "python -m modelopt.onnx.quantization --quantize_mode fp8",
-}
-_DUMPABLE = ("float32", "float16", "bfloat16", "int32", "int64", "bool")
-
-
-class Target(NamedTuple):
-    facts: dict[str, str]
-    dla: int | None = None
-    plugin_hashes: tuple[str, ...] = ()
+from . import trt_config, trt_layers
+from .trt_config import Target
+from .trt_library import API, IS_RTX, LOG, VERSION, member, trt
 
 
 class Plan(NamedTuple):
@@ -32,41 +20,60 @@ class Plan(NamedTuple):
     data: bytes
     build_s: float | None = None  # None if it was not built now
     timing_cache: bytes | None = None
+    ignored_timings: bool = False  # the timing cache was another GPU's or version's
 
 
-def profile_copies(settings: dict[str, Any]) -> int:
-    """Before 10, no two contexts may share a profile."""
-    return int(settings["cuda"]["streams"]) if API < (10, 0) and settings.get("build", {}).get("shapes") else 1
+class Recipe(NamedTuple):
+    """All that a build needs."""
+
+    model: str
+    options: dict[str, Any]
+    target: Target
+    values: dict[str, list[int]]  # of the small integer inputs, in case they give shapes
+    exposed: list[str]
+    copies: int  # of the profiles: before 10, no two contexts may share one
+    timings: bytes | None = None
 
 
-def obtain(settings: dict[str, Any], feed: dict[str, Tensor], target: Target, cache: Built, dump: bool = False) -> Plan:
-    """With `dump`, an engine that has the chosen tensors as outputs."""
-    exposed, options = settings["dump"] if dump else [], settings["build"]
-    small = {
-        name: bytes(each.data).hex()
+def obtain(
+    settings: dict[str, Any],
+    feed: dict[str, Tensor],
+    target: Target,
+    cache: Built,
+    make: Callable[[Recipe], Plan],
+    dump: bool = False,
+) -> Plan:
+    """With `dump`, an engine that has the chosen tensors as outputs. `make` is `build`, wherever that is to run."""
+    options, copies = settings["build"], settings["cuda"]["streams"] if API < (10, 0) else 1
+    values = {
+        name: [1] * len(found) if is_generated(settings["inputs"][name]) else found
         for name, each in feed.items()
         if _may_be_shape(each) and name not in options["shapes"]
+        for found in [inputs.to_array(each).ravel().tolist()]
     }
+    recipe = Recipe(settings["model"], options, target, values, settings["dump"] if dump else [], copies)
     machine = [VERSION, {key: value for key, value in target.facts.items() if key != "gpu_uuid"}, target.dla]
-    key = [machine, target.plugin_hashes, options, exposed, small, profile_copies(settings)]
+    key = [machine, target.plugin_hashes, options, recipe.exposed, values, copies]
     if settings["cache"] and (data := cache.get(key)):
         return Plan(data)
 
-    timings = None
     if not options["tf32"] and IS_RTX:  # it takes the flag, and its products have TF32's errors all the same
         raise Fault("TensorRT-RTX cannot turn TF32 off; remove options.tf32")
     if options["timing_cache"] and IS_RTX:
         raise Fault("TensorRT-RTX has no timing cache; remove options.timing_cache")
-    if options["timing_cache"]:
-        timings = (
-            cache.get(machine) or b"" if options["timing_cache"] is True else Path(options["timing_cache"]).read_bytes()
-        )
-    plan = build(settings, feed, target, exposed, timings)
+    if source := options["timing_cache"]:
+        recipe = recipe._replace(timings=cache.get(machine) or b"" if source is True else Path(source).read_bytes())
+    plan = make(recipe)
     if settings["cache"]:
         cache.put(key, plan.data)
-    if options["timing_cache"] is True and plan.timing_cache:
+    if source is True and plan.timing_cache:
         cache.put(machine, plan.timing_cache)
     return plan
+
+
+def is_generated(described: dict[str, Any]) -> bool:
+    """Whether the user has said nothing of an input's values."""
+    return "file" not in described and not described.get("range")
 
 
 def _may_be_shape(value: Tensor) -> bool:
@@ -74,42 +81,32 @@ def _may_be_shape(value: Tensor) -> bool:
     return value.dtype in ("int32", "int64") and len(value.shape) <= 1 and len(value.data) <= 512
 
 
-def build(
-    settings: dict[str, Any], feed: dict[str, Tensor], target: Target, exposed: list[str], timings: bytes | None
-) -> Plan:
-    started, options = time.perf_counter(), settings["build"]
+def build(recipe: Recipe) -> Plan:
+    started, options = time.perf_counter(), recipe.options
     builder = trt.Builder(LOG)
     network = builder.create_network(_network_flags(options))
-    parser = trt.OnnxParser(network, LOG)
-    if not parser.parse_from_file(settings["model"]):
-        errors = "; ".join(" ".join(str(parser.get_error(index)).split()) for index in range(min(parser.num_errors, 3)))
-        hint = ". For a custom operator, name its library in options.plugins" if "plugin" in errors.lower() else ""
-        raise Fault(
-            f"TensorRT {VERSION} cannot parse the model: {errors.rstrip('.') or ' | '.join(LOG.errors[-2:])}{hint}"
-        )
-    _expose(network, set(exposed))
+    parser = _parse(network, recipe)  # noqa: F841  it holds the weights
+    for side, tensors in zip(("input", "output"), trt_layers.ports(network)):
+        key = f"{side}_formats"
+        trt_layers.set_formats(tensors, options.get(key, []), key, trt_config.is_strongly_typed(options))
+    trt_layers.mark_debug(network, options.get("debug_tensors", []))
+    trt_layers.expose(network, set(recipe.exposed))
 
     config = builder.create_builder_config()
-    _configure(config, options, target)
-    calibrator = _set_precision(builder, config, options, target)
-    profiles = [_make_profile(builder, network, options["shapes"], feed) for _ in range(profile_copies(settings))]
-    for profile in filter(None, profiles):
-        if config.add_optimization_profile(profile) < 0:
-            raise LOG.failure("TensorRT refuses the shapes")
-        if calibrator:
-            config.set_calibration_profile(profile)
-    if timings is not None:
-        timing_cache = config.create_timing_cache(timings)
-        if not (timing_cache and config.set_timing_cache(timing_cache, False)):
-            raise LOG.failure("the timing cache is not from this TensorRT version and GPU")
+    trt_config.configure(config, network, options, recipe.target)
+    calibrator = trt_config.set_precision(builder, config, network, options, recipe.target)
+    _add_profiles(builder, config, network, recipe, bool(calibrator))
+    is_ignored = recipe.timings is not None and not _set_timing_cache(config, recipe.timings)
+    if is_ignored and not _set_timing_cache(config, b""):
+        raise LOG.failure("TensorRT cannot start a timing cache")
 
     data = builder.build_serialized_network(network, config)
     if data is None:
-        raise LOG.failure(
-            "TensorRT cannot build the engine" + (" with those layers exposed; narrow collect.layers" * bool(exposed))
-        )
-    timing_cache = None if timings is None else config.get_timing_cache()
-    return Plan(bytes(data), time.perf_counter() - started, timing_cache and bytes(timing_cache.serialize()))
+        raise LOG.failure(f"TensorRT cannot build the engine{_advice(recipe)}")
+    timing_cache = None if recipe.timings is None else config.get_timing_cache()
+    return Plan(
+        bytes(data), time.perf_counter() - started, timing_cache and bytes(timing_cache.serialize()), is_ignored
+    )
 
 
 def _network_flags(options: dict[str, Any]) -> int:
@@ -120,109 +117,60 @@ def _network_flags(options: dict[str, Any]) -> int:
     return 1 << int(trt.NetworkDefinitionCreationFlag.EXPLICIT_BATCH)
 
 
-def _expose(network: Any, names: set[str]) -> None:
-    for index in range(network.num_layers if names else 0):
-        layer = network.get_layer(index)
-        for number in range(layer.num_outputs):
-            tensor = layer.get_output(number)
-            if tensor is None or tensor.name not in names or tensor.is_network_output or tensor.is_shape_tensor:
-                continue
-            if type_name(tensor.dtype) in _DUMPABLE:
-                network.mark_output(tensor)
-
-
-def _configure(config: Any, options: dict[str, Any], target: Target) -> None:
-    config.profiling_verbosity = trt.ProfilingVerbosity.DETAILED  # for the inspector
-    if options["workspace"] is not None:
-        config.set_memory_pool_limit(trt.MemoryPoolType.WORKSPACE, options["workspace"])
-    if options["optimization_level"] is not None:
-        if API < (8, 6):
-            raise Fault(f"options.optimization_level needs TensorRT 8.6, and this is {VERSION}")
-        config.builder_optimization_level = options["optimization_level"]
-    if not options["tf32"]:
-        config.clear_flag(trt.BuilderFlag.TF32)
-    if options["sparsity"]:
-        config.set_flag(trt.BuilderFlag.SPARSE_WEIGHTS)
-    if target.dla is not None:
-        config.default_device_type = trt.DeviceType.DLA
-        config.DLA_core = target.dla
-        if options["gpu_fallback"]:
-            config.set_flag(trt.BuilderFlag.GPU_FALLBACK)
-    if IS_RTX and target.facts:  # it would otherwise build for every RTX generation at once
-        config.num_compute_capabilities = 1
-        config.set_compute_capability(trt.ComputeCapability.CURRENT, 0)
-
-
-def _set_precision(builder: Any, config: Any, options: dict[str, Any], target: Target) -> Any:
-    """Returns the calibrator, if there is one, which must outlive the build."""
-    wanted, in_model = options["precision"], options["model_precisions"]
-    if API >= (11, 0) or options["strongly_typed"]:
-        why = "with options.strongly_typed" if API < (11, 0) else f"in TensorRT {VERSION}"
-        for name in wanted:
-            if name == "fp32" and in_model:
-                raise Fault(
-                    f"{why} the model's own types decide, and this one has {', '.join(in_model)}; export it as fp32"
-                )
-            if name != "fp32" and name not in in_model:
-                raise Fault(
-                    f"{why} the model's own types decide, and this one has no {name}. "
-                    f"Convert it first, as with nvidia-modelopt: {_CONVERT[name]}"
-                )
-        return None
-
-    flags = set(wanted) - {"fp32"} | {"int8", "fp8"}.intersection(in_model)  # Q/DQ nodes cannot be built without
-    if target.dla is not None and not flags & {"fp16", "int8"}:
-        raise Fault("a DLA computes in fp16 or int8 only; set options.precision")
-    if API < (10, 0) and flags & {"bf16", "fp8"}:
-        raise Fault(f"bf16 and fp8 need TensorRT 10, and this is {VERSION}; use fp16")
-    if ("fp16" in flags and not builder.platform_has_fast_fp16) or (
-        "int8" in flags and not builder.platform_has_fast_int8
-    ):
+def _parse(network: Any, recipe: Recipe) -> Any:
+    parser, options = trt.OnnxParser(network, LOG), recipe.options
+    if options.get("plugin_instance_norm") and API >= (10, 0):  # before, that is the default
+        parser.clear_flag(member("OnnxParserFlag", "native_instancenorm"))
+    elif API[:2] == (8, 6) and ("hardware_compatibility" in options or is_version_compatible(options)):
+        parser.set_flag(member("OnnxParserFlag", "native_instancenorm"))  # the plugin is compatible with neither
+    if not parser.parse_from_file(recipe.model):
+        errors = "; ".join(" ".join(str(parser.get_error(index)).split()) for index in range(min(parser.num_errors, 3)))
+        hint = ". For a custom operator, name its library in options.plugins" if "plugin" in errors.lower() else ""
         raise Fault(
-            f"this GPU has no fast {' or '.join(sorted(flags))}, so TensorRT would compute in fp32; ask for that"
+            f"TensorRT {VERSION} cannot parse the model: {errors.rstrip('.') or ' | '.join(LOG.errors[-2:])}{hint}"
         )
-    for name in flags:
-        config.set_flag(getattr(trt.BuilderFlag, name.upper()))
-    if not options["calibration_cache"]:
-        return None
-    calibrator = config.int8_calibrator = _calibrator(Path(options["calibration_cache"]).read_bytes())
-    return calibrator
+    return parser
 
 
-def _calibrator(scales: bytes) -> Any:
-    """One that has no data, and so makes TensorRT take its scales from the cache."""
-    by_range = b"MinMax" in scales.partition(b"\n")[0]
-    base: Any = trt.IInt8MinMaxCalibrator if by_range else trt.IInt8EntropyCalibrator2
-
-    class Cached(base):  # type: ignore[misc]
-        def __init__(self) -> None:
-            base.__init__(self)
-
-        def get_batch_size(self) -> int:
-            return 1
-
-        def get_batch(self, names: list[str]) -> None:
-            return None
-
-        def read_calibration_cache(self) -> bytes:
-            return scales
-
-        def write_calibration_cache(self, cache: Any) -> None:
-            """There is nothing new to keep."""
-
-    return Cached()
+def is_version_compatible(options: dict[str, Any]) -> bool:
+    return "version_compatible" in options.get("builder_flags", [])
 
 
-def _make_profile(builder: Any, network: Any, shapes: dict[str, list[list[int]]], feed: dict[str, Tensor]) -> Any:
-    """None if every shape is fixed."""
+def _advice(recipe: Recipe) -> str:
+    if recipe.exposed:
+        return " with those layers exposed; narrow collect.layers"
+    has_own_types = recipe.options["model_precisions"] and not trt_config.is_strongly_typed(recipe.options)
+    return (
+        " (the model has types of its own, so try options.strongly_typed)" if has_own_types and API >= (10, 0) else ""
+    )
+
+
+def _set_timing_cache(config: Any, timings: bytes) -> bool:
+    timing_cache = config.create_timing_cache(timings)
+    return bool(timing_cache and config.set_timing_cache(timing_cache, False))
+
+
+def _add_profiles(builder: Any, config: Any, network: Any, recipe: Recipe, calibrates: bool) -> None:
+    options = recipe.options
+    ranges = options.get("profiles") or [options["shapes"]]
+    for shapes in ranges * recipe.copies:
+        profile = _make_profile(builder, network, shapes, recipe.values)
+        if profile and config.add_optimization_profile(profile) < 0:
+            raise LOG.failure("TensorRT refuses the shapes")
+    given = {name: [shape] * 3 for name, shape in options.get("calibration_shapes", {}).items()}
+    if calibrates and (profile := _make_profile(builder, network, {**ranges[0], **given}, recipe.values)):
+        config.set_calibration_profile(profile)
+
+
+def _make_profile(builder: Any, network: Any, shapes: dict[str, list[list[int]]], values: dict[str, list[int]]) -> Any:
+    """None if every shape is fixed. For an input that gives a shape, `shapes` may have the range of its values."""
     profile, needed = builder.create_optimization_profile(), False
-    for index in range(network.num_inputs):
-        tensor = network.get_input(index)
+    for tensor in trt_layers.ports(network)[0]:
         if tensor.is_shape_tensor:
-            values = inputs.to_array(feed[tensor.name]).ravel().tolist()
-            profile.set_shape_input(tensor.name, values, values, values)
-        elif tensor.name in shapes:
+            least, usual, most = shapes.get(tensor.name) or [values[tensor.name]] * 3
+            profile.set_shape_input(tensor.name, least, usual, most)
+        elif -1 in list(tensor.shape):
             least, usual, most = shapes[tensor.name]
             profile.set_shape(tensor.name, least, usual, most)
-        needed = needed or tensor.is_shape_tensor or tensor.name in shapes
+        needed = needed or tensor.is_shape_tensor or -1 in list(tensor.shape)
     return profile if needed else None

@@ -7,31 +7,98 @@ from typing import Any, Callable
 import numpy as np
 
 from .. import inputs
+from ..cuda import devices
 from ..cuda.driver import Driver
 from ..cuda.lanes import Output
 from ..recorder import Fault, Tensor, format_shape
-from .trt_library import API, LOG, VERSION, trt, type_name
+from .trt_build import is_version_compatible
+from .trt_layout import Layout
+from .trt_library import API, LOG, VERSION, checked, member, new_runtime, trt, type_name
+
+
+def _without_metadata(data: bytes) -> bytes:
+    """Ultralytics puts JSON, and the length of that, before its engines."""
+    end = 4 + int.from_bytes(data[:4], "little")
+    return data[end:] if data[4:5] == b"{" and data[end - 1 : end] == b"}" else data
+
+
+def _stream_weights(engine: Any, budget: str | int) -> None:
+    if API < (10, 1):
+        raise Fault(f"options.weight_streaming_budget needs TensorRT 10.1, and this is {VERSION}")
+    if not engine.streamable_weights_size:
+        raise Fault("options.weight_streaming_budget would have no effect: the engine was not built to stream weights")
+    if budget == "auto":
+        budget = engine.get_weight_streaming_automatic_budget()
+    elif isinstance(budget, str):
+        budget = int(engine.streamable_weights_size * float(budget.rstrip("%")) / 100)
+    engine.weight_streaming_budget_v2 = budget
 
 
 class Engine:
-    def __init__(self, data: bytes, dla: int | None, driver: Driver) -> None:
-        runtime = self._runtime = trt.Runtime(LOG)  # it must outlive the engine
+    def __init__(self, data: bytes, settings: dict[str, Any], ordinal: int, dla: int | None, driver: Driver) -> None:
+        runtime = self._runtime = new_runtime()  # it must outlive the engine
         if dla is not None:
             runtime.DLA_core = dla
-        engine = self.engine = runtime.deserialize_cuda_engine(data)
+        if is_version_compatible(settings.get("build", {})):  # whose host code is this machine's own TensorRT's
+            runtime.engine_host_code_allowed = True
+        if "temporary_files" in settings:
+            allowed = (member("TempfileControlFlag", f"allow_{each}_files") for each in settings["temporary_files"])
+            runtime.tempfile_control_flags = sum(1 << int(each) for each in allowed)
+        engine = self.engine = runtime.deserialize_cuda_engine(_without_metadata(data))
         if engine is None:
             raise LOG.failure(
                 f"TensorRT {VERSION} cannot load the engine, which must be built by this version on this GPU"
             )
-        self.driver = driver
+        if "weight_streaming_budget" in settings:
+            _stream_weights(engine, settings["weight_streaming_budget"])
+        self.driver, self._settings, self._ordinal = driver, settings, ordinal
         self.contexts: dict[int, Any] = {}  # by lane
+        self._allocated: set[int] = set()
+        self.scratch_bytes: int | None = None  # where we, and not TensorRT, allocate a context's memory
         names = [engine.get_tensor_name(index) for index in range(engine.num_io_tensors)]
         self.dtypes = {name: type_name(engine.get_tensor_dtype(name)) for name in names}
         self.inputs = [name for name in names if engine.get_tensor_mode(name) == trt.TensorIOMode.INPUT]
         self.on_host = {name for name in names if engine.get_tensor_location(name) == trt.TensorLocation.HOST}
-        for name in names:
-            if (layout := engine.get_tensor_format(name)) != trt.TensorFormat.LINEAR:
-                raise Fault(f"{name} has the layout {layout.name}; build the engine with linear I/O")
+        self.gives_shape = {name for name in self.inputs if engine.is_shape_inference_io(name)}
+        self.packed = {name for name in names if engine.get_tensor_format(name) != trt.TensorFormat.LINEAR}
+
+    def usual_values(self, name: str, profile_index: int) -> list[int]:
+        """Of an input that gives a shape."""
+        engine = self.engine
+        if API < (10, 0):
+            return list(engine.get_profile_shape_input(profile_index, name)[1])
+        return list(engine.get_tensor_profile_values(profile_index, name)[1])
+
+    def profiles(self) -> list[dict[str, list[list[int]]]]:
+        """The least, usual and greatest shape of each dynamic input."""
+        engine = self.engine
+        dynamic = [name for name in self.inputs if -1 in list(engine.get_tensor_shape(name))]
+        return [
+            {name: [list(each) for each in engine.get_tensor_profile_shape(name, index)] for name in dynamic}
+            for index in range(engine.num_optimization_profiles)
+        ]
+
+    def layout(self, name: str, context: Any) -> Layout:
+        engine = self.engine
+        vectors = engine.get_tensor_vectorized_dim(name), engine.get_tensor_components_per_element(name)
+        return Layout(list(context.get_tensor_strides(name)), *vectors)
+
+    def pack(self, feed: dict[str, Tensor], profile_index: int) -> dict[str, Tensor]:
+        """The inputs in the engine's layouts."""
+        if self.packed.intersection(feed) and 0 not in self.contexts:
+            stream = self.driver.stream()
+            self.contexts[0] = self._context(feed, profile_index, self.driver.handle(stream))
+            self.driver.finish(stream)
+        return {
+            name: self.layout(name, self.contexts[0]).pack(each) if name in self.packed else each
+            for name, each in feed.items()
+        }
+
+    def unpack(self, outputs: dict[str, Tensor]) -> dict[str, Tensor]:
+        return {
+            name: self.layout(name, self.contexts[0]).unpack(each) if name in self.packed else each
+            for name, each in outputs.items()
+        }
 
     def least_shapes(self, profile_index: int) -> dict[str, tuple[list[int], bool]]:
         """Each input's smallest shape, and whether it can have others."""
@@ -49,6 +116,8 @@ class Engine:
 
     def context_memory(self) -> int:
         engine = self.engine
+        if self.scratch_bytes is not None:
+            return self.scratch_bytes
         return int(engine.device_memory_size_v2 if API >= (10, 1) else engine.device_memory_size)
 
     def layers(self) -> str:
@@ -60,17 +129,37 @@ class Engine:
     def query(self, feed: dict[str, Tensor], profile_index: int, lane: int, stream: Any) -> Query:
         if lane not in self.contexts:
             self.contexts[lane] = self._context(feed, profile_index, self.driver.handle(stream))
-        return Query(self, self.contexts[lane], feed, stream)
+        query = Query(self, self.contexts[lane], feed, stream)
+        if self._settings.get("allocation", "static") != "static" and lane not in self._allocated:
+            self._allocated.add(lane)
+            self._allocate(self.contexts[lane], profile_index)  # now that it knows the shapes
+        return query
+
+    def _allocate(self, context: Any, profile_index: int) -> None:
+        engine = self.engine
+        if self._settings["allocation"] == "profile":
+            self.scratch_bytes = engine.get_device_memory_size_for_profile_v2(profile_index)
+        else:
+            self.scratch_bytes = context.update_device_memory_size_for_shapes()
+        context.set_device_memory(self.driver.allocate(max(self.scratch_bytes or 0, 1)), self.scratch_bytes)
 
     def _context(self, feed: dict[str, Tensor], profile_index: int, stream: int) -> Any:
         engine = self.engine
-        context = engine.create_execution_context()
+        if self._settings.get("allocation", "static") == "static":
+            context = engine.create_execution_context()
+        elif API < (10, 1):
+            raise Fault(f"options.allocation needs TensorRT 10.1, and this is {VERSION}")
+        else:
+            context = engine.create_execution_context(trt.ExecutionContextAllocationStrategy.USER_MANAGED)
         if context is None:
             raise LOG.failure("TensorRT cannot make an execution context")
         context.nvtx_verbosity = trt.ProfilingVerbosity.NONE  # markers would add to the enqueue time
+        if share := self._settings.get("persistent_cache"):
+            context.persistent_cache_limit = int(share * devices.persisting_cache_bytes(self._ordinal))
         dynamic = [name for name in self.inputs if -1 in list(engine.get_tensor_shape(name))]
-        if (dynamic or profile_index) and not context.set_optimization_profile_async(profile_index, stream):
-            raise LOG.failure("TensorRT cannot select the optimisation profile; before 10, each stream needs its own")
+        if dynamic or profile_index:
+            what = "TensorRT cannot select the optimisation profile; before 10, each stream needs its own"
+            checked(what, lambda: context.set_optimization_profile_async(profile_index, stream))
         for name in dynamic:
             if not context.set_input_shape(name, list(feed[name].shape)):
                 raise LOG.failure(f"the engine does not take the shape {format_shape(feed[name].shape)} for {name}")
@@ -81,6 +170,7 @@ class Query:
     def __init__(self, loaded: Engine, context: Any, feed: dict[str, Tensor], stream: Any) -> None:
         self._context, self._driver, self._stream = context, loaded.driver, stream
         self._handle = self._driver.handle(stream)
+        self._is_captured = False
         self._addresses: dict[str, int] = {}
         self._host: dict[str, Tensor] = {}
         self._fixed: list[Output] = []
@@ -89,11 +179,12 @@ class Query:
             self._place(name, feed[name], name in loaded.on_host)
         self.inputs = {name: address for name, address in self._addresses.items() if name not in loaded.on_host}
         self.bind()  # the values of shape inputs settle the outputs' shapes
-        if context.infer_shapes():
-            raise LOG.failure("TensorRT cannot work out the outputs' shapes")
+        if checked(what := "TensorRT cannot work out the outputs' shapes", lambda: context.infer_shapes()):
+            raise LOG.failure(what)
         for name, dtype in loaded.dtypes.items():
             if name not in loaded.inputs:
-                self._add_output(name, dtype, list(context.get_tensor_shape(name)), name in loaded.on_host)
+                layout = loaded.layout(name, context) if name in loaded.packed else None
+                self._add_output(name, dtype, list(context.get_tensor_shape(name)), name in loaded.on_host, layout)
 
     def _place(self, name: str, value: Tensor, on_host: bool) -> None:
         # TensorRT wants an address even for an empty tensor.
@@ -103,16 +194,20 @@ class Query:
         else:
             self._addresses[name] = self._driver.allocate(max(len(value.data), 1))
 
-    def _add_output(self, name: str, dtype: str, shape: list[int], on_host: bool) -> None:
+    def _add_output(self, name: str, dtype: str, shape: list[int], on_host: bool, layout: Layout | None) -> None:
+        if -1 in shape and layout:
+            raise Fault(f"the shape of {name} depends on the data, so it must have the linear layout")
         if -1 in shape:
             self._growing[name] = _Growing(self._driver, dtype)
             return
-        size = inputs.byte_size(dtype, shape)
+        size = inputs.byte_size(dtype, [layout.size(shape)] if layout else shape)
         self._place(name, Tensor(dtype, shape, np.empty(size, np.uint8).data), on_host)
         self._fixed.append(Output(name, dtype, shape, self._addresses[name], size))
 
     def bind(self) -> None:
-        """A lane's slots share its context."""
+        """A lane's slots share its context. A graph holds the addresses itself."""
+        if self._is_captured:
+            return
         context = self._context
         for name, address in self._addresses.items():
             if not context.set_tensor_address(name, address):
@@ -128,6 +223,7 @@ class Query:
     def capture(self) -> Callable[[], None]:
         if self._growing:
             raise Fault(f"the shape of {next(iter(self._growing))} depends on the data")
+        self._is_captured = True
         return self._driver.capture(self._stream, self.enqueue)
 
     def outputs(self) -> list[Output]:

@@ -10,7 +10,7 @@ from __future__ import annotations
 import ctypes
 import importlib
 import os
-from typing import Any
+from typing import Any, Callable
 
 from ..cuda.driver import fault, is_installed
 from ..recorder import Absent, Fault
@@ -37,8 +37,20 @@ def type_name(dtype: Any) -> str:
     return DTYPES.get(dtype.name, str(dtype.name).lower())
 
 
+def member(enumeration: str, name: str) -> Any:
+    """Such as `BuilderFlag.DIRECT_IO`, where this version has it."""
+    found = getattr(getattr(trt, enumeration, None), name.upper(), None)
+    if found is None:
+        raise Fault(f"TensorRT {VERSION} has no {enumeration}.{name.upper()}; leave that option out")
+    return found
+
+
+def data_type(name: str) -> Any:
+    return member("DataType", {"fp32": "FLOAT", "fp16": "HALF"}.get(name, name))
+
+
 class Log(trt.ILogger):  # type: ignore[misc]
-    """TensorRT's calls fail by returning None, False or -1, and tell only their logger why."""
+    """Keeps TensorRT's errors. Its calls return None or raise a bare error, and tell only their logger why."""
 
     def __init__(self) -> None:
         trt.ILogger.__init__(self)
@@ -57,8 +69,29 @@ class Log(trt.ILogger):  # type: ignore[misc]
 LOG = Log()  # TensorRT keeps the first logger that it is given, for the life of the process
 
 
+def explained(what: str, error: Exception) -> Fault:
+    """An exception of the bindings, with the logger's reason."""
+    return LOG.failure(f"{what} ({' '.join(str(error).split())})") if LOG.errors else fault(what, error)
+
+
+def checked(what: str, call: Callable[[], Any]) -> Any:
+    """The result of a call that may fail by raising."""
+    try:
+        return call()
+    except RuntimeError:
+        raise LOG.failure(what) from None
+
+
+def new_runtime() -> Any:
+    """The first call that reaches the driver, so a failure is no fault of a job's."""
+    try:
+        return trt.Runtime(LOG)
+    except TypeError:  # pybind11's, for a factory that gave nothing
+        raise Fault(f"{LOG.failure(f'TensorRT {VERSION} cannot start on this driver')}", "lab") from None
+
+
 def dla_cores() -> int:
-    runtime = trt.Runtime(LOG)
+    runtime = new_runtime()
     return int(runtime.num_DLA_cores)
 
 

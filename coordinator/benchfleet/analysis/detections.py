@@ -247,7 +247,8 @@ def unmatched_error(layout: Layout, a: Mapping[str, Array], b: Mapping[str, Arra
     for first, second in zip(_images(layout, a, a), _images(layout, b, a), strict=True):
         pairs += [(score, score * (kept > 0)) for _, _, score, kept in _counterparts(first, second, 1)]
         pairs += [(0, score) for _, _, score, kept in _counterparts(second, first, 1) if not kept]
-    return relative_error(*np.reshape(pairs, (-1, 2)).T)
+    first_scores, second_scores = np.reshape(pairs, (-1, 2)).T
+    return relative_error(first_scores, second_scores)
 
 
 def _counterparts(own: _Image, other: _Image, share: float) -> Iterator[tuple[int, int, float, float]]:

@@ -20,6 +20,13 @@ def _judge(check: str, good: bool, message: str, remedy: str) -> Finding:
     return Finding(check, "ok", message) if good else Finding(check, "warning", message, remedy)
 
 
+def _of_agent(level: Literal["note", "warning"], said: str) -> Finding:
+    """A probe that knows the command to mend something ends with it."""
+    message, _, command = said.partition("; run: ")
+    remedy = f"Run this, and restart the agent: {command}" if command else "Mend it, and restart the agent."
+    return Finding("agent", level, message, remedy if command or level == "warning" else None)
+
+
 def findings(device: Device, runs: list[Run], host_is_useful: bool) -> list[Finding]:
     """A board's CPU need not have an engine, if another of its devices does."""
     if device.state == "offline":
@@ -28,8 +35,8 @@ def findings(device: Device, runs: list[Run], host_is_useful: bool) -> list[Find
         ]
     found = []
     if device.facts["kind"] == "cpu":  # what concerns the whole host is said once
-        found += [Finding("agent", "warning", each, "Mend it, and restart the agent.") for each in device.problems]
-        found += [Finding("agent", "note", note) for note in device.notes]
+        found += [_of_agent("warning", each) for each in device.problems]
+        found += [_of_agent("note", each) for each in device.notes]
     if not runs and not host_is_useful:
         found.append(
             Finding("engine", "failure", "no engine", "Install one, or name a Python that has one in agent.toml.")

@@ -1,6 +1,7 @@
 """Reasons to doubt a summary. Each warning gives the observation and a next step."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import numpy as np
 
@@ -8,7 +9,8 @@ from ..results import RunWarning, Summary, Trace
 from .summary import middle
 
 WARMING_PERCENT = 5.0
-UNSTABLE_ON_CPU, UNSTABLE_ON_ACCELERATOR = 5.0, 1.0  # percent
+UNSTABLE_ON_CPU, UNSTABLE_ON_ACCELERATOR, UNSTABLE_ON_GPU = 5.0, 1.0, 2.5  # percent; the last is trtexec's
+HOST_BOUND = 0.1  # of the time
 ITERATIONS_FOR_P99 = 299  # the fewest whose largest value bounds p99 with 95% confidence
 
 
@@ -65,6 +67,33 @@ def timing_warnings(
             f"p99 rests on {summary.iterations} iterations and needs {ITERATIONS_FOR_P99}. "
             "Raise --iterations or --duration if the tail matters.",
         )
+
+
+def idle_share(trace: Trace) -> float:
+    """The share of the measured time in which the GPU neither copied nor computed, but for the pauses to write."""
+    phases = [each for each in ("h2d", "compute", "d2h") if each in trace.start_ns]
+    starts = np.concatenate([trace.start_ns[each][trace.warmup :] for each in phases])
+    ends = starts + np.concatenate([trace.duration_ns[each][trace.warmup :] for each in phases])
+    order = np.argsort(starts, kind="stable")
+    starts, ends = starts[order], np.maximum.accumulate(ends[order])
+    paused = sum(max(length, 0) for start, length in trace.gaps if starts[0] < start < ends[-1])
+    whole = int(ends[-1] - starts[0]) - paused
+    return (int((starts[1:] - ends[:-1]).clip(0).sum()) - paused) / whole if whole > 0 else 0.0
+
+
+def host_bound(trace: Trace, timing: Mapping[str, Any]) -> Iterator[RunWarning]:
+    """For the CUDA loop, back to back."""
+    if "in_flight" not in timing or trace.pace or timing["idle_s"] or (share := idle_share(trace)) <= HOST_BOUND:
+        return
+    remedies = {
+        "timing.in_flight = 2": timing["in_flight"] == 1,
+        "timing.cuda_graph": not timing["cuda_graph"],
+        "timing.spin_wait": not timing["spin_wait"],
+        "timing.transfers = false": timing["transfers"],
+    }
+    tries = ", ".join([*(name for name, applies in remedies.items() if applies), "a larger batch"])
+    told = f"The GPU was idle for {share:.0%} of the time, waiting for the host, so the throughput is the host's."
+    yield RunWarning("host_bound", f"{told} Try: {tries}.")
 
 
 def non_finite_warning(name: str, bad: int, total: int) -> RunWarning:

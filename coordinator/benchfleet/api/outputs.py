@@ -50,6 +50,12 @@ def paired(a: Side, b: Side, first: Outputs, second: Outputs, matches: Matches) 
 
 
 def check(a: Side, b: Side, matches: Matches, rules: Rules, any_inputs: bool = False) -> Check:
+    for side in a, b:
+        if any(each.code == "speed_only" for each in side.run.warnings):
+            raise BadInput(
+                f"run {side.run.id[:8]} had made-up int8 scales, so its outputs mean nothing\n"
+                "Give it Q/DQ nodes or a calibration cache; or pass --times for times per layer."
+            )
     found = Check(rules)
     if have_samples(a, b):
         for sample, first, second, mask in _answers(a, b, any_inputs):

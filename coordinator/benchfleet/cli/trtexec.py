@@ -1,10 +1,12 @@
 """The `trtexec` command."""
 
 import contextlib
+import json
 import os
 import re
 import shlex
 import sys
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -43,19 +45,32 @@ def trtexec(
 
     \b
     Model:     --onnx= --loadEngine= --saveEngine= --skipInference (--buildOnly)
-    Build:     --fp16 --bf16 --fp8 --int8 --best --noTF32 --stronglyTyped
-               --calib= --sparsity= --minShapes= --optShapes= --maxShapes=
-               --memPoolSize=workspace: (--workspace=) --timingCacheFile=
-               --builderOptimizationLevel= --profilingVerbosity= --explicitBatch
-    Device:    --device= --useDLACore= --allowGPUFallback
+    Precision: --fp16 --bf16 --fp8 --int8 --int4 --best --noTF32 --stronglyTyped
+               --precisionConstraints= --layerPrecisions= --layerOutputTypes=
+               --inputIOFormats= --outputIOFormats= --directIO --sparsity=
+               --calib= --calibProfile= --minShapesCalib= --optShapesCalib=
+               --maxShapesCalib= --explicitPrecision
+    Shapes:    --minShapes= --optShapes= --maxShapes= --profile= --explicitBatch
+    Build:     --memPoolSize= (--workspace=) --timingCacheFile= --noBuilderCache
+               --errorOnTimingCacheMiss --noCompilationCache --avgTiming=
+               --builderOptimizationLevel= --tacticSources= --heuristic --preview=
+               --maxAuxStreams= --refit --restricted --allowWeightStreaming
+               --versionCompatible (--vc) --excludeLeanRuntime --runtimePlatform=
+               --hardwareCompatibilityLevel= --pluginInstanceNorm (--pi)
+               --markDebug= --profilingVerbosity= (--nvtxMode=)
+    Device:    --device= --useDLACore= --allowGPUFallback --layerDeviceTypes=
                --plugins= (--staticPlugins=, --dynamicPlugins=): agent.toml's names
+               --ignoreParsedPluginLibs --useRuntime= --tempfileControls=
     Inference: --shapes= --loadInputs= --useProfile= --warmUp= --duration=
-               --iterations= --idleTime= --infStreams= (--streams=) --exposeDMA
-               --noDataTransfers --includeDataTransfers --useSpinWait
-               --noSpinWait --useCudaGraph --noCudaGraph --separateProfileRun
+               --iterations= --idleTime= --sleepTime= --infStreams= (--streams=)
+               --threads --exposeDMA --noDataTransfers --includeDataTransfers
+               --useSpinWait --noSpinWait --useCudaGraph --noCudaGraph
+               --separateProfileRun --allocationStrategy= --persistentCacheRatio=
+               --weightStreamingBudget= --timeDeserialize
     Report:    --verbose --avgRuns= --percentile= --dumpInput --dumpOutput
-               --dumpProfile --dumpLayerInfo --exportTimes= --exportOutput=
-               --exportProfile= --exportLayerInfo=
+               --dumpProfile --dumpLayerInfo --dumpOptimizationProfile
+               --dumpRawBindingsToFile --saveDebugTensors= --exportTimes=
+               --exportOutput= --exportProfile= --exportLayerInfo=
 
     The defaults are those of trtexec 10: transfers on, no spin wait, no CUDA graph.
     """
@@ -66,6 +81,8 @@ def trtexec(
     with contextlib.ExitStack() as stack:
         try:
             command = flags.parse(arguments)
+            for warning in command.warnings:
+                notify(f"warning: {warning}")
             values, _ = read_flags({"local": local, "on": on, "pick": pick, "name": name, "tag": tag, "sets": sets})
             _check_destinations(command)
             if engine != "tensorrt" and ("layers" in command.files or "dumpLayerInfo" in command.printed):
@@ -94,7 +111,7 @@ def trtexec(
 
 def _check_destinations(command: "Command") -> None:
     """Now, not after a build of half an hour."""
-    for what, name in command.files.items():
+    for what, name in [*command.files.items(), *(("tensor", each) for each in command.tensor_files.values())]:
         path = Path(name)
         if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
             raise BadInput(f"cannot write {path}: it is a folder, or its folder is missing or closed to this user")
@@ -121,23 +138,32 @@ def _report(command: "Command", typed: str, job: Job, run: Run, journal: "Journa
         profile="dumpProfile" in printed,
         layers=described_layers(run, journal) if "dumpLayerInfo" in printed else None,
         tensors={role: Tensors(journal, (role.lower(),)) for role in ("Input", "Output") if f"dump{role}" in printed},
+        profiles=json.loads(journal.file("profiles") or "[]") if "dumpOptimizationProfile" in printed else [],
     )
 
 
 def _write_files(command: "Command", job: Job, run: Run, journal: "Journal") -> None:
     """With several runs, each file has its device's name before its suffix."""
-    from ..formats.trtexec.writing import export
-
-    for what, name in command.files.items():
+    for name, pieces in _files(command, job, run, journal):
         path = Path(name)
         if job.runs[1:]:
             twins = sum(each.device == run.device for each in job.runs) > 1
             mark = re.sub(r"[^\w.-]", "-", f"{run.device}") + f"-{run.id[:8]}" * twins
             path = path.with_name(f"{path.stem}.{mark}{path.suffix}")
-        if what not in ("engine", "timing_cache"):
-            write(path, export(what, run, journal, job.created_at))
-        elif data := journal.file(what):
-            write(path, [data])
-        else:  # an engine from the agent's cache leaves the timing cache as it was
-            continue
+        write(path, pieces)
         notify(f"Wrote {path}")
+
+
+def _files(command: "Command", job: Job, run: Run, journal: "Journal") -> Iterator[tuple[str, Iterable[str | bytes]]]:
+    from ..formats.bodies import Tensors
+    from ..formats.trtexec.writing import export, raw_files
+
+    for what, name in command.files.items():
+        if what not in ("engine", "timing_cache"):
+            yield name, export(what, run, journal, job.created_at)
+        elif data := journal.file(what):  # an engine from the agent's cache leaves the timing cache as it was
+            yield name, [data]
+    tensors = Tensors(journal, ("layer", "output"))  # one that TensorRT cannot output has a warning
+    yield from ((file, tensors.pieces(name)) for name, file in command.tensor_files.items() if name in tensors)
+    if "dumpRawBindingsToFile" in command.printed:
+        yield from raw_files(journal)

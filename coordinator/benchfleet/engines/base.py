@@ -181,6 +181,7 @@ class Prepared:
     loops: bool = True  # whether it has a timing loop
     programs: list[str] = field(default_factory=list)  # what an agent must have
     datasets: list[str] = field(default_factory=list)
+    features: list[str] = field(default_factory=list)
     edit: str | None = None  # a diff, for a dry run
 
 

@@ -11,7 +11,7 @@ from benchfleet_protocol.errors import BadInput
 from benchfleet_protocol.messages import Blob
 
 from ..formats import composite, onnx_model
-from ..formats.onnx_model import Declared
+from ..formats.onnx_model import Declared, Port
 from ..formats.text import refuse_placeholder
 from .base import Prepared, Setup
 from .binding import Binding, choose_layers, outputs_before
@@ -20,18 +20,25 @@ from .sources import Sources
 MODEL = "model/benchfleet-model.onnx"
 
 
+def _path_of(model: str, sources: Sources) -> Path:
+    path = sources.locate(model)
+    if not composite.recognises(path):
+        return path
+    return sources.once((path, "lowered"), lambda: sources.paths[sources.blob_of(_lowered(path))])
+
+
+def declared_by(model: str, sources: Sources) -> Declared:
+    return sources.learn(_path_of(model, sources), Declared, onnx_model.declare)
+
+
 class Model:
-    def __init__(self, setup: Setup, sources: Sources) -> None:
-        self._setup = setup
-        path = sources.locate(setup.model)
-        if composite.recognises(path):
-            path = sources.once(
-                (path, "lowered"), lambda: sources.paths[sources.blob_of(_lowered(sources.locate(setup.model)))]
-            )
-        self.declared = declared = sources.learn(path, Declared, onnx_model.declare)
+    def __init__(self, setup: Setup, sources: Sources, inputs: list[Port] | None = None) -> None:
+        """`inputs` take the place of the model's own, where an engine changes their types."""
+        self._setup, path = setup, _path_of(setup.model, sources)
+        self.declared = declared = declared_by(setup.model, sources)
         self.files = files_of(setup.model, path, sources)
         self.sha256 = identity(self.files)
-        self.binding = Binding(declared.inputs, setup, sources)
+        self.binding = Binding(inputs or declared.inputs, setup, sources)
         for name in declared.single_row_indices:
             if isinstance(described := self.binding.inputs.get(name), dict) and described.get("range", ()) is None:
                 described["range"] = [0, 0]
@@ -109,23 +116,23 @@ def identity(files: dict[str, Blob]) -> str:
     return hashlib.sha256("".join(blob.sha256 for _, blob in sorted(files.items())).encode()).hexdigest()
 
 
-def health_check(folder: Path) -> tuple[dict[str, Any], dict[str, list[float]]]:
+def health_check(folder: Path, for_dla: bool = False) -> tuple[dict[str, Any], dict[str, list[float]]]:
+    """A product of a vector and a matrix. A DLA takes it only in fp16, and as a convolution."""
     import numpy as np
-    from onnx import TensorProto, helper, numpy_helper
+    from onnx import helper, numpy_helper
 
     # Small whole numbers, so that the product is exact in any order of summing, and in fp16.
-    weights = (np.arange(64 * 8).reshape(64, 8) % 7 - 3).astype(np.float32)
-    x = np.arange(64, dtype=np.float32)[None]
+    dtype, name, pixel = (np.dtype("float16"), "dla", [1, 1]) if for_dla else (np.dtype("float32"), "health", [])
+    weights, x = (np.arange(64 * 8).reshape(64, 8) % 7 - 3).astype(dtype), np.arange(64, dtype=dtype)[None]
     ports = [
-        [helper.make_tensor_value_info(name, TensorProto.FLOAT, [1, size])] for name, size in (("x", 64), ("y", 8))
+        [helper.make_tensor_value_info(port, helper.np_dtype_to_tensor_dtype(dtype), [1, size, *pixel])]
+        for port, size in (("x", 64), ("y", 8))
     ]
-    node = helper.make_node("MatMul", ["x", "w"], ["y"])
-    graph = helper.make_graph([node], "health", ports[0], ports[1], [numpy_helper.from_array(weights, "w")])
+    node = helper.make_node("Conv" if for_dla else "MatMul", ["x", "w"], ["y"])
+    stored = numpy_helper.from_array(weights.T.reshape(8, 64, 1, 1) if for_dla else weights, "w")
+    graph = helper.make_graph([node], "health", ports[0], ports[1], [stored])
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 11)], ir_version=6)
-    (folder / "health.onnx").write_bytes(model.SerializeToString())
-    np.save(folder / "x.npy", x)
-    spec = {
-        "model": str(folder / "health.onnx"),
-        "inputs": {"x": {"file": str(folder / "x.npy")}},
-    }
-    return spec, {"y": (x @ weights).ravel().tolist()}
+    (folder / f"{name}.onnx").write_bytes(model.SerializeToString())
+    np.save(folder / f"{name}.npy", x.reshape(1, 64, *pixel))
+    spec = {"model": str(folder / f"{name}.onnx"), "inputs": {"x": {"file": str(folder / f"{name}.npy")}}}
+    return spec, {"y": (x.astype(float) @ weights).ravel().tolist()}

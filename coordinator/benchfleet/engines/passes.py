@@ -9,7 +9,14 @@ from benchfleet_protocol.journal import Journal
 from ..analysis import course, telemetry
 from ..analysis.samples import accuracy
 from ..analysis.summary import histogram, layer_times, summarise
-from ..analysis.warnings import UNSTABLE_ON_ACCELERATOR, UNSTABLE_ON_CPU, non_finite_warning, timing_warnings
+from ..analysis.warnings import (
+    UNSTABLE_ON_ACCELERATOR,
+    UNSTABLE_ON_CPU,
+    UNSTABLE_ON_GPU,
+    host_bound,
+    non_finite_warning,
+    timing_warnings,
+)
 from ..formats import tensors
 from ..formats.bodies import Tensors, read_answers, read_profile, read_samples, read_trace, settings_of
 from ..formats.dtypes import PACKED_BITS
@@ -57,9 +64,11 @@ def interpret(journal: Journal) -> Result:
     if settings.get("expected"):
         sensed.conditions["known_output"] = True
     figures, doubts = metrics(journal), [*warnings(journal), *check_outputs(outputs), *sensed.warnings]
-    usual = UNSTABLE_ON_CPU if attempt["device"] == "cpu" else UNSTABLE_ON_ACCELERATOR
+    limits = {"cpu": UNSTABLE_ON_CPU, "cuda": UNSTABLE_ON_GPU, "dla": UNSTABLE_ON_GPU}
+    usual = limits.get(attempt["device"].partition(":")[0], UNSTABLE_ON_ACCELERATOR)
     limit = usual if settings["unstable_above"] is None else settings["unstable_above"]
     doubts += timing_warnings(summary, trace, limit, found["timing"].get("streams", 1))
+    doubts += host_bound(trace, found["timing"])
     if over_time := course.windows(trace, samples):
         sensed.conditions["watched_for"].append("drift")
         doubts += course.drift(over_time)

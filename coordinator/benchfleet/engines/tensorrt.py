@@ -1,58 +1,27 @@
 """TensorRT: builds an engine from ONNX on the target, or loads one that is built."""
 
 import json
-from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path, PurePath
-from typing import Annotated, Any, Literal
-
-from pydantic import BeforeValidator, Field
+from typing import Any
 
 from benchfleet_protocol.errors import BadInput
 from benchfleet_protocol.journal import Journal
-from benchfleet_protocol.messages import Blob
-from benchfleet_protocol.words import parse_size, suggest
+from benchfleet_protocol.messages import TENSORRT_OPTIONS, Blob
 
 from ..formats.onnx_model import Port
 from ..formats.text import refuse_placeholder
 from ..results import Result, RunWarning
 from ..units import format_shape
-from . import onnx_source
-from .base import ANY_CASE, BackEnd, Prepared, Setup, Shape, Table, Texts
+from . import onnx_source, tensorrt_options, tensorrt_shapes
+from .base import Prepared, Setup
 from .binding import is_raw
 from .sources import Sources
+from .tensorrt_options import FIRST_BUILD, FIRST_LOADING, Loading, Options
+
+__all__ = ["Options", "health_check", "inspect", "interpret", "prepare", "recognises"]
 
 ENGINE = "model.engine"
-Precision = Annotated[Literal["fp32", "fp16", "bf16", "fp8", "int8"], ANY_CASE]
-
-
-def _precisions(value: object) -> object:
-    return value.replace(",", "+").split("+") if isinstance(value, str) else value
-
-
-class Loading(Table):
-    """The options that a built engine takes too."""
-
-    driver: BackEnd | None = None
-    plugins: Texts = Field(default_factory=list)
-    optimization_profile: Annotated[int, Field(ge=0, le=1000)] = 0
-    keep_engine: bool = False
-
-
-class Options(Loading):
-    precision: Annotated[list[Precision], BeforeValidator(_precisions)] = Field(default_factory=list)
-    strongly_typed: bool = False
-    tf32: bool = True
-    sparsity: bool = False
-    calibration_cache: str | None = None
-    min_shapes: dict[str, Shape] = Field(default_factory=dict)
-    opt_shapes: dict[str, Shape] = Field(default_factory=dict)
-    max_shapes: dict[str, Shape] = Field(default_factory=dict)
-    workspace: Annotated[int, BeforeValidator(parse_size), Field(lt=2**53)] | None = None
-    optimization_level: Annotated[int, Field(ge=0, le=5)] | None = None
-    timing_cache: bool | str = False
-    gpu_fallback: bool = False
-    cache: bool = True
 
 
 def recognises(model: PurePath) -> bool:
@@ -81,24 +50,45 @@ def prepare(setup: Setup, options: Options, sources: Sources) -> Prepared:
                 f"options.plugins: {name} is a path, which a spec cannot name on an agent. "
                 "Give it a name under [plugins] in agent.toml, and use that"
             )
-    settings = {**options.model_dump(include=set(Loading.model_fields)), "cuda": setup.timing.cuda(options.driver)}
-    prepare_kind = _prepare_built if _is_built(sources.locate(setup.model)) else _prepare_onnx
-    return prepare_kind(setup, options, sources, settings)
+    loading, build = tensorrt_options.split(options)
+    settings = {**loading, "cuda": setup.timing.cuda(options.driver)}
+    if _is_built(sources.locate(setup.model)):
+        prepared = _prepare_built(setup, options, sources, settings)
+    else:
+        prepared = _prepare_onnx(setup, options, sources, settings, build)
+    later = {key: value for key, value in loading.items() if key not in FIRST_LOADING}
+    sent = prepared.settings.get("build", {}).keys() - {"shapes", "model_sha256", "model_precisions"}
+    prepared.conditions |= later
+    prepared.features += [TENSORRT_OPTIONS] * bool(later or sent - FIRST_BUILD or "int4" in options.precision)
+    return prepared
 
 
-def _prepare_onnx(setup: Setup, options: Options, sources: Sources, settings: dict[str, Any]) -> Prepared:
-    if options.optimization_profile:
-        raise BadInput("options.optimization_profile is for a built engine; one built here has a single profile")
-    model = onnx_source.Model(setup, sources)
-    declared, files = model.declared, dict(model.files)
+def _prepare_onnx(
+    setup: Setup, options: Options, sources: Sources, settings: dict[str, Any], build: dict[str, Any]
+) -> Prepared:
+    if options.optimization_profile >= (len(options.profiles) or 1):
+        raise BadInput("options.optimization_profile is for a built engine, or for one of options.profiles")
+    declared = onnx_source.declared_by(setup.model, sources)
     for port in declared.inputs:
         if port.container != "tensor" or port.dtype == "string":
             raise BadInput(f"input {port.name} of {setup.model}: TensorRT takes only tensors of numbers")
+    ports = tensorrt_shapes.in_formats(declared.inputs, options.input_formats)
+    setup, values = tensorrt_shapes.with_inputs(setup, ports, sources)
+    model = onnx_source.Model(setup, sources, ports)
+    files = dict(model.files)
+    if options.calibration_cache or "int8" in declared.precisions:  # which have the real ones
+        build.pop("dummy_scales", None)
     _check_precision(setup.model, options, declared.precisions)
+    _check_raw_files(setup, options, ports)
 
-    build = options.model_dump(exclude={*Loading.model_fields, "min_shapes", "opt_shapes", "max_shapes", "cache"})
-    build["precision"] = sorted(set(options.precision))
-    build["shapes"] = _profile(declared.inputs, model.binding.inputs, options)
+    runs = {name: each["shape"] for name, each in model.binding.inputs.items()} | values
+    profiles = enumerate(options.profiles or [options])
+    ranges = [tensorrt_shapes.ranges(ports, runs, each, at == options.optimization_profile) for at, each in profiles]
+    build |= {"precision": sorted(set(options.precision)), "shapes": ranges[options.optimization_profile]}
+    build |= {"profiles": ranges} if ranges[1:] else {}
+    if options.calibration_shapes:
+        key = "calibration_shapes"
+        build[key] = tensorrt_shapes.expanded(options.calibration_shapes, ports, f"options.{key}")
     for key in "calibration_cache", "timing_cache":
         if isinstance(build[key], str):
             blob = sources.blob(sources.locate(build[key]))
@@ -113,7 +103,21 @@ def _prepare_onnx(setup: Setup, options: Options, sources: Sources, settings: di
     if setup.collect.layers:
         settings["dump"] = model.layers()
     prepared = model.prepared(files, settings, conditions, ["dla"] if options.gpu_fallback else ["cuda", "dla"])
+    if values.keys() & build["shapes"].keys():  # an older agent would build for the one value alone
+        prepared.features.append(TENSORRT_OPTIONS)
+    if "dummy_scales" in build:
+        told = (
+            "int8 had no scales, so they were made up, as trtexec does. The times hold, and the outputs mean nothing."
+        )
+        prepared.warnings.append(RunWarning("speed_only", told))
     return replace(prepared, ports=model.binding.inputs)  # its buffers have one shape, so no axis is free
+
+
+def _check_raw_files(setup: Setup, options: Options, ports: list[Port]) -> None:
+    for port, text in zip(ports, options.input_formats * len(ports), strict=False):
+        file = setup.inputs[port.name].file if port.name in setup.inputs else None
+        if file and is_raw(Path(file)) and not text.endswith(":linear"):
+            raise BadInput(f"input {port.name} has the format {text}, so a raw file is ambiguous; give a .npy file")
 
 
 def _check_precision(model: str, options: Options, in_model: list[str]) -> None:
@@ -125,11 +129,18 @@ def _check_precision(model: str, options: Options, in_model: list[str]) -> None:
     if options.calibration_cache and (quantised or "int8" not in wanted):
         why = f"{model} has Q/DQ nodes, whose scales win" if quantised else "options.precision does not have int8"
         raise BadInput(f"options.calibration_cache would have no effect: {why}")
-    if "int8" in wanted and "int8" not in quantised and not options.calibration_cache:
+    if options.dummy_scales and not any(
+        "int8" in each for each in [*wanted, *options.input_formats, *options.output_formats]
+    ):
+        raise BadInput("options.dummy_scales would have no effect without int8")
+    if "int8" in wanted and "int8" not in quantised and not (options.calibration_cache or options.dummy_scales):
         raise BadInput(
             f"int8 needs scales, and {model} has no Q/DQ nodes. Quantise it (python -m modelopt.onnx.quantization), "
-            "or up to TensorRT 10 give a calibration cache in options.calibration_cache"
+            "or up to TensorRT 10 give a calibration cache in options.calibration_cache, "
+            "or set options.dummy_scales to measure speed alone"
         )
+    if options.best and not wanted >= {"fp16", "int8"}:
+        raise BadInput("options.best adds bf16 where the GPU has it, to a precision of int8+fp16")
     if "fp8" in wanted and "fp8" not in quantised:
         raise BadInput(
             f"fp8 needs Q/DQ nodes, and {model} has none; quantise it (python -m modelopt.onnx.quantization)"
@@ -140,31 +151,6 @@ def _check_calibration(path: Path) -> None:
     with path.open("rb") as file:
         if not file.read(4) == b"TRT-":
             raise BadInput(f"{path} is not a TensorRT calibration cache, which starts with TRT-")
-
-
-def _profile(ports: list[Port], inputs: dict[str, Any], options: Options) -> dict[str, list[list[int]]]:
-    """The least, usual and greatest shape of each dynamic input. What is not given is the shape that is run."""
-    given = {"min_shapes": options.min_shapes, "opt_shapes": options.opt_shapes, "max_shapes": options.max_shapes}
-    names, profile = [port.name for port in ports], {}
-    for key, shapes in given.items():
-        for name in shapes.keys() - set(names):
-            raise BadInput(f"options.{key}.{name}: the model has no such input; {suggest(name, names)}")
-    for port in ports:
-        run = inputs[port.name]["shape"]
-        declared = port.shape or [None] * len(run)
-        least, usual, most = (shapes.get(port.name, run) for shapes in given.values())
-        for key, shape in zip(given, (least, usual, most), strict=True):
-            fixed = (isinstance(want, int) and want != size for want, size in zip(declared, shape, strict=False))
-            if len(shape) != len(declared) or any(fixed):
-                takes = format_shape(declared)
-                raise BadInput(f"options.{key}.{port.name} is {format_shape(shape)}, but the model takes {takes}")
-        for what, shape in ("the shape that is run", run), ("its opt shape", usual):
-            if not all(low <= size <= high for low, size, high in zip(least, shape, most, strict=True)):
-                bounds = f"{format_shape(least)} to {format_shape(most)}"
-                raise BadInput(f"input {port.name}: {what}, {format_shape(shape)}, is outside its profile of {bounds}")
-        if not all(isinstance(size, int) for size in declared):
-            profile[port.name] = [least, usual, most]
-    return profile
 
 
 def _prepare_built(setup: Setup, options: Options, sources: Sources, settings: dict[str, Any]) -> Prepared:
@@ -208,41 +194,13 @@ def _built_input(name: str, setup: Setup, sources: Sources, files: dict[str, Blo
 
 
 def interpret(journal: Journal) -> Result:
-    from ..formats.trtexec import layers
-    from . import passes
+    from . import tensorrt_results  # and with it numpy, which `prepare` seldom needs
 
-    result = passes.interpret(journal)
-    if result.error:
-        return result
-    described = layers.parse((journal.file("layers") or b"").decode(errors="replace"))
-    profile = layers.annotate(result.profile, described, json.loads(journal.file("nodes") or "[]"))
-    build = journal.entries[0].header["task"]["settings"].get("build")
-    version = passes.conditions(journal)["engine_version"]
-    warnings = _precision_warnings(build, version, described) if build else []
-    return replace(result, profile=profile, warnings=[*warnings, *result.warnings])
-
-
-def _precision_warnings(build: dict[str, Any], version: str, described: dict[str, Any]) -> Iterator[RunWarning]:
-    from ..formats.trtexec import layers
-
-    allowed = set(build["precision"]) - {"fp32"}
-    # Only a warning: a fused layer may compute in a type that none of its inputs and outputs has.
-    if allowed and not any(layers.uses(described, name) for name in allowed):
-        yield RunWarning(
-            "precision_unused",
-            f"No layer takes or gives {' or '.join(sorted(allowed))}, so TensorRT probably found fp32 faster. "
-            "`benchfleet export ID --format trtexec-layers` shows each layer's types.",
-        )
-    widened = sorted({"fp16", "bf16"}.intersection(build["model_precisions"]) - allowed)
-    weakly_typed = version.startswith(("8.", "9.", "10.")) and not build["strongly_typed"]
-    if widened and weakly_typed and "fp32" not in build["precision"]:
-        yield RunWarning(
-            "precision_widened",
-            f"The model has {widened[0]}, which TensorRT {version} computes in fp32 unless it is allowed, "
-            f"though 11 would not. Set options.precision to {widened[0]}, or to fp32 if that is meant.",
-        )
+    return tensorrt_results.interpret(journal)
 
 
 def health_check(folder: Path, kind: str) -> tuple[dict[str, Any], dict[str, list[float]]]:
-    spec, expected = onnx_source.health_check(folder)
-    return {**spec, "options": {"precision": "fp16", "gpu_fallback": True} if kind == "dla" else {}}, expected
+    if kind != "dla":
+        return onnx_source.health_check(folder)
+    spec, expected = onnx_source.health_check(folder, for_dla=True)
+    return {**spec, "options": {"precision": "fp16", "gpu_fallback": True}}, expected

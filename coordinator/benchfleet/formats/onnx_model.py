@@ -101,6 +101,7 @@ def _precisions(graph: Any, nodes: list[Any], parts: list[Any]) -> list[str]:
         # A Q/DQ pair has the type of its zero point, and is of 8-bit integers without one.
         found += ["fp8"] * (17 in types) + ["int8"] * bool(types & {2, 3} or not types & {4, 5, 17, 21, 22, 23})
         found += ["int16"] * bool(types & {4, 5})
+        found += ["int4"] * bool(types & {21, 22})
     return found
 
 

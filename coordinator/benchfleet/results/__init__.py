@@ -11,6 +11,7 @@ if TYPE_CHECKING:
 State = Literal["queued", "running", "succeeded", "failed", "cancelled"]
 OPEN_STATES = ("queued", "running")
 WARNING_CODES = """
+    host_bound layers_on_gpu layers_unknown speed_only timing_cache_ignored
     d2h_bound dim_defaulted dim_ignored drift dumps_unmatched enqueue_bound few_iterations frames_left gpu_shared
     groups_unused h2d_bound key_shadowed layers_missing memory_floor missed_deadlines multiple_streams nodes_on_cpu
     non_finite_output not_cooled one_cold_inference only_startup partial_round precision_unused precision_widened
@@ -284,6 +285,7 @@ class Device:
     notes: list[str] = field(default_factory=list)  # why its agent offers no GPU, or lacks an engine
     programs: list[str] = field(default_factory=list)
     datasets: list[str] = field(default_factory=list)
+    features: list[str] = field(default_factory=list)  # what its agent understands beyond the first release
 
 
 @dataclass(frozen=True)

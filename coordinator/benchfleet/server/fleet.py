@@ -101,5 +101,7 @@ class Fleet:
             }
             facts = {**offer.facts, **versions, "kind": offer.name.partition(":")[0]}
             about_host = problems, agent.clock_offset_s, agent.offer.notes, agent.offer.programs, agent.offer.datasets
-            devices.append(Device(name, state, offer.engines, agent.offer.labels, facts, hold, *about_host))
+            devices.append(
+                Device(name, state, offer.engines, agent.offer.labels, facts, hold, *about_host, agent.offer.features)
+            )
         return devices

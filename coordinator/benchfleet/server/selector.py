@@ -85,6 +85,8 @@ def _unfit(device: Device, point: Point) -> str | None:
         for name in (each for each in needed if each not in has):
             why = _why([device], f"no {what} {name}:") or [f"[{what}s] in its agent.toml has {_some(has) or 'none'}"]
             return f"{device.name} has no {what} {name} ({why[0]})"
+    if missing := sorted(set(point.task.features) - set(device.features)):
+        return f"the agent of {device.name} is too old for these settings ({', '.join(missing)}); upgrade it"
     if choose_environment(offered, wanted):
         return None
     if not offered:
@@ -137,7 +139,8 @@ def place(plan: Plan, devices: list[Device], new_id: Callable[[], str]) -> tuple
     notes: dict[str, None] = {}
     targets = []
     for point in plan.points:
-        needs = point.task.engine, point.task.environment, point.task.programs, point.task.datasets
+        task = point.task
+        needs = task.engine, task.environment, task.programs, task.datasets, task.features
         key = repr((point.on, point.kind, point.kinds, point.pick, point.strict, needs))
         if key not in known:
             known[key] = _pools(point, devices, notes)

@@ -79,6 +79,8 @@ def _point(case: str | None, params: dict[str, Any], keys: PointKeys, sources: S
         )
         prepared.warnings.append(RunWarning("dim_ignored", message))
 
+    if keys.data and any(each.code == "speed_only" for each in prepared.warnings):
+        raise BadInput("[data] would have no meaning with made-up int8 scales")
     if keys.data:
         from ..engines import data
 
@@ -105,7 +107,7 @@ def _point(case: str | None, params: dict[str, Any], keys: PointKeys, sources: S
     build_timeout_s = timing.build_timeout or timing.timeout or BUILD_TIMEOUT_S
     # Nobody knows how long so many iterations take, so a limit that the user did not set only catches a hang.
     task = Task(name, settings, prepared.files, timeout_s, build_timeout_s, keys.environment, timing.timeout is None)
-    task = replace(task, programs=prepared.programs, datasets=prepared.datasets)
+    task = replace(task, programs=prepared.programs, datasets=prepared.datasets, features=prepared.features)
     if timing.cool_to is not None:
         task = replace(task, cool_to_c=timing.cool_to, cool_timeout_s=timing.cool_timeout)
         settings["conditions"]["cool_to_c"] = timing.cool_to

@@ -3,8 +3,11 @@
 import ctypes
 import hashlib
 import os
+import sys
 
 NAMES = os.environ.get("STANDIN_GPUS", "Simulated").split(",")
+MIG = "STANDIN_MIG" in os.environ  # GPUs of one name are then slices of one card
+MAJOR = int(os.environ.get("STANDIN_CAPABILITY", 8))
 
 
 def answering(value):
@@ -22,8 +25,13 @@ class Library:
     cuDeviceGet = answering(lambda ordinal: ordinal)
     cuDeviceGetName = answering(lambda size, device: NAMES[device].encode())
     cuDeviceGetUuid = answering(lambda device: hashlib.sha256(NAMES[device].encode()).hexdigest()[:16].encode())
+    cuDeviceGetUuid_v2 = answering(
+        lambda device: hashlib.sha256((NAMES[device] + f"{device}" * MIG).encode()).hexdigest()[:16].encode()
+    )
     cuDeviceTotalMem_v2 = answering(lambda device: 8 << 30)
-    cuDeviceGetAttribute = answering(lambda which, device: {16: 16, 18: NAMES[device] == "Orin", 75: 8, 76: 7}[which])
+    cuDeviceGetAttribute = answering(
+        lambda which, device: {16: 16, 18: NAMES[device] == "Orin", 75: MAJOR, 76: 7, 108: 4 << 20}[which]
+    )
 
     @staticmethod
     def cuGetErrorName(status, pointer):
@@ -37,3 +45,5 @@ def patched(self, name, *arguments, original=ctypes.CDLL.__init__, **options):
 
 
 ctypes.CDLL.__init__ = patched
+if os.environ.get("STANDIN_PYCUDA") == "absent":
+    sys.modules["pycuda"] = None

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from ...analysis.summary import percentile_rank
 from ...results import LayerTime, Run, Stats, Summary, Trace
-from ...units import plain
+from ...units import format_shape, plain
 from . import labels, outputs, times
 from .layers import Layers
 
@@ -50,6 +50,7 @@ class Report:
     profile: bool = True
     layers: Layers | None = None
     tensors: Mapping[str, Mapping[str, NDArray[Any]]] = field(default_factory=dict)  # under "Input" and "Output"
+    profiles: Sequence[Mapping[str, list[list[int]]]] = ()  # each input's least, usual and greatest shape
 
 
 def banner(state: str, command: str | None, version: str | None = None) -> str:
@@ -76,6 +77,10 @@ def _body(run: Run, report: Report) -> Lines:
     if run.state != "succeeded":
         yield f"[E] {run.error.message if run.error else f'the run is {run.state}'}"
         return
+    for index, profile in enumerate(report.profiles):
+        for name, shapes in profile.items():
+            least, usual, most = map(format_shape, shapes)
+            yield f"[I] Model input {name} (profile {index}): min={least}, opt={usual}, max={most}"
     if report.layers:
         yield from _layers(report.layers)
     if run.summary and report.summary:

@@ -1,6 +1,7 @@
 """A run of any engine in trtexec's five formats."""
 
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Iterator
 
 from benchfleet_protocol.errors import BadInput
 from benchfleet_protocol.journal import Journal
@@ -18,6 +19,17 @@ def described_layers(run: Run, journal: Journal) -> layers.Layers | None:
     bindings = [*run.conditions.get("shapes", {}), *Tensors(journal, ("output",))]
     found = listed or list(Tensors(journal, ("layer",)))
     return {"Layers": found, "Bindings": bindings} if found else None
+
+
+def raw_files(journal: Journal) -> Iterator[tuple[str, Iterable[bytes]]]:
+    """Each input and output in C order, under trtexec's name for it, such as `x.input.1.3.fp32.raw`."""
+    for role in "input", "output":
+        tensors = Tensors(journal, (role,))
+        for name in tensors:
+            described = tensors.describe(name)
+            dtype = described["dtype"].replace("bfloat", "bf").replace("float", "fp").partition("_")[0]
+            parts = [re.sub(r"[^\w.-]", "_", name).lstrip("."), role, *described["shape"], dtype, "raw"]
+            yield ".".join(map(str, parts)), tensors.pieces(name)
 
 
 def export(what: str, run: Run, journal: Journal, created_at: str) -> Iterable[str]:

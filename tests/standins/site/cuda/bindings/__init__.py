@@ -1,1 +1,3 @@
-__version__ = "0"
+import os
+
+__version__ = os.environ.get("STANDIN_BINDINGS", "12.9.0")

@@ -3,7 +3,9 @@
 import enum
 import os
 
-from simulated_gpu import GPU
+from simulated_gpu import GPU, count_call
+
+from . import __version__
 
 CUresult = enum.IntEnum(
     "CUresult", {"CUDA_SUCCESS": 0, "CUDA_ERROR_OUT_OF_MEMORY": 2, "CUDA_ERROR_ECC_UNCORRECTABLE": 214}
@@ -18,7 +20,13 @@ def _pin(size, flags):
 
 
 def _call(function):
-    return lambda *arguments: (CUresult.CUDA_SUCCESS, function(*arguments))
+    return lambda *arguments: count_call() or (CUresult.CUDA_SUCCESS, function(*arguments))
+
+
+def cuEventElapsedTime(start, end):
+    if __version__.startswith("13") and int(os.environ.get("STANDIN_CUDA", 13000)) < 12080:
+        raise RuntimeError('Function "cuEventElapsedTime_v2" not found')
+    return _call(GPU.elapsed_ms)(start, end)
 
 
 def cuMemAlloc(size):
@@ -33,7 +41,6 @@ cuEventRecord = _call(GPU.record)
 cuStreamWaitEvent = _call(lambda stream, event, flags: GPU.wait(stream, event))
 cuEventSynchronize = _call(GPU.synchronize)
 cuStreamSynchronize = _call(GPU.finish)
-cuEventElapsedTime = _call(GPU.elapsed_ms)
 cuMemHostAlloc = _call(_pin)
 cuMemcpyHtoDAsync = _call(lambda address, host, size, stream: GPU.upload(address, host[:size], stream))
 cuMemcpyDtoHAsync = _call(lambda host, address, size, stream: GPU.download(host[:size], address, stream))

@@ -1,0 +1,14 @@
+"""Names with one `*`, as trtexec takes them. The client matches an ONNX model's inputs by the same rule."""
+
+from __future__ import annotations
+
+import re
+from typing import Collection
+
+
+def matching(name: str, patterns: Collection[str]) -> str | None:
+    """The name itself if it is there, or else the longest pattern that it fits."""
+    fitting = (
+        each for each in patterns if re.fullmatch(".*".join(map(re.escape, each.split("*", 1))), name, re.DOTALL)
+    )
+    return name if name in patterns else max(fitting, key=len, default=None)

@@ -1,0 +1,149 @@
+"""The parser and the builder. A build prints what it was told."""
+
+import json
+import os
+import pickle
+from types import SimpleNamespace
+
+from .names import API, DataType, TacticSource, __version__, fail, start, tensors_of
+
+_ON_DLA = "Conv", "Relu", "Tanh"
+_SETTINGS = "avg_timing_iterations", "max_aux_streams", "builder_optimization_level"
+
+
+class _Layer:
+    precision = None
+
+    def __init__(self, node, tensors):
+        self.name, self.op, self.output_types = node.name or node.output[0], node.op_type, {}
+        self.type = SimpleNamespace(name={"Concat": "CONCATENATION", "MaxPool": "POOLING"}.get(self.op, self.op))
+        self.num_inputs, self.get_input = len(node.input), lambda at: tensors.get(node.input[at])
+        self.num_outputs, self.get_output = len(node.output), lambda at: tensors.get(node.output[at])
+        self.set_output_type = self.output_types.__setitem__
+
+
+class OnnxParser:
+    def __init__(self, network, logger):
+        self._network = network
+
+    def parse_from_file(self, path):
+        import onnx
+
+        network = self._network
+        model = network.model = onnx.load(path)
+        self._errors = [
+            f"Plugin not found: {node.op_type}" for node in model.graph.node if not onnx.defs.has(node.op_type)
+        ]
+        self.num_errors, self.get_error = len(self._errors), self._errors.__getitem__
+        tensors, graph = tensors_of(model), model.graph
+        network.tensors, network.layers = tensors, [_Layer(node, tensors) for node in graph.node]
+        network.num_inputs, network.get_input = len(graph.input), lambda at: tensors[graph.input[at].name]
+        network.num_outputs, network.get_output = len(graph.output), lambda at: tensors[graph.output[at].name]
+        network.num_layers, network.get_layer = len(network.layers), network.layers.__getitem__
+        network.mark_output = lambda tensor: graph.output.append(tensor.info)
+        return not self._errors
+
+
+class _Config:
+    DLA_core = int8_calibrator = timings = None
+
+    def __init__(self):
+        self.flags, self.profiles, self.pools, self.devices, self.tactics = {"TF32"}, [], {}, {}, 0b11000
+
+    def set_flag(self, flag):
+        self.flags.add(flag.name)
+
+    def clear_flag(self, flag):
+        self.flags.discard(flag.name)
+
+    def set_memory_pool_limit(self, pool, size):
+        self.pools[pool.name] = size
+
+    def get_tactic_sources(self):
+        return self.tactics
+
+    def set_tactic_sources(self, sources):
+        self.tactics = sources
+
+    def set_device_type(self, layer, device):
+        self.devices[layer.name] = device.name
+
+    def add_optimization_profile(self, profile):
+        self.profiles.append(profile.shapes)
+        return len(self.profiles) - 1
+
+    def set_calibration_profile(self, profile):
+        return True
+
+    def create_timing_cache(self, data):
+        return SimpleNamespace(serialize=lambda: data + b"+", is_foreign=bool(data.strip(b"+")))
+
+    def set_timing_cache(self, cache, ignore_mismatch):
+        self.timings = self.timings if cache.is_foreign else cache
+        return not cache.is_foreign
+
+    def get_timing_cache(self):
+        return self.timings
+
+
+class _Profile:
+    def __init__(self):
+        self.shapes = {}
+
+    def set_shape(self, name, *shapes):
+        self.shapes[name] = shapes
+
+    set_shape_input = set_shape
+
+
+class Builder:
+    platform_has_fast_fp16 = platform_has_fast_int8 = True
+    create_builder_config, create_optimization_profile = _Config, _Profile
+
+    def __init__(self, logger):
+        start(logger)
+        self._logger, self._kernels = logger, b"k" * (int(os.environ.get("STANDIN_BUILDER_MIB", 0)) << 20)
+
+    def create_network(self, flags):
+        assert flags == 1 or API >= (10,)
+        return SimpleNamespace()
+
+    def build_serialized_network(self, network, config):
+        inputs = [network.get_input(at) for at in range(network.num_inputs)]
+        if any(-1 in each.shape or each.is_shape_tensor for each in inputs) and not config.profiles:
+            return fail(self._logger, "no optimization profile has been defined")
+        has_scales = config.int8_calibrator or any(each.op == "QuantizeLinear" for each in network.layers)
+        floats = [each for each in network.tensors.values() if each.dtype == DataType.FLOAT]
+        if "INT8" in config.flags and not (has_scales or all(each.dynamic_range for each in floats)):
+            return fail(self._logger, "Calibration failure occurred with no scaling factors detected")
+        wanted = [
+            each for each in network.layers if config.DLA_core is not None and config.devices.get(each.name) != "GPU"
+        ]
+        for layer in (each for each in wanted if each.op not in _ON_DLA and "GPU_FALLBACK" not in config.flags):
+            return fail(
+                self._logger, f"layer {layer.name} is not supported on DLA and falling back to GPU is not enabled"
+            )
+        built = {
+            "flags": sorted(config.flags),
+            "workspace": config.pools.pop("WORKSPACE", None),
+            "dla": config.DLA_core,
+            "scales": config.int8_calibrator and config.int8_calibrator.read_calibration_cache().decode(),
+            "timings": config.timings and config.timings.serialize().decode(),
+        }
+        print("stand-in built", json.dumps(built))
+        print("stand-in was also told", json.dumps(_also_told(network, config)))
+        ports = {name: (each.dtype.name, each.allowed_formats) for name, each in network.tensors.items()}
+        built |= {"ports": ports, "on_dla": [each.name for each in wanted if each.op in _ON_DLA]}
+        return b"ftrt" + pickle.dumps((__version__, network.model, config.profiles, built))
+
+
+def _also_told(network, config):
+    return {
+        "pools": config.pools,
+        "tactics": [each.name for each in TacticSource if config.tactics >> each & 1],
+        "precisions": {each.name: each.precision.name for each in network.layers if each.precision is not None},
+        "output_types": {each.name: each.output_types[0].name for each in network.layers if each.output_types},
+        "ranges": {name: each.dynamic_range[1] for name, each in network.tensors.items() if each.dynamic_range},
+        "profiles": config.profiles,
+        **{name: getattr(config, name) for name in _SETTINGS if hasattr(config, name)},
+    }
