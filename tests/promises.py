@@ -156,8 +156,10 @@ def record(folder):
     ):
         answer(*words)
         finish(start("pin", "last", alias))
+    explanation = answer("explain", "float", "other")["json"]["id"]
 
     stored = [["show", alias] for alias in (*jobs, "imported", "paired")] + [["jobs"], ["logs", "program"]]
+    stored += [["explain", explanation]]
     derived = [["diff", "float", "other"], ["compare", "paired"], ["history", "nightly"], ["outliers", "float"]]
     derived += [
         ["show", "float", "--best", "median", "--group-by", "arch"],
