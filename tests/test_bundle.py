@@ -1,6 +1,7 @@
 """`doctor --bundle`: an archive for a bug report."""
 
 import json
+import re
 import zipfile
 from pathlib import Path
 
@@ -20,10 +21,24 @@ def files(path="report.zip"):
 
 
 @pytest.mark.parametrize(
-    "text", [f"hf_{SECRET}", f"HF_TOKEN={SECRET}", f'"secret_key": "a {SECRET}"', f"https://me:{SECRET}@example.org/x"]
+    "text",
+    [
+        *("hf_S", "HF_TOKEN=S", "DB_PASS=S", '"secret_key": "a S"', "token  = 'S'", "--api-key S"),
+        *("Authorization: Bearer S", "https://me:S@example.org/x", "https://example.org/x?X-Amz-Signature=S"),
+    ],
 )
 def test_what_looks_like_a_secret_is_removed(text):
+    text = re.sub(r"(?<![A-Z-])S(?![a-zA-Z])", SECRET, text)
+    assert SECRET in text
     assert SECRET not in scrubbed(f"before {text} after") and scrubbed(f"before {text} after").endswith(" after")
+
+
+def test_variables_and_arguments_are_left_out_wherever_they_are():
+    table = {
+        "misspelt": {"default": {"env": {"A": SECRET}}},
+        "runs": [{"args": ["-t", SECRET], "options.env.B": SECRET}],
+    }
+    assert SECRET not in str(scrubbed(table)) and scrubbed(table)["misspelt"]["default"]["env"] == ["A"]
 
 
 @pytest.mark.extended

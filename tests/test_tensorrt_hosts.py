@@ -108,8 +108,12 @@ def test_an_input_that_gives_a_shape_is_never_noise(version):
         run = succeeded(client.run(model, BRIEF | given | {"timing.streams": 2}))
         assert client.tensors(run.id)["y"].shape == (3, 5) and "dim_defaulted" not in codes(run)
         Path("m.engine").write_bytes(journal_of(client, run.id).file("engine"))
-        for values, shape in ({}, (3, 5)), ({"inputs.to.shape": "4x6"}, (4, 6)):
-            assert client.tensors(succeeded(client.run("m.engine", BUILT | values)).id)["y"].shape == shape
+        run, bare = (client.run("m.engine", BUILT | values) for values in ({"inputs.to.shape": "4x6"}, {}))
+        assert client.tensors(succeeded(run).id)["y"].shape == (4, 6)
+        if version == "8.6.1":
+            assert "pass --shape to=" in failure(bare)
+        else:
+            assert client.tensors(succeeded(bare).id)["y"].shape == (3, 5)
         assert "outside its profile" in failure(client.run("m.engine", BUILT | {"inputs.to.shape": "9x9"}))
 
 

@@ -113,6 +113,8 @@ def test_a_flag_that_trtexec_ignores_there_gives_a_warning(arguments, ignored):
         ("--minShapes=x:1x8 --maxShapes=x:16x8", (1, 16, 16, 16)),
         ("--minShapes=x:4x8", (4, 4, 4, 4)),
         ("--optShapes=x:4x8", (4, 4, 4, 4)),
+        ("--minShapes=x:1x8 --shapes=x:4x8", (1, 4, 4, 4)),
+        ("--maxShapes=x:8x8 --shapes=x:4x8", (4, 4, 8, 4)),
         ("--minShapes=x:1x8 --optShapes=x:4x8 --maxShapes=x:16x8 --shapes=x:2x8", (1, 4, 16, 2)),
     ],
 )
@@ -135,8 +137,9 @@ def test_build_flags_reach_the_builder():
     _, built = told(
         f"--onnx={models.dense()} --fp16 --precisionConstraints=obey --layerPrecisions=*:fp16,mat*:fp32 --refit "
         "--layerOutputTypes=tanh:fp32 --tacticSources=+CUDNN,-JIT_CONVOLUTIONS --maxAuxStreams=0 --avgTiming=4 "
-        "--memPoolSize=workspace:64,dlaSRAM:0.6 --minShapes=*:1x8 --maxShapes=*:16x8"
+        "--memPoolSize=workspace:64,dlaSRAM:0.6 --minShapes=*:1x8 --maxShapes=*:16x8 --markDebug=active"
     )
+    assert built["debug"] == ["active"]
     assert built["flags"] == ["FP16", "OBEY_PRECISION_CONSTRAINTS", "REFIT", "TF32"]
     assert built["precisions"] == {"matmul": "FLOAT", "relu": "HALF", "tanh": "HALF"}
     assert (built["output_types"], built["tactics"]) == ({"tanh": "FLOAT"}, ["CUDNN", "EDGE_MASK_CONVOLUTIONS"])
@@ -151,15 +154,47 @@ def test_build_flags_reach_the_builder():
     [("--int8", 8, "INT8"), ("--best", 8, "BF16 FP16 INT8"), ("--best", 7, "FP16 INT8")],
 )
 def test_int8_without_scales_measures_speed_and_its_outputs_are_never_compared(flag, capability, precisions):
-    run, built = told(f"--onnx={models.dense()} {flag}", capability=capability)
+    run, built = told(f"--onnx={models.dense()} {flag} --saveEngine=m.plan", capability=capability)
     assert built["flags"] == [*precisions.split(), "TF32"] and (built["ranges"]["x"], built["ranges"]["y"]) == (2, 4)
-    assert "speed_only" in [each["code"] for each in run["warnings"]]
-    assert "made-up int8 scales" in cli("diff", run["id"], run["id"], status=2).stderr
+    for each in run, *cli_json("trtexec", "--loadEngine=m.plan", *BRIEF)["runs"]:
+        assert "speed_only" in [warning["code"] for warning in each["warnings"]]
+        assert "made-up int8 scales" in cli("diff", each["id"], each["id"], status=2).stderr
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "--onnx=dense.onnx --shapes=x:2x8 --loadInputs=*:x.bin --saveEngine=m.plan;"
+        "--loadEngine=m.plan --shapes=*:2x8 --loadInputs=x:x.bin",
+        "--onnx=dense.onnx --shapes=*:2x8 --minShapes=x:1x8 --optShapes=x:4x8 --maxShapes=x:8x8 --loadInputs=x:x.bin",
+        "--onnx=dense.onnx --minShapes=x:1x8 --maxShapes=x:8x8 --loadInputs=x:x.npy --workspace=1e3",
+    ],
+)
+def test_a_shape_and_a_file_both_reach_their_input(arguments):
+    gpus.configure(gpus.simulated())
+    models.dense()
+    np.save("x.npy", x := np.arange(16, dtype=np.float32).reshape(2, 8))
+    x.tofile("x.bin")
+    for line in arguments.split(";"):
+        assert (
+            " ".join(f"{value}.0" for value in range(16)) in cli("trtexec", *BRIEF, "--dumpInput", *line.split()).stdout
+        )
+
+
+def test_preview_features_get_tensorrts_names():
+    given = "+profileSharing0806,-aliasedPluginIO1003,+runtimeActivationResize"
+    assert flags.parse(["--onnx=m", f"--preview={given}"]).spec["options"]["preview_features"] == {
+        "profile_sharing_0806": True,
+        "aliased_plugin_io_10_03": False,
+        "runtime_activation_resize_10_10": True,
+    }
 
 
 @pytest.mark.extended
 def test_a_dla_gets_trtexecs_defaults():
     run, built = told(f"--onnx={models.relu()} --useDLACore=1", gpus="Orin")
+    assert run["conditions"]["build"]["precision"] == ["fp16"]  # which sets the limits on its outputs
     assert (run["device"], built["flags"]) == (
         "local/dla:1",
         ["DIRECT_IO", "FP16", "PREFER_PRECISION_CONSTRAINTS", "TF32"],

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from typing import Collection
+from typing import Any, Collection, Mapping
 
 
 def matching(name: str, patterns: Collection[str]) -> str | None:
@@ -12,3 +12,9 @@ def matching(name: str, patterns: Collection[str]) -> str | None:
         each for each in patterns if re.fullmatch(".*".join(map(re.escape, each.split("*", 1))), name, re.DOTALL)
     )
     return name if name in patterns else max(fitting, key=len, default=None)
+
+
+def merged(name: str, table: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:
+    """The keys of every entry that fits the name. Where two have a key, the closer fit wins."""
+    fitting = sorted((each for each in table if matching(name, [each])), key=lambda each: (each == name, len(each)))
+    return {key: value for each in fitting for key, value in table[each].items()}

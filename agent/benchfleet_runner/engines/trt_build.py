@@ -13,6 +13,8 @@ from . import trt_config, trt_layers
 from .trt_config import Target
 from .trt_library import API, IS_RTX, LOG, VERSION, member, trt
 
+SPEED_ONLY = "speed only: made-up int8 scales"  # as a network's name, which its engine keeps when it is saved
+
 
 class Plan(NamedTuple):
     """A serialised engine."""
@@ -89,6 +91,8 @@ def build(recipe: Recipe) -> Plan:
     for side, tensors in zip(("input", "output"), trt_layers.ports(network)):
         key = f"{side}_formats"
         trt_layers.set_formats(tensors, options.get(key, []), key, trt_config.is_strongly_typed(options))
+    if options.get("dummy_scales"):
+        network.name = SPEED_ONLY
     trt_layers.mark_debug(network, options.get("debug_tensors", []))
     trt_layers.expose(network, set(recipe.exposed))
 

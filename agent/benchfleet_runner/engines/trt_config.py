@@ -126,8 +126,6 @@ def _precision_flags(builder: Any, options: dict[str, Any], target: Target) -> s
     flags |= {"int8", "fp8", "int4"}.intersection(options["model_precisions"])  # Q/DQ nodes cannot be built without
     if options.get("best") and API >= (10, 0) and float(target.facts.get("compute_capability", 0)) >= 8:
         flags.add("bf16")
-    if target.dla is not None and options.get("dla_defaults") and "int8" not in flags:
-        flags.add("fp16")
     if target.dla is not None and not flags & {"fp16", "int8"}:
         raise Fault("a DLA computes in fp16 or int8 only; set options.precision")
     if API < (10, 0) and flags & {"bf16", "fp8", "int4"}:

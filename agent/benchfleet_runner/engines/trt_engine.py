@@ -47,10 +47,12 @@ class Engine:
         engine = self.engine = runtime.deserialize_cuda_engine(_without_metadata(data))
         if engine is None:
             raise LOG.failure(
-                f"TensorRT {VERSION} cannot load the engine, which must be built by this version on this GPU"
+                f"TensorRT {VERSION} cannot load the engine, which must be built by this version on this GPU "
+                "and carry no host code"
             )
         if "weight_streaming_budget" in settings:
             _stream_weights(engine, settings["weight_streaming_budget"])
+        self.name = engine.name
         self.driver, self._settings, self._ordinal = driver, settings, ordinal
         self.contexts: dict[int, Any] = {}  # by lane
         self._allocated: set[int] = set()

@@ -8,7 +8,7 @@ import numpy as np
 
 from .. import inputs
 from ..recorder import Fault, Recorder, Tensor, format_shape
-from ..wildcards import matching
+from ..wildcards import matching, merged
 from .trt_build import is_generated
 from .trt_engine import Engine
 from .trt_library import VERSION
@@ -23,7 +23,7 @@ def of_built(loaded: Engine, settings: dict[str, Any], recorder: Recorder) -> tu
             raise Fault(f"inputs.{pattern}: the engine has no such input; it has {', '.join(loaded.inputs)}")
     given, said = {}, {}
     for name, (least, dynamic) in loaded.least_shapes(settings["optimization_profile"]).items():
-        own = said[name] = settings["inputs"].get(matching(name, settings["inputs"]), {})
+        own = said[name] = merged(name, settings["inputs"])
         described = {"dtype": loaded.dtypes[name], "shape": least, **own}
         shape = format_shape(described["shape"])
         if name in loaded.gives_shape and "shape" in own and "file" not in own:  # as in trtexec, these are its values
@@ -46,12 +46,20 @@ def of_built(loaded: Engine, settings: dict[str, Any], recorder: Recorder) -> tu
 
 
 def with_shape_values(
-    loaded: Engine, given: dict[str, Tensor], said: dict[str, Any], profile_index: int, recorder: Recorder
+    loaded: Engine, given: dict[str, Tensor], said: dict[str, Any], settings: dict[str, Any], recorder: Recorder
 ) -> dict[str, Tensor]:
     """An input that gives a shape cannot be noise, so unless it was given it gets what the engine was tuned for."""
     found = dict(given)
     for name in (each for each in loaded.inputs if each in loaded.gives_shape and is_generated(said[each])):
-        values = loaded.usual_values(name, profile_index)
+        count = int(np.prod(given[name].shape))
+        if "build" in settings:
+            values = settings["build"]["shapes"].get(name, [[1] * count] * 3)[1]
+        else:
+            values = loaded.usual_values(name, settings["optimization_profile"])
+        if len(values) != count:  # before 10, the bindings give only the first
+            raise Fault(
+                f"input {name} gives a shape, whose sizes TensorRT {VERSION} does not tell; pass --shape {name}=..."
+            )
         found[name] = inputs.from_array(np.array(values, given[name].dtype).reshape(given[name].shape))
         told = f"{name} gives a shape and has no values, so it is {format_shape(values)}."
         recorder.warning("dim_defaulted", f"{told} Set them with --shape {name}=...")

@@ -65,7 +65,11 @@ def _passes(
     driver, index, said = loaded.driver, settings["optimization_profile"], settings["inputs"]
     if "build" not in settings:
         given, said = trt_inputs.of_built(loaded, settings, recorder)
-    given = trt_inputs.with_shape_values(loaded, given, said, index, recorder)
+        if loaded.name == trt_build.SPEED_ONLY:
+            recorder.warning(
+                "speed_only", "The engine was built with made-up int8 scales, so its outputs mean nothing."
+            )
+    given = trt_inputs.with_shape_values(loaded, given, said, settings, recorder)
     inputs.record(given, recorder, always=settings["keep_inputs"])
 
     def typed(values: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -212,7 +212,7 @@ def errors(layout: Layout, a: Mapping[str, Array], b: Mapping[str, Array], share
 def _threshold(*images: _Image) -> float:
     """The highest usual score threshold that would have kept all these detections."""
     lowest = min(each.scores[each.scores > 0].min(initial=HIGHEST_THRESHOLD) for each in images)
-    return math.floor(20 * lowest + 1e-3) / 20
+    return math.floor(20 * float(lowest) + 1e-3) / 20
 
 
 def aligned(

@@ -21,20 +21,33 @@ from ..results import Job, Run
 from .client import Client
 
 LOG_BYTES, RECENT_JOBS, FAILED_RUNS = 256 << 10, 20, 10
+REMOVED = "[removed]"
+_SECRET_NAME = r"(?i:[\w.-]*(?:token|secret|pass(?:word|wd)?|key(?:_id)?|signature|credentials?))"
+_VALUE = r"""(?:"[^"]*"|'[^']*'|[^\s,&]+)"""
 _SECRETS = (
-    (rf"\b(?:{INVITATION}|{LOGIN}|hf_)[\w-]{{16,}}", "[removed]"),
-    (
-        r"""(?i)([\w.-]*(?:token|secret|password|key)["']? ?[=:] ?)("(?:[^"\\]|\\.)*"|'[^']*'|[^\s,"]+)""",
-        r'\1"[removed]"',
-    ),
-    (r"(?<=://)[^/\s@]+@", "[removed]@"),
+    (rf"\b(?:{INVITATION}|{LOGIN}|hf_)[\w-]{{16,}}", REMOVED),
+    (rf"""\b({_SECRET_NAME}\\?["']? *[=:] *){_VALUE}""", rf"\1{REMOVED}"),
+    (rf"(--{_SECRET_NAME} +|\bBearer +|\bAuthorization: *Basic +){_VALUE}", rf"\1{REMOVED}"),
+    (r"(?<=://)[^/\s@]+@", f"{REMOVED}@"),
 )
 
 
-def scrubbed(text: str) -> str:
-    for pattern, replacement in _SECRETS:
-        text = re.sub(pattern, replacement, text)
-    return text
+def scrubbed(value: Any, key: str = "") -> Any:
+    """Text or a JSON value, without what may be a secret. Variables and a program's arguments may hold anything."""
+    if key == "env" and isinstance(value, dict):
+        return sorted(value)
+    if key in ("env", "args") or re.fullmatch(_SECRET_NAME, key):
+        return REMOVED
+    if isinstance(value, dict):
+        return {
+            name: scrubbed(each, name.rpartition(".")[2] if ".env." not in name else "env")
+            for name, each in value.items()
+        }
+    if isinstance(value, list):
+        return list(map(scrubbed, value))
+    for pattern, replacement in _SECRETS if isinstance(value, str) else ():
+        value = re.sub(pattern, replacement, value)
+    return value
 
 
 class Bundle:
@@ -46,17 +59,18 @@ class Bundle:
 
     def add(self, name: str, gather: Callable[[], Any]) -> None:
         try:
-            found = gather()
-            self._files[name] = found if isinstance(found, str) else json.dumps(typed.dump(found), indent=1)
+            found = scrubbed(typed.dump(gather()))
+            self._files[name] = found if isinstance(found, str) else json.dumps(found, indent=1)
         except Exception as error:
             self.note(name, error)
 
     def note(self, what: str, error: Exception) -> None:
-        self._files["problems.txt"] = self._files.get("problems.txt", "") + f"{what}: {type(error).__name__}: {error}\n"
+        line = scrubbed(f"{what}: {type(error).__name__}: {error}\n")
+        self._files["problems.txt"] = self._files.get("problems.txt", "") + line
 
     def add_this_machine(self, home: Path) -> None:
         self.add("probes.json", lambda: embedded.probes(home))
-        self.add("agent.json", lambda: _settings(home / "agent.toml"))
+        self.add("agent.json", lambda: read_toml(path) if (path := home / "agent.toml").exists() else {})
         self.add("embedded.log", lambda: _tail(home / "embedded.log"))
         self.add(
             "nvidia-smi.txt", lambda: subprocess.run(["nvidia-smi"], capture_output=True, text=True, timeout=20).stdout
@@ -79,20 +93,12 @@ class Bundle:
     def write(self, path: Path) -> None:
         with destination(path) as file, zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as archive:
             for name, text in self._files.items():
-                archive.writestr(name, scrubbed(text).encode(errors="backslashreplace"))
+                archive.writestr(name, text.encode(errors="backslashreplace"))
 
 
 def _versions() -> dict[str, Any]:
     packages = sorted(f"{each.name}=={each.version}" for each in importlib.metadata.distributions())
     return {"benchfleet": __version__, "python": sys.version, "platform": platform.platform(), "packages": packages}
-
-
-def _settings(path: Path) -> dict[str, Any]:
-    """An environment's variables may hold anything, so only their names are kept."""
-    table = read_toml(path) if path.exists() else {}
-    for environment in table.get("environments", {}).values():
-        environment["env"] = sorted(environment.get("env", {}))
-    return table
 
 
 def _tail(path: Path) -> str:

@@ -38,7 +38,7 @@ def _placement(described: layers.Layers, device: str, has_dla: bool) -> RunError
     types = [each.get("LayerType") if isinstance(each, dict) else None for each in described["Layers"]]
     is_dla, on_dla = device.startswith("dla"), types.count("DLA")
     if None in types and has_dla and any("ForeignNode" in name for name in layers.names(described)):
-        told = "The engine does not say which layers are the DLA's and which the GPU's"
+        told = "The engine does not say which layers are the DLA's, so the figures may be either device's"
         return [RunWarning("layers_unknown", f"{told}. Build it with --profilingVerbosity=detailed.")]
     if is_dla and not on_dla:
         return RunError("job", "no layer of the engine runs on the DLA, so the figures would be the GPU's")

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from benchfleet_protocol.errors import BadInput
 from benchfleet_protocol.words import suggest
-from benchfleet_runner.wildcards import matching
+from benchfleet_runner.wildcards import matching, merged
 
 from ..formats.onnx_model import Port
 from ..units import format_shape
@@ -47,7 +47,8 @@ def are_values(port: Port, sizes: list[int] | None) -> bool:
 
 def with_inputs(setup: Setup, ports: list[Port], sources: Sources) -> tuple[Setup, dict[str, list[int]]]:
     """The setup with each input by its own name, and such values in files; and those values."""
-    given, values = expanded(setup.inputs, ports, "inputs"), {}
+    said = {name: each.model_dump(exclude_none=True) for name, each in setup.inputs.items()}
+    given, values = {name: Input(**merged(name, said)) for name in expanded(said, ports, "inputs")}, {}
     for port in ports:
         if (own := given.get(port.name)) and own.shape is not None and are_values(port, own.shape):
             values[port.name], width = own.shape, 4 if port.dtype == "int32" else 8

@@ -34,6 +34,10 @@ def parse(arguments: Sequence[str]) -> Command:
     if not given.keys() & {"onnx", "loadEngine"}:
         raise BadInput("give either --onnx=FILE or --loadEngine=FILE")
     warnings = []
+    if "loadEngine" in given and given.pop("versionCompatible", None) is not None:
+        warnings.append(
+            "--versionCompatible: an engine's own host code is never run; build it with --excludeLeanRuntime"
+        )
     for flags, why in _ignored(given):
         for flag in [each for each in flags if each in given]:
             warnings.append(f"--{flag} has no effect {why}, in trtexec or here")

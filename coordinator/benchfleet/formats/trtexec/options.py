@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from benchfleet_protocol.errors import BadInput
+from benchfleet_runner.wildcards import matching
 
 from . import known, values
 from .values import Given, by_name, whole, word
@@ -18,23 +19,34 @@ _POOLS = {
     "dlaGlobalDRAM": "dla_global_dram",
     "tacticSharedMem": "tactic_shared_memory",
 }
+_FEATURES = {
+    "runtimeActivationResize": "runtime_activation_resize_10_10",
+    "multiDeviceRuntime": "multidevice_runtime_10_16",
+}
 _LEVELS = {"none": None, "ampere+": "ampere_plus", "sameComputeCapability": "same_compute_capability"}
 
 
 def inputs(given: Given, profiles: Sequence[Given]) -> dict[str, dict[str, Any]]:
-    """Without --shapes, an input has the opt shape of the profile that is used."""
+    """Without --shapes or a file that has a shape, an input has the opt shape of the profile that is used."""
     index = whole(given, "useProfile", 0)
     usual = _profile(profiles[index], {})["opt_shapes"] if index < len(profiles) else {}
-    found = {name: {"shape": shape} for name, shape in (usual | by_name(given, "shapes")).items()}
-    for name, file in by_name(given, "loadInputs", str).items():
+    shapes, files = by_name(given, "shapes"), by_name(given, "loadInputs", str)
+    settled = [*shapes, *(name for name, file in files.items() if file.lower().endswith((".npy", ".npz")))]
+    usual = {name: shape for name, shape in usual.items() if not matching(name, settled)}
+    found = {name: {"shape": shape} for name, shape in (usual | shapes).items()}
+    for name, file in files.items():
         found.setdefault(name, {})["file"] = file
     return found
 
 
 def _profile(given: Given, run: Shapes) -> dict[str, Shapes]:
-    """A missing opt shape is the max, or else the min; and a missing bound is the opt, widened to what is run."""
+    """A missing opt shape is the max, or else the min; and a missing bound is the opt, widened to what is run.
+
+    Beside a single bound, which trtexec would take for the only shape, the opt is the shape that is run.
+    """
     least, usual, most = (by_name(given, flag) for flag in known.SHAPES)
-    usual = least | most | usual
+    run = {name: run[found] for name in least | most | usual if (found := matching(name, run))}
+    usual = least | most | {name: run[name] for name in (least.keys() ^ most.keys()) & run.keys()} | usual
 
     def bounds(choose: Any) -> Shapes:
         fitting = {name: run[name] for name in usual if len(run.get(name, [])) == len(usual[name]) and name in run}
@@ -74,6 +86,8 @@ def _budget(text: str) -> str | None:
 def for_building(given: Given, profiles: Sequence[Given]) -> dict[str, Any]:
     word(given, "runtimePlatform", ["SameAsBuild"], "; an engine for another platform cannot be measured")
     precision = sorted({name for flag in known.PRECISIONS if flag in given for name in known.PRECISIONS[flag]})
+    if "useDLACore" in given and "int8" not in precision and "stronglyTyped" not in given:
+        precision = sorted({*precision, "fp16"})  # as trtexec does, since a DLA has no fp32
     formats = {f"{side}_formats": given.get(f"{side}IOFormats") for side in ("input", "output")}
     has_int8 = "int8" in precision or any("int8:" in (each or "").replace("uint8", "") for each in formats.values())
     constraints = word(given, "precisionConstraints", ["none", "obey", "prefer"])
@@ -128,7 +142,8 @@ def _pools(given: Given) -> dict[str, Any]:
         if name not in _POOLS or name in sizes:
             raise BadInput(f"--memPoolSize: {name} is given twice, or is not one of {', '.join(_POOLS)}")
         sizes[name] = text
-    pools = {_POOLS[name]: values.size("memPoolSize", text, "M") for name, text in sizes.items()}
+    flag = "memPoolSize" if "memPoolSize" in given else "workspace"
+    pools = {_POOLS[name]: values.size(flag, text, "M") for name, text in sizes.items()}
     return {"workspace": pools.pop("workspace", None), "memory_pools": pools}
 
 
@@ -139,4 +154,4 @@ def _tactics(name: str) -> str:
 def _feature(name: str) -> str:
     """TensorRT's name for it. profileSharing0806 ends in _0806, but aliasedPluginIO1003 in _10_03."""
     words = re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+", name)
-    return re.sub(r"_(1\d)(\d\d)$", r"_\1_\2", "_".join(words).lower())
+    return _FEATURES.get(name) or re.sub(r"_(1\d)(\d\d)$", r"_\1_\2", "_".join(words).lower())

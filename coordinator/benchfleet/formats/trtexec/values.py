@@ -31,7 +31,7 @@ def whole(given: Given, flag: str, default: int, least: int = 0) -> int:
 
 def size(flag: str, text: str, unit: str) -> str:
     """As a spec writes it. `unit` is that of a bare number."""
-    if not (match := re.fullmatch(r"([\d.]+)([BKMG]?)(?:iB)?", text, re.IGNORECASE)):
+    if not (match := re.fullmatch(r"([\d.]+(?:e\+?\d+)?)([BKMG]?)(?:iB)?", text, re.IGNORECASE)):
         raise BadInput(f"--{flag}: expected a size, such as 512M, got {text}")
     unit = match[2].upper() or unit
     return f"{number(flag, match[1], most=1e12):f}{'B' if unit == 'B' else unit + 'iB'}"

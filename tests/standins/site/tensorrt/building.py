@@ -106,7 +106,8 @@ class Builder:
 
     def create_network(self, flags):
         assert flags == 1 or API >= (10,)
-        return SimpleNamespace()
+        debug = []
+        return SimpleNamespace(name="Unnamed Network 0", debug=debug, mark_debug=debug.append)
 
     def build_serialized_network(self, network, config):
         inputs = [network.get_input(at) for at in range(network.num_inputs)]
@@ -133,7 +134,7 @@ class Builder:
         print("stand-in built", json.dumps(built))
         print("stand-in was also told", json.dumps(_also_told(network, config)))
         ports = {name: (each.dtype.name, each.allowed_formats) for name, each in network.tensors.items()}
-        built |= {"ports": ports, "on_dla": [each.name for each in wanted if each.op in _ON_DLA]}
+        built |= {"name": network.name, "ports": ports, "on_dla": [each.name for each in wanted if each.op in _ON_DLA]}
         return b"ftrt" + pickle.dumps((__version__, network.model, config.profiles, built))
 
 
@@ -145,5 +146,6 @@ def _also_told(network, config):
         "output_types": {each.name: each.output_types[0].name for each in network.layers if each.output_types},
         "ranges": {name: each.dynamic_range[1] for name, each in network.tensors.items() if each.dynamic_range},
         "profiles": config.profiles,
+        "debug": [each.name for each in network.debug],
         **{name: getattr(config, name) for name in _SETTINGS if hasattr(config, name)},
     }

@@ -49,6 +49,7 @@ class _Engine:
                 DataType[dtype],
                 TensorFormat(formats.bit_length() - 1),
             )
+        self.name = built["name"]
         self.streamable_weights_size = 1000 * ("WEIGHT_STREAMING" in built["flags"])
         self.outputs, self.taken = [each.name for each in model.graph.output], set()
         self.num_io_tensors, self.num_optimization_profiles = len(self.inputs + self.outputs), len(profiles) or 1
@@ -83,7 +84,9 @@ class _Engine:
     def get_tensor_profile_values(self, index, name):
         return self.profiles[index][name]
 
-    get_profile_shape_input = get_tensor_profile_values
+    def get_profile_shape_input(self, index, name):
+        """8's bindings give as many values as the tensor has dimensions."""
+        return [each[: len(self.tensors[name].shape)] for each in self.profiles[index][name]]
 
     def get_tensor_profile_shape(self, name, index):
         return self.profiles[index][name]
