@@ -181,9 +181,8 @@ def times() -> Iterator[Row]:
     with in_a_new_home():
         for name in RESNETS:
             for form in corpus.FORMS[1:]:
-                rows = command("compare", corpus.model(name), corpus.model(name, form), *flags, "--pairs", 2)["cells"][
-                    0
-                ]["layers"]
+                pair = corpus.model(name), corpus.model(name, form)
+                rows = command("compare", *pair, *flags, "--pairs", 2)["cells"][0]["layers"]
                 small = [row["a_ms"] for row in rows if row["a_ms"] and row["b_ms"] and 0 < len(row["nodes"]) <= 4]
                 matched = 100 * sum(small) / sum(row["a_ms"] or 0 for row in rows)
                 yield Row(f"{name} {form}: A's time in small matched rows, %", matched, f"{len(rows)} rows", least=90)
@@ -217,13 +216,15 @@ def speed() -> Iterator[Row]:
     a, b = corpus.model("resnet50"), corpus.model("resnet50", "qdq")
     sample = corpus.samples("resnet50") / "chelsea.npz"
     ours = BIN / "benchfleet", "explain", a, b, "--input", f"image={sample}"
-    theirs = BIN / "polygraphy", "run", "--onnxrt", "--onnx-outputs", "mark", "all", "--load-inputs", "inputs.json"
 
     def polygraphy_s() -> float:
-        lenient = "--atol", 1e9  # so that it exits 0; it does the same work
-        return launch_s(*theirs, a, "--save-outputs", "a.json") + launch_s(
-            *theirs, b, "--load-outputs", "a.json", *lenient
-        )
+        command = BIN / "polygraphy", "run"
+        flags = "--onnxrt", "--onnx-outputs", "mark", "all", "--load-inputs", "inputs.json"
+        started = time.perf_counter()
+        subprocess.run([*command, a, *flags, "--save-outputs", "a.json"], check=True, capture_output=True)
+        done = subprocess.run([*command, b, *flags, "--load-outputs", "a.json"], capture_output=True, text=True)
+        assert "Accuracy Summary" in done.stdout  # it exits 1, since it finds the tensors out of its tolerance
+        return time.perf_counter() - started
 
     def explain_s() -> float:
         with in_a_new_home():

@@ -205,6 +205,7 @@ def test_a_sound_quantised_model_does_not_diverge_and_its_layers_meet(client, fo
         ["flatten"],
         ["pool"],
     ]
+    assert {each.name for each in found.times if not each.conversion} >= {"conv0", "conv2", "fc"}
     inserted = [each for each in found.times if each.conversion]
     assert len(inserted) + 6 == len(found.times) and "QuantizeLinear" in {each.type for each in inserted}
 

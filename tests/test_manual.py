@@ -134,5 +134,7 @@ def test_the_readme_can_be_followed():
 def test_the_worked_example_of_verdicts_can_be_followed():
     shutil.copytree(ROOT / "examples", "examples")
     shown = "\n".join(line for block in blocks("console") for line in block.splitlines() if line.startswith("$ "))
-    assert follow(shown.replace("--check-outputs", f"--check-outputs {UNTIMED}"), (0, 4, 5)) == 7
-    assert cli_json("diff", "float", "last", status=4)["first_changed"].startswith("/embeddings/word_embeddings")
+    assert follow(shown.replace("--check-outputs", f"--check-outputs {UNTIMED}"), (0, 4, 5)) == 5
+    int8 = "model=hf://Xenova/all-MiniLM-L6-v2/onnx/model_quantized.onnx"
+    found = cli_json("explain", "examples/minilm.toml", "--set-b", int8)
+    assert found["layers"][0]["name"] == "/encoder/layer.0/output/dense/MatMul" and Path("better.onnx").exists()

@@ -81,10 +81,8 @@ class _Row:
         fewest = a if a and (len(a) <= len(b) or not b) else b
         products = [node for node in nodes if re.search("conv|gemm|matmul", node.rpartition("/")[2], re.IGNORECASE)]
         name = " + ".join(dict.fromkeys(each.name for each in fewest))
-        if any(each.nodes and each.name not in (*each.nodes, " + ".join(each.nodes)) for each in fewest) and nodes:
-            name = " + ".join(
-                products or nodes[-1:]
-            )  # an engine's name for a kernel means little to the model's author
+        if nodes and any(_is_renamed(each, nodes) for each in fewest):
+            name = " + ".join(products or nodes[-1:])
         types = "+".join(dict.fromkeys(each.type for each in a or b if each.type)) or None
         names = [each.name for each in a], [each.name for each in b]
         return TimeDiff(name, a_ms, b_ms, (b_ms or 0) - (a_ms or 0), bool(a and b), *names, types, nodes, conversion)
@@ -110,6 +108,11 @@ def changes(a: Sequence[Profile], b: Sequence[Profile], paired: bool, confidence
         times = mean.a_ms, mean.b_ms, mean.delta_ms
         found.append(LayerChange(mean.name, mean.type, mean.nodes, *times, low, high, mean.conversion))
     return sorted(found, key=lambda row: -abs(row.delta_ms))
+
+
+def _is_renamed(layer: LayerTime, nodes: list[str]) -> bool:
+    """Whether its name is an engine's or a quantiser's, which means little to the author of A's `nodes`."""
+    return bool(layer.nodes) and not set(layer.name.split(" + ")) <= set(nodes)
 
 
 def _converts(layer: LayerTime) -> bool:
