@@ -244,4 +244,4 @@ def test_the_limit_for_instability_depends_on_the_device_and_is_a_setting():
     gpus.configure(gpus.simulated())
     with benchfleet.connect() as client:  # a CPU's first call is slow, and streams wait for each other
         streams = TENSORRT | {"timing.streams": 3}
-        assert [limit(QUICK), limit(streams), limit(streams | {"timing.unstable_above": "2.5%"})] == ["5", "1", "2.5"]
+        assert [limit(QUICK), limit(streams), limit(streams | {"timing.unstable_above": "1.5%"})] == ["5", "2.5", "1.5"]
