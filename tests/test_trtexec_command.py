@@ -182,6 +182,15 @@ def test_a_shape_and_a_file_both_reach_their_input(arguments):
         )
 
 
+@pytest.mark.extended
+def test_an_int8_input_takes_its_scale_from_the_calibration_cache():
+    arguments = f"--onnx={models.relu()} --int8 --calib=scales --inputIOFormats=int8:chw"
+    Path("scales").write_bytes(b"TRT-8601-EntropyCalibration2\r\nx: 3f000000\r\n\r\n")
+    assert told(arguments)[1]["ranges"] == {"x": 127 * 0.5}
+    Path("scales").write_bytes(b"TRT-8601-EntropyCalibration2\ny: 3f000000\n")
+    assert "has no scale for x" in cli("trtexec", *BRIEF, *arguments.split(), status=1).stdout
+
+
 def test_preview_features_get_tensorrts_names():
     given = "+profileSharing0806,-aliasedPluginIO1003,+runtimeActivationResize"
     assert flags.parse(["--onnx=m", f"--preview={given}"]).spec["options"]["preview_features"] == {
