@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-from benchfleet_protocol.messages import FEATURES, DeviceOffer, Offer
+from benchfleet_protocol.messages import DeviceOffer, Offer
 
 from .config import Config
 
@@ -12,7 +12,7 @@ Probes = dict[str, dict[str, Any]]  # by environment
 
 
 def compose(probes: Probes, facts: dict[str, str], config: Config, trusting: bool) -> Offer:
-    offer = Offer([DeviceOffer("cpu", {}, facts)], config.labels, features=list(FEATURES))
+    offer = Offer([DeviceOffer("cpu", {}, facts)], config.labels)
     for name, path in config.programs.items():
         if os.path.isfile(path) and os.access(path, os.X_OK):
             offer.programs.append(name)
@@ -46,6 +46,7 @@ def compose(probes: Probes, facts: dict[str, str], config: Config, trusting: boo
 
 
 def _add(offer: Offer, environment: str, engine: str, answer: dict[str, Any], facts: dict[str, str]) -> None:
+    offer.features.extend(each for each in answer.get("features", []) if each not in offer.features)
     if "note" in answer:
         offer.notes.append(f"in environment {environment}, {engine} {answer['note']}")
     for name, own in answer["devices"].items():

@@ -14,9 +14,6 @@ MAX_MESSAGE = 1 << 20
 LOCAL = "local"  # an embedded agent's default name, which no enrolled agent may take
 NAME_PATTERN = r"[A-Za-z0-9][A-Za-z0-9._@-]{0,62}"
 
-# What an agent of the first release lacks. A task that needs one goes only to an agent that offers it.
-FEATURES = [TENSORRT_OPTIONS := "tensorrt_options"]
-
 # These become file names, so their form is checked on arrival.
 Id = Annotated[str, r"[0-9a-f]{8,64}"]
 Sha256 = Annotated[str, r"[0-9a-f]{64}"]

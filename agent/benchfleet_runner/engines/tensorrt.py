@@ -26,7 +26,7 @@ def probe() -> dict[str, Any]:
     answer = {"note": too_old} if len(found) < len(gpus) else {}
     if gpus["cuda:0"]["gpu_integrated"] == "true":
         found.update({f"dla:{core}": gpus["cuda:0"] for core in range(cores)})
-    return {"version": VERSION, "devices": found, **answer}
+    return {"version": VERSION, "devices": found, "features": ["tensorrt_options"], **answer}
 
 
 def run(request: dict[str, Any], recorder: Recorder) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 
 from benchfleet_protocol.errors import BadInput
 from benchfleet_protocol.journal import Journal
-from benchfleet_protocol.messages import TENSORRT_OPTIONS, Blob
+from benchfleet_protocol.messages import Blob
 
 from ..formats.onnx_model import Port
 from ..formats.text import refuse_placeholder
@@ -17,7 +17,7 @@ from . import onnx_source, tensorrt_options, tensorrt_shapes
 from .base import Prepared, Setup
 from .binding import is_raw
 from .sources import Sources
-from .tensorrt_options import FIRST_BUILD, FIRST_LOADING, Loading, Options
+from .tensorrt_options import FEATURE, FIRST_BUILD, FIRST_LOADING, Loading, Options
 
 __all__ = ["Options", "health_check", "inspect", "interpret", "prepare", "recognises"]
 
@@ -59,7 +59,7 @@ def prepare(setup: Setup, options: Options, sources: Sources) -> Prepared:
     later = {key: value for key, value in loading.items() if key not in FIRST_LOADING}
     sent = prepared.settings.get("build", {}).keys() - {"shapes", "model_sha256", "model_precisions"}
     prepared.conditions |= later
-    prepared.features += [TENSORRT_OPTIONS] * bool(later or sent - FIRST_BUILD or "int4" in options.precision)
+    prepared.features += [FEATURE] * bool(later or sent - FIRST_BUILD or "int4" in options.precision)
     return prepared
 
 
@@ -104,7 +104,7 @@ def _prepare_onnx(
         settings["dump"] = model.layers()
     prepared = model.prepared(files, settings, conditions, ["dla"] if options.gpu_fallback else ["cuda", "dla"])
     if values.keys() & build["shapes"].keys():  # an older agent would build for the one value alone
-        prepared.features.append(TENSORRT_OPTIONS)
+        prepared.features.append(FEATURE)
     if "dummy_scales" in build:
         told = (
             "int8 had no scales, so they were made up, as trtexec does. The times hold, and the outputs mean nothing."

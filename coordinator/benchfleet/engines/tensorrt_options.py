@@ -126,6 +126,7 @@ class Options(Loading, Profile):
 
 
 # What every agent knows. The others are sent only when they are set, and only to an agent that has `FEATURE`.
+FEATURE = "tensorrt_options"
 FIRST_LOADING = {"driver", "plugins", "optimization_profile", "keep_engine"}
 FIRST_BUILD = {
     *("precision", "strongly_typed", "tf32", "sparsity", "calibration_cache", "workspace", "optimization_level"),
