@@ -1,27 +1,29 @@
 """One attempt from order to seal, in a thread of its own: fetch, lock, run, deliver."""
 
 import contextlib
+import errno
 import functools
 import json
+import os
 import shutil
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from benchfleet_protocol import __version__, typed
+from benchfleet_protocol import __version__, scratch, typed
 from benchfleet_protocol.errors import AccessRefused, BadInput, LabError, Unreachable
 from benchfleet_protocol.keys import Credential
 from benchfleet_protocol.link import Link
 from benchfleet_protocol.logs import Log
-from benchfleet_protocol.messages import Blob, Get, Have, Held, Order, Put, Seal, choose_environment
+from benchfleet_protocol.messages import Blob, Get, Have, Held, Order, Put, Seal, Task, choose_environment
 from benchfleet_protocol.retry import retrying
 from benchfleet_protocol.transfer import DamagedInTransfer, Delivery, download, upload
 
 from . import host
 from .cache import Cache
 from .config import Config
-from .outcome import Failure
+from .outcome import Failure, NoRoom, mebibytes
 from .process import RunnerProcess
 from .quiet import Quiet, lock_host
 from .spool import Spooled
@@ -29,6 +31,7 @@ from .supervisor import Supervisor
 
 UPLOAD_EVERY_S = 1.0
 RECOVERY_S = 30.0
+LEAST_ROOM = 1 << 20  # with less, a disk is full for every job
 
 
 @dataclass(frozen=True)
@@ -48,6 +51,7 @@ class Bench:
     closed: threading.Event  # the agent is exiting: what is undelivered stays in the spool
     tell: Callable[[Held | Delivered], None]
     log: Log
+    inbox: Path | None = None  # where a coordinator on the same disk receives journals
 
 
 def _granted(what: str, wanted: list[str], paths: dict[str, str]) -> dict[str, str]:
@@ -64,6 +68,7 @@ class Attempt:
         self._journal = Spooled(bench.spool, held, bench.config.spool_size)
         self._stopped, self._why = threading.Event(), ""
         self._link: Link | None = None
+        self._laid_out = False
 
     def stop(self, why: str) -> None:
         self._why = self._why or why
@@ -76,13 +81,39 @@ class Attempt:
         except Failure as error:
             failure = error
         except OSError as error:
-            failure = Failure("lab", f"on the agent: {error}")
+            full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+            failure = NoRoom(f"on the agent: {error}") if full else Failure("lab", f"on the agent: {error}")
         except Exception as error:  # whatever went wrong, the coordinator must hear that the attempt is over
             self._log.exception("attempt failed")
             failure = Failure("lab", f"on the agent: {error}")
+        with contextlib.suppress(OSError):
+            failure = failure and self._diagnose(failure, order.task)
         seal = self._journal.finish(failure)
+        if seal.fault:
+            self._unlink_from_inbox()  # `recover` may yet append to it
         self._log.info("attempt ended", error=failure and str(failure))
         self._deliver(seal)
+
+    def _diagnose(self, failure: Failure, task: Task) -> Failure:
+        """Corrects the blame where the state of the disk tells more than the error did."""
+        bench = self._bench
+        # A program may do as it likes with its own files.
+        if failure.fault == "job" and not task.programs and self._laid_out:
+            if not self._journal.work.is_dir() or bench.cache.is_cut(task.files):
+                return Failure("lab", f"the run's files were deleted or cut short on the agent: {failure}")
+            if self._free() < LEAST_ROOM:  # libraries have their own words for it
+                failure = NoRoom(f"the agent's disk filled up: {failure}")
+        if isinstance(failure, NoRoom):
+            scratch.remove(self._journal.work)
+            self._journal.cut_back()
+            if self._free() < LEAST_ROOM:
+                bench.cache.evict(keep=0)
+            if (room := self._free()) < LEAST_ROOM:
+                return Failure("lab", f"the agent's disk is full: {mebibytes(room)} are free")
+        return failure
+
+    def _free(self) -> int:
+        return shutil.disk_usage(self._bench.spool).free
 
     def recover(self) -> None:
         self._deliver(self._journal.recover())
@@ -95,14 +126,14 @@ class Attempt:
 
     def _check_stop(self) -> None:
         if self._stopped.is_set():
-            raise Failure("lab", self._why)
+            raise Failure("lab", self._why, device_at_fault=False)
 
     def _execute(self, order: Order, engines: dict[str, dict[str, str]], facts: dict[str, str]) -> None:
         bench, task = self._bench, order.task
         name = choose_environment(engines.get(task.engine, {}), task.environment)
-        free = shutil.disk_usage(bench.spool).free >> 20
-        conditions = {**facts, "agent_version": __version__, "environment": name, "disk_free_mib": free}
-        self._journal.create(device=order.device, task=typed.dump(task), conditions=conditions)
+        bench.spool.mkdir(parents=True, exist_ok=True)
+        conditions = {**facts, "agent_version": __version__, "environment": name, "disk_free_mib": self._free() >> 20}
+        self._journal.create(device=order.device, task=typed.dump(task), conditions=conditions, origin=order.origin)
         if name is None:
             raise Failure("lab", f"{order.device} no longer has {task.engine} in the environment asked for")
         try:
@@ -112,7 +143,9 @@ class Attempt:
                         bench.cache.lay_out(task.files, self._journal.work, self._download)
         except LabError as error:
             self._check_stop()
-            raise Failure("lab", f"cannot fetch the run's files: {error}") from None
+            raise Failure("lab", f"cannot fetch the run's files: {error}", device_at_fault=False) from None
+        self._laid_out = True
+        self._journal.measure_room()
 
         place = {"device": order.device, "facts": facts, "cores": host.cores()}
         place |= {"cache": str(bench.cache.folder), "plugins": bench.config.plugins}
@@ -120,7 +153,7 @@ class Attempt:
             "programs": _granted("program", task.programs, bench.config.programs),
             "datasets": _granted("dataset", task.datasets, bench.config.datasets),
         }
-        with lock_host(self._wait_for_lock) as lock, self._uploading():
+        with lock_host(self._wait_for_lock) as lock, self._sharing():
             self._check_stop()
             spawn = functools.partial(
                 RunnerProcess, bench.config.environments[name], "run", self._journal.work, [lock.fileno()]
@@ -168,6 +201,18 @@ class Attempt:
             get = Get("blob", blob.sha256, offset, blob.size - offset, self._held.attempt)
             yield from download(link, get, self._stopped.is_set)
 
+    def _sharing(self) -> contextlib.AbstractContextManager[None]:
+        """Lets the coordinator have the journal as it grows: by a hard link if it can, which needs no second copy."""
+        with contextlib.suppress(OSError):
+            if inbox := self._bench.inbox:
+                os.link(self._journal.path, inbox / self._held.attempt)
+                return contextlib.nullcontext()
+        return self._uploading()
+
+    def _unlink_from_inbox(self) -> None:
+        if self._bench.inbox:
+            scratch.remove(self._bench.inbox / self._held.attempt)
+
     @contextlib.contextmanager
     def _uploading(self) -> Iterator[None]:
         """Sends the journal as it grows, between the passes that measure. `_deliver` makes up for any failure."""
@@ -206,6 +251,7 @@ class Attempt:
             return
         finally:
             self._close_link()
+        self._unlink_from_inbox()
         self._journal.delete()
         self._bench.tell(Delivered(self._held.attempt))
 

@@ -1,17 +1,19 @@
 """The blobs that this agent has fetched, so that a model crosses the link once. Runners add what they build."""
 
+import contextlib
 import os
 import shutil
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from pathlib import Path
 
 from benchfleet_protocol.files import hash_file
 from benchfleet_protocol.messages import Blob
 from benchfleet_protocol.transfer import Partial
 
-from .outcome import Failure, mebibytes
+from .outcome import Failure, NoRoom, mebibytes
 
 DEFAULT_CAP = 20 << 30
+USABLE = 0.9  # of the free space: a board with a full disk may not boot
 
 Download = Callable[[Blob, int], Iterable[bytes]]  # from an offset; it may stop early
 
@@ -22,7 +24,7 @@ class Cache:
 
     def lay_out(self, files: dict[str, Blob], work: Path, download: Download) -> None:
         """Puts the files into `work`, fetching those that are missing or corrupt."""
-        self.folder.mkdir(exist_ok=True)
+        self.folder.mkdir(parents=True, exist_ok=True)
         self._make_room(set(files.values()))
         for name, blob in files.items():
             cached, placed = self.folder / blob.sha256, work / name
@@ -36,6 +38,27 @@ class Cache:
             except OSError:
                 shutil.copyfile(cached, placed)
 
+    def is_cut(self, files: dict[str, Blob]) -> bool:
+        """Tells whether a file was cut short since it was laid out."""
+        sizes = {path.name: stat.st_size for path, stat in self._stats().items()}
+        return any(sizes.get(blob.sha256, blob.size) < blob.size for blob in files.values())
+
+    def evict(self, keep: int, spared: Container[str] = ()) -> None:
+        """Deletes the least recently used files until at most `keep` bytes remain, apart from the `spared` hashes."""
+        for path, stat in sorted(self._stats().items(), key=lambda each: -each[1].st_mtime_ns):
+            if path.stem not in spared:
+                keep -= stat.st_size
+                if keep < 0:
+                    path.unlink(missing_ok=True)
+
+    def _stats(self) -> dict[Path, os.stat_result]:
+        stats = {}
+        for path in self.folder.glob("*"):
+            with contextlib.suppress(OSError):
+                if path.is_file():
+                    stats[path] = path.stat()
+        return stats
+
     def _fetch(self, blob: Blob, cached: Path, download: Download) -> None:
         partial = Partial(cached.with_suffix(".part"))
         for _ in range(2):
@@ -47,16 +70,13 @@ class Cache:
         raise Failure("lab", f"blob {blob.sha256[:12]} arrived damaged twice; run `benchfleet store check`")
 
     def _make_room(self, needed: set[Blob]) -> None:
-        """Evicts the least recently used. Without a cap of its own the cache keeps to half of the disk's room."""
+        """Checks that the files fit, and evicts others. Without a cap the cache keeps to half of the disk's room."""
         size, names = sum(blob.size for blob in needed), {blob.sha256 for blob in needed}
         if self._cap is not None and size > self._cap:
             cap = mebibytes(self._cap)
             raise Failure("job", f"the run's files take {mebibytes(size)}, past the agent's cache_size of {cap}")
-        stats = {path: path.stat() for path in self.folder.iterdir()}
-        room = shutil.disk_usage(self.folder).free + sum(stat.st_size for stat in stats.values())
-        cap_now = min(DEFAULT_CAP, room // 2) if self._cap is None else min(self._cap, int(room * 0.9))
-        for path in sorted(stats, key=lambda path: -stats[path].st_mtime_ns):
-            if path.stem not in names:
-                size += stats[path].st_size
-                if size > cap_now:
-                    path.unlink()
+        room = shutil.disk_usage(self.folder).free + sum(stat.st_size for stat in self._stats().values())
+        usable = int(room * USABLE)
+        if size > usable:
+            raise NoRoom(f"the run's files take {mebibytes(size)}, and the agent has room for {mebibytes(usable)}")
+        self.evict((min(DEFAULT_CAP, room // 2) if self._cap is None else min(self._cap, usable)) - size, names)

@@ -19,7 +19,7 @@ from benchfleet_protocol.messages import LOCAL, Held, Message, Orders, Refused, 
 from benchfleet_protocol.retry import retrying
 from benchfleet_protocol.systemd import Notifier
 
-from . import spool
+from . import orphans, spool
 from .attempt import Attempt, Bench, Delivered
 from .cache import Cache
 from .config import Config
@@ -40,6 +40,7 @@ class Agent:
         embedded: bool = False,
         notifier: Notifier | None = None,
         idle_s: float = math.inf,
+        inbox: Path | None = None,
     ) -> None:
         """The caller holds the lock on `folder`. The agent leaves once it has held no attempt for `idle_s`."""
         (folder / "spool").mkdir(parents=True, exist_ok=True)
@@ -52,7 +53,7 @@ class Agent:
         self._news: Mailbox[Held | Delivered | None] = Mailbox()
         cache = Cache(folder / "cache", config.cache_size)
         self._bench = Bench(
-            config, credential, folder / "spool", cache, Quiet(), threading.Event(), self._news.put, log
+            config, credential, folder / "spool", cache, Quiet(), threading.Event(), self._news.put, log, inbox
         )
         self._attempts: dict[str, Attempt] = {}
         self._threads: list[threading.Thread] = []
@@ -69,6 +70,8 @@ class Agent:
         """Serves until `stop` or the end of its idle time, reconnecting for ever."""
         for problem in self._offer.problems:
             self._log.info("not offered", reason=problem)
+        if self._machine.held:
+            orphans.kill_abandoned()
         for held in self._machine.held.values():
             self._spawn(held, Attempt.recover)
         self._notifier.ready()  # connected or not: a coordinator that is away is no fault of this host

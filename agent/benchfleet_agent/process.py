@@ -11,6 +11,7 @@ import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from . import orphans
 from .config import Environment
 
 ENTRY_POINT = Path(__file__).parent.parent / "benchfleet_runner" / "__main__.py"
@@ -31,6 +32,7 @@ def _variables(environment: Environment, folder: Path) -> dict[str, str]:
 
 class RunnerProcess:
     def __init__(self, environment: Environment, action: str, folder: Path, locks: Sequence[int] = ()) -> None:
+        self._mark, self._older = orphans.new_mark(), orphans.pids()
         with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
             records, records_end = os.pipe()
             lifeline_end, lifeline = os.pipe()
@@ -43,7 +45,7 @@ class RunnerProcess:
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
                 cwd=folder,
-                env=_variables(environment, folder),
+                env={**_variables(environment, folder), orphans.VARIABLE: self._mark},
                 pass_fds=[records_end, lifeline_end, *locks],
                 start_new_session=True,
             )
@@ -91,14 +93,15 @@ class RunnerProcess:
         return os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT) is not None
 
     def kill(self) -> int:
-        """Ends the whole process group. Returns the runner's exit status, or minus its signal."""
+        """Ends the runner and all that it started. Returns its exit status, or minus its signal."""
         if self._child.returncode is None:
+            orphans.kill_descendants(self.pid, self._mark, self._older)
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(self.pid, signal.SIGKILL)
         return self._child.wait()
 
     def rest(self) -> Iterator[tuple[str, bytes]]:
-        """What is left in the pipes after `kill`. Bounded, since a child that left the group may write on."""
+        """What is left in the pipes after `kill`. Bounded, since a child that cannot be killed may write on."""
         for _ in range(8):
             yield from self.read(0)
 

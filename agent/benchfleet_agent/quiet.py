@@ -1,6 +1,7 @@
 """What keeps a measurement undisturbed: the lock on the host, and the agent's own silence."""
 
 import contextlib
+import fcntl
 import os
 import tempfile
 import threading
@@ -11,9 +12,10 @@ from typing import IO
 
 from benchfleet_protocol.files import try_lock
 
+from . import orphans
 from .outcome import Failure
 
-LOCK_WAIT_S = 3600.0
+LOCK_WAIT_S, ORPHANS_EVERY_S = 3600.0, 5.0
 
 
 class Quiet:
@@ -51,14 +53,19 @@ class Quiet:
                 self._changed.notify_all()
 
 
-def lock_host(pause: Callable[[float], None]) -> IO[bytes]:
+@contextlib.contextmanager
+def lock_host(pause: Callable[[float], None]) -> Iterator[IO[bytes]]:
     """Takes the lock that all agents on this host share, calling `pause` for as long as another has it."""
     shared = "/run/lock" if os.access("/run/lock", os.W_OK) else tempfile.gettempdir()
     folder = Path(os.environ.get("BENCHFLEET_LOCK_DIR") or shared)
     deadline = time.monotonic() + LOCK_WAIT_S
 
     def take(name: str) -> IO[bytes]:
+        look_at = 0.0
         while not (lock := try_lock(folder / name)):
+            if time.monotonic() > look_at:  # the holder may be a program whose agent was killed
+                orphans.kill_abandoned()
+                look_at = time.monotonic() + ORPHANS_EVERY_S
             if time.monotonic() > deadline:
                 raise Failure("lab", f"another process has held {folder / name} for an hour")
             pause(0.02)
@@ -66,4 +73,9 @@ def lock_host(pause: Callable[[float], None]) -> IO[bytes]:
 
     # Whoever waits holds the first lock, so an agent with a long sweep cannot take the second straight back.
     with take("benchfleet-next.lock"):
-        return take("benchfleet-host.lock")
+        host = take("benchfleet-host.lock")
+    with host:
+        try:
+            yield host
+        finally:
+            fcntl.flock(host, fcntl.LOCK_UN)  # closing would leave it with any child that could not be killed

@@ -3,22 +3,28 @@
 import contextlib
 import hashlib
 import os
+import re
 import shutil
 from pathlib import Path
 from typing import Any
 
-from benchfleet_protocol import journal
+from benchfleet_protocol import journal, scratch
 from benchfleet_protocol.files import sync
-from benchfleet_protocol.messages import Held, Seal
+from benchfleet_protocol.messages import DEVICE_PATTERN, ID_PATTERN, Held, Seal
 
 from . import host
-from .outcome import Failure, mebibytes
+from .cache import USABLE
+from .outcome import Failure, NoRoom, mebibytes
+
+KEPT_START = 128 << 10
 
 
 def left_over(spool: Path) -> list[Held]:
-    """The attempts of the agent's last life."""
-    names = [folder.name.partition(".") for folder in sorted(spool.glob("*.*"))]
-    return [Held(attempt, device, "upload") for attempt, _, device in names]
+    """Lists the attempts of the agent's last life. Whatever else is in the spool is not ours, and is left alone."""
+    names = (
+        re.fullmatch(rf"({ID_PATTERN})\.({DEVICE_PATTERN})", each.name) for each in spool.iterdir() if each.is_dir()
+    )
+    return sorted((Held(name[1], name[2], "upload") for name in names if name), key=lambda held: held.attempt)
 
 
 class Spooled:
@@ -31,14 +37,18 @@ class Spooled:
         self._limit = self._room = limit
         self._size = 0
         self._hash = hashlib.sha256()
+        self._start = 0, self._hash.copy()  # the size and hash of its first records
 
     def create(self, **attempt: Any) -> None:
         self.work.mkdir(parents=True)
         self.path.touch()
-        self._room = int(shutil.disk_usage(self._folder).free * 0.9)  # a board with a full disk may not boot
         self.note("attempt", format=journal.FORMAT, attempt=self._attempt, boot=host.boot_id(), **attempt)
         for path in self.path, self._folder, self._folder.parent:
             sync(path)
+
+    def measure_room(self) -> None:
+        """Limits the journal to most of the space that is free now."""
+        self._room = self._size + int(shutil.disk_usage(self._folder).free * USABLE)
 
     def note(self, kind: str, body: bytes = b"", **fields: Any) -> None:
         self.append(journal.encode({"kind": kind, **fields}, body))
@@ -48,7 +58,7 @@ class Spooled:
             limit = mebibytes(self._limit)
             raise Failure("job", f"the journal is past the agent's spool_size of {limit}; collect less, or raise it")
         if self._size + len(record) > self._room:
-            raise Failure("lab", f"the agent's disk is full: it had room for {mebibytes(self._room)} of journal")
+            raise NoRoom(f"the journal needs more than the {mebibytes(self._room)} that the agent has room for")
         self._write(record)
 
     def _write(self, record: bytes) -> None:
@@ -61,6 +71,14 @@ class Spooled:
             raise
         self._hash.update(record)
         self._size += len(record)
+        if self._size <= KEPT_START or not self._start[0]:
+            self._start = self._size, self._hash.copy()
+
+    def cut_back(self) -> None:
+        """Keeps only the first records. A journal that did not fit is no result, and would fill the next disk too."""
+        if self._size > self._start[0]:
+            os.truncate(self.path, self._start[0])
+            self._size, self._hash = self._start[0], self._start[1].copy()
 
     def synced_size(self) -> int:
         size = self._size
@@ -69,10 +87,11 @@ class Spooled:
 
     def finish(self, failure: Failure | None, rebooted: bool = False) -> Seal:
         """Ends the journal with its outcome. If the disk will not take that, the seal carries the news."""
-        shutil.rmtree(self.work, ignore_errors=True)
+        scratch.remove(self.work)
         error = failure and {"fault": failure.fault, "message": str(failure)}
+        blame = {"device_at_fault": False} if failure and not failure.device_at_fault else {}
         try:
-            self._write(journal.encode({"kind": "outcome", "error": error, "rebooted": rebooted}))
+            self._write(journal.encode({"kind": "outcome", "error": error, "rebooted": rebooted, **blame}))
             sync(self.path)
         except OSError as problem:
             return self._seal(f"the agent could not write its journal: {problem.strerror}")
@@ -82,17 +101,17 @@ class Spooled:
         """Keeps what is whole of a journal from the last life, and ends it if it had not ended."""
         boot, kind = host.boot_id(), ""
         try:
-            self.path.touch()
             for record in journal.intact_records(self.path):
                 kind, boot = record.header["kind"], record.header.get("boot", boot)
                 self._hash.update(record.raw)
                 self._size += len(record.raw)
+            if kind == "outcome":  # nothing is written, so a disk that has turned read-only costs no result
+                return self._seal()
             os.truncate(self.path, self._size)
-            sync(self.path)
+        except FileNotFoundError:
+            pass  # the agent died before it made the journal
         except OSError as problem:
             return self.abandon(f"the agent could not read its journal: {problem.strerror}")
-        if kind == "outcome":
-            return self._seal()
         rebooted = boot != host.boot_id()
         return self.finish(
             Failure("lab", f"the {'host rebooted' if rebooted else 'agent restarted'} during the run"), rebooted
@@ -106,4 +125,4 @@ class Spooled:
         return Seal("journal", self._attempt, self._size, self._hash.hexdigest(), fault)
 
     def delete(self) -> None:
-        shutil.rmtree(self._folder, ignore_errors=True)
+        scratch.remove(self._folder)

@@ -12,7 +12,7 @@ from benchfleet_protocol.messages import Task
 
 from . import host
 from .cooling import cool
-from .outcome import Failure
+from .outcome import Failure, NoRoom
 from .process import RunnerProcess, describe_exit
 from .quiet import Quiet
 from .sampler import Sampler
@@ -56,9 +56,13 @@ class Supervisor:
             self._journal.note("output", notice.encode() + self._tail, cut=True)
         if self._last is None:
             # No crash gives SIGTERM. A batch system sends it to every process of a job that it ends.
-            raise Failure("lab" if status == -signal.SIGTERM else "job", self._explain(status if ended else None))
+            fault = "lab" if status == -signal.SIGTERM else "job"
+            raise Failure(fault, self._explain(status if ended else None), device_at_fault=False)
+        if self._last.get("no_room"):
+            raise NoRoom(self._last["message"])
         if self._last["kind"] == "error":
-            raise Failure("lab" if self._last["fault"] == "lab" else "job", self._last["message"])
+            fault = "lab" if self._last["fault"] == "lab" else "job"
+            raise Failure(fault, self._last["message"], device_at_fault=not self._last.get("stopped"))
 
     def _watch(self) -> bool:
         """Follows the runner until it ends or meets its time limit. Returns whether it ended."""

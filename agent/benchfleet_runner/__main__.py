@@ -59,7 +59,7 @@ def main(action: str, descriptor: int) -> int:
 def attempt(recorder: Any) -> Optional[Dict[str, Any]]:
     """Serves the request on stdin, and returns what went wrong."""
     from benchfleet_runner import engines
-    from benchfleet_runner.recorder import BadData, Fault
+    from benchfleet_runner.recorder import BadData, Fault, NoRoom
 
     try:
         request = json.loads(sys.stdin.buffer.readline().decode("utf-8"))
@@ -73,15 +73,18 @@ def attempt(recorder: Any) -> Optional[Dict[str, Any]]:
             importlib.import_module("benchfleet_runner.data").locate(request)
         engine.run(request, recorder)
     except Fault as error:
-        return {"fault": error.fault, "message": str(error)[:4000], "bad_input": isinstance(error, BadData)}
+        kinds = {"bad_input": isinstance(error, BadData), "no_room": isinstance(error, NoRoom)}
+        return dict(kinds, fault=error.fault, message=str(error)[:4000])
     except MemoryError as error:
         return {"fault": "job", "message": "the runner ran out of memory: {}".format(error)}
     except KeyboardInterrupt:
-        return {"fault": "lab", "message": "the runner was told to end"}
+        return {"fault": "lab", "message": "the runner was told to end", "stopped": True}
     except Exception as error:
         traceback.print_exc()
-        fault = "lab" if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EIO) else "job"
-        return {"fault": fault, "message": "{}: {}".format(type(error).__name__, error)[:4000]}
+        number = getattr(error, "errno", None)
+        no_room = number in (errno.ENOSPC, errno.EDQUOT)
+        fault = "lab" if no_room or number in (errno.EIO, errno.EROFS) else "job"
+        return {"fault": fault, "message": "{}: {}".format(type(error).__name__, error)[:4000], "no_room": no_room}
     return None
 
 

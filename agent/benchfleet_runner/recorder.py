@@ -25,6 +25,13 @@ class BadData(Fault):
     """The job's samples or labels are wrong."""
 
 
+class NoRoom(Fault):
+    """What the run writes does not fit the disk."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message, "lab")
+
+
 class Absent(Fault):
     """Something that a host need not have, such as an engine or a GPU, is not there."""
 

@@ -1,5 +1,6 @@
 """Reading a journal: the append-only record of all that an attempt produced. docs/formats.md lists its records."""
 
+import contextlib
 import io
 import os
 from collections.abc import Callable, Iterable, Iterator
@@ -11,7 +12,17 @@ from benchfleet_runner.records import PREFIX, DamagedRecord, Decoder, Record, en
 
 from .files import read_range
 
-__all__ = ["FORMAT", "DamagedRecord", "Decoder", "Entry", "Journal", "Record", "encode", "intact_records"]
+__all__ = [
+    "FORMAT",
+    "DamagedRecord",
+    "Decoder",
+    "Entry",
+    "Journal",
+    "Record",
+    "encode",
+    "first_header",
+    "intact_records",
+]
 
 FORMAT = 1
 
@@ -35,10 +46,17 @@ class Journal:
             raise DamagedRecord(f"journal format {entries[0].header['format']} needs a newer benchfleet")
 
     @staticmethod
-    def open(source: Path | bytes) -> "Journal":
-        """Indexes the whole records. A journal that is still arriving may end in part of one."""
+    def open(source: Path | bytes, strict: bool = True) -> "Journal":
+        """Indexes the whole records. A journal that is still arriving may end in part of one.
+
+        Unless `strict`, damage ends it too.
+        """
         entries, start = [], 0
-        with io.BytesIO(source) if isinstance(source, bytes) else source.open("rb") as file:
+        tolerated = () if strict else (DamagedRecord,)
+        with (
+            io.BytesIO(source) if isinstance(source, bytes) else source.open("rb") as file,
+            contextlib.suppress(*tolerated),
+        ):
             size = file.seek(0, os.SEEK_END)
             file.seek(0)
             while start + PREFIX.size <= size:
@@ -95,3 +113,10 @@ def intact_records(path: Path) -> Iterator[Record]:
             yield from decoder.feed(data)
     except DamagedRecord:
         return
+
+
+def first_header(path: Path) -> dict[str, Any]:
+    """Reads the header of a journal's first record. It is empty if that is damaged."""
+    with contextlib.suppress(StopIteration):
+        return next(intact_records(path)).header
+    return {}

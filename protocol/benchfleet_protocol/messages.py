@@ -13,13 +13,15 @@ VERSION = 1
 MAX_MESSAGE = 1 << 20
 LOCAL = "local"  # an embedded agent's default name, which no enrolled agent may take
 NAME_PATTERN = r"[A-Za-z0-9][A-Za-z0-9._@-]{0,62}"
+ID_PATTERN = r"[0-9a-f]{8,64}"
+DEVICE_PATTERN = r"[a-z][a-z0-9]{0,15}(:[0-9]{1,3})?"
 
 # These become file names, so their form is checked on arrival.
-Id = Annotated[str, r"[0-9a-f]{8,64}"]
+Id = Annotated[str, ID_PATTERN]
 Sha256 = Annotated[str, r"[0-9a-f]{64}"]
 RelativePath = Annotated[str, r"(?!(.*/)?\.\.?(/|$))[^/\x00\n]+(/[^/\x00\n]+)*"]
 Name = Annotated[str, NAME_PATTERN]
-DeviceName = Annotated[str, r"[a-z][a-z0-9]{0,15}(:[0-9]{1,3})?"]
+DeviceName = Annotated[str, DEVICE_PATTERN]
 Role = Literal["agent", "viewer", "operator", "admin"]
 
 _TYPES: dict[str, type["Message"]] = {}
@@ -109,6 +111,7 @@ class Order:
     attempt: Id
     device: DeviceName
     task: Task
+    origin: dict[str, Any] | None = None  # its job and run, for the journal, from which a lost index is rebuilt
 
 
 @dataclass(frozen=True)
@@ -223,7 +226,7 @@ class Welcome(Message):
     """Who the coordinator takes the sender to be."""
 
     name: str
-    role: Role
+    role: Annotated[Role, typed.OPEN]
     labels: dict[str, str] = field(default_factory=dict)  # of the agent that this one replaces
 
 

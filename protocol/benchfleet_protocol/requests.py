@@ -210,3 +210,8 @@ class Collect(Message):
     dumps_older_s: float
     jobs_older_s: float | None
     delete: bool
+
+
+@dataclass(frozen=True)
+class Rebuild(Message):
+    """Adds to the index the runs of every journal file that it does not know."""

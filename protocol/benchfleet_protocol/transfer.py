@@ -132,6 +132,8 @@ class Partial:
     def append(self, offset: int, data: bytes) -> None:
         """Keeps what is new in `data`, and nothing if it would leave a hole."""
         if 0 <= offset <= (size := self.size):
+            if not size:
+                self.path.parent.mkdir(exist_ok=True)  # whoever needs room may delete the folder
             with self.path.open("ab") as file:
                 file.write(memoryview(data)[size - offset :])
 
@@ -148,12 +150,13 @@ class Partial:
         """Hashes the file, not what was written to it: the sender will delete its copy on this word."""
         if self.size < size:
             return Have(self.synced_size())
-        self.path.touch()
+        self.append(self.size, b"")
         if self.size > size or hash_file(self.path) != sha256:
             self.path.unlink()
             self._named = False
             return Have(0, damaged=True)
         sync(self.path)
+        destination.parent.mkdir(exist_ok=True)
         self.path.replace(destination)
         sync(destination.parent)
         return Have(size, sealed=True)

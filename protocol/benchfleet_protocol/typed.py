@@ -16,6 +16,7 @@ from typing import Annotated, Any, Literal, TypeVar
 
 T = TypeVar("T")
 _Check = Callable[[Any], Any]
+OPEN = object()  # marks, in `Annotated`, a `Literal` to which a later release may add values
 _SCALARS = {str, int, float, bool, bytes, type(None)}
 
 
@@ -55,6 +56,8 @@ def _checker(kind: Any) -> _Check:
         return _plain
     if dataclasses.is_dataclass(kind):
         return _record(kind)
+    if origin is Annotated and args[1] is OPEN:
+        return _checker(str)
     if origin is Annotated:  # a string and the pattern that it must match
         pattern = re.compile(args[1])
         return _test(lambda value: type(value) is str and pattern.fullmatch(value), f"text like {args[1]}")

@@ -13,7 +13,7 @@ from typing import Any, Callable
 
 import numpy as np
 
-from ..recorder import Fault, Recorder, Tensor
+from ..recorder import Fault, NoRoom, Recorder, Tensor
 
 FOLDER = "/tmp"  # wherever the model and the process are
 LEVEL = "4"  # the first debug_level that writes floats too
@@ -70,7 +70,7 @@ def _record(paths: list[str], wanted: dict[str, Any], batches: set[int], recorde
         data = np.fromfile(files[0], np.uint8).data
         tensor = _tensor(files, data, _shape(match), batches)
         if tensor is None and shutil.disk_usage(FOLDER).free < 1 << 20:
-            raise Fault(f"the trace {files[0]} is cut short: {FOLDER} is full", "lab")
+            raise NoRoom(f"the trace {files[0]} is cut short: {FOLDER} is full")
         # Cores that share a layer each write a part of it.
         whole = tensor is not None and writers[key] == 1
         unmatched += not whole

@@ -5,7 +5,7 @@ import re
 import tempfile
 from typing import Any, Dict, Optional, Tuple
 
-from ..recorder import Fault, Recorder, Tensor
+from ..recorder import Fault, NoRoom, Recorder, Tensor
 from .tidl_workers import Worker
 
 PREFIX = "trace_dump_"
@@ -31,7 +31,7 @@ def dump(worker: Worker, frame: memoryview, wanted: Dict[str, Any], recorder: Re
         with open(os.path.join(folder, file_name), "rb") as file:
             data = memoryview(file.read())
         if not data or len(data) % max(width * height, 1):
-            raise Fault("the dump {} is cut short; the agent's disk may be full".format(file_name), "lab")
+            raise NoRoom("the dump {} is cut short; the agent's disk may be full".format(file_name))
         info, scale = _info(os.path.join(folder, file_name[:-4] + ".info"))
         own = declared.get(number)
         if own and (own["size"], own["width"], own["height"]) == (len(data), width, height):

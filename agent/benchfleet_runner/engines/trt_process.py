@@ -14,7 +14,7 @@ from typing import Any
 
 from .. import passes
 from ..cuda.driver import open_driver
-from ..recorder import Fault
+from ..recorder import Fault, NoRoom
 from .trt_build import Plan, Recipe, build
 from .trt_library import explained, load_plugins
 
@@ -35,10 +35,10 @@ def build_apart(request: dict[str, Any], ordinal: int, recipe: Recipe) -> Plan:
         how = f"was ended by {signal.Signals(-status).name}" if status < 0 else "failed"
         hint = "; it may have run out of memory" if status == -signal.SIGKILL else "; see `benchfleet logs`"
         raise Fault(f"TensorRT's builder {how}{hint}")
-    result: Plan | tuple[str, str] = pickle.loads(RESULT.read_bytes())
+    result: Plan | tuple[str, str] | str = pickle.loads(RESULT.read_bytes())
     RESULT.unlink()
     if not isinstance(result, Plan):
-        raise Fault(*result)
+        raise NoRoom(result) if isinstance(result, str) else Fault(*result)
     return result
 
 
@@ -53,5 +53,5 @@ def serve(request: dict[str, Any]) -> None:
             RESULT.write_bytes(pickle.dumps(build(pickle.loads(RECIPE.read_bytes()))))
     except Fault as error:
         RESULT.write_bytes(pickle.dumps((str(error), error.fault)))
-    except OSError as error:  # its records go nowhere, and a full disk is the lab's fault
-        RESULT.write_bytes(pickle.dumps((f"the built engine cannot be kept: {error}", "lab")))
+    except OSError as error:  # its records go nowhere
+        RESULT.write_bytes(pickle.dumps(f"the built engine cannot be kept: {error}"))
