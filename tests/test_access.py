@@ -116,6 +116,7 @@ def test_each_role_is_refused_what_it_may_not_do(lab):
                 r.CheckStore(),
                 r.Backup(ID, True),
                 r.Collect(1, None, False),
+                r.Rebuild(),
             ],
         ),
         ({"admin", "agent"}, [m.Get("blob", SHA, 0, 1)]),

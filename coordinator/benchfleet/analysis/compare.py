@@ -12,7 +12,7 @@ from .cells import point_of
 from .conditions import Difference, differences, of_runs
 from .diff_times import LayerChange
 from .figures import Figure, figure
-from .intervals import Estimate
+from .intervals import LARGEST_EXPONENT, Estimate
 
 Verdict = Literal["pass", "slower", "inconclusive"]
 
@@ -73,7 +73,7 @@ def conclude(id: str | None, gate: Gate, cells: Iterable[Compared]) -> Compariso
 
 def judged(cell: Compared, estimate: Estimate, confidence: float, margin: float) -> Compared:
     """It passes if the whole interval is under the margin, and is slower if the whole is above."""
-    cell = replace(cell, ratio=math.exp(estimate.value))
+    cell = replace(cell, ratio=math.exp(min(estimate.value, LARGEST_EXPONENT)))
     if (interval := estimate.interval(confidence)) is None:
         return cell
     low, high = interval

@@ -59,7 +59,10 @@ def precision(*runs: Run) -> str:
     used = {"fp32"}
     for known in (run.conditions for run in runs):
         build = known.get("build", {})
-        said = json.dumps([known.get("model_precision"), known.get("precision"), build.get("precision")]).lower()
+        named = [known.get("model_precision"), known.get("precision"), build.get("precision")]
+        for key, value in known.get("provider_options", {}).items():  # such as trt_fp16_enable, or OpenVINO's precision
+            named += [key] if "enable" in key and value.lower() in ("1", "true") else [value] * ("precision" in key)
+        said = json.dumps(named).lower()
         used |= {name for name in DEFAULTS if name in said.replace("int4", "int8")}
         allowed = known.get("tf32", build.get("tf32", True))
         if "gpu" in known and (any(allowed.values()) if isinstance(allowed, dict) else allowed):

@@ -8,6 +8,8 @@ from statistics import fmean, variance
 
 import numpy as np
 
+LARGEST_EXPONENT = 700  # beyond it `exp` overflows
+
 
 @functools.lru_cache(maxsize=4096)
 def t_quantile(confidence: float, freedom: float) -> float:
@@ -46,4 +48,4 @@ class Estimate:
         """Of the ratio, where it is of logarithms."""
         if (half := self.half_width(confidence)) is None:
             return None
-        return math.exp(self.value - half), math.exp(min(self.value + half, 700))
+        return math.exp(min(self.value - half, LARGEST_EXPONENT)), math.exp(min(self.value + half, LARGEST_EXPONENT))

@@ -1,12 +1,11 @@
 """A device's ceilings, measured by a job of small probes. That job, in the store, is the record of them."""
 
-import tempfile
 from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from benchfleet_protocol import requests
+from benchfleet_protocol import requests, scratch
 from benchfleet_protocol.errors import BadInput
 
 from ..formats.graph_files import read_ceilings
@@ -34,7 +33,7 @@ def submit(client: Client, values: Mapping[str, Any], half: bool) -> str:
     from ..formats.onnx_graph import element_type
 
     cases: list[dict[str, Any]] = []
-    with tempfile.TemporaryDirectory(prefix="benchfleet-") as folder:
+    with scratch.folder() as folder:
         for probe, (op, shapes) in PROBES.items():
             for dtype in ["float32", *["float16"] * (half and probe in ("vector", "matrix"))]:
                 for shape in shapes:

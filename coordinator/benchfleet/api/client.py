@@ -4,16 +4,16 @@ import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from benchfleet_protocol import requests, typed
 from benchfleet_protocol.errors import BadInput, LabError
 from benchfleet_protocol.files import default_home
-from benchfleet_protocol.journal import Entry, Journal
+from benchfleet_protocol.journal import DamagedRecord, Entry, Journal
 from benchfleet_protocol.messages import Get
 
 from ..analysis.cells import cells
-from ..client.connection import Connection, Need
+from ..client.connection import SLOW_S, Connection, Need
 from ..client.home import Home
 from ..results import OPEN_STATES, Answer, Device, Job, Progress, Trace
 from ..results.explanation import Explanation
@@ -25,6 +25,20 @@ if TYPE_CHECKING:
 
 Values = Mapping[str, Any]
 Sweep = Mapping[str, Sequence[Any]]
+
+
+class DamagedJournal(LabError):
+    """A run's journal is missing from the store, or is not whole."""
+
+
+class _Stored(NamedTuple):
+    journal: Journal
+    succeeded: bool
+    problem: str | None
+
+
+def describe_damage(run: str, problem: str) -> str:
+    return f"the journal of run {run[:8]} {problem}; run `benchfleet store check`"
 
 
 def connect(
@@ -89,7 +103,7 @@ class Client:
 
     def retry(self, id: str) -> int:
         """Queues a job's failed runs again, and returns how many."""
-        return int(self._connection.call(requests.Retry(self._find(id)[0]), Need.MEASURE))
+        return int(self._connection.call(requests.Retry(self._find(id)[0]), Need.MEASURE, SLOW_S))
 
     def job(self, id: str) -> Job:
         """The job, or the job of a run."""
@@ -109,7 +123,7 @@ class Client:
         """A run's times per iteration. A job of one run stands for that run, here and below."""
         from ..formats.bodies import read_trace
 
-        if trace := read_trace(self._result(id)):
+        if trace := read_trace(self._result(id, enough="trace")):
             return trace
         raise BadInput(f"{id} has no trace; `benchfleet show {id}` says why")
 
@@ -117,25 +131,30 @@ class Client:
         """A run's dumped layers and outputs by name. Each is fetched when it is read, while this client is open."""
         from ..formats.bodies import Tensors
 
-        return Tensors(self._result(id), ("layer", "output"))
+        return Tensors(self._result(id, enough="tensor"), ("layer", "output"))
 
     def inputs(self, id: str) -> "Mapping[str, NDArray[Any]]":
         """A run's inputs. They are kept when its layers are dumped, or they come to 1 MiB or less."""
         from ..formats.bodies import Tensors
 
-        return Tensors(self._result(id), ("input",))
+        return Tensors(self._result(id, enough="tensor"), ("input",))
 
     def answers(self, id: str) -> Iterator[Answer]:
         """A run's outputs for each of its samples, fetched as they are read."""
         from ..formats.bodies import read_answers
 
-        if not (journal := self._result(id)).find("answers"):
+        if not (journal := self._result(id, enough="answers")).find("answers"):
             raise BadInput(f"{id} ran no samples; give it some with --set data.files=PATTERN")
         return read_answers(journal)
 
     def logs(self, id: str) -> str:
         """What the runner of a run's newest attempt printed."""
-        return self._journal(self._run_id(id))[0].output()
+        journal = self._journal(run := self._run_id(id)).journal
+        try:
+            return journal.output()
+        except DamagedRecord as error:
+            self._connection.notify("warning: " + describe_damage(run, f"is damaged ({error})"))
+            return ""
 
     def explain(
         self,
@@ -209,18 +228,25 @@ class Client:
             )
         return runs[0].id
 
-    def _journal(self, run: str) -> tuple[Journal, bool]:
+    def _journal(self, run: str, quietly: bool = False) -> _Stored:
         index = self._connection.call(requests.Index(run))
 
         def read(start: int, end: int) -> Iterator[bytes]:
             return self._connection.download(Get("journal", index["id"], start, end - start))
 
-        return Journal([Entry(**entry) for entry in index["entries"]], read), index["succeeded"]
+        if (problem := index.get("problem") and describe_damage(run, index["problem"])) and not quietly:
+            self._connection.notify(f"warning: {problem}")
+        return _Stored(Journal([Entry(**entry) for entry in index["entries"]], read), index["succeeded"], problem)
 
-    def _result(self, id: str) -> Journal:
-        journal, succeeded = self._journal(self._run_id(id))
+    def _result(self, id: str, enough: str = "") -> Journal:
+        """Gives a succeeded run's journal. What is left of a damaged one will do if it has records of kind `enough`."""
+        journal, succeeded, problem = self._journal(self._run_id(id), quietly=True)
         if not succeeded:
             raise BadInput(f"{id} has no complete result; `benchfleet show {id}` gives its state")
+        if problem and not journal.find(enough):
+            raise DamagedJournal(f"{problem}\n`benchfleet show {id}` still has its figures.")
+        if problem:
+            self._connection.notify(f"warning: {problem}. This is only what is left of it.")
         if journal.find("trimmed"):
             self._connection.notify("This run's layer dumps were removed by `benchfleet store gc`.")
         return journal

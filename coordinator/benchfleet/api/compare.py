@@ -8,6 +8,7 @@ from fnmatch import fnmatchcase
 
 from benchfleet_protocol import typed
 from benchfleet_protocol.errors import BadInput, LabError
+from benchfleet_protocol.journal import DamagedRecord
 from benchfleet_protocol.requests import GetJob, ListJobs, Plan, Point
 from benchfleet_protocol.words import suggest
 
@@ -24,7 +25,7 @@ from ..results import Device, Gate, Job, Run
 from ..server.selector import select
 from ..spec.document import Spec
 from . import outputs, pairing
-from .client import Client
+from .client import Client, DamagedJournal
 from .tensors import Side
 
 
@@ -202,10 +203,11 @@ def _with_outputs(client: Client, cell: Compared, a: list[Run], b: list[Run]) ->
     first, second = ({run.device: run for run in reversed(side)} for side in (a, b))
     devices, doubt = sorted(first.keys() & second.keys(), key=str), None
     for device in devices:
-        sides = [Side(run, client._result(run.id)) for run in (first[device], second[device])]
         try:
-            agree, note = _check_outputs(*sides)
-        except BadInput as error:
+            agree, note = _check_outputs(
+                *(Side(run, client._result(run.id)) for run in (first[device], second[device]))
+            )
+        except (BadInput, DamagedJournal, DamagedRecord) as error:
             agree, note = None, str(error).splitlines()[0]
         if agree is False:
             return replace(cell, outputs_agree=False, note=note)

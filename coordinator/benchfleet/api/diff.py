@@ -12,7 +12,7 @@ from ..analysis.diff_times import TimeDiff
 from ..analysis.diff_values import Tolerance, ValueDiff
 from . import outputs
 from .client import Client
-from .exchange import one_run
+from .exchange import succeeded_run
 from .tensors import Match, Matches, Side, check_inputs, check_map
 
 
@@ -44,14 +44,15 @@ def diff(
     values: bool = True,
     any_inputs: bool = False,
 ) -> Diff:
-    a, b = (Side(*one_run(client, id)[1:]) for id in ids)
-    times = diff_times.compare(a.run.profile, b.run.profile) if a.run.profile and b.run.profile else []
-    found = Diff(a.run.id, b.run.id, conditions.between(a.run, b.run), times)
+    first, second = (succeeded_run(client, id) for id in ids)
+    times = diff_times.compare(first.profile, second.profile) if first.profile and second.profile else []
+    found = Diff(first.id, second.id, conditions.between(first, second), times)
     if not values:
         if not times:
             raise BadInput("times per layer need two runs that were made with --profile")
         return found
 
+    a, b = (Side(run, client._result(run.id)) for run in (first, second))
     check_map(a.tensors, b.tensors, matches)
     rules, with_samples = outputs.rules_for(a, b, tolerances), outputs.have_samples(a, b)
     if not with_samples and tolerances.keys() & {"samples", "top1"}:

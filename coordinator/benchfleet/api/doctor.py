@@ -1,10 +1,9 @@
 """A short real run with a known output on each engine of each device."""
 
-import tempfile
 from collections.abc import Callable
 from dataclasses import replace
-from pathlib import Path
 
+from benchfleet_protocol import scratch
 from benchfleet_protocol.files import new_id
 
 from .. import engines
@@ -25,10 +24,10 @@ def examine(connection: Connection, selector: str, wait: Callable[[str], Job]) -
             for environment in device.engines.get(engine, {}):
                 able.setdefault((engine, environment, device.facts["kind"]), []).append(device.name)
     expected, cases = {}, []
-    with tempfile.TemporaryDirectory(prefix="benchfleet-") as folder:
+    with scratch.folder() as folder:
         for (engine, environment, kind), on in able.items():
             case = f"{engine} in {environment}" + ("" if kind == "cpu" else f" on {kind}")
-            spec, expected[case] = engines.load(engine).health_check(Path(folder), kind)
+            spec, expected[case] = engines.load(engine).health_check(folder, kind)
             cases.append({**spec, "case": case, "engine": engine, "environment": environment, "on": on})
         runs = []
         if cases:

@@ -4,6 +4,7 @@ import contextlib
 from dataclasses import dataclass, field
 
 from benchfleet_protocol.errors import BadInput, BenchfleetError
+from benchfleet_protocol.journal import DamagedRecord
 
 from ..analysis import conditions
 from ..analysis.compare import Comparison, whole_pairs
@@ -14,9 +15,9 @@ from ..graph.cost import Ceilings
 from ..graph.roofline import Roof
 from ..results import Job, Run
 from . import compare, diff, roofs
-from .client import Client
+from .client import Client, DamagedJournal
 from .diff import Diff
-from .exchange import journal_of
+from .exchange import timeline_of
 
 RUNS_IN_DETAIL, ROOFLINES = 2000, 6
 POINTS = 150_000  # of all the runs' latencies together
@@ -28,6 +29,7 @@ class Evidence:
     detailed: list[Run]
     outlines: dict[str, Outline] = field(default_factory=dict)  # by run
     rooflines: dict[str, tuple[list[Roof], Ceilings]] = field(default_factory=dict)
+    damaged: dict[str, str] = field(default_factory=dict)  # by run: what is wrong with its journal
     comparison: Comparison | None = None
     diff: Diff | None = None  # of a pair in the comparison's worst cell
 
@@ -37,7 +39,10 @@ def gather(client: Client, job: Job) -> Evidence:
     stretches = min(POINTS // max(len(found.detailed), 1), 500)
     for run in (each for each in found.detailed if each.summary):
         assert run.summary
-        if trace := read_trace(journal := journal_of(client, run.id)):
+        journal, problem = timeline_of(client, run.id)
+        if problem:
+            found.damaged[run.id] = problem
+        if trace := read_trace(journal):
             top = run.summary.latency_ms.p99 or run.summary.latency_ms.max
             found.outlines[run.id] = outline(trace, read_samples(journal), top, stretches)
     for run in [each for each in found.detailed if roofs.can_have(each) and not each.repeat][:ROOFLINES]:
@@ -59,6 +64,8 @@ def changes(client: Client, a: str, b: str) -> list[Difference]:
 
 def _diff(client: Client, job: Job, comparison: Comparison) -> Diff | None:
     for a, b in whole_pairs([run for run in job.runs if run.id in comparison.cells[0].runs])[:1]:
-        with contextlib.suppress(BadInput):  # they may have no inputs or tensors in common
+        with contextlib.suppress(
+            BadInput, DamagedJournal, DamagedRecord
+        ):  # they may have no inputs or tensors in common
             return diff.diff(client, (a.id, b.id), {}, {})
     return None

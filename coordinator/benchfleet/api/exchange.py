@@ -1,26 +1,38 @@
 """Results on their way from and to other tools."""
 
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from benchfleet_protocol.errors import BadInput
 from benchfleet_protocol.files import new_id
-from benchfleet_protocol.journal import Journal
+from benchfleet_protocol.journal import DamagedRecord, Journal
 from benchfleet_protocol.requests import Import
+from benchfleet_protocol.transfer import DamagedInTransfer
 
 from ..client.connection import SLOW_S, Connection, Need
 from ..results import Job, Run
-from .client import Client
+from .client import Client, describe_damage
 
 if TYPE_CHECKING:
     from ..formats.imported import Imported
 
 
 def journal_of(client: Client, run: str) -> Journal:
-    """That of the run's newest attempt, whatever became of it."""
-    return client._journal(run)[0]
+    """Returns the journal of the run's latest attempt, even if that failed, as far as it can be read."""
+    return client._journal(run).journal
+
+
+def timeline_of(client: Client, run: str) -> tuple[Journal, str | None]:
+    """Fetches a run's trace and sensor readings, and says what is wrong with them, for views of many runs."""
+    journal, _, problem = client._journal(run)
+    wanted = [entry for entry in journal.entries if entry.header["kind"] in ("trace", "samples", "program")]
+    try:
+        return Journal.open(b"".join(record.raw for record in journal.records(wanted))), problem
+    except (DamagedRecord, DamagedInTransfer) as error:
+        problem = describe_damage(run, f"is damaged ({error})")
+        client._connection.notify(f"warning: {problem}")
+        return Journal.open(b""), problem
 
 
 def one_run(client: Client, id: str, may_have_failed: bool = False) -> tuple[Job, Run, Journal]:
@@ -28,6 +40,15 @@ def one_run(client: Client, id: str, may_have_failed: bool = False) -> tuple[Job
     run_id, job = client._run_id(id), client.job(id)
     run = next(each for each in job.runs if each.id == run_id)
     return job, run, journal_of(client, run_id) if may_have_failed and run.state == "failed" else client._result(id)
+
+
+def succeeded_run(client: Client, id: str) -> Run:
+    """Returns a run's figures, which need no journal."""
+    run_id = client._run_id(id)
+    run = next(each for each in client.job(id).runs if each.id == run_id)
+    if run.state != "succeeded":
+        raise BadInput(f"{id} has no complete result; `benchfleet show {id}` gives its state")
+    return run
 
 
 def model_of(job: Job, run: Run) -> str:
@@ -59,10 +80,7 @@ def import_files(
     if name is not None and not 0 < len(name) <= 200:
         raise BadInput("--name: expected 1 to 200 characters")
     job, attempt = new_id(), new_id()
-    with tempfile.NamedTemporaryFile(prefix="benchfleet-") as file:
-        file.writelines(imported.records(run, attempt))
-        file.flush()
-        journal = connection.upload_file(Path(file.name))
+    journal = connection.upload_bytes(imported.records(run, attempt))
     origins = [str(path.absolute()) for path in paths]
     request = Import(job, attempt, journal, run.engine, name or paths[0].stem, origins, tags)
     connection.call(request, Need.MEASURE, SLOW_S)

@@ -2,13 +2,12 @@
 
 import json
 import shlex
-import tempfile
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from benchfleet_protocol import requests, typed
+from benchfleet_protocol import requests, scratch, typed
 from benchfleet_protocol.errors import BadInput
 from benchfleet_protocol.files import new_id
 from benchfleet_protocol.requests import Plan
@@ -37,8 +36,8 @@ class Options:
 
 
 def of_specs(client: Client, a: Spec, b: Spec, options: Options) -> Explanation:
-    with tempfile.TemporaryDirectory(prefix="benchfleet-") as scratch:
-        reruns, (first, second) = Reruns(client, Path(scratch), options.on_progress), map(_only_point, (a, b))
+    with scratch.folder() as folder:
+        reruns, (first, second) = Reruns(client, folder, options.on_progress), map(_only_point, (a, b))
         if bool(first.get("data")) != bool(second.get("data")):
             raise BadInput(f"only {'A' if first.get('data') else 'B'} has [data]; give both the same")
         layers = {} if second.get("data") else {"layers": second.get("collect", {}).get("layers") or True}
@@ -53,9 +52,9 @@ def of_specs(client: Client, a: Spec, b: Spec, options: Options) -> Explanation:
 
 
 def of_runs(client: Client, a: str, b: str, options: Options) -> Explanation:
-    with tempfile.TemporaryDirectory(prefix="benchfleet-") as scratch:
+    with scratch.folder() as folder:
         first, second = (Side(*one_run(client, id)[1:]) for id in (a, b))
-        return _explain(Reruns(client, Path(scratch), options.on_progress), first, second, options, None)
+        return _explain(Reruns(client, folder, options.on_progress), first, second, options, None)
 
 
 def _job_keys(spec: Spec) -> Table:
@@ -218,9 +217,6 @@ def _with_doubts(found: Explanation, findings: Sequence[Finding], rules: Rules, 
 
 def _store(client: Client, found: Explanation, job: str) -> None:
     connection = client._connection
-    with tempfile.NamedTemporaryFile("w", prefix="benchfleet-") as file:
-        json.dump(typed.dump(found), file, allow_nan=False)
-        file.flush()
-        blob = connection.upload_file(Path(file.name))
+    blob = connection.upload_bytes([json.dumps(typed.dump(found), allow_nan=False).encode()])
     connection.call(requests.SaveExplanation(found.id, job, blob), Need.MEASURE)
     connection.home.remember(found.id, connection.runs_locally)

@@ -1,6 +1,5 @@
 """Measures a graph and its parts as one ordinary job, each part on the tensors that really reach it."""
 
-import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from benchfleet_protocol import scratch
 from benchfleet_protocol.errors import BadInput
 from benchfleet_protocol.words import suggest
 
@@ -66,7 +66,7 @@ def submit(
 ) -> str:
     whole = source.to_onnx(source.graph.whole)  # first, since it names an op that cannot be lowered
     inputs = feed(source.graph, files)
-    with tempfile.TemporaryDirectory(prefix="benchfleet-") as folder:
+    with scratch.folder() as folder:
 
         def case(name: str, model: Any, reads: Mapping[str, Any]) -> dict[str, Any]:
             Path(folder, f"{name}.onnx").write_bytes(model.SerializeToString())

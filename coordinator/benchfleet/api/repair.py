@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from benchfleet_protocol.errors import BadInput
-from benchfleet_protocol.files import replacing
 
 from ..analysis import diff_times, repair
 from ..analysis.agreement import Rules
 from ..analysis.compare import FIRST_LOOK, Compared
+from ..formats.exports import destination
 from ..formats.onnx_repair import Link, Surgery
 from ..formats.tensors import numpy_type
 from ..results import Gate
@@ -68,7 +68,7 @@ class Search:
         cell = self._latency(b_model, timing or table.get("timing", {}))
         files = sorted(self._draft.parent.iterdir(), reverse=True)  # the weights before the model that names them
         for file in files:
-            with file.open("rb") as source, replacing(path.with_name(file.name)) as copy:
+            with file.open("rb") as source, destination(path.with_name(file.name)) as copy:
                 shutil.copyfileobj(source, copy)
         own = [each for each in self.reference.layers([self.finding]) if each.tensor in chosen]
         nodes = list(dict.fromkeys(node for each in own for node in each.nodes))

@@ -17,7 +17,7 @@ from ..graph.roofline import Roof, by_layer
 from ..results import Job, LayerTime, Run
 from . import ceilings as profiles
 from .client import Client
-from .exchange import journal_of, model_of
+from .exchange import model_of
 
 
 def can_have(run: Run) -> bool:
@@ -33,7 +33,7 @@ def of_run(
     stored = None if which else profiles.stored(client, str(run.device), run.engine)
     ceilings, files = (
         stored or profiles.named(client, which),
-        journal_of(client, run.id).entries[0].header["task"]["files"],
+        client._result(run.id, enough="attempt").entries[0].header["task"]["files"],
     )
     return by_layer(*_profiled(job, run, model, files), ceilings), ceilings
 

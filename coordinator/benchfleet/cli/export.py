@@ -126,7 +126,7 @@ def _write_files(client: "Client", id: str, output: Path) -> None:
 
 
 def _write_parquet(client: "Client", id: str, output: Path) -> None:
-    from ..api.exchange import journal_of
+    from ..api.exchange import timeline_of
 
     try:
         from ..formats import parquet
@@ -135,18 +135,18 @@ def _write_parquet(client: "Client", id: str, output: Path) -> None:
             "the parquet format needs pyarrow: pip install pyarrow, or benchfleet's extra `parquet`"
         ) from None
     with explaining_writes(output):
-        parquet.write(narrowed(*named(client, id)), lambda run: journal_of(client, run.id), output)
+        parquet.write(narrowed(*named(client, id)), lambda run: timeline_of(client, run.id)[0], output)
 
 
 def _timeline(client: "Client", job: Job) -> Iterable[str]:
-    from ..api.exchange import journal_of
+    from ..api.exchange import timeline_of
     from ..formats import perfetto
     from ..report.text import point
 
     if not (runs := [run for run in job.runs if run.state == "succeeded"]):
         raise BadInput(f"no run of job {job.id[:8]} has succeeded, so there is no timeline")
     titles = (" ".join(filter(None, [run.device, point(run.case, run.params), run.id[:8]])) for run in runs)
-    return perfetto.write((title, run, journal_of(client, run.id)) for title, run in zip(titles, runs, strict=True))
+    return perfetto.write((title, run, timeline_of(client, run.id)[0]) for title, run in zip(titles, runs, strict=True))
 
 
 def _ck(client: "Client", id: str) -> str:

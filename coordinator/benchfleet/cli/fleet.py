@@ -186,6 +186,8 @@ def doctor(
 
     def wait(id: str) -> Job:
         jobs.append(follow(client, id))
+        if jobs[0].counts.get("cancelled"):  # which says nothing of the devices
+            raise KeyboardInterrupt
         return jobs[0]
 
     with _bundling(bundle, of_this_machine=on is None) as kept, connected(local=on is None) as (client, connection):

@@ -62,6 +62,8 @@ def jobs(
     request = ListJobs(limit, None, name, owner, dict(pairs("--tag", tag)), first, last)
     with connected(local) as (_, connection):
         found = [typed.load(Job, each) for each in connection.call(request)]
+        if not found and request == ListJobs(limit) and any(connection.home.path.glob("journals/[0-9a-f]*")):
+            connection.notify("warning: the index has no jobs, but there are journals; run `benchfleet store check`")
     listed = [{key: value for key, value in typed.dump(job).items() if key not in ("runs", "cells")} for job in found]
     emit(as_json, listed, lambda: jobs_view(found) if found or request == ListJobs(limit) else ["No job matches."])
 
@@ -148,12 +150,15 @@ def _best(job: Job, folded: list[Cell], metric: str, where: list[str]) -> "list[
 @app.command()
 def logs(id: Id, local: Local = False, as_json: Json = False) -> None:
     """Print the output of a run, or of each run of a job."""
+    from ..report.results import lost_attempts
+
     with connected(local, id) as (client, _):
         job, run = named(client, id)
         found = [(each, client.logs(each.id)) for each in ([run] if run else job.runs)]
     lines = []
     for each, output in found:
         error = f"\n{each.error.fault} fault: {each.error.message}" if each.error else ""
+        error = "".join(f"\nattempt {said}" for _, said in lost_attempts([each])) + error
         lines.append(f"== run {each.id[:8]} on {each.device}: {each.state}\n{output.rstrip() or '(no output)'}{error}")
     if as_json:
         say(

@@ -10,7 +10,7 @@ from benchfleet_protocol.errors import LabError
 
 from .common import Json, ask, connected, emit, say, seconds
 
-app = typer.Typer(help="Check, back up and clean the coordinator's store.")
+app = typer.Typer(help="Check, back up, clean and rebuild the coordinator's store.")
 
 
 @app.command()
@@ -51,10 +51,23 @@ def gc(
     whole: Annotated[str | None, typer.Option("--older-than", metavar="AGE", help="Jobs this old go whole.")] = None,
     yes: Annotated[bool, typer.Option("--yes", help="Delete. Without it, only say what would go.")] = False,
     as_json: Json = False,
-) -> None:
+) -> int:
     """Free space. Pinned and unfinished jobs are spared."""
     from ..report.listings import garbage_view
 
     jobs_older_s = None if whole is None else seconds("--older-than", whole)
     garbage = ask(requests.Collect(seconds("--dumps-older-than", dumps), jobs_older_s, yes))
     emit(as_json, garbage, lambda: garbage_view(garbage))
+    return LabError.exit_status if garbage.get("problems") else 0
+
+
+@app.command()
+def rebuild(as_json: Json = False) -> int:
+    """Bring back, from their journals, the runs of an index that was lost or damaged."""
+    from ..client.rebuild import rebuild_index
+    from ..report.listings import rebuild_view
+
+    with connected() as (_, connection):
+        rebuilt = rebuild_index(connection)
+    emit(as_json, rebuilt, lambda: rebuild_view(rebuilt))
+    return 0 if rebuilt["ok"] else LabError.exit_status

@@ -4,6 +4,7 @@ import hashlib
 from pathlib import Path
 from typing import Any
 
+from benchfleet_protocol import scratch
 from benchfleet_protocol.errors import BadInput, LabError
 from benchfleet_protocol.files import hash_file, new_id, replacing
 from benchfleet_protocol.messages import Get
@@ -29,6 +30,8 @@ def back_up(connection: Connection, folder: Path) -> dict[str, Any]:
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         (folder / MARKER).touch()
+        for each in folder, folder / "blobs", folder / "journals":
+            scratch.sweep(each)
         with replacing(draft, 0o600) as file:
             file.writelines(connection.download(Get("parked", snapshot["index"]["id"], 0, snapshot["index"]["size"])))
         for each in snapshot["files"]:
@@ -44,6 +47,7 @@ def back_up(connection: Connection, folder: Path) -> dict[str, Any]:
                 file.write(bytes.fromhex(snapshot["small"][name]))
         draft.replace(folder / INDEX)
     finally:
+        scratch.remove(draft)
         connection.try_once(Backup(id, done=True))
     if problems:
         raise LabError(f"the backup lacks {len(problems)} files: {problems[0]}\nRun `benchfleet store check`.")

@@ -5,11 +5,12 @@ import enum
 import json
 import os
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
 
+from benchfleet_protocol import scratch
 from benchfleet_protocol.errors import BadInput, BenchfleetError, Unreachable
 from benchfleet_protocol.files import hash_file
 from benchfleet_protocol.keys import Credential
@@ -99,7 +100,7 @@ class Connection:
                 self.served, endpoint = True, serving.endpoint
             elif self.served:
                 raise Unreachable(f"the coordinator that served {self.home.path} has stopped")
-            elif need == Need.READ:
+            elif need == Need.READ or (need == Need.CONTROL and self.home.read_only):
                 return self._embedded.enter_context(embedded.coordinator(self.home, None, Interpreter()))
             elif serving and need == Need.CONTROL:
                 self._borrowed = True
@@ -163,8 +164,11 @@ class Connection:
         except DamagedInTransfer:
             raise BadInput(f"{path} changed while it was being sent; submit again once it is written") from None
 
-    def upload_file(self, path: Path) -> Blob:
-        self.upload(blob := Blob(hash_file(path), path.stat().st_size), path)
+    def upload_bytes(self, pieces: Iterable[bytes]) -> Blob:
+        with scratch.folder() as folder:
+            with (path := folder / "blob").open("wb") as file:
+                file.writelines(pieces)
+            self.upload(blob := Blob(hash_file(path), path.stat().st_size), path)
         return blob
 
     def download(self, get: Get) -> Iterator[bytes]:

@@ -1,13 +1,14 @@
 """A coordinator and an agent of a command's own: the same code as a fleet's, in threads, talking over ipc://."""
 
 import contextlib
-import tempfile
+import os
 import threading
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
 
+from benchfleet_protocol import scratch
 from benchfleet_protocol.errors import LabError
 from benchfleet_protocol.files import try_lock
 from benchfleet_protocol.keys import Credential
@@ -27,7 +28,10 @@ def _log(home: Home) -> Iterator["Log"]:
     from benchfleet_protocol.logs import logger
 
     path = home.path / "embedded.log"
-    stream = path.open("w" if path.exists() and path.stat().st_size > MAX_LOG else "a")
+    try:
+        stream = path.open("w" if path.exists() and path.stat().st_size > MAX_LOG else "a")
+    except OSError:  # a home that is read-only or full can still be read
+        stream = Path(os.devnull).open("w")  # noqa: SIM115
     try:
         yield logger(stream)
     finally:
@@ -54,6 +58,7 @@ def coordinator(home: Home, lock: IO[bytes] | None, interpreter: Interpreter) ->
         if lock:
             stack.enter_context(lock)
             interpreter.start()
+        from ..server.caretaker import tidy
         from ..server.coordinator import Coordinator
         from ..store.queue import cancel_attached
 
@@ -62,6 +67,8 @@ def coordinator(home: Home, lock: IO[bytes] | None, interpreter: Interpreter) ->
         )
         if lock:
             cancel_attached(server.store)
+            tidy(server.store)
+            stack.callback(server.store.fill_reserve)
             stack.enter_context(home.announcing(Serving(server.endpoint, fleet=False)))
         stack.enter_context(_in_thread(server.serve, server.stop))
         yield server.endpoint
@@ -72,8 +79,8 @@ def probes(home: Path) -> dict[str, Any]:
     from benchfleet_agent.config import read_config
     from benchfleet_agent.probe import probe
 
-    with tempfile.TemporaryDirectory(prefix="benchfleet-") as folder:
-        return {name: probe(each, Path(folder)) for name, each in read_config(home).environments.items()}
+    with scratch.folder() as folder:
+        return {name: probe(each, folder) for name, each in read_config(home).environments.items()}
 
 
 @contextlib.contextmanager
@@ -86,7 +93,9 @@ def agent(home: Home, endpoint: str, waiting: Callable[[], None]) -> Iterator[No
         waiting()
         time.sleep(0.1)
     with lock, _log(home) as log:
-        own = Agent(folder, read_config(home.path), Credential(endpoint), log, embedded=True)
+        own = Agent(
+            folder, read_config(home.path), Credential(endpoint), log, embedded=True, inbox=home.path / "incoming"
+        )
         with _in_thread(own.run, own.stop):
             if not own.joined.wait(JOIN_S):
                 raise LabError(f"this machine's agent did not start; see {home.path / 'embedded.log'}")

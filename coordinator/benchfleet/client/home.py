@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
+from benchfleet_protocol import scratch
 from benchfleet_protocol.enrol import saved_credential
 from benchfleet_protocol.errors import LabError
 from benchfleet_protocol.files import replacing, try_lock, write_private
@@ -29,6 +30,7 @@ class Home:
             path.mkdir(mode=0o700, parents=True, exist_ok=True)
         except OSError as error:
             raise LabError(f"cannot use {path} as benchfleet's home: {error.strerror}; set BENCHFLEET_HOME") from None
+        self.read_only = not os.access(path, os.W_OK)
 
     def login(self) -> Credential | None:
         if token := os.environ.get("BENCHFLEET_LOGIN"):
@@ -43,24 +45,31 @@ class Home:
             return None
 
     def serving(self) -> Serving | None:
+        if self.read_only:  # a copy of a home that was being served
+            return None
         if self.announced() and (lock := self.lock()):
             lock.close()
         return self.announced()
 
     def lock(self) -> IO[bytes] | None:
         """Takes the lock if it is free, and clears up after a last holder that was killed."""
+        if self.read_only:
+            raise LabError(f"the home {self.path} is read-only, so it can only be read; set another BENCHFLEET_HOME")
         lock = try_lock(self.path / "lock")
         if lock and (dead := self.announced()):
+            import sqlite3
+
             from ..store.database import Store
             from ..store.queue import cancel_attached
 
-            with contextlib.closing(Store(self.path)) as store:
-                cancel_attached(store)
+            self._serving.unlink()
             with contextlib.suppress(OSError):
                 socket = Path(dead.endpoint.removeprefix("ipc://"))
                 socket.unlink()
                 socket.parent.rmdir()
-            self._serving.unlink()
+            # Whoever opens the store next says what is wrong with it.
+            with contextlib.suppress(LabError, sqlite3.Error), contextlib.closing(Store(self.path)) as store:
+                cancel_attached(store)
         return lock
 
     @contextlib.contextmanager
@@ -73,13 +82,16 @@ class Home:
 
     def remember(self, job: str | None, local: bool) -> None:
         """None for a job that the lab could not take, so that an older one does not pass for it."""
-        with replacing(self._last) as file:
-            file.write(json.dumps([job, local]).encode())
+        try:
+            with replacing(self._last) as file:
+                file.write(json.dumps([job, local]).encode())
+        except OSError:  # the job is queued all the same
+            scratch.remove(self._last)
 
     def last(self) -> tuple[str | None, bool] | None:
         """This client's last job, and whether it ran on this machine."""
         try:
             job, local = json.loads(self._last.read_text())
-        except (OSError, ValueError):
+        except (OSError, ValueError, TypeError):
             return None
         return job, local

@@ -3,14 +3,12 @@
 import contextlib
 import json
 import re
-import tempfile
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
-from benchfleet_protocol import typed
+from benchfleet_protocol import scratch, typed
 from benchfleet_protocol.errors import BadInput, LabError
 from benchfleet_protocol.files import new_id
 from benchfleet_protocol.requests import Cancel, Claim, Plan, Point, Submit
@@ -32,8 +30,8 @@ def within_host(selector: str) -> str:
 @contextlib.contextmanager
 def prepared(connection: Connection, spec: Spec) -> Iterator[tuple[Plan, Sources]]:
     connection.expect_to_measure()
-    with tempfile.TemporaryDirectory(prefix="benchfleet-") as scratch:
-        sources = Sources(spec.base, connection.home.path / "cache", Path(scratch), connection.admit)
+    with scratch.folder() as folder:
+        sources = Sources(spec.base, connection.home.path / "cache", folder, connection.admit)
         plan = make_plan(spec, sources)
         if connection.local:  # in place of the spec's hosts, which stay in the spec
             points = [replace(point, on=[within_host(each) for each in point.on]) for point in plan.points]

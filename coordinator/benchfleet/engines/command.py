@@ -76,7 +76,7 @@ def prepare(setup: Setup, options: Options, sources: Sources) -> Prepared:
     _refuse_what_has_no_effect(setup, options)
     placeholders, template = _Placeholders(setup, options), options.template
     path = sources.locate(template.file) if template else None
-    files = sources.once((path, *options.files), lambda: _shipped(options, path, sources)).copy()
+    files = sources.once((path, options.folder, *options.files), lambda: _shipped(options, path, sources)).copy()
     conditions: dict[str, Any] = options.model_dump(include={"program", "args", "env", "vars"}) | {"dims": setup.dims}
     if files:
         conditions["files_sha256"] = onnx_source.identity(files)
@@ -126,7 +126,7 @@ def _refuse_what_has_no_effect(setup: Setup, options: Options) -> None:
 
 
 def _shipped(options: Options, template: Path | None, sources: Sources) -> dict[str, Blob]:
-    folder, files = template.parent if template else sources.folder("."), {}
+    folder, files = template.parent if template and not options.folder else sources.folder(options.folder or "."), {}
     for pattern in options.files:
         names = [name for name in glob.glob(pattern, root_dir=folder, recursive=True) if (folder / name).is_file()]
         if not names:

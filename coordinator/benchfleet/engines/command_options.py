@@ -93,5 +93,6 @@ class Options(Reading):
     env: Annotated[dict[str, Text], AfterValidator(_variables)] = Field(default_factory=dict)
     vars: dict[str, str | bool | int | float] = Field(default_factory=dict)
     files: Patterns = Field(default_factory=list)
+    folder: str | None = None  # where `files` lie; by default beside the template, else beside the spec
     outputs: Patterns = Field(default_factory=list)
     template: Template | None = None

@@ -1,19 +1,19 @@
 """Results for other tools: tensors as npz or raw files, runs as CSV, and a job's spec."""
 
+import contextlib
 import csv
 import io
 import json
 import re
 import zipfile
 from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
 import tomli_w
 
-from benchfleet_protocol import typed
+from benchfleet_protocol import scratch, typed
 from benchfleet_protocol.errors import BadInput
 from benchfleet_protocol.files import replacing
 
@@ -22,9 +22,12 @@ from .bodies import Files, Tensors
 from .dtypes import is_extended
 
 
-def destination(path: Path) -> AbstractContextManager[IO[bytes]]:
+def destination(path: Path) -> contextlib.AbstractContextManager[IO[bytes]]:
     """A failed export leaves no half of a file. A device, pipe or link, such as /dev/stdout, is written through."""
-    return path.open("wb") if path.is_symlink() or (path.exists() and not path.is_file()) else replacing(path)
+    if path.is_symlink() or (path.exists() and not path.is_file()):
+        return path.open("wb")
+    scratch.sweep(path.parent)
+    return replacing(path)
 
 
 def write_npz(tensors: Tensors, path: Path) -> None:
@@ -47,41 +50,57 @@ def _write_arrays(arrays: Iterable[tuple[str, Any]], path: Path) -> None:
                 np.lib.format.write_array(member, array, allow_pickle=False)
 
 
-def _make_empty(folder: Path) -> None:
-    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+@contextlib.contextmanager
+def _filling(folder: Path) -> Iterator[Path]:
+    """Gives a place for the files of a new or empty folder. They move there once all are whole."""
+    scratch.sweep(folder)
+    if (existed := folder.exists()) and (not folder.is_dir() or any(folder.iterdir())):
         raise BadInput(f"{folder} exists and is not an empty folder; choose another, so that runs do not get mixed")
-    folder.mkdir(parents=True, exist_ok=True)
+    moved = []
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        with scratch.folder(folder) as draft:
+            yield draft
+            for path in sorted(draft.iterdir()):
+                moved.append(folder / path.name)
+                path.rename(moved[-1])
+    except BaseException:
+        for path in moved:
+            scratch.remove(path)
+        if not existed:
+            with contextlib.suppress(OSError):
+                folder.rmdir()
+        raise
 
 
 def write_files(files: Files, folder: Path) -> None:
-    _make_empty(folder)
-    for name, pieces in files.items():
-        if {"", ".."} & set(name.split("/")) or "\0" in name:  # an agent's word is not taken for where to write
-            raise BadInput(f"the run has a file called {name}, which would lie outside {folder}")
-        with replacing(folder / name) as file:
-            file.writelines(pieces)
+    with _filling(folder) as draft:
+        for name, pieces in files.items():
+            if {"", ".."} & set(name.split("/")) or "\0" in name:  # an agent's word is not taken for where to write
+                raise BadInput(f"the run has a file called {name}, which would lie outside {folder}")
+            with replacing(draft / name) as file:
+                file.writelines(pieces)
 
 
 def write_raw(tensors: Tensors, folder: Path) -> None:
-    """A numbered file to each tensor. A name is never a path, so `index.json` says which is which."""
-    _make_empty(folder)
-    index = []
-    for number, name in enumerate(tensors):
-        described = tensors.describe(name)
-        stem = re.sub(r"[^A-Za-z0-9_-]+", "_", name).strip("_")[-80:]
-        file_name = f"{number:04d}_{stem}.{'json' if described['dtype'] == 'string' else 'bin'}"
-        theirs, info = described.get("file", ""), described.pop("info", None)
-        if (
-            re.fullmatch(r"(trace_dump_|tidl_trace)\w{1,200}\.(bin|y)", theirs, re.ASCII)
-            and not (folder / theirs).exists()
-        ):
-            file_name = theirs  # for TI's own tools
-            if info:
-                (folder / theirs).with_suffix(".info").write_text(info, errors="replace")
-        with (folder / file_name).open("wb") as file:
-            file.writelines(tensors.pieces(name))
-        index.append({**described, "file": file_name})
-    (folder / "index.json").write_text(json.dumps(index, indent=1) + "\n")
+    """Writes a numbered file for each tensor. A name is never a path, so `index.json` says which is which."""
+    with _filling(folder) as draft:
+        index = [_write_tensor(tensors, number, name, draft) for number, name in enumerate(tensors)]
+        (draft / "index.json").write_text(json.dumps(index, indent=1) + "\n")
+
+
+def _write_tensor(tensors: Tensors, number: int, name: str, folder: Path) -> dict[str, Any]:
+    described = tensors.describe(name)
+    stem = re.sub(r"[^A-Za-z0-9_-]+", "_", name).strip("_")[-80:]
+    file_name = f"{number:04d}_{stem}.{'json' if described['dtype'] == 'string' else 'bin'}"
+    theirs, info = described.get("file", ""), described.pop("info", None)
+    if re.fullmatch(r"(trace_dump_|tidl_trace)\w{1,200}\.(bin|y)", theirs, re.ASCII) and not (folder / theirs).exists():
+        file_name = theirs  # for TI's own tools
+        if info:
+            (folder / theirs).with_suffix(".info").write_text(info, errors="replace")
+    with (folder / file_name).open("wb") as file:
+        file.writelines(tensors.pieces(name))
+    return {**described, "file": file_name}
 
 
 def csv_text(runs: list[Run]) -> str:

@@ -12,12 +12,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from benchfleet_protocol.files import replacing
 from benchfleet_protocol.journal import Journal
 
 from ..analysis.figures import PHASES, RATES
 from ..results import Job, Run, Stats, Trace
 from .bodies import lanes_of, read_samples, read_trace
+from .exports import destination
 
 TEXT, WHOLE, REAL, FLAG = pa.string(), pa.int64(), pa.float64(), pa.bool_()
 TIMED = "host", "enqueue", "h2d", "compute", "d2h", "response"
@@ -49,7 +49,7 @@ def write(job: Job, journal_of: Callable[[Run], Journal], folder: Path) -> None:
     schemas = {name: pa.schema({"run": TEXT, **columns}) for name, columns in COLUMNS.items()}
     rows: dict[str, list[dict[str, Any]]] = {name: [] for name in COLUMNS}
     with contextlib.ExitStack() as stack:
-        files = {name: stack.enter_context(replacing(folder / f"{name}.parquet")) for name in COLUMNS}
+        files = {name: stack.enter_context(destination(folder / f"{name}.parquet")) for name in COLUMNS}
         writers = {name: stack.enter_context(pq.ParquetWriter(files[name], schemas[name])) for name in COLUMNS}
         for run in job.runs:
             journal = journal_of(run) if run.state == "succeeded" else None

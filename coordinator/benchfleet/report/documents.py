@@ -9,7 +9,7 @@ from ..results import Cell, Gate, Job
 from ..units import plain
 from . import budgets
 from . import text as t
-from .results import metric_columns
+from .results import lost_attempts, metric_columns
 from .verdicts import answer, changed_conditions, evidence, headline, layer_table, where
 
 
@@ -50,6 +50,7 @@ def job_markdown(job: Job) -> str:
     headings = ["Point", "Device", ">Succeeded", ">Median ms", ">p99 ms", ">Queries/s", ">Samples/s"]
     headings += [*(f">{_inert(name)}" for name in names), "Warnings"]
     failures = dict.fromkeys((run.device, run.error.fault, run.error.message) for run in job.runs if run.error)
+    failures |= dict.fromkeys((run.device, "lab", f"an attempt was {said}") for run, said in lost_attempts(job.runs))
     title = f"### {_inert(job.name)}: {job.state}\n\nJob `{job.id[:8]}`, {job.created_at}\n\n"
     checks = [
         (
@@ -121,9 +122,10 @@ def job_junit(job: Job) -> str:
         lines = [f"{budgets.budget(each)}: {budgets.outcome(each)}" for each in cell.checks]
         broken = [line for line, check in zip(lines, cell.checks, strict=True) if not check.ok]
         unfinished = [str(run.state) for run in own if run.state not in ("succeeded", "failed")][:1]
+        lost = dict.fromkeys(f"an attempt was {said}" for _, said in lost_attempts(own))
         failed = broken or any(fault == "job" for fault, _ in errors)
         outcome = "failure" if failed else "error" if errors else "skipped" if unfinished else None
-        text = ["; ".join(broken), *(message for _, message in errors), *unfinished, *lines[len(broken) :]]
+        text = ["; ".join(broken), *(message for _, message in errors), *lost, *unfinished, *lines[len(broken) :]]
         text += [f"median {t.number(cell.latency_ms.median)} ms"] if cell.latency_ms else []
         text += {each.code: each.message for run in own for each in run.warnings}.values()
         seconds = sum(run.summary.walltime_s for run in own if run.summary)

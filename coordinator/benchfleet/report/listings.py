@@ -132,12 +132,34 @@ def doctor_view(examined: dict[str, list[Finding]]) -> Lines:
 
 
 def garbage_view(garbage: dict[str, Any]) -> Lines:
-    if not garbage["jobs"] and not garbage["blobs"]:
-        yield "Nothing is old enough to collect."
-        return
     what = {"dumps": "its layer dumps", "job": "the whole job"}
     rows = [(job["id"][:8], job["name"], what[job["what"]], t.size(job["bytes"])) for job in garbage["jobs"]]
     if rows:
         yield t.table(["job", "name", "what goes", ">size"], rows)
-    total = f"{t.size(garbage['bytes'])} in all, with {t.count(garbage['blobs'], 'file')} that no job needs"
-    yield f"Deleted {total}." if garbage["deleted"] else f"Would delete {total}. Add --yes to do it."
+    size, files = t.size(garbage["bytes"]), t.count(garbage["blobs"], "file")
+    if rows or garbage["blobs"]:
+        total = f"{size} in all, with {files} that no job needs" + " (--json names them)" * bool(garbage["blobs"])
+        yield f"Freed {total}." if garbage["deleted"] else f"Would delete {total}. Add --yes to do it."
+    elif not garbage.get("problems"):
+        yield "Nothing is old enough to collect."
+    yield from map(t.text, garbage.get("problems", []))
+    if unknown := garbage.get("unknown_journals"):
+        yield (
+            f"The index does not know {unknown:,} of the files in journals/. They are kept, and so are the models "
+            "that they may need. `benchfleet store rebuild` brings their runs back."
+        )
+
+
+def rebuild_view(rebuilt: dict[str, Any]) -> Lines:
+    if rebuilt["damaged_index"]:
+        yield t.text(f"The damaged index is now {rebuilt['damaged_index']}.")
+    if jobs := rebuilt["jobs"]:
+        yield t.table(["job", "name", ">runs"], [(job["id"][:8], job["name"], f"{job['runs']:,}") for job in jobs])
+    yield from map(t.text, rebuilt["problems"])
+    if not rebuilt["journals"]:
+        yield "There is no journal to add to the index."
+        return
+    yield (
+        f"Added {t.count(rebuilt['journals'], 'journal')} to the index. Pins, keys, explanations and the runs whose "
+        "journals are under 32 KiB live in store.db alone: if it was lost, only a backup has them."
+    )

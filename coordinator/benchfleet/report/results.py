@@ -2,6 +2,7 @@
 
 import math
 from collections import defaultdict
+from collections.abc import Iterator
 from typing import Any
 
 from rich.console import RenderableType
@@ -23,6 +24,8 @@ def job_view(job: Job, by: str | None = None, each_run: bool = False, brief: boo
     where = f" on {min(devices) if len(devices) == 1 else t.count(len(devices), 'device')}" if devices else ""
     about = t.text(f"  {t.count(len(job.runs), 'run')}{where}" + (f" ({counts})" if counts else ""))
     yield Text.assemble(t.text(f"job {job.id[:8]}  {job.name}  ", "bold"), t.state(job.state), about)
+    if recovered := job.tags.get("recovered"):
+        yield t.text(f"Rebuilt from its journals: {recovered}.", "yellow")
     yield ""
     runs = {run.id: run for run in job.runs}
     if each_run:
@@ -114,11 +117,24 @@ def notes(runs: list[Run]) -> Lines:
     ][:NOTES_SHOWN]
     if len(failures) > NOTES_SHOWN:
         rows.append((Text(), f"... and {len(failures) - NOTES_SHOWN} other causes; --json has them all"))
+    lost = defaultdict(list)
+    for run, said in lost_attempts(runs):
+        lost[said].append(run)
+    rows += [(t.text("attempt", "yellow"), _about(some, runs) + said) for said, some in lost.items()][:NOTES_SHOWN]
     for (code, _), found in list(warnings.items())[:NOTES_SHOWN]:
         rows.append((t.text(code, "yellow"), _about([run for run, _ in found], runs) + found[0][1]))
     if rows:
         yield ""
         yield t.table(["", ""], rows)
+
+
+def lost_attempts(runs: list[Run]) -> Iterator[tuple[Run, str]]:
+    """Tells what became of a failed run's attempts, where its own error does not."""
+    for run in runs:
+        errors = {(each.state, each.device, each.error.message): None for each in run.attempt_log if each.error}
+        for state, device, message in errors if run.error else ():
+            if run.error and message not in run.error.message:
+                yield run, f"{state} on {device}: {message}"
 
 
 def _about(some: list[Run], runs: list[Run]) -> str:
@@ -258,7 +274,7 @@ def condition_rows(conditions: dict[str, Any]) -> list[tuple[str, str]]:
 
 def conditions_view(run: Run) -> Lines:
     rows = condition_rows(run.conditions)
-    if len(run.attempt_log) > 1:
+    if any(each.state not in ("counted", "running") for each in run.attempt_log):
         for number, each in enumerate(run.attempt_log, 1):
             rows.append(
                 (

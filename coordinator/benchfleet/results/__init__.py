@@ -2,13 +2,15 @@
 
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+from benchfleet_protocol.typed import OPEN
 
 if TYPE_CHECKING:
     import numpy as np
     from numpy.typing import NDArray
 
-State = Literal["queued", "running", "succeeded", "failed", "cancelled"]
+State = Annotated[Literal["queued", "running", "succeeded", "failed", "cancelled"], OPEN]
 OPEN_STATES = ("queued", "running")
 WARNING_CODES = """
     host_bound layers_on_gpu layers_unknown speed_only timing_cache_ignored
@@ -80,7 +82,7 @@ class RunWarning:
 
 @dataclass(frozen=True)
 class RunError:
-    fault: Literal["job", "lab"]
+    fault: Annotated[Literal["job", "lab"], OPEN]
     message: str
     bad_input: bool = False  # what only the agent could find wrong, such as a sample in its dataset
 
@@ -93,7 +95,7 @@ class Check:
     limit: float
     value: float | None
     ok: bool
-    bound: Literal["min", "max"]
+    bound: Annotated[Literal["min", "max"], OPEN]
 
 
 @dataclass(frozen=True)

@@ -47,6 +47,7 @@ _ADMIN = _OPERATOR | {
     requests.CheckStore,
     requests.Backup,
     requests.Collect,
+    requests.Rebuild,
 }
 MAY_SEND: dict[str, set[type[Message]]] = {"agent": _AGENT, "viewer": _VIEWER, "operator": _OPERATOR, "admin": _ADMIN}
 

@@ -1,66 +1,91 @@
-"""`store check`, `store backup` and `store gc`, while the coordinator goes on serving."""
+"""The commands under `store`, while the coordinator goes on serving; and the upkeep that needs no command."""
 
-import contextlib
 import threading
 import time
 from typing import Any
 
+from benchfleet_protocol import scratch
 from benchfleet_protocol.errors import LabError
-from benchfleet_protocol.files import new_id
-from benchfleet_protocol.requests import Backup, CheckStore, Collect
+from benchfleet_protocol.logs import Log
+from benchfleet_protocol.requests import Backup, CheckStore, Collect, Rebuild
 
-from ..store import upkeep
-from ..store.database import Store
+from ..store import disk, garbage, queue, upkeep
+from ..store.database import INDEX, Store
 from .access import Caller
 from .config import FILE, KEY_FILE
 from .core import Core
+from .gc import Collector
+from .judge import Judge
 from .parking import PARKED_S
+from .rebuild import rebuild_index
 from .transfers import Transfers
+
+TIDY_EVERY_S, LONGEST_PAUSE_S = 30.0, 6 * 3600.0
+
+
+def tidy(store: Store) -> None:
+    """Deletes what killed processes left half written, and tops up the reserve. The caller holds the home's lock."""
+    for folder in store.home, store.home / "cache":
+        scratch.sweep(folder)
+    if any(store.incoming.glob("*")):
+        for path in garbage.stalled_transfers(store, time.time()):
+            scratch.remove(path)
+    store.fill_reserve()
 
 
 class Caretaker:
-    def __init__(self, store: Store, core: Core, transfers: Transfers, jobs: threading.Lock) -> None:
-        self._store, self._core, self._transfers, self._jobs = store, core, transfers, jobs
+    def __init__(self, store: Store, core: Core, transfers: Transfers, judge: Judge, jobs: threading.Lock) -> None:
+        self._store, self._core, self._transfers, self._judge, self._jobs = store, core, transfers, judge, jobs
         self._turn = threading.Lock()
-        self._backups: dict[str, str] = {}  # who is making each
+        self._backups: dict[str, tuple[str, str]] = {}  # who is making each, and the id of its parked index
 
-    def answer(self, caller: Caller, request: CheckStore | Backup | Collect) -> Any:
+    def answer(self, caller: Caller, request: CheckStore | Backup | Collect | Rebuild) -> Any:
         with self._turn:
-            if isinstance(request, CheckStore):
-                return upkeep.check(self._store)
-            if isinstance(request, Collect):
-                return self._collect(request)
-            return self._backups.pop(request.id, None) if request.done else self._start_backup(caller, request.id)
+            match request:
+                case CheckStore():
+                    return upkeep.check(self._store)
+                case Collect():
+                    return self._collect(request)
+                case Rebuild():
+                    return rebuild_index(self._store, self._core, self._judge.workers, caller.name)
+            return self._end_backup(request.id) if request.done else self._start_backup(caller, request.id)
+
+    def keep_tidy(self, stop: threading.Event, log: Log) -> None:
+        """Tidies until `stop` is set. Journals that could not be read are tried again, ever less often."""
+        pause_s, read_at = TIDY_EVERY_S, 0.0
+        while not stop.is_set():
+            try:
+                with self._turn:
+                    tidy(self._store)
+                self._transfers.parking.expire()
+                if time.monotonic() >= read_at:
+                    self._judge.read_again()
+                    pause_s = min(2 * pause_s, LONGEST_PAUSE_S) if queue.unread(self._store) else TIDY_EVERY_S
+                    read_at = time.monotonic() + pause_s
+            except Exception as error:
+                if not stop.is_set():
+                    log.error("upkeep failed", reason=str(error))
+            stop.wait(TIDY_EVERY_S)
 
     def _start_backup(self, caller: Caller, id: str) -> dict[str, Any]:
-        home, path = self._store.home, self._store.incoming / new_id()
-        try:
-            files = upkeep.snapshot(self._store, path)
-            index = {"size": path.stat().st_size, "id": self._transfers.parking.park(path.open("rb"))}
-        finally:
-            path.unlink(missing_ok=True)
-        self._backups[id], self._transfers.last_read[caller.name] = caller.name, time.monotonic()
+        home = self._store.home
+        cramped = self._store.read_only or disk.room(home) < 2 * (home / INDEX).stat().st_size
+        with scratch.folder(None if cramped else home) as folder:
+            files = upkeep.snapshot(self._store, path := folder / INDEX)
+            parked = self._transfers.parking.park(path.open("rb"))
+            index = {"size": path.stat().st_size, "id": parked}
+        self._backups[id], self._transfers.last_read[caller.name] = (caller.name, parked), time.monotonic()
         texts = {name: (home / name).read_bytes().hex() for name in (KEY_FILE, FILE) if (home / name).exists()}
         return {"index": index, "files": files, "small": texts}
 
+    def _end_backup(self, id: str) -> None:
+        if backup := self._backups.pop(id, None):
+            self._transfers.parking.drop(backup[1])
+
     def _collect(self, request: Collect) -> dict[str, Any]:
-        store, now = self._store, time.time()
         backing_up = [
-            who for who in self._backups.values() if time.monotonic() - self._transfers.last_read[who] < PARKED_S
+            who for who, _ in self._backups.values() if time.monotonic() - self._transfers.last_read[who] < PARKED_S
         ]
         if request.delete and backing_up:
             raise LabError(f"{backing_up[0]} is making a backup; collect when it has ended")
-        jobs_before = 0.0 if request.jobs_older_s is None else now - request.jobs_older_s
-        with self._jobs:
-            garbage = upkeep.find_garbage(store, now - request.dumps_older_s, jobs_before, now)
-            loose = [path for path in garbage.files if path.parent != store.journals and path.exists()]
-            loose_bytes = sum(path.stat().st_size for path in loose)
-            if request.delete:
-                trimmed = {}
-                for attempt, journal in garbage.trim:
-                    with contextlib.suppress(ValueError):  # a damaged journal stays as it is, for `check` to report
-                        trimmed[attempt] = upkeep.without_dumps(store, journal)
-                self._core.write(lambda: upkeep.forget(store, garbage, trimmed, now))
-                upkeep.delete_files(store, garbage)
-        total = loose_bytes + sum(job["bytes"] for job in garbage.jobs)
-        return {"deleted": request.delete, "jobs": garbage.jobs, "blobs": len(loose), "bytes": total}
+        return Collector(self._store, self._core, self._jobs).collect(request)

@@ -11,6 +11,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, cast
 
+from benchfleet_protocol import scratch
 from benchfleet_protocol.errors import BadInput, BenchfleetError, LabError
 from benchfleet_protocol.files import write_private
 from benchfleet_protocol.keys import Credential, new_secret, public_key
@@ -18,7 +19,7 @@ from benchfleet_protocol.logs import Log
 from benchfleet_protocol.messages import LOCAL, Enrol, Get, Message, Ping, Put, Refused, Seal, Status, Welcome
 
 from ..store import keys
-from ..store.database import Store, to_json
+from ..store.database import INDEX, Store, explain, is_corrupt, to_json
 from . import access
 from .bus import Bus, Route
 from .config import KEY_FILE, read_settings
@@ -27,6 +28,7 @@ from .desk import Desk
 from .interpreter import Interpreter
 from .judge import Judge
 from .transfers import Transfers
+from .workers import Workers
 
 DEFAULT_PORT = 7733
 REQUESTS_PER_PEER = 64
@@ -34,24 +36,30 @@ REQUESTS_PER_PEER = 64
 
 class Coordinator:
     def __init__(self, home: Path, log: Log, interpreter: Interpreter, fleet: bool = False) -> None:
-        self._log, self._owner = log, access.home_owner()
+        self._log, self._owner, self._fleet = log, access.home_owner(), fleet
         settings = read_settings(home)
         with contextlib.ExitStack() as stack:
             self.store = stack.enter_context(contextlib.closing(Store(home)))
             # A socket's path must be short, and whoever can reach this one is admin.
             parent = tempfile.gettempdir() if len(tempfile.gettempdir()) < 60 else "/tmp"
-            self.endpoint = (
-                f"ipc://{stack.enter_context(tempfile.TemporaryDirectory(prefix='benchfleet-', dir=parent))}/bus"
-            )
+            self.endpoint = f"ipc://{stack.enter_context(scratch.folder(Path(parent)))}/bus"
             self._bus = bus = stack.enter_context(contextlib.closing(Bus(self.endpoint)))
-            self._core = Core(
-                self.store, settings, fleet, lambda send: bus.send(cast(Route, send.route), send.message), log
-            )
-            judge = stack.enter_context(contextlib.closing(Judge(self.store, self._core, settings, interpreter)))
+            try:
+                self._core = Core(
+                    self.store, settings, fleet, lambda send: bus.send(cast(Route, send.route), send.message), log
+                )
+            except sqlite3.Error as error:
+                raise LabError(f"cannot open the store in {home}: {explain(error)}") from None
+            workers = Workers(interpreter, settings.interpret_timeout_s, log)
+            judge = Judge(self.store, self._core, workers, log)
             self._transfers = stack.enter_context(contextlib.closing(Transfers(self.store, settings, judge)))
             self._threads = stack.enter_context(ThreadPoolExecutor(64))
+            stack.callback(workers.close)  # before the threads are waited for, which may be waiting for these two
             stack.callback(self._core.close)
             self._desk = Desk(self.store, self._core, self._transfers, judge)
+            if fleet:
+                stack.callback((stop := threading.Event()).set)
+                self._threads.submit(self._desk.caretaker.keep_tidy, stop, log)
             self._resources = stack.pop_all()
         self._pending: dict[Route, int] = {}
         self._known: dict[str, access.Caller] = {}
@@ -93,15 +101,22 @@ class Coordinator:
         self._resources.close()
 
     def _admits(self, key: str) -> bool:
-        admitted = keys.admits(self.store, key, time.time())
+        try:
+            admitted = keys.admits(self.store, key, time.time())
+        except sqlite3.Error as error:
+            self._log.error("cannot read the keys", reason=explain(error))
+            return False
         if not admitted:
             self._log.warning("key refused", key=key)
         return admitted
 
     def _tick(self) -> None:
         if self._core.failure:
-            raise LabError(f"the coordinator cannot write to its store: {self._core.failure}")
-        self._core.event(lambda scheduler, now: scheduler.tick(now))
+            raise LabError(f"the coordinator cannot write to its store: {explain(self._core.failure)}")
+        if self._fleet and self.store.is_deleted():
+            raise LabError(f"{INDEX} was deleted from {self.store.home}. It is written back now; start again")
+        if not self._core.stalled:  # agents get no answers meanwhile, so their silence is no fault of theirs
+            self._core.event(lambda scheduler, now: scheduler.tick(now))
 
     def _unreachable(self, route: Route) -> None:
         self._core.event(lambda scheduler, _: scheduler.unreachable(route))
@@ -175,9 +190,9 @@ class Coordinator:
     def _refusal(self, error: BaseException) -> Refused:
         if isinstance(error, BenchfleetError):
             return Refused.because(type(error)(str(error)[:4000].encode(errors="replace").decode()))
-        expected = isinstance(error, OSError | sqlite3.OperationalError)
+        expected = isinstance(error, OSError | sqlite3.OperationalError) or is_corrupt(error)
         self._log.error("request failed", reason=str(error), exc_info=None if expected else error)
-        return Refused("lab", f"on the coordinator: {getattr(error, 'strerror', None) or repr(error)}"[:1000])
+        return Refused("lab", f"on the coordinator: {explain(error) if expected else repr(error)}"[:1000])
 
 
 def split_address(address: str, default_port: int) -> tuple[str, int]:

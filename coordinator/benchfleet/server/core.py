@@ -1,5 +1,6 @@
 """Joins the scheduler to the store: one thread commits its changes in order, and only then lets its messages go."""
 
+import contextlib
 import queue
 import sqlite3
 import threading
@@ -16,7 +17,7 @@ from benchfleet_protocol.logs import Log
 
 from ..store import queue as stored
 from ..store.changes import AttemptChanged, AttemptStarted, Change, JobCancelled, JobSubmitted, RunChanged
-from ..store.database import Store
+from ..store.database import Store, explain
 from .scheduler import Action, Scheduler
 from .settings import Settings
 from .state import Send
@@ -30,6 +31,7 @@ _DONE.set_result(None)
 class _Work:
     actions: list[Action] = field(default_factory=list)
     write: Callable[[], Any] | None = None
+    transaction: bool = True
     done: "Future[Any]" = field(default_factory=Future)
 
 
@@ -55,6 +57,7 @@ class Core:
         self.writes = 0  # direct ones, counted once they are committed
         self.faults = {"job": 0, "lab": 0}
         self.failure: BaseException | None = None
+        self.stalled: str | None = None  # why a commit is waiting
         self._writer = threading.Thread(target=self._write_all, daemon=True)
         self._writer.start()
 
@@ -76,9 +79,11 @@ class Core:
         with self._lock:
             return question(self._scheduler, self.now())
 
-    def write(self, write: Callable[[], T]) -> T:
-        """Runs `write` in a transaction on the writing thread."""
-        work = _Work(write=write)
+    def write(self, write: Callable[[], T], transaction: bool = True) -> T:
+        """Runs `write` on the writing thread."""
+        if self._store.read_only:
+            raise LabError(f"{self._store.home} is read-only")
+        work = _Work(write=write, transaction=transaction)
         with self._lock:
             self._enqueue(work)
         result: T = work.done.result()
@@ -129,9 +134,9 @@ class Core:
 
     def _finish(self, work: _Work) -> None:
         if self.failure:
-            raise LabError(f"the coordinator cannot write to its store: {self.failure}")
+            raise LabError(f"the coordinator cannot write to its store: {explain(self.failure)}")
         if work.write:
-            with self._store.transaction():
+            with self._store.transaction() if work.transaction else contextlib.nullcontext():
                 result = work.write()
             self.writes += 1
             work.done.set_result(result)
@@ -141,18 +146,18 @@ class Core:
 
     def _commit(self, changes: list[Change]) -> None:
         """The scheduler has moved on, so this must succeed: a full disk is waited out, and anything else is fatal."""
-        complained = False
         while changes and not self.failure:
             try:
                 with self._store.transaction():
                     for change in changes:
                         stored.apply(self._store, change)
+                self.stalled = None
                 return self._announce(changes)
             except sqlite3.OperationalError as error:
-                if not complained:
+                if not self.stalled:
                     self._log.error("cannot write to the store; waiting for room", reason=str(error))
-                complained = True
-                if self._closing.wait(0.5):
+                self.stalled = f"the coordinator cannot write to its store: {explain(error)}"
+                if self._closing.wait(0.5) or self._store.read_only:
                     self.failure = error
             except Exception as error:
                 self._log.exception("cannot write to the store")

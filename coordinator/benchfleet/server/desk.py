@@ -3,22 +3,22 @@
 import json
 import threading
 import time
-from pathlib import Path
+from dataclasses import replace
 from typing import Any
 
 from benchfleet_protocol import messages, requests, typed
 from benchfleet_protocol.errors import BadInput, LabError
 from benchfleet_protocol.files import new_id
-from benchfleet_protocol.journal import DamagedRecord, Journal
 from benchfleet_protocol.keys import Credential
 from benchfleet_protocol.messages import Blob, Held, Message, Order, Orders
 from benchfleet_protocol.requests import Plan
 
 from ..results import OPEN_STATES, Activity, Device, Job, Overview, Progress, job_state
 from ..results.explanation import Explanation
-from ..store import explanations, jobs, journals, keys, queue, upkeep
+from ..store import explanations, garbage, jobs, journals, keys, queue
 from ..store.changes import JobSubmitted, OpenJob, OpenRun, Placed
 from ..store.database import Store
+from ..store.origin import JobOrigin, if_small
 from .access import Caller
 from .caretaker import Caretaker
 from .core import Core
@@ -39,7 +39,7 @@ class Desk:
     def __init__(self, store: Store, core: Core, transfers: Transfers, judge: Judge) -> None:
         self._store, self._core, self._transfers, self._judge = store, core, transfers, judge
         self._jobs = threading.Lock()  # for whatever adds to, revives or deletes jobs and their files
-        self._caretaker = Caretaker(store, core, transfers, self._jobs)
+        self.caretaker = Caretaker(store, core, transfers, judge, self._jobs)
         self.public: Credential | None = None  # how others reach this coordinator
 
     def answer(self, caller: Caller, request: Message) -> Any:
@@ -71,8 +71,17 @@ class Desk:
             case requests.Revoke(name):
                 write(lambda: keys.revoke(store, name, time.time()))
                 return self._core.event(lambda scheduler, now: scheduler.remove(name, now)).result()
-            case requests.CheckStore() | requests.Backup() | requests.Collect():
-                return self._caretaker.answer(caller, request)
+            case requests.CheckStore() | requests.Backup() | requests.Collect() | requests.Rebuild():
+                return self.caretaker.answer(caller, request)
+        if store.read_only:
+            raise LabError(f"{store.home} is read-only")
+        if self._core.stalled and not isinstance(request, requests.Cancel):
+            raise LabError(self._core.stalled)
+        # These two interpret journals, which may take minutes, before they take the lock.
+        if isinstance(request, requests.Import):
+            return import_run(store, self._core, self._judge, caller, request, self._jobs)
+        if isinstance(request, requests.Retry):
+            return self._retry(request.job)
         with self._jobs:
             return self._answer_alone(caller, request)
 
@@ -80,21 +89,17 @@ class Desk:
         store, write = self._store, self._core.write
         match request:
             case requests.Claim(job, blobs):
-                return write(lambda: upkeep.claim(store, job, blobs, time.time()))
+                return write(lambda: garbage.claim(store, job, blobs, time.time()))
             case requests.Submit():
                 return self._submit(caller, request)
             case requests.Again():
                 return self._again(caller, request)
-            case requests.Import():
-                return import_run(store, self._core, self._judge, caller, request)
             case requests.SaveExplanation(id, job, blob):
                 document = self._read_explanation(blob)
                 return write(lambda: explanations.save(store, id, job, document))
             case requests.Cancel(job):
                 jobs.counts(store, job)
                 return self._core.event(lambda scheduler, now: scheduler.cancel(job, now)).result()
-            case requests.Retry(job):
-                return self._retry(job)
             case requests.Pin(job, alias, remove):
                 return write(lambda: jobs.pin(store, job, alias, remove))
         raise BadInput(f"{type(request).__name__} is not a request")
@@ -115,8 +120,17 @@ class Desk:
             if self._core.ask(lambda scheduler, now: scheduler.open_runs(job)) > BUSY_RUNS:
                 time.sleep(max(asked + WATCH_S - time.monotonic(), 0))  # or each run's end would cost a count of all
         leases, waiting = self._core.ask(lambda scheduler, now: (scheduler.active(job), scheduler.waiting(job, now)))
+        waiting = [*self._held_up(leases), *waiting]
         counts = jobs.counts(self._store, job)
         return Progress(job_state(counts), counts, [self._activity(*each) for each in leases[:32]], waiting[:32])
+
+    def _held_up(self, leases: list[tuple[Lease, Held | None]]) -> list[str]:
+        """Says how the coordinator's own disk keeps these attempts from ending."""
+        refused = ((lease.device, self._transfers.refusal(lease.attempt)) for lease, _ in leases)
+        return [
+            *filter(None, [self._core.stalled]),
+            *(f"{device} has its result, but {why}" for device, why in refused if why),
+        ]
 
     def _activity(self, lease: Lease, held: Held | None) -> Activity:
         point = jobs.point_of(self._store, lease.run.id)
@@ -134,8 +148,11 @@ class Desk:
             )
 
         leases, waiting, queued = self._core.ask(look)
-        self._core.event(lambda scheduler, now: []).result()  # until the store has all that the scheduler has
-        heads = [typed.load(Job, jobs.head(self._store, job)) for job in waiting]
+        for job in waiting:
+            waiting[job][:0] = self._held_up([each for each in leases if each[0].run.job.about.id == job])[:3]
+        if not self._core.stalled:
+            self._core.event(lambda scheduler, now: []).result()  # until the store has all that the scheduler has
+        heads = [typed.load(Job, jobs.head(self._store, job)) for job in waiting if jobs.exists(self._store, job)]
         active = [self._activity(*each) for each in leases]
         return Overview(
             self._devices(), active, heads, waiting, queued, dict(self._core.faults), self._transfers.moved()
@@ -143,14 +160,14 @@ class Desk:
 
     def _index(self, run: str) -> dict[str, Any]:
         attempt = jobs.newest_attempt(self._store, run)
-        sealed = attempt and attempt["journal"]
-        held = attempt and (journals.source(self._store, sealed) if sealed else self._store.incoming / attempt["id"])
-        try:
-            entries = Journal.open(held).entries if sealed or (isinstance(held, Path) and held.exists()) else []
-        except (DamagedRecord, OSError) as error:
-            raise LabError(f"the journal of run {run} cannot be read ({error}); run `benchfleet store check`") from None
-        succeeded = bool(attempt) and attempt["state"] == "counted" and attempt["error"] is None
-        return {"id": attempt and (sealed or attempt["id"]), "succeeded": succeeded, "entries": entries}
+        if not attempt:
+            return {"id": None, "succeeded": False, "entries": [], "problem": None}
+        if sealed := attempt["journal"]:
+            entries, problem = journals.readable(journals.source(self._store, sealed), attempt["size"])
+        else:
+            entries, problem = journals.readable(self._store.incoming / attempt["id"], 0)[0], None
+        succeeded = attempt["state"] == "counted" and attempt["error"] is None
+        return {"id": sealed or attempt["id"], "succeeded": succeeded, "entries": entries, "problem": problem}
 
     def _read_plan(self, request: requests.Submit) -> Plan:
         path = self._store.blobs / request.plan.sha256
@@ -160,10 +177,10 @@ class Desk:
             plan = typed.load(Plan, json.loads(path.read_bytes()))
             # Whatever the store or the bus would choke on later is refused now.
             json.dumps(typed.dump(plan), ensure_ascii=False).encode()
+            origin = {"job": {"name": plan.name, "tags": plan.tags, "spec": if_small(plan.spec), "gate": plan.gate}}
             for point in plan.points:
-                messages.decode(
-                    messages.encode(Orders(64 * "0", 2**62, [Order(64 * "0", "cpu", point.task)], [64 * "0"] * 64, 0.0))
-                )
+                order = Order(64 * "0", "cpu", point.task, {**origin, "run": [point.case, point.params]})
+                messages.decode(messages.encode(Orders(64 * "0", 2**62, [order], [64 * "0"] * 64, 0.0)))
         except (ValueError, OverflowError, RecursionError) as error:
             raise BadInput(f"the job's plan is malformed: {error}") from None
         return plan
@@ -195,7 +212,9 @@ class Desk:
 
     def _enqueue(self, job: OpenJob, plan: Plan, placed: list[Placed]) -> None:
         queued = [OpenRun.new(run, plan.points[run.point]) for run in placed]
-        submitted = JobSubmitted(job, plan, placed, time.time())
+        created, about = time.time(), (plan.tags, if_small(plan.spec), plan.gate, job.attached)
+        job = replace(job, origin=JobOrigin(job.id, plan.name, job.owner, created, len(placed), *about))
+        submitted = JobSubmitted(job, plan, placed, created)
         self._core.event(lambda scheduler, now: [submitted, *scheduler.add(job, queued, now)]).result()
 
     def _again(self, caller: Caller, request: requests.Again) -> None:
@@ -223,14 +242,18 @@ class Desk:
             raise BadInput("this job ran on the coordinator's own machine; retry it there with --local")
 
     def _retry(self, job: str) -> int:
-        self._check_repeatable(job)
-        failed, (about, runs) = self._core.write(
-            lambda: (queue.requeue_failed(self._store, job), queue.open_job(self._store, job))
-        )
-        self._core.event(
-            lambda scheduler, now: scheduler.add(about, [run for run in runs if run.id in failed], now)
-        ).result()
-        return len(failed)
+        read = self._judge.read_again(job)
+        with self._jobs:
+            if read and "failed" not in jobs.counts(self._store, job):
+                return read
+            self._check_repeatable(job)
+            failed, (about, runs) = self._core.write(
+                lambda: (queue.requeue_failed(self._store, job), queue.open_job(self._store, job))
+            )
+            self._core.event(
+                lambda scheduler, now: scheduler.add(about, [run for run in runs if run.id in failed], now)
+            ).result()
+        return read + len(failed)
 
     def _change_hold(self, caller: Caller, request: requests.ChangeHold) -> list[Device]:
         if request.action == "reserve" and not 0 < request.seconds <= YEAR_S:

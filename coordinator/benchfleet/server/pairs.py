@@ -6,6 +6,7 @@ from typing import Any
 
 from benchfleet_protocol import typed
 from benchfleet_protocol.errors import BadInput, LabError
+from benchfleet_protocol.logs import Log
 from benchfleet_protocol.requests import MAX_RUNS, Plan
 
 from ..results import Device, Gate, Run
@@ -62,9 +63,13 @@ def place_pairs(plan: Plan, devices: list[Device], new_id: NewId) -> tuple[list[
     return sorted(runs, key=lambda run: run.repeat), list(notes)
 
 
-def sealing(store: Store, sealed: Sealed, new_id: NewId) -> Callable[[Scheduler, float], list[Action]]:
+def sealing(store: Store, sealed: Sealed, new_id: NewId, log: Log) -> Callable[[Scheduler, float], list[Action]]:
     """The event of a seal, with any pairs that it calls for, so that a comparison never looks finished too soon."""
-    added = None if sealed.error else _further(store, sealed, new_id)
+    try:
+        added = None if sealed.error else _further(store, sealed, new_id)
+    except (ArithmeticError, ValueError, LookupError, TypeError):  # the result counts, whatever statistics make of it
+        log.exception("no further pairs", job=sealed.job)
+        added = None
     if not added:
         return lambda scheduler, now: scheduler.sealed(sealed, now)
     job, points = queue.job_and_points(store, sealed.job)

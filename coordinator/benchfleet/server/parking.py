@@ -40,11 +40,20 @@ class Parking:
         file.flush()
         return Reply(parked=self.park(file), size=len(text))
 
-    def park(self, file: IO[bytes]) -> str:
+    def drop(self, id: str) -> None:
+        with self._lock:
+            if id in self._files:
+                self._files.pop(id)[0].close()
+
+    def expire(self) -> None:
         with self._lock:
             for id, (old, used) in list(self._files.items()):
                 if time.monotonic() - used > PARKED_S or len(self._files) > 200:
                     old.close()
                     del self._files[id]
+
+    def park(self, file: IO[bytes]) -> str:
+        self.expire()
+        with self._lock:
             self._files[id := new_id()] = file, time.monotonic()
         return id

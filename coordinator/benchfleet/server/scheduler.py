@@ -11,7 +11,9 @@ something that a crash could undo.
 import weakref
 from collections import defaultdict
 from collections.abc import Callable
+from typing import Any
 
+from benchfleet_protocol import typed
 from benchfleet_protocol.messages import Held, Offer, Order, Orders, Refused, Status
 from benchfleet_protocol.requests import ChangeHold
 
@@ -27,6 +29,7 @@ from ..store.changes import (
     RunChanged,
     Standing,
 )
+from ..store.origin import Origin
 from .fleet import Fleet
 from .settings import Settings
 from .state import Agent, Job, Lane, Lease, Run, Sealed, Send
@@ -35,6 +38,11 @@ Action = Change | Send
 
 HOSTS_REBOOTED = 2
 PROBE_S = 0.5
+
+
+def _origin(lease: Lease, agent: Agent) -> dict[str, Any] | None:
+    job, run = lease.run.job.about.origin, lease.run.origin
+    return typed.dump(Origin(job, run, lease.device, lease.started, agent.offer.labels)) if job and run else None
 
 
 class Scheduler:
@@ -64,7 +72,9 @@ class Scheduler:
         for stored in runs:
             job = self._jobs.setdefault(about.id, Job(about))
             job.open_runs += 1
-            run = Run(stored.id, job, stored.task, stored.pool, stored.wait_s, stored.tries, follows=stored.follows)
+            run = Run(
+                stored.id, job, stored.task, stored.pool, stored.wait_s, stored.tries, stored.follows, stored.origin
+            )
             if stored.attempt:
                 run.lease = self._leases[stored.attempt] = Lease(stored.attempt, run, stored.device)
             if run.lease and stored.running and run.lease.agent in self.fleet.agents:
@@ -118,15 +128,15 @@ class Scheduler:
             self._take_back(lease)
             self._release(lease)
             run = lease.run
-            if error and error.fault == "lab" and not sealed.lost_input:
+            if error and error.fault == "lab" and not sealed.final:
                 again = run.tries < self._settings.attempts
                 self._actions.append(
                     AttemptChanged(lease.attempt, "retried" if again else "counted", error, sealed.journal)
                 )
-                self._lab_fault(lease, error, now)
+                self._lab_fault(lease, error, sealed.device_at_fault, now, sealed.result)
             else:
                 self._actions.append(AttemptChanged(lease.attempt, "counted", error, sealed.journal))
-                if not (sealed.lost_input or (error and run.job.about.health_check)):
+                if not (sealed.final or (error and run.job.about.health_check)):
                     self._actions += self.fleet.set_faults(lease.device, [])
                 self._end(run, RunChanged(run.id, sealed.job, "failed" if error else "succeeded", error, sealed.result))
         if sealed.rebooted and sealed.job in self._jobs:
@@ -146,7 +156,7 @@ class Scheduler:
         if agent := self.fleet.agents.get(name):
             agent.online = False
             for lease in list(agent.leases.values()):
-                self._lose(lease, f"the key of {name} was revoked", now)
+                self._lose(lease, f"the key of {name} was revoked", False, now)
             del self.fleet.agents[name]
             self._actions.append(AgentChanged(name, Offer([], agent.offer.labels)))
             self._dispatch_all(now)
@@ -217,11 +227,13 @@ class Scheduler:
     def _reconcile(self, agent: Agent, now: float) -> None:
         for attempt in agent.held:
             if (lease := self._leases.get(attempt)) and lease.agent == agent.name:
-                lease.offered_to = None
+                lease.offered_to, lease.accepted = None, True
                 self._take_back(lease)
         for lease in list(agent.leases.values()):
             if lease.attempt not in agent.held and (lease.offered_to != agent.life or agent.leaving):
-                self._lose(lease, f"{agent.name} no longer has the attempt", now)
+                # An order may also have been lost in our own restart, or have come as the agent was leaving.
+                dropped = lease.accepted or lease.offered_to not in (None, agent.life)
+                self._lose(lease, f"{agent.name} no longer has the attempt", dropped, now)
 
     def _watch_agent(self, agent: Agent, now: float) -> None:
         silent_s = now - agent.heard
@@ -230,7 +242,9 @@ class Scheduler:
             if agent.embedded:
                 self._cancel_attached()
             for lease in list(agent.leases.values()):
-                self._lose(lease, f"{agent.name} was not heard from for {self._settings.lease_s:g} s", now)
+                self._lose(
+                    lease, f"{agent.name} was not heard from for {self._settings.lease_s:g} s", not agent.leaving, now
+                )
             if agent.embedded or agent.offer.transient:
                 del self.fleet.agents[agent.name]
         elif agent.online and silent_s < 3 * self._settings.heartbeat_s and now - agent.probed >= PROBE_S:
@@ -240,7 +254,10 @@ class Scheduler:
     def _send(self, agent: Agent) -> None:
         if agent.life and agent.online:
             new = [lease for lease in agent.leases.values() if lease.offered_to == agent.life]
-            start = [Order(lease.attempt, lease.device.partition("/")[2], lease.run.task) for lease in new]
+            start = [
+                Order(lease.attempt, lease.device.partition("/")[2], lease.run.task, _origin(lease, agent))
+                for lease in new
+            ]
             stop = [attempt for attempt in agent.held if attempt not in agent.leases]
             self._actions.append(
                 Send(agent.route, Orders(agent.life, agent.seq, start, stop, self._settings.heartbeat_s))
@@ -280,7 +297,7 @@ class Scheduler:
             self._dequeue(run := lane.runs[0])
             if run.lease:
                 self._release(run.lease)
-            run.lease = lease = Lease(self._new_id(), run, device, agent.life)
+            run.lease = lease = Lease(self._new_id(), run, device, agent.life, now)
             self._leases[lease.attempt] = agent.leases[lease.attempt] = lease
             self._turn += 1
             run.tries, run.job.turns[agent.name], leased = run.tries + 1, self._turn, True
@@ -293,11 +310,11 @@ class Scheduler:
         if agent := self.fleet.agents.get(lease.agent):
             agent.leases.pop(lease.attempt, None)
 
-    def _lose(self, lease: Lease, why: str, now: float) -> None:
+    def _lose(self, lease: Lease, why: str, device_at_fault: bool, now: float) -> None:
         del self.fleet.agents[lease.agent].leases[lease.attempt]
         lease.offered_to, error = None, RunError("lab", why)
         self._actions.append(AttemptChanged(lease.attempt, "lost", error))
-        self._lab_fault(lease, error, now)
+        self._lab_fault(lease, error, device_at_fault, now)
 
     def _take_back(self, lease: Lease) -> None:
         run = lease.run
@@ -308,14 +325,18 @@ class Scheduler:
             self._actions += self.fleet.set_faults(lease.device, self.fleet.standing(lease.device).faults[:-1])
             self._actions += [AttemptChanged(lease.attempt, "running"), RunChanged(run.id, run.job.about.id, "running")]
 
-    def _lab_fault(self, lease: Lease, error: RunError, now: float) -> None:
+    def _lab_fault(
+        self, lease: Lease, error: RunError, device_at_fault: bool, now: float, result: dict[str, Any] | None = None
+    ) -> None:
         run, job = lease.run, lease.run.job.about
-        if not job.attached:  # quarantine protects other people's jobs, and a command's own agent has none
+        # Quarantine protects other people's jobs, and a command's own agent has none.
+        if device_at_fault and not job.attached:
             self._actions += self.fleet.set_faults(
                 lease.device, [*self.fleet.standing(lease.device).faults, job.id][-100:]
             )
         if run.tries >= self._settings.attempts:
-            self._fail(run, RunError("lab", f"{error.message} (attempt {run.tries} of {self._settings.attempts})"))
+            error = RunError("lab", f"{error.message} (attempt {run.tries} of {self._settings.attempts})")
+            self._end(run, RunChanged(run.id, job.id, "failed", error, result))
             return
         # A device that fails fast is always the free one, and would use up every try.
         others = run.pool - {lease.device}

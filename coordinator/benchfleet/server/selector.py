@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from dataclasses import replace
 from fnmatch import fnmatchcase
 
 from benchfleet_protocol.errors import BadInput, LabError
@@ -96,10 +97,19 @@ def _unfit(device: Device, point: Point) -> str | None:
     return f"{device.name} has {engine} in the environments {', '.join(offered)}{remedy}"
 
 
+def _in_environment(device: Device, wanted: str | None) -> Device:
+    """Gives the device with its engines' versions as a run that asks for this environment would find them."""
+    chosen = {engine: choose_environment(offered, wanted) for engine, offered in device.engines.items()}
+    facts = {key: value for key, value in device.facts.items() if key not in chosen}
+    return replace(
+        device, facts=facts | {engine: device.engines[engine][name] for engine, name in chosen.items() if name}
+    )
+
+
 def _pools(point: Point, devices: list[Device], notes: dict[str, None]) -> Pools:
     """Each pool gets the point's runs, and any device in it may take one."""
     matched: dict[str, Device] = {}
-    misses = []
+    misses, devices = [], [_in_environment(device, point.task.environment) for device in devices]
     for selector in point.on or ["all"]:
         try:
             matched.update({device.name: device for device in select(selector, devices, point.kind)})

@@ -8,6 +8,7 @@ from benchfleet_protocol.messages import Blob, Held, Message, Offer, Task
 
 from ..results import RunError
 from ..store.changes import OpenJob
+from ..store.origin import RunOrigin
 
 
 @dataclass(eq=False)
@@ -28,6 +29,7 @@ class Run:
     wait_s: float
     tries: int
     follows: bool = False  # it is the second of a pair
+    origin: RunOrigin | None = None
     lane: "Lane | None" = None  # while it is queued
     lease: "Lease | None" = None  # of its newest attempt, until that is sealed
 
@@ -49,6 +51,8 @@ class Lease:
     run: Run
     device: str
     offered_to: str | None = None  # the agent's life that may start it; None once it has, or after our restart
+    started: float = 0.0
+    accepted: bool = False  # its agent has been heard to hold it
 
     @property
     def agent(self) -> str:
@@ -94,7 +98,8 @@ class Sealed:
     error: RunError | None
     result: dict[str, Any] | None = None
     rebooted: bool = False
-    lost_input: bool = False  # the coordinator's own fault, which no other attempt would escape
+    final: bool = False  # the fault is the coordinator's own, and no other attempt would escape it
+    device_at_fault: bool = True  # of any other lab fault
 
 
 @dataclass(frozen=True)

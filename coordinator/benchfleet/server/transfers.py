@@ -1,16 +1,16 @@
 """The coordinator's end of file transfer. All of it stays off the bus loop."""
 
-import hashlib
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
-from benchfleet_protocol.errors import AccessRefused, BadInput
+from benchfleet_protocol.errors import AccessRefused, BadInput, LabError
 from benchfleet_protocol.messages import Blob, Chunk, Get, Have, Put, Seal
 from benchfleet_protocol.transfer import MAX_CHUNK, DamagedInTransfer, Partial
 
 from ..results import RunError
-from ..store import journals, queue
+from ..store import disk, journals, queue
 from ..store.database import Store
 from .access import Caller, check_attempt
 from .judge import Judge, files_of
@@ -18,11 +18,16 @@ from .parking import Parking
 from .settings import Settings
 
 LANES, ARRIVING = 4, 10_000
-EMPTY = hashlib.sha256().hexdigest()
+SLOW_TO_HASH = 64 << 20
+REFUSAL_S = 30.0  # for how long a journal that had no room is taken to be waiting
 
 
 def _fault(seal: Seal) -> RunError | None:
     return RunError("lab", seal.fault[:2000]) if seal.fault else None
+
+
+def _mebibytes(size: int) -> str:
+    return f"{size / 2**20:,.1f} MiB"
 
 
 class Transfers:
@@ -30,6 +35,9 @@ class Transfers:
         self._store, self._settings, self._judge = store, settings, judge
         self._lanes = [ThreadPoolExecutor(1) for _ in range(LANES)]
         self._syncers = [ThreadPoolExecutor(1) for _ in range(LANES)]
+        self._hashers = ThreadPoolExecutor(LANES)
+        self._hashing: dict[str, Future[Any]] = {}
+        self._no_room: dict[str, tuple[str, float]] = {}  # by attempt: why its journal was refused, and when
         self._arriving: dict[str, Partial] = {}  # so that their folder is synced only once
         self.parking = Parking()
         self._moved = [{"in": 0, "out": 0} for _ in range(LANES)]  # each is counted by its lane's thread alone
@@ -42,8 +50,13 @@ class Transfers:
     def moved(self) -> dict[str, int]:
         return {direction: sum(lane[direction] for lane in self._moved) for direction in ("in", "out")}
 
+    def refusal(self, attempt: str) -> str | None:
+        """Says why the attempt's journal is waiting on its agent, if it is."""
+        why, when = self._no_room.get(attempt, (None, 0.0))
+        return why if time.monotonic() - when < REFUSAL_S else None
+
     def close(self) -> None:
-        for executor in *self._lanes, *self._syncers:
+        for executor in *self._lanes, *self._syncers, self._hashers:
             executor.shutdown(cancel_futures=True)
         self.parking.close()
 
@@ -68,6 +81,8 @@ class Transfers:
         partial = self._partial(caller, put, put.offset + len(put.data))
         if partial is None:
             return Have(put.offset + len(put.data), sealed=True)
+        if put.data:
+            self._need_room(put.kind, len(put.data))
         partial.append(put.offset, put.data)
         self._moved[int(put.id, 16) % LANES]["in"] += len(put.data)
         if len(self._arriving) < ARRIVING:
@@ -75,38 +90,78 @@ class Transfers:
         # Apart from the lane, so that one sync covers the chunks that come meanwhile.
         return self._syncers[int(put.id, 16) % LANES].submit(lambda: Have(partial.synced_size()))
 
+    def _need_room(self, kind: str, size: int) -> None:
+        if self._store.read_only:
+            raise LabError(f"{self._store.home} is read-only")
+        if size > (room := disk.room(self._store.home)):
+            raise LabError(
+                f"the coordinator's disk is full: a {'file' if kind == 'blob' else kind} needs {_mebibytes(size)} "
+                f"more, and there is room for {_mebibytes(room)}; `benchfleet store gc` makes room"
+            )
+
     def seal(self, caller: Caller, seal: Seal) -> "Have | Future[Have]":
         partial = self._partial(caller, seal, seal.size)
         if partial is None:
             return Have(seal.size, sealed=True)
+        if hashing := self._hashing.get(seal.id):
+            return hashing
         if seal.data:
             self._moved[int(seal.id, 16) % LANES]["in"] += len(seal.data)
-            if seal.kind == "journal" and seal.size <= self._settings.journal_gib * 2**30:
+        if seal.kind == "journal":
+            self._no_room.pop(seal.id, None)
+            if seal.data and seal.size <= self._settings.journal_gib * 2**30:
                 return self._seal_small(seal, seal.data, partial)
+            if why := self._never_taken(seal, partial):
+                self._forget(seal, partial)
+                return self._judge.conclude(seal.id, Blob(journals.EMPTY, 0), RunError("job", why))
+            destination = self._store.journals / seal.sha256
+            if destination.exists() and destination.stat().st_size == seal.size:
+                self._forget(seal, partial)
+                return self._judge.conclude(seal.id, Blob(seal.sha256, seal.size), _fault(seal))
+        try:
+            self._need_room(seal.kind, seal.size - partial.size)
+        except LabError as error:
+            self._forget(seal, partial)  # the sender has it all, and others may fit in its place
+            if seal.kind == "journal":
+                self._no_room[seal.id] = str(error), time.monotonic()
+            raise
+        if seal.data:
             partial.append(0, seal.data)
+        if partial.size < max(seal.size, SLOW_TO_HASH):
+            return self._seal_file(seal, partial)
+        hashing = self._hashing[seal.id] = self._hashers.submit(self._seal_file, seal, partial)  # the lane has others
+        hashing.add_done_callback(lambda _: self._hashing.pop(seal.id))
+        return hashing
+
+    def _never_taken(self, seal: Seal, partial: Partial) -> str | None:
+        """Says why a journal is not worth waiting for, with its device idle meanwhile."""
+        home, lacking = self._store.home, seal.size - partial.size
+        if seal.size > self._settings.journal_gib * 2**30:
+            return f"the journal is past the coordinator's journal_gib of {self._settings.journal_gib:g}; collect less"
+        if lacking > disk.room(home):
+            if seal.size > disk.capacity(home):
+                return (
+                    f"the journal takes {_mebibytes(seal.size)}, more than the coordinator's whole disk; collect less"
+                )
+            if not queue.is_open(self._store, queue.attempt(self._store, seal.id)["run"]):
+                return "the coordinator had no room for the journal, and its run had ended"
+        return None
+
+    def _forget(self, seal: Seal, partial: Partial) -> None:
+        self._arriving.pop(seal.id, None)
+        partial.path.unlink(missing_ok=True)
+
+    def _seal_file(self, seal: Seal, partial: Partial) -> "Have | Future[Have]":
         if partial.size >= seal.size:
             self._arriving.pop(seal.id, None)
-        if seal.kind == "blob":
-            return partial.seal(seal.size, seal.sha256, self._store.blobs / seal.sha256)
-        if seal.size > self._settings.journal_gib * 2**30:
-            partial.path.unlink(missing_ok=True)
-            error = RunError(
-                "job",
-                f"the journal is past the coordinator's journal_gib of {self._settings.journal_gib:g}; collect less",
-            )
-            empty = Blob(EMPTY, 0)
-            (self._store.journals / EMPTY).touch()
-            return self._judge.conclude(seal.id, empty, error)
-        destination = self._store.journals / seal.sha256
-        if destination.exists() and destination.stat().st_size == seal.size:
-            partial.path.unlink(missing_ok=True)
-        elif not (have := partial.seal(seal.size, seal.sha256, destination)).sealed:
+        folder = self._store.blobs if seal.kind == "blob" else self._store.journals
+        have = partial.seal(seal.size, seal.sha256, folder / seal.sha256)
+        if seal.kind == "blob" or not have.sealed:
             return have
         return self._judge.conclude(seal.id, Blob(seal.sha256, seal.size), _fault(seal))
 
     def _seal_small(self, seal: Seal, data: bytes, partial: Partial) -> "Have | Future[Have]":
-        self._arriving.pop(seal.id, None)
-        partial.path.unlink(missing_ok=True)  # what came of it during the run
+        self._forget(seal, partial)  # what came of it during the run
         if len(data) != seal.size or journals.damage(data, seal.sha256):
             return Have(0, damaged=True)
         return self._judge.conclude(seal.id, Blob(seal.sha256, seal.size), _fault(seal), data)

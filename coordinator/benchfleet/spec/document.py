@@ -48,10 +48,11 @@ class Spec:
 
     def resolved(self, pinned: dict[str, str]) -> Table:
         """The same job from any folder and on any day."""
-        return {
-            "spec_version": 1,
-            **_map_paths(self.table, lambda path: pinned.get(path) or _absolute(path, self.base)),
-        }
+        table = _map_paths(self.table, lambda path: pinned.get(path) or _absolute(path, self.base))
+        for own, whole in zip(table.get("case", [table]), self.cases(), strict=True):
+            if _ships_from_base(whole):
+                own["options"] = {**own.get("options", {}), "folder": str(self.base)}
+        return {"spec_version": 1, **table}
 
 
 def read(
@@ -162,6 +163,13 @@ def _overlay(under: Table, over: Table) -> Table:
     return table
 
 
+def _ships_from_base(case: Table) -> bool:
+    """Tells whether a case has patterns in `options.files`, and nothing but the spec's place says where they lie."""
+    keys = [*(key for key, _ in leaves(case)), *map(split_key, case.get("sweep", {}))]
+    options = {key[1] for key in keys if key[0] == "options" and key[1:]}
+    return "files" in options and not options & {"template", "folder"}
+
+
 def _absolute(path: str, base: Path) -> str:
     return path if path.startswith((hub.PREFIX, "{datasets.")) else str(base / os.path.expanduser(path))
 
@@ -177,7 +185,8 @@ def _map_paths(value: Any, change: Callable[[str], str], key: Key = ()) -> Any:
         }
     is_input = len(key) == 3 and (key[0], key[2]) == ("inputs", "file")
     is_path = (
-        key in (("model",), ("data", "files"), ("data", "labels"), ("options", "template", "file"))
+        key
+        in (("model",), ("data", "files"), ("data", "labels"), ("options", "template", "file"), ("options", "folder"))
         or is_input
         or (len(key) == 2 and key[0] == "options" and key[1].endswith(("_cache", "artifacts")))
     )

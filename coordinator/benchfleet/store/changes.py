@@ -7,6 +7,7 @@ from benchfleet_protocol.messages import Blob, Offer, Task
 from benchfleet_protocol.requests import Plan, Point
 
 from ..results import RunError, State
+from .origin import JobOrigin, RunOrigin
 
 
 @dataclass(frozen=True)
@@ -16,6 +17,7 @@ class OpenJob:
     priority: int = 0
     health_check: bool = False
     attached: bool = False  # it runs on a command's own agent, and ends with that command
+    origin: JobOrigin | None = None
 
 
 @dataclass(frozen=True)
@@ -29,10 +31,12 @@ class OpenRun:
     device: str = ""  # that attempt's
     running: bool = False
     follows: bool = False
+    origin: RunOrigin | None = None
 
     @staticmethod
     def new(run: "Placed", point: Point) -> "OpenRun":
-        return OpenRun(run.id, point.task, run.pool, point.wait_s, follows=run.follows)
+        origin = RunOrigin(run.id, run.point, run.repeat, run.follows, point.case, point.params)
+        return OpenRun(run.id, point.task, run.pool, point.wait_s, follows=run.follows, origin=origin)
 
 
 @dataclass(frozen=True)
@@ -106,6 +110,13 @@ class JournalKept:
 
 
 @dataclass(frozen=True)
+class JournalUnread:
+    """The coordinator could not interpret it, and is to try again."""
+
+    attempt: str
+
+
+@dataclass(frozen=True)
 class RunChanged:
     id: str
     job: str
@@ -133,6 +144,7 @@ Change = (
     | AttemptStarted
     | AttemptChanged
     | JournalKept
+    | JournalUnread
     | RunChanged
     | AgentChanged
     | DeviceChanged

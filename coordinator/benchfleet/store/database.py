@@ -1,7 +1,10 @@
 """The store's files, and its connections to the index."""
 
 import contextlib
+import errno
 import json
+import os
+import shutil
 import sqlite3
 import threading
 from collections.abc import Iterator
@@ -10,10 +13,10 @@ from typing import Any
 
 import tenacity
 
-from benchfleet_protocol import typed
+from benchfleet_protocol import scratch, typed
 from benchfleet_protocol.errors import LabError
 
-from . import schema
+from . import disk, schema
 
 INDEX = "store.db"
 _ENCODER = json.JSONEncoder(separators=(",", ":"), allow_nan=False, default=typed.dump)
@@ -27,22 +30,64 @@ def from_json(text: str | None) -> Any:
     return None if text is None else json.loads(text)
 
 
+def is_corrupt(error: BaseException) -> bool:
+    return type(error) is sqlite3.DatabaseError  # its subclasses are for what is wrong with a statement or the disk
+
+
+def explain(error: BaseException) -> str:
+    """Words an error of the store, with what to do about it."""
+    said = getattr(error, "strerror", None) or str(error)
+    if is_corrupt(error):
+        return f"{INDEX} is damaged ({said}); restore a backup, or run `benchfleet store rebuild`"
+    if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or "disk is full" in said:
+        return f"{said}; `benchfleet store gc` makes room"
+    return said
+
+
+def is_read_only(home: Path) -> bool:
+    return any(path.exists() and not os.access(path, os.W_OK) for path in (home, home / INDEX))
+
+
 class Store:
     """Any thread may read. Only one should write, and only while its process holds the home's lock."""
 
     def __init__(self, home: Path) -> None:
-        self.home = home
+        self.home, self.read_only = home, is_read_only(home)
         self.blobs, self.journals, self.incoming = home / "blobs", home / "journals", home / "incoming"
         self._local = threading.local()
         self._connections: list[sqlite3.Connection] = []
+        self._scratch = contextlib.ExitStack()
+        self._uri = (home / INDEX).absolute().as_uri()
         try:
-            home.mkdir(mode=0o700, parents=True, exist_ok=True)
-            for folder in self.blobs, self.journals, self.incoming:
-                folder.mkdir(exist_ok=True)
-            self._open()
+            self._open_read_only() if self.read_only else self._open_writable()
         except (OSError, sqlite3.Error, LabError) as error:
-            self.close()
-            raise LabError(f"cannot open the store in {home}: {error}") from None
+            self._disconnect()
+            raise LabError(f"cannot open the store in {home}: {explain(error)}") from None
+
+    def _open_writable(self) -> None:
+        self.home.mkdir(mode=0o700, parents=True, exist_ok=True)
+        disk.make_room_to_open(self.home)
+        for folder in self.blobs, self.journals, self.incoming:
+            folder.mkdir(exist_ok=True)
+        self._migrate()
+        self._uri += "?mode=rw"  # should the file be deleted, a new thread must not make an empty one
+
+    def _open_read_only(self) -> None:
+        """Opens the index in place, or a copy if it has to be migrated or its log replayed, since both write."""
+        log = self.home / f"{INDEX}-wal"
+        self._uri += "?mode=ro&immutable=1"
+        if (log.exists() and log.stat().st_size) or not (self.home / INDEX).exists() or self._is_old():
+            self._disconnect()
+            folder = self._scratch.enter_context(scratch.folder())
+            for path in filter(Path.exists, (self.home / INDEX, log)):
+                shutil.copyfile(path, folder / path.name)
+            self._uri = (folder / INDEX).as_uri()
+            self._migrate()
+            self._uri += "?mode=ro"
+            self.db.execute("PRAGMA query_only = ON")
+
+    def _is_old(self) -> bool:
+        return schema.version(self.db) != len(schema.MIGRATIONS)
 
     # Two commands may meet on a new home, and SQLite does not wait its turn when it changes the journal mode.
     @tenacity.retry(
@@ -51,8 +96,9 @@ class Store:
         wait=tenacity.wait_random(0, 0.05),
         reraise=True,
     )
-    def _open(self) -> None:
-        if schema.version(self.db) != len(schema.MIGRATIONS):
+    def _migrate(self) -> None:
+        if self._is_old():
+            self.db.execute("PRAGMA auto_vacuum = INCREMENTAL")  # on an index that has tables, at its next VACUUM
             self.db.execute("PRAGMA journal_mode = WAL")
             with self.transaction():
                 schema.migrate(self.db)
@@ -60,11 +106,12 @@ class Store:
     @property
     def db(self) -> sqlite3.Connection:
         if not hasattr(self._local, "db"):
-            db = sqlite3.connect(self.home / INDEX, timeout=30, isolation_level=None, check_same_thread=False)
+            db = sqlite3.connect(self._uri, timeout=30, isolation_level=None, check_same_thread=False, uri=True)
             self._connections.append(db)
             db.row_factory = sqlite3.Row
             db.execute("PRAGMA synchronous = FULL")
             db.execute("PRAGMA foreign_keys = ON")
+            db.execute("PRAGMA secure_delete = OFF")  # or deleting would take as much room as it frees
             self._local.db = db
         connection: sqlite3.Connection = self._local.db
         return connection
@@ -85,6 +132,33 @@ class Store:
             self.db.rollback()
             raise
 
+    def fill_reserve(self) -> None:
+        with contextlib.suppress(OSError, sqlite3.Error):
+            journal = self.row("SELECT coalesce(max(size), 0) FROM attempts")[0]
+            disk.fill_reserve(self.home, max(journal, (self.home / INDEX).stat().st_size))
+
+    def is_deleted(self) -> bool:
+        """Tells whether the index was deleted while it was open."""
+        return not (self.read_only or os.path.exists(self.home / INDEX))
+
     def close(self) -> None:
-        for connection in self._connections:
-            connection.close()
+        """Closes the index. One that was deleted meanwhile is still open, so it is written back."""
+        with contextlib.suppress(OSError, sqlite3.Error):
+            if self._connections and self.is_deleted():
+                self._write_back()
+        self._disconnect()
+
+    def _write_back(self) -> None:
+        with scratch.folder(self.home) as folder:
+            with contextlib.closing(sqlite3.connect(folder / INDEX)) as copy:
+                self._connections[0].backup(copy)
+            self._disconnect()
+            for suffix in "-wal", "-shm":
+                (self.home / f"{INDEX}{suffix}").unlink(missing_ok=True)
+            os.link(folder / INDEX, self.home / INDEX)
+
+    def _disconnect(self) -> None:
+        while self._connections:
+            self._connections.pop().close()
+        self._local = threading.local()
+        self._scratch.close()

@@ -2,21 +2,60 @@
 
 import hashlib
 import os
+from collections.abc import Iterable
 from pathlib import Path
 
-from benchfleet_protocol.files import hash_file
-from benchfleet_protocol.journal import Journal
+from benchfleet_protocol import scratch
+from benchfleet_protocol.files import hash_file, sync
+from benchfleet_protocol.journal import DamagedRecord, Entry, Journal
+from benchfleet_protocol.messages import Blob
 
 from .database import Store
 
+EMPTY = hashlib.sha256().hexdigest()  # of an attempt whose journal could not be had
+
 
 def source(store: Store, sha256: str) -> Path | bytes:
+    if sha256 == EMPTY:
+        return b""
     row = store.row("SELECT data FROM small_journals WHERE sha256 = ?", sha256)
     return bytes(row[0]) if row else store.journals / sha256
 
 
 def open_sealed(store: Store, sha256: str) -> Journal:
     return Journal.open(source(store, sha256))
+
+
+def write(store: Store, pieces: Iterable[bytes]) -> Blob:
+    """Stores a journal as a file, durably."""
+    digest = hashlib.sha256()
+    with scratch.file(store.home, 0o666) as (draft, descriptor), open(descriptor, "wb", closefd=False) as file:
+        for piece in pieces:
+            digest.update(piece)
+            file.write(piece)
+        file.flush()
+        sync(draft)
+        draft.replace(store.journals / digest.hexdigest())
+        sync(store.journals)
+        return Blob(digest.hexdigest(), file.tell())
+
+
+def readable(held: Path | bytes, size: int) -> tuple[list[Entry], str | None]:
+    """Indexes a journal that should have `size` bytes, and says what is wrong with it.
+
+    Of one that is cut short, the pass in which it ends is left out: half a trace would pass for a whole one.
+    """
+    try:
+        entries = Journal.open(held, strict=False).entries
+    except FileNotFoundError:
+        return [], "is missing"
+    except (OSError, DamagedRecord) as error:
+        return [], f"cannot be read ({getattr(error, 'strerror', None) or error})"
+    if (entries[-1].end if entries else 0) >= size:
+        return entries, None
+    last_pass = max((entry.start for entry in entries if entry.header["kind"] == "pass"), default=0)
+    kept = [entry for entry in entries if entry.start <= last_pass or entry.header["kind"] == "output"]
+    return kept, "is cut short or damaged"
 
 
 def read(held: Path | bytes, offset: int, length: int) -> bytes:

@@ -8,9 +8,11 @@ from benchfleet_protocol.errors import BadInput
 from benchfleet_protocol.messages import Offer
 from benchfleet_protocol.requests import Point
 
+from ..results import RunError
 from . import changes
 from .changes import Change, OpenJob, OpenRun, Placed, Standing
 from .database import Store, from_json, to_json
+from .origin import JobOrigin, RunOrigin, if_small
 
 OPEN = "state IN ('queued', 'running')"
 
@@ -36,6 +38,8 @@ def apply(store: Store, change: Change) -> None:
             store.rows(update, state, to_json(error), *sealed, attempt)
         case changes.JournalKept(sha256, data):
             store.rows("INSERT OR REPLACE INTO small_journals VALUES (?, ?)", sha256, data)
+        case changes.JournalUnread(attempt):
+            store.rows("INSERT OR IGNORE INTO unread SELECT id FROM attempts WHERE id = ?", attempt)
         case changes.RunChanged(run, _, state, error, result):
             update = "UPDATE runs SET state = ?, error = ?, result = ? WHERE id = ?"
             store.rows(update, state, to_json(error), to_json(result), run)
@@ -108,7 +112,10 @@ def job_and_points(store: Store, job: str) -> tuple[OpenJob, list[Point]]:
         store.row("SELECT * FROM jobs WHERE id = ?", job),
         store.rows("SELECT point FROM points WHERE job = ? ORDER BY number", job),
     )
-    about = OpenJob(job, row["owner"], row["priority"], bool(row["health_check"]), bool(row["attached"]))
+    count, attached = store.row("SELECT count(*) FROM runs WHERE job = ?", job)[0], bool(row["attached"])
+    tags, spec, gate = (from_json(row[key]) for key in ("tags", "spec", "gate"))
+    origin = JobOrigin(job, row["name"], row["owner"], row["created"], count, tags, if_small(spec), gate, attached)
+    about = OpenJob(job, row["owner"], row["priority"], bool(row["health_check"]), attached, origin)
     return about, [typed.load(Point, from_json(each[0])) for each in stored]
 
 
@@ -120,7 +127,8 @@ def open_job(store: Store, job: str) -> tuple[OpenJob, list[OpenRun]]:
     for run in store.rows(query, job):
         point, running = points[run["point"]], run["state"] == "running"
         latest = run["tries"], run["unsealed"], run["device"] or "", running, bool(run["follows"])
-        runs.append(OpenRun(run["id"], point.task, pools[run["pool"]], point.wait_s, *latest))
+        origin = RunOrigin(run["id"], run["point"], run["repeat"], bool(run["follows"]), point.case, point.params)
+        runs.append(OpenRun(run["id"], point.task, pools[run["pool"]], point.wait_s, *latest, origin))
     return about, runs
 
 
@@ -134,6 +142,28 @@ def requeue_failed(store: Store, job: str) -> set[str]:
         job,
     )
     return ids
+
+
+def is_open(store: Store, run: str) -> bool:
+    return store.row(f"SELECT 1 FROM runs WHERE id = ? AND {OPEN}", run) is not None
+
+
+def unread(store: Store, job: str | None = None) -> list[tuple[str, str]]:
+    """Lists the attempts, each with its journal, whose runs failed only because the journal could not be read."""
+    query = """SELECT attempts.id, journal FROM unread CROSS JOIN attempts ON attempts.id = unread.attempt
+               JOIN runs ON runs.id = run WHERE attempts.state = 'counted' AND job = coalesce(?, job)"""
+    return [(row[0], row[1]) for row in store.rows(query, job)]
+
+
+def settle_unread(store: Store, attempt: str, error: RunError | None, result: dict[str, Any]) -> bool:
+    """Gives a run the result of its journal, unless it was retried meanwhile. Returns whether it has now succeeded."""
+    store.rows("DELETE FROM unread WHERE attempt = ?", attempt)
+    query = """SELECT run, job FROM attempts JOIN runs ON runs.id = run
+               WHERE attempts.id = ? AND attempts.state = 'counted'"""
+    if row := store.row(query, attempt):
+        store.rows("UPDATE attempts SET error = ? WHERE id = ?", to_json(error), attempt)
+        apply(store, changes.RunChanged(row["run"], row["job"], "failed" if error else "succeeded", error, result))
+    return bool(row) and not error
 
 
 def agents(store: Store) -> Iterator[tuple[str, Offer]]:

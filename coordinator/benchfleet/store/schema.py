@@ -50,6 +50,11 @@ MIGRATIONS = [
         id TEXT PRIMARY KEY, job TEXT NOT NULL REFERENCES jobs (id) ON DELETE CASCADE, document TEXT NOT NULL);
     CREATE INDEX explanations_by_job ON explanations (job)
     """,
+    """
+    CREATE TABLE unread (attempt TEXT PRIMARY KEY REFERENCES attempts (id) ON DELETE CASCADE);
+    CREATE TABLE trash (folder TEXT, name TEXT, PRIMARY KEY (folder, name));
+    CREATE INDEX blobs_in_use ON job_blobs (blob)
+    """,
 ]
 
 

@@ -33,7 +33,7 @@ def page(evidence: Evidence, root: str | None = None) -> str:
         version=__version__,
         answer=_answer(evidence),
         highlights=list(_highlights(job)) if not job.gate else [],
-        before=[*_doubts(job), *_of_comparison(evidence), *_of_cells(evidence)],
+        before=[*_doubts(job, evidence.damaged), *_of_comparison(evidence), *_of_cells(evidence)],
         runs=[f"{_where(run)} · {run.id[:8]}" for run in runs],
         left_out=job.counts.get("succeeded", 0) - len(runs),
         first=views[0] if views else "",
@@ -91,7 +91,7 @@ def _highlights(job: Job) -> Iterator[tuple[str, str, str, str]]:
         yield "Most throughput" if several else "Throughput", t.number(max(rates)[0]), unit, max(rates)[1]
 
 
-def _doubts(job: Job) -> Iterator[Section]:
+def _doubts(job: Job, damaged: dict[str, str]) -> Iterator[Section]:
     failures, warnings = defaultdict(list), defaultdict(list)
     for run in job.runs:
         if run.error:
@@ -103,7 +103,11 @@ def _doubts(job: Job) -> Iterator[Section]:
         return _where(runs[0]) + (f" and {t.count(len(runs) - 1, 'other run')}" if runs[1:] else "")
 
     failed = [(Word(f"{error.fault} fault", "bad"), which(runs), error.message) for error, runs in failures.items()]
+    failed += [(Word("attempt", "warn"), _where(run), said) for run, said in results.lost_attempts(job.runs)]
     yield Section("Failures", [table(["", "Where", "Cause"], failed[:ROWS])])
+    lacking = [(_where(run), damaged[run.id]) for run in job.runs if run.id in damaged]
+    note = "Their figures are shown, from the index. Their charts may be missing."
+    yield Section("Damaged journals", [table(["Where", "Cause"], lacking[:ROWS])], note)
     checks = [
         (state("ok" if check.ok else "FAIL"), budgets.budget(check), budgets.outcome(check), _where(cell))
         for cell, check in budgets.ranked(job.cells)[:ROWS]

@@ -1,0 +1,40 @@
+"""`store rebuild`: interprets the journals that the index does not know, and adds their runs."""
+
+from pathlib import Path
+from typing import Any
+
+from benchfleet_protocol.errors import LabError
+from benchfleet_protocol.journal import first_header
+from benchfleet_protocol.messages import Blob
+
+from ..store import jobs, journals, queue, rebuild, upkeep
+from ..store.database import Store
+from .core import Core
+from .judge import split
+from .workers import Workers
+
+
+def rebuild_index(store: Store, core: Core, workers: Workers, owner: str) -> dict[str, Any]:
+    if store.row("PRAGMA quick_check")[0] != "ok":
+        raise LabError("the index is damaged; stop the coordinator, and run `benchfleet store rebuild` on its machine")
+    found, problems = [], []
+    for path, attempt in upkeep.unreferenced_journals(store).items():
+        if attempt and (attempt["journal"] or queue.is_open(store, attempt["run"])):
+            continue  # a second copy, or one that is being delivered
+        try:
+            found.append(_read(path, workers))
+        except ValueError as error:
+            problems.append(f"journals/{path.name} {error}, and is left as it is")
+    regained = core.write(lambda: rebuild.add(store, found, owner)) if found else {}
+    named = [{"id": job, "name": jobs.head(store, job)["name"], "runs": runs} for job, runs in regained.items()]
+    return {"ok": not problems, "journals": len(found), "jobs": named, "problems": problems}
+
+
+def _read(path: Path, workers: Workers) -> rebuild.Found:
+    if problem := journals.damage(path, path.name):
+        raise ValueError(problem)
+    header, stat = first_header(path), path.stat()
+    if header.get("kind") != "attempt":
+        raise ValueError("does not say whose it is")
+    answer = workers.read(path, header["attempt"]).result()
+    return rebuild.Found(Blob(path.name, stat.st_size), header, *split(answer), "unread" in answer, stat.st_mtime)

@@ -1,0 +1,50 @@
+"""The room on the store's disk, and the reserve that lets a full one be cleaned.
+
+Transfers stop short of filling the disk, so that the index can still be written. Something else may fill it, though,
+and deleting needs room too. So the home has a file of unused space, which is given up when it is needed.
+"""
+
+import contextlib
+import os
+import shutil
+from pathlib import Path
+
+RESERVE = "reserve"
+MARGIN, STEP = 64 << 20, 2 << 20
+TO_OPEN = 256 << 10  # SQLite makes two files even to read
+
+
+def _margin(total: int) -> int:
+    return min(MARGIN, total // 20)
+
+
+def room(home: Path) -> int:
+    """Returns the bytes that transfers may take now."""
+    usage = shutil.disk_usage(home)
+    return max(usage.free - _margin(usage.total), 0)
+
+
+def capacity(home: Path) -> int:
+    """Returns the bytes that transfers could take if the disk were empty."""
+    total = shutil.disk_usage(home).total
+    return total - 2 * _margin(total)
+
+
+def fill_reserve(home: Path, largest_file: int) -> None:
+    """Grows the reserve, if there is room, so that a file of this size could be rewritten."""
+    with contextlib.suppress(OSError, AttributeError), (home / RESERVE).open("ab") as file:  # macOS cannot allocate
+        wanted = min(STEP * (1 + round(largest_file / STEP)), _margin(shutil.disk_usage(home).total))
+        if 0 < wanted - file.tell() <= room(home):
+            os.posix_fallocate(file.fileno(), 0, wanted)
+
+
+def release_reserve(home: Path) -> None:
+    with contextlib.suppress(OSError):
+        os.truncate(home / RESERVE, 0)
+
+
+def make_room_to_open(home: Path) -> None:
+    """Gives up a little of the reserve if the disk is full."""
+    with contextlib.suppress(OSError):
+        if (lacking := TO_OPEN - shutil.disk_usage(home).free) > 0:
+            os.truncate(home / RESERVE, max((home / RESERVE).stat().st_size - lacking, 0))

@@ -1,0 +1,178 @@
+"""Finds and deletes what `store gc` may take.
+
+A file is deleted only after the transaction that stops referring to it, which also lists it in the table `trash`. So a
+crash leaves no row without its file, and no file that looks like the result of a lost index.
+"""
+
+import contextlib
+import sqlite3
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from benchfleet_protocol.journal import DamagedRecord, Entry, encode
+from benchfleet_protocol.messages import Blob
+
+from . import disk
+from .database import INDEX, Store
+from .journals import open_sealed, write
+from .queue import OPEN
+from .upkeep import own_files, unreferenced_journals
+
+GRACE_S = 86400  # files that nothing refers to yet may be on their way into a job
+STALLED_S = 3600  # a transfer that has not moved for this long starts again, if at all
+_SPARED = f"SELECT job FROM aliases UNION SELECT job FROM runs WHERE {OPEN}"
+_SEALED = "SELECT attempts.* FROM attempts JOIN runs ON runs.id = run WHERE job = ? AND journal IS NOT NULL"
+
+
+@dataclass(frozen=True)
+class Garbage:
+    jobs: list[dict[str, Any]]  # id, name, what goes ("dumps" or "job") and its bytes
+    files: list[Path]  # that no job needs
+    unknown: int  # journals that the index does not know, which are kept
+
+
+def claim(store: Store, job: str, blobs: list[str], now: float) -> None:
+    store.db.executemany("INSERT OR REPLACE INTO claims VALUES (?, ?, ?)", ((job, blob, now) for blob in blobs))
+
+
+def size_of(path: Path) -> int:
+    """Returns the bytes that deleting a file frees: none if it is gone, or has another name too."""
+    with contextlib.suppress(OSError):
+        stat = path.stat()
+        return stat.st_size if stat.st_nlink == 1 else 0
+    return 0
+
+
+def _older(path: Path, than: float) -> bool:
+    with contextlib.suppress(FileNotFoundError):  # sealed meanwhile
+        return path.stat().st_mtime < than
+    return False
+
+
+def _is_dump(entry: Entry) -> bool:
+    return entry.header["kind"] == "tensor" and entry.header.get("role") == "layer"
+
+
+def _dump_bytes(store: Store, journal: str) -> int:
+    try:
+        return sum(entry.end - entry.start for entry in open_sealed(store, journal).entries if _is_dump(entry))
+    except (OSError, ValueError):  # `check` reports those
+        return 0
+
+
+def find(store: Store, dumps_before: float, jobs_before: float, now: float) -> Garbage:
+    jobs = []
+    query = f"SELECT * FROM jobs WHERE created < ? AND id NOT IN ({_SPARED})"
+    for job in store.rows(query, max(dumps_before, jobs_before)):
+        attempts, named = store.rows(_SEALED, job["id"]), {"id": job["id"], "name": job["name"]}
+        if job["created"] < jobs_before:
+            jobs.append({**named, "what": "job", "bytes": sum(attempt["size"] for attempt in attempts)})
+        elif size := sum(_dump_bytes(store, each["journal"]) for each in attempts):
+            jobs.append({**named, "what": "dumps", "bytes": size})
+    return Garbage(jobs, *loose_files(store, now, {job["id"] for job in jobs if job["what"] == "job"}))
+
+
+def loose_files(store: Store, now: float, doomed: set[str]) -> tuple[list[Path], int]:
+    """Lists the files that no job needs, once the `doomed` have gone. Also counts the journals that are unknown."""
+    unreferenced, uses = unreferenced_journals(store), store.rows("SELECT * FROM job_blobs")
+    unknown = sum(attempt is None for attempt in unreferenced.values())
+    kept = {row["blob"] for row in uses if row["job"] not in doomed} | _claimed(store, now)
+    files = [store.blobs / blob for blob in {row["blob"] for row in uses} - kept]
+    kept |= {row["blob"] for row in uses}
+    if not unknown:  # or these may be their models
+        files += [path for path in own_files(store.blobs) if path.name not in kept and _older(path, now - GRACE_S)]
+    files += [  # what a crash left of a journal whose dumps were being taken out
+        path
+        for path, attempt in unreferenced.items()
+        if attempt and attempt["journal"] not in (None, path.name) and (store.journals / attempt["journal"]).exists()
+    ]
+    return [*files, *stalled_transfers(store, now)], unknown
+
+
+def stalled_transfers(store: Store, now: float) -> list[Path]:
+    """Lists the unfinished uploads that nobody is sending. What came of a lost attempt is kept, for its log."""
+    unsealed = {row[0] for row in store.rows("SELECT id FROM attempts WHERE journal IS NULL")}
+    return [path for path in own_files(store.incoming) if path.name not in unsealed and _older(path, now - STALLED_S)]
+
+
+def _claimed(store: Store, now: float) -> set[str]:
+    return {row["blob"] for row in store.rows("SELECT blob FROM claims WHERE time > ?", now - GRACE_S)}
+
+
+def is_spared(store: Store, job: str) -> bool:
+    return store.row(f"SELECT 1 WHERE ? IN ({_SPARED})", job) is not None
+
+
+def with_dumps(store: Store, job: str) -> list[tuple[str, str]]:
+    """Lists a job's attempts that have layer dumps, each with its journal."""
+    return [(each["id"], each["journal"]) for each in store.rows(_SEALED, job) if _dump_bytes(store, each["journal"])]
+
+
+def write_without_dumps(store: Store, journal: str) -> Blob:
+    """Stores a copy of a journal that lacks the layer tensors and says so."""
+    whole = open_sealed(store, journal)
+    if not whole.find("outcome"):
+        raise DamagedRecord("it is cut short")
+    records, mark = whole.records([each for each in whole.entries if not _is_dump(each)]), encode({"kind": "trimmed"})
+    return write(store, (mark * (record.header["kind"] == "outcome") + record.raw for record in records))
+
+
+def replace_journal(store: Store, attempt: str, old: str, new: Blob) -> None:
+    store.rows("UPDATE attempts SET journal = ?, size = ? WHERE id = ?", new.sha256, new.size, attempt)
+    _discard(store, [old])
+
+
+def forget_job(store: Store, job: str, now: float) -> None:
+    attempts = store.rows("SELECT attempts.* FROM attempts JOIN runs ON runs.id = run WHERE job = ?", job)
+    blobs = {row[0] for row in store.rows("SELECT blob FROM job_blobs WHERE job = ?", job)}
+    store.rows("DELETE FROM jobs WHERE id = ?", job)
+    used = "SELECT 1 FROM job_blobs WHERE blob = ?"
+    _discard(store, [each["journal"] for each in attempts if each["size"]])
+    _trash(store, "incoming", [each["id"] for each in attempts if not each["journal"]])
+    _trash(store, "blobs", [blob for blob in blobs - _claimed(store, now) if not store.row(used, blob)])
+
+
+def _discard(store: Store, journals: list[str]) -> None:
+    deleted = "DELETE FROM small_journals WHERE sha256 = ?"
+    _trash(store, "journals", [each for each in journals if not store.db.execute(deleted, [each]).rowcount])
+
+
+def _trash(store: Store, folder: str, names: list[str]) -> None:
+    store.db.executemany("INSERT OR REPLACE INTO trash VALUES (?, ?)", ((folder, name) for name in names))
+
+
+def trashed(store: Store, now: float) -> list[Path]:
+    """Lists the files in `trash`, but for a model that was submitted again after a crash left it there."""
+    rows = store.rows("SELECT * FROM trash WHERE name NOT IN (SELECT blob FROM job_blobs)")
+    claimed = _claimed(store, now) if rows else set()
+    return [store.home / row["folder"] / row["name"] for row in rows if row["name"] not in claimed]
+
+
+def empty_trash(store: Store, now: float) -> None:
+    store.rows("DELETE FROM trash")
+    store.rows("DELETE FROM claims WHERE time <= ?", now - GRACE_S)
+
+
+def index_size(store: Store) -> int:
+    return size_of(store.home / INDEX)
+
+
+def checkpoint(store: Store) -> None:
+    """Empties SQLite's log into the index, if no reader is in the way and there is room."""
+    with contextlib.suppress(sqlite3.OperationalError):
+        store.rows("PRAGMA busy_timeout = 1000")
+        store.rows("PRAGMA wal_checkpoint(TRUNCATE)")
+    store.rows("PRAGMA busy_timeout = 30000")
+
+
+def shrink_index(store: Store) -> bool:
+    """Gives some of the index's unused pages back to the disk, and returns whether to go on. Call in no transaction."""
+    free, pages = (store.row(f"PRAGMA {each}")[0] for each in ("freelist_count", "page_count"))
+    if store.row("PRAGMA auto_vacuum")[0]:
+        store.db.executescript("PRAGMA incremental_vacuum(64)")  # `execute` would free one page
+    elif free > pages / 10 and disk.room(store.home) > 2 * index_size(store):
+        # An index that an older release made has to be written anew, once.
+        store.db.executescript("PRAGMA auto_vacuum = INCREMENTAL; VACUUM")
+    checkpoint(store)
+    return 0 < int(store.row("PRAGMA freelist_count")[0]) < free

@@ -1,0 +1,47 @@
+"""What a journal says of its job and run, so that a lost index can be rebuilt from it."""
+
+import json
+from dataclasses import dataclass, field
+from typing import Any
+
+from benchfleet_protocol.messages import Id
+
+MAX_SPEC = 8 << 10  # every order and journal has a copy
+
+
+@dataclass(frozen=True)
+class JobOrigin:
+    id: Id
+    name: str
+    owner: str
+    created: float
+    runs: int = 0
+    tags: dict[str, str] = field(default_factory=dict)
+    spec: dict[str, Any] = field(default_factory=dict)
+    gate: dict[str, Any] | None = None
+    attached: bool = False
+
+
+@dataclass(frozen=True)
+class RunOrigin:
+    id: Id
+    point: int
+    repeat: int = 0
+    follows: bool = False
+    case: str | None = None
+    params: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The `origin` of an order, and of a journal's first record. Field names are its keys."""
+
+    job: JobOrigin
+    run: RunOrigin
+    device: str
+    started: float = 0.0
+    labels: dict[str, str] = field(default_factory=dict)
+
+
+def if_small(spec: dict[str, Any]) -> dict[str, Any]:
+    return spec if len(json.dumps(spec)) <= MAX_SPEC else {}

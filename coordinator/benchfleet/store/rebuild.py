@@ -1,0 +1,188 @@
+"""Makes index rows from journals that the index does not know."""
+
+import contextlib
+import hashlib
+import json
+import sqlite3
+import time
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from benchfleet_protocol import typed
+from benchfleet_protocol.errors import LabError
+from benchfleet_protocol.messages import Blob, Task
+from benchfleet_protocol.requests import MAX_RUNS, Point
+
+from ..results import RunError
+from . import journals
+from .database import INDEX, Store, from_json, is_corrupt, to_json
+from .origin import JobOrigin, Origin, RunOrigin
+
+RECOVERED = "recovered"  # the job of journals that name none, and the tag of every job that was rebuilt
+RECOVERED_ID = hashlib.sha256(RECOVERED.encode()).hexdigest()[:16]
+_GAP = to_json(Point(Task("", {}, {}, 0, 0), [], ""))  # stands for a point none of whose runs was found
+
+
+@dataclass(frozen=True)
+class Found:
+    """A journal, its first record's header and what it comes to."""
+
+    journal: Blob
+    header: dict[str, Any]
+    error: RunError | None
+    result: dict[str, Any]
+    unread: bool
+    modified: float
+
+    @cached_property
+    def task(self) -> Task:
+        return typed.load(Task, {"files": {}, "timeout_s": 0, "build_timeout_s": 0, **self.header["task"]})
+
+    @cached_property
+    def origin(self) -> Origin | None:
+        with contextlib.suppress(typed.Malformed):
+            origin = typed.load(Origin, self.header.get("origin"))
+            return origin if 0 <= origin.run.point < MAX_RUNS else None
+        return None
+
+
+def add(store: Store, found: list[Found], owner: str) -> dict[str, int]:
+    """Adds the journals' jobs, runs and attempts. Returns how many runs each job regained."""
+    named = sorted(((each.origin, each) for each in found if each.origin), key=lambda pair: pair[0].started)
+    nameless = sorted((each for each in found if not each.origin), key=lambda each: each.modified)
+    before = {row[0] for row in store.rows("SELECT id FROM runs WHERE state IN ('succeeded', 'failed')")}
+    runs, submitted = set(), {}
+    for origin, each in [*named, *zip(_invent_origins(store, nameless, owner), nameless, strict=True)]:
+        _add_job(store, origin.job)
+        _add_attempt(store, origin, each)
+        runs.add((origin.job.id, origin.run.id))
+        submitted[origin.job.id] = origin.job.runs
+    for job, count in submitted.items():
+        _tag(store, job, count)
+    _order_jobs_by_age(store)
+    return Counter(job for job, run in runs if run not in before)
+
+
+def _invent_origins(store: Store, found: list[Found], owner: str) -> list[Origin]:
+    """Gives each distinct task a case of its own, so that unlike runs are never taken for repeats of each other."""
+    job = JobOrigin(RECOVERED_ID, RECOVERED, owner, max((each.modified for each in found), default=0))
+    stored = store.rows("SELECT point FROM points WHERE job = ? ORDER BY number", job.id)
+    cases = {from_json(row[0])["case"]: number for number, row in enumerate(stored)}
+    query = "SELECT point, device FROM runs WHERE job = ?"
+    repeats, origins = Counter(map(tuple, store.rows(query, job.id))), []
+    for each in found:
+        task, attempt = each.task, each.header["attempt"]
+        identity = attempt if each.header.get("imported") else json.dumps(typed.dump(task), sort_keys=True)
+        model = next((Path(name).name for name in task.files if name.startswith("model/")), task.engine)
+        case = f"{model} {hashlib.sha256(identity.encode()).hexdigest()[:8]}"
+        point, device = cases.setdefault(case, len(cases)), _device(each.header)
+        origins.append(Origin(job, RunOrigin(attempt, point, repeats[point, device], case=case), device))
+        repeats[point, device] += 1
+    return origins
+
+
+def _device(header: dict[str, Any]) -> str:
+    """Names a device by its host, since an older journal does not have its agent's name."""
+    host = header["conditions"].get("hostname") or "unknown"
+    return "imported" if header.get("imported") else f"{host}/{header['device']}"
+
+
+def _add_job(store: Store, job: JobOrigin) -> None:
+    tags = to_json({**job.tags, RECOVERED: ""})
+    values = job.id, job.name, job.owner, job.created, tags, to_json(job.spec), job.attached, to_json(job.gate)
+    store.rows("INSERT OR IGNORE INTO jobs VALUES (NULL, ?, ?, ?, ?, ?, ?, 0, 0, ?, ?)", *values)
+
+
+def _add_run(store: Store, origin: Origin, found: Found) -> None:
+    job, run, device = origin.job.id, origin.run, origin.device
+    have = store.row("SELECT count(*) FROM points WHERE job = ?", job)[0]
+    store.db.executemany("INSERT INTO points VALUES (?, ?, ?)", ((job, n, _GAP) for n in range(have, run.point + 1)))
+    point = to_json(Point(found.task, [device], "", case=run.case, params=run.params))
+    store.rows("UPDATE points SET point = ? WHERE job = ? AND number = ? AND point = ?", point, job, run.point, _GAP)
+
+    pools = [row[0] for row in store.rows("SELECT devices FROM pools WHERE job = ? ORDER BY number", job)]
+    if (pool := to_json([device])) not in pools:
+        store.rows("INSERT INTO pools VALUES (?, ?, ?)", job, len(pools), pool)
+        pools.append(pool)
+    insert = "INSERT INTO runs (id, job, point, pool, repeat, follows, state) VALUES (?, ?, ?, ?, ?, ?, 'failed')"
+    store.rows(insert, run.id, job, run.point, pools.index(pool), run.repeat, run.follows)
+    for blob in found.task.files.values():
+        if (store.blobs / blob.sha256).exists():
+            store.rows("INSERT OR IGNORE INTO job_blobs VALUES (?, ?)", job, blob.sha256)
+
+
+def _add_attempt(store: Store, origin: Origin, found: Found) -> None:
+    """Adds an attempt. It counts, as its run's newest, unless the run is under way or has a result already."""
+    attempt, run, device, error = found.header["attempt"], origin.run.id, origin.device, to_json(found.error)
+    if not (known := store.row("SELECT * FROM runs WHERE id = ?", run)):
+        _add_run(store, origin, found)
+    state = known["state"] if known else "failed"
+    counts = state in ("failed", "cancelled") or (state == "succeeded" and not error and _rebuilt(store, origin))
+    if counts:
+        earlier = "CASE WHEN error IS NULL THEN 'superseded' ELSE 'retried' END"
+        store.rows(f"UPDATE attempts SET state = {earlier} WHERE run = ? AND state = 'counted'", run)
+        update = "UPDATE runs SET state = ?, error = ?, result = ?, attempt = ?, device = ? WHERE id = ?"
+        store.rows(update, "failed" if error else "succeeded", error, to_json(found.result), attempt, device, run)
+    store.rows("DELETE FROM attempts WHERE id = ?", attempt)  # as an older index had it, before its end
+    described = attempt, run, device, to_json(origin.labels), "counted" if counts else "superseded", error
+    store.rows(
+        "INSERT INTO attempts VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?)",
+        *described,
+        found.journal.sha256,
+        found.journal.size,
+    )
+    if found.unread:
+        store.rows("INSERT INTO unread VALUES (?)", attempt)
+
+
+def _tags(store: Store, job: str) -> dict[str, str]:
+    return dict(from_json(store.row("SELECT tags FROM jobs WHERE id = ?", job)[0]))
+
+
+def _rebuilt(store: Store, origin: Origin) -> bool:
+    return RECOVERED in _tags(store, origin.job.id)
+
+
+def _tag(store: Store, job: str, submitted: int) -> None:
+    """Says on a rebuilt job how much of it there is, so that a part does not pass for the whole."""
+    if RECOVERED in (tags := _tags(store, job)):
+        count = store.row("SELECT count(*) FROM runs WHERE job = ?", job)[0]
+        tags[RECOVERED] = f"{count} of {max(count, submitted)} runs"
+        store.rows("UPDATE jobs SET tags = ? WHERE id = ?", to_json(tags), job)
+
+
+def _order_jobs_by_age(store: Store) -> None:
+    jobs = store.rows("SELECT id FROM jobs ORDER BY created, number")
+    store.rows("UPDATE jobs SET number = -number")
+    store.db.executemany("UPDATE jobs SET number = ? WHERE id = ?", enumerate((row[0] for row in jobs), 1))
+
+
+def set_aside_if_damaged(home: Path) -> Path | None:
+    """Renames an index that is damaged, and starts a new one with what can be read of it. The home must be locked."""
+    try:
+        with contextlib.closing(sqlite3.connect(home / INDEX)) as db:
+            if db.execute("PRAGMA integrity_check").fetchone()[0] == "ok":
+                return None
+    except sqlite3.Error as error:
+        if not is_corrupt(error):
+            raise LabError(f"cannot open the store in {home}: {error}") from None
+    aside = home / f"damaged-{time.strftime('%Y%m%d-%H%M%S')}.db"
+    for suffix in "-shm", "-wal", "":
+        with contextlib.suppress(FileNotFoundError):
+            (home / f"{INDEX}{suffix}").rename(f"{aside}{suffix}")
+    with contextlib.closing(Store(home)) as store, store.transaction():
+        store.db.executemany("INSERT OR IGNORE INTO keys VALUES (?, ?, ?, ?, ?)", _readable_rows(aside, "keys"))
+        for sha256, data in _readable_rows(aside, "small_journals"):
+            if isinstance(data, bytes) and hashlib.sha256(data).hexdigest() == sha256:
+                journals.write(store, [data])
+    return aside
+
+
+def _readable_rows(index: Path, table: str) -> Iterator[Any]:
+    with contextlib.suppress(sqlite3.Error), contextlib.closing(sqlite3.connect(index)) as db:
+        db.execute("PRAGMA writable_schema = ON")  # or a file that is cut short is refused whole
+        yield from db.execute(f"SELECT * FROM {table}")
