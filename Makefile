@@ -44,7 +44,8 @@ graphs: install
 	PYTHONPATH=tests $(BIN)/python benchmarks/graphs.py
 
 soak: install
-	$(BIN)/python tests/soak.py
+	$(BIN)/python -m compileall -q coordinator protocol agent
+	unshare --map-root-user --mount $(BIN)/python tests/soak.py $(or $(FAULTS),2000) $(or $(SEED),0)
 
 fuzz: install
 	BENCHFLEET_FUZZ=$(or $(FUZZ),40) $(BIN)/pytest -q -m '' tests/test_parsers_fuzzed.py

@@ -1,3 +1,4 @@
+import contextlib
 import os
 from pathlib import Path
 
@@ -44,3 +45,14 @@ def samples():
     from helpers import needed
 
     return Path(needed("BENCHFLEET_SAMPLES"))
+
+
+@pytest.fixture
+def small_disk():
+    """Mounts a disk of so many MiB at a folder. Ask for it before `lab`, so that it outlasts the daemons."""
+    import disks
+    from helpers import needed
+
+    needed("BENCHFLEET_MAY_MOUNT")
+    with contextlib.ExitStack() as mounts:
+        yield lambda folder, mebibytes: mounts.enter_context(disks.small(folder, mebibytes))

@@ -1,95 +1,351 @@
-"""Random faults on a real fleet, then an audit: python tests/soak.py [FAULTS [SEED]]"""
+"""Random faults on a real fleet, then an audit.
+
+    unshare --map-root-user --mount python tests/soak.py [FAULTS [SEED]]
+
+Three hosts and the coordinator suffer faults side by side, each in an order that the seed decides. A fourth host has
+no fault of its own, so it must never be blamed.
+"""
 
 import contextlib
 import itertools
 import os
 import random
+import shutil
 import signal
 import sys
 import tempfile
+import threading
 import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 
+import benchfleet
+import disks
 import models
 from benchfleet.store.database import Store
-from benchfleet.store.journals import intact_records, open_sealed
-from helpers import QUICK, alive
+from benchfleet_protocol import scratch
+from benchfleet_protocol.journal import intact_records
+from benchfleet_protocol.requests import Collect
+from helpers import QUICK, alive, cli_json, descendants, start, until
 from lab import Lab
 
+HEALTHY, WIDTH, MODELS = "healthy", 128, 4
+AGENT_MIB, COORDINATOR_MIB = 24, 400
+STRAYS = ".DS_Store", "notes.txt", "core.1234"
 
-def inflict(fault, lab, agent, relay, seconds):
-    """Returns 1 if it killed a runner, which is the one fault that may fail a run."""
-    daemon = lab.server if "coordinator" in fault else agent
-    if fault == "kill runner":
-        for started in agent.events("runner started")[-1:]:
+
+class Victim:
+    """A daemon and the faults that it can suffer. Each fault is a method, and has been mended when it returns."""
+
+    def __init__(self, daemon, ready, seed):
+        self.daemon, self.ready, self.chance = daemon, ready, random.Random(seed)
+        self.damaged = []
+
+    def suffer(self, count):
+        faults = list(itertools.islice(self._shuffled(), count))
+        for fault in faults:
+            time.sleep(self.chance.uniform(0, self.GAP_S))
+            getattr(self, fault)()
+            assert self.daemon.process.poll() is None, f"{self.daemon.home.name} ended after {fault}"
+        return faults
+
+    def _shuffled(self):
+        while True:
+            yield from self.chance.sample(self.FAULTS, len(self.FAULTS))
+
+    def linger(self):
+        time.sleep(self.chance.uniform(0, 6 if self.chance.random() < 0.15 else 1.5))  # at times longer than a lease
+
+    def kill(self):
+        self.daemon.kill()
+        self.daemon.start(self.ready)
+
+    def stop(self):
+        self.daemon.stop()
+        self.daemon.start(self.ready)
+
+    def pause(self):
+        self.daemon.process.send_signal(signal.SIGSTOP)
+        self.linger()
+        self.daemon.process.send_signal(signal.SIGCONT)
+
+    def full_disk(self):
+        ballast = disks.fill(self.daemon.home, but=self.chance.choice([0, 0, 50_000, 2_000_000]))
+        self.kill() if self.chance.random() < 0.2 else self.linger()
+        ballast.unlink()
+
+    def read_only(self):
+        (folder := self.daemon.home / self.chance.choice(self.FOLDERS)).mkdir(exist_ok=True)
+        with disks.read_only(folder):
+            self.linger()
+
+    def delete_file(self):
+        self._damage(os.unlink)
+
+    def cut_file(self):
+        self._damage(lambda path: os.truncate(path, int(path.stat().st_size * self.chance.random())))
+
+    def _damage(self, damage):
+        """Waits a while for a file of the chosen kind, since most are there only briefly."""
+        pattern, which, deadline = self.chance.choice(self.FILES), self.chance.random(), time.monotonic() + 2
+        while time.monotonic() < deadline:
             with contextlib.suppress(OSError):
-                if os.getsid(started["pid"]) == started["pid"] and alive(started["pid"]):
+                if found := sorted(self.daemon.home.glob(pattern)):
+                    self.damaged.append(path := found[int(which * len(found))])
+                    return damage(path)
+            time.sleep(0.01)
+
+
+class Host(Victim):
+    GAP_S, FOLDERS = 1.5, ("agent/spool", "agent/cache")
+    FILES = "agent/spool/*/journal", "agent/spool/*/journal", "agent/cache/[0-9a-f]*"
+    FAULTS = "kill stop pause full_disk read_only delete_file cut_file".split()  # noqa: SIM905
+    FAULTS += "kill_runner power_cut cut_link stall_link slow_link stray_file".split()  # noqa: SIM905
+
+    def __init__(self, daemon, relay, seed):
+        super().__init__(daemon, "started", seed)
+        self.relay, self.killed = relay, set()
+
+    def kill_runner(self):
+        for started in self.daemon.events("runner started")[-1:]:
+            with contextlib.suppress(OSError):
+                if started["pid"] in descendants(self.daemon.process.pid):
+                    self.killed.add(started["attempt"])
                     os.kill(started["pid"], signal.SIGKILL)
-                    return 1
-        return 0
-    if fault.startswith("pause"):
-        daemon.process.send_signal(signal.SIGSTOP)
-        time.sleep(seconds)
-        daemon.process.send_signal(signal.SIGCONT)
-    elif fault.endswith("link"):
-        {"cut link": relay.cut, "stall link": relay.stall, "slow link": lambda: setattr(relay, "bytes_per_s", 5e4)}[
-            fault
-        ]()
-        time.sleep(seconds)
-        relay.mend()
-    else:
-        daemon.stop() if fault.startswith("stop") else daemon.kill()
-        for journal in agent.home.glob("agent/spool/*/journal") if fault == "power cut" else []:
+
+    def power_cut(self):
+        self.daemon.kill()
+        for journal in self.daemon.home.glob("agent/spool/*/journal"):
             synced = sum(len(record.raw) for record in itertools.islice(intact_records(journal), 1))
             journal.write_bytes(journal.read_bytes()[: max(journal.stat().st_size - 100, synced)] + bytes(300))
-        daemon.start("serving" if daemon is lab.server else "started")
-    return 0
+            self.damaged.append(journal)
+        self.daemon.start(self.ready)
+
+    def _spoil_link(self, spoil):
+        spoil()
+        self.linger()
+        self.relay.mend()
+
+    def cut_link(self):
+        self._spoil_link(self.relay.cut)
+
+    def stall_link(self):
+        self._spoil_link(self.relay.stall)
+
+    def slow_link(self):
+        self._spoil_link(lambda: setattr(self.relay, "bytes_per_s", 5e4))
+
+    def stray_file(self):
+        folder = self.daemon.home / self.chance.choice(self.FOLDERS)
+        folder.mkdir(exist_ok=True)
+        (folder / self.chance.choice(STRAYS)).write_text("not ours")
 
 
-FAULTS = ["kill runner", "power cut", "cut link", "stall link", "slow link"]
-FAULTS += [f"{verb} {noun}" for verb in ("kill", "stop", "pause") for noun in ("agent", "coordinator")]
+class Coordinator(Victim):
+    GAP_S, FOLDERS, FILES = 3.0, ["incoming", "journals", "blobs"], ["incoming/*", "incoming/*", "blobs/*"]
+    FAULTS = "kill stop pause full_disk read_only delete_file cut_file".split()  # noqa: SIM905
+    FAULTS += "kill_worker kill_worker collect delete_index".split()  # noqa: SIM905
+
+    def kill_worker(self):
+        deadline = time.monotonic() + self.chance.uniform(0, 2)
+        while time.monotonic() < deadline:
+            with contextlib.suppress(OSError):
+                for pid in descendants(self.daemon.process.pid):
+                    os.kill(pid, signal.SIGKILL)
+            time.sleep(0.1)
+
+    def collect(self):
+        """At times on a full disk, and at times the coordinator dies under it."""
+        ballast = disks.fill(self.daemon.home, but=self.chance.choice([0, 1 << 40]))
+        command = start("store", "gc", "--dumps-older-than", "0", "--yes", BENCHFLEET_HOME="admin")
+        if self.chance.random() < 0.3:
+            time.sleep(self.chance.uniform(0.3, 1))
+            self.kill()
+        _, said = command.communicate(timeout=120)
+        ballast.unlink()
+        assert "a bug in benchfleet" not in said, said
+
+    def delete_index(self):
+        (self.daemon.home / "store.db").unlink()
+        assert self.daemon.process.wait(60) == 6
+        self.daemon.start(self.ready)
 
 
-def soak(lab, count, chance):
-    admin = lab.serve(lease="2s", settings="attempts = 50\nquarantine_after = 50")
-    relays = [lab.relay() for _ in range(3)]
-    agents = [lab.agent(f"host{number}", relay=relay) for number, relay in enumerate(relays)]
-    jobs, inflicted, runners_killed = {}, Counter(), 0
-    for _ in range(count):
-        if sum(admin.job(job).state in ("queued", "running") for job in list(jobs)[-6:]) < 2:
-            seed = len(jobs)
-            keys = {"on": "all", "pick": chance.choice(["all", "any"]), "dims.batch": 500, "collect.layers": True}
-            jobs[admin.submit(models.dense(seed=seed, width=512), {**QUICK, **keys}, sweep={"seed": [0, 1, 2]})] = seed
-        time.sleep(chance.uniform(0, 1))
-        fault, host = chance.choice(FAULTS), chance.randrange(3)
-        runners_killed += inflict(fault, lab, agents[host], relays[host], chance.uniform(0, 3))
-        inflicted[fault] += 1
+class Feeder:
+    """Keeps the fleet busy. One job in eight is too large for every agent's disk."""
 
-    runs = [run for job in jobs for run in admin.wait(job).runs]
-    lab.assert_sound()
-    failed = [run for run in runs if run.state != "succeeded"]
-    assert all("SIGKILL" in run.error.message for run in failed) and len(failed) <= runners_killed, failed
-    for run in runs:
-        assert [each.state for each in run.attempt_log].count("counted") == 1, run
-        if run.state == "succeeded":
-            expected = admin.inputs(run.id)["x"] @ models.dense_weights(jobs[run.job], 512)
-            np.testing.assert_allclose(admin.tensors(run.id)["product"], expected, atol=1e-3)
+    def __init__(self, home, seed):
+        self.home, self.chance, self.done = home, random.Random(seed), threading.Event()
+        self.kinds = {
+            **{seed: (models.dense(f"dense{seed}.onnx", seed, WIDTH), QUICK) for seed in range(MODELS)},
+            "program": ({"engine": "command"}, {"options": {"program": "sh", "args": ["-c", "setsid sleep 9999 &"]}}),
+            "large model": (models.dense("large.onnx", width=2700), QUICK),
+            "large dump": (models.swelling(values=8_000_000), {**QUICK, "collect.layers": True}),
+        }
+
+    def feed(self):
+        kinds = (kind for _ in itertools.count() for kind in self._round())
+        with benchfleet.connect(self.home) as client:
+            for kind in itertools.takewhile(lambda _: not self.done.is_set(), kinds):
+                while not self.done.is_set():
+                    with contextlib.suppress(benchfleet.BenchfleetError):  # its disk may be full, or its files gone
+                        if sum(job.state in ("queued", "running") for job in client.jobs(30)) < 6:
+                            self.submit(client, kind)
+                            break
+                    time.sleep(0.3)
+
+    def _round(self):
+        kinds = [*range(MODELS), *range(MODELS), *range(MODELS), "program", "program", "large model", "large dump"]
+        return self.chance.sample(kinds, len(kinds))
+
+    def submit(self, client, kind, **keys):
+        model, values = self.kinds[kind]
+        keys = {"on": "all", "pick": self.chance.choice(["all", "any", "any"]), "tags.kind": str(kind), **keys}
+        if kind in range(MODELS):  # with a batch of 1 the journal is a row of the index
+            keys |= {"dims.batch": self.chance.choice([1, 50, 50]), "collect.layers": True, "repeats": 2}
+        if str(kind).startswith("large"):
+            keys |= {"on": self.chance.choice([HEALTHY, HEALTHY, "host0"])}
+        return client.submit(model, {**values, **keys})
+
+
+def soak(lab, count, seed):
+    homes = ["home", HEALTHY, "host0", "host1", "host2"]
+    for name in homes:
+        lab.enter_context(disks.small(lab.folder / name, COORDINATOR_MIB if name == "home" else AGENT_MIB))
+    admin = lab.serve(lease="4s", settings="attempts = 12\nquarantine_after = 99")
+    lab.person("admin", "admin")  # at the home itself, a command would take the place of a coordinator that is down
+    relays, config = [lab.relay() for _ in range(3)], 'programs.sh = "sh"'
+    lab.agent(HEALTHY, config=config)
+    hosts = [
+        Host(lab.agent(f"host{number}", relay=relay, config=config), relay, f"{seed} {number}")
+        for number, relay in enumerate(relays)
+    ]
+    feeder, share = Feeder(lab.folder / "admin", seed), count // 4 + count // 40
+    with ThreadPoolExecutor(5) as threads:
+        feeding = threads.submit(feeder.feed)
+        suffering = [threads.submit(host.suffer, share) for host in hosts]
+        suffering.append(threads.submit(Coordinator(lab.server, "serving", seed).suffer, count - 3 * share))
+        try:
+            faults = Counter(fault for each in suffering for fault in each.result())
+        finally:
+            feeder.done.set()
+        feeding.result()
+
+    jobs = finish(admin, feeder)
+    runs = [run for job in jobs for run in job.runs]
+    audit_results(admin, jobs, {attempt for host in hosts for attempt in host.killed})
+    audit_attempts(lab, {path.parent.name.partition(".")[0] for host in hosts for path in host.damaged})
+    rebuilt = audit_rebuild(lab, runs)
+    audit_leftovers(lab)
+    oversized = sum(job.tags["kind"].startswith("large") for job in jobs)
+    print(f"{count} faults, and {oversized} oversized jobs: {dict(faults)}")
+    print(f"{len(runs)} runs: {dict(Counter(run.state for run in runs))}")
+    print(f"attempts: {dict(Counter(each.state for run in runs for each in run.attempt_log))}")
+    print(f"{rebuilt} runs were rebuilt with equal figures; the store is sound, and nothing is left over")
+
+
+def finish(admin, feeder):
+    """Restores the models that were damaged in the store, and tries again what the lab could not run."""
+    for _ in range(2):  # a model that is cut short is found out by its first run
+        for job in admin.jobs(10**6):
+            admin.wait(job.id)
+        for kind in feeder.kinds:
+            admin.wait(feeder.submit(admin, kind, pick="any"))
+    for job in admin.jobs(10**6):
+        if not job.tags["kind"].startswith("large") and job.state == "failed":
+            faults = {run.error.fault for run in admin.job(job.id).runs if run.error}
+            admin.retry(job.id) if faults == {"lab"} else None
+    return [admin.wait(job.id) for job in admin.jobs(10**6)]
+
+
+def audit_results(admin, jobs, killed):
+    for job in jobs:
+        for run in job.runs:
+            counted = [each for each in run.attempt_log if each.state == "counted"]
+            if job.tags["kind"].startswith("large"):
+                assert run.state == "failed" and len(counted) <= 1, run
+            elif run.state != "succeeded":
+                assert run.error.fault == "lab" or counted[0].id in killed, run
+                assert any(each.error and each.error.fault == "job" for each in job.runs), run  # or it was retried
+            elif job.tags["kind"] == "program":
+                assert len(counted) == 1, run
+            else:
+                product = admin.inputs(run.id)["x"] @ models.dense_weights(int(job.tags["kind"]), WIDTH)
+                np.testing.assert_allclose(admin.tensors(run.id)["y"], np.tanh(product.clip(0)), atol=1e-4)
+                assert len(counted) == 1 and len(admin.trace(run.id).latency_ms) == 3, run
+
+
+def audit_attempts(lab, destroyed):
+    """Every attempt that ended well is in the store, unless we destroyed its only copy. None ran twice."""
+    until(lambda: all(path.name in STRAYS for path in lab.folder.glob("*/agent/spool/*")))
+    agents = [daemon for daemon in lab.daemons if daemon is not lab.server]
     started = Counter(each["attempt"] for agent in agents for each in agent.events("runner started"))
-    with contextlib.closing(Store(lab.server.home)) as store:
-        journals = [open_sealed(store, row[0]) for row in store.rows("SELECT journal FROM attempts WHERE size")]
-    stored = {header["attempt"] for journal in journals for header in journal.headers("attempt")}
     assert max(started.values()) == 1, "an attempt ran twice"
-    assert started.keys() <= stored, f"journals were lost: {started.keys() - stored}"
-    attempts = Counter(each.state for job in jobs for run in admin.job(job).runs for each in run.attempt_log)
-    print(f"{count} faults: {dict(inflicted)}")
-    print(f"{len(runs)} runs, {len(failed)} failed by a killed runner; attempts: {dict(attempts)}; the store is sound")
+    ended = {each["attempt"] for agent in agents for each in agent.events("attempt ended") if not each["error"]}
+    with contextlib.closing(Store(lab.server.home)) as store:
+        stored = {row[0] for row in store.rows("SELECT id FROM attempts WHERE size")}
+    assert ended - destroyed <= stored, f"results were lost: {ended - destroyed - stored}"
+    blamed = Counter(each["device"] for each in lab.server.events("fault counted"))
+    assert f"{HEALTHY}/cpu" not in blamed and blamed, blamed
+    assert cli_json("store", "check", BENCHFLEET_HOME=lab.server.home)["ok"]
+    for daemon in lab.daemons:
+        assert "Traceback" not in daemon.log.read_text(), daemon.log
+
+
+def audit_rebuild(lab, runs):
+    copy = lab.folder / "copy"
+    for name in "journals", "blobs":
+        shutil.copytree(lab.server.home / name, copy / name)
+    with contextlib.closing(Store(lab.server.home)) as store:
+        counted = store.rows("SELECT run, journal FROM attempts WHERE state = 'counted' AND error IS NULL")
+    in_files = {run for run, journal in counted if (copy / "journals" / journal).exists()}
+    assert cli_json("store", "rebuild", BENCHFLEET_HOME=copy)["ok"] and in_files
+    with benchfleet.connect(copy) as client:
+        rebuilt = {run.id: run for job in client.jobs(10**6) for run in client.job(job.id).runs}
+    for run in (each for each in runs if each.id in in_files):
+        kept = ("job", "state", "device", "params", "repeat", "summary", "metrics", "conditions", "warnings")
+        assert [getattr(rebuilt[run.id], key) for key in kept] == [getattr(run, key) for key in kept], run
+    assert cli_json("store", "check", BENCHFLEET_HOME=copy)["ok"]
+    return len(in_files)
+
+
+def audit_leftovers(lab):
+    assert lab.ask(Collect(0, 0, True))["problems"] == []
+    left = [*(lab.server.home / "journals").iterdir(), *(lab.server.home / "incoming").iterdir()]
+    for daemon in lab.daemons:
+        daemon.stop()
+    left += lab.folder.glob(f"**/{scratch.PREFIX}*")
+    assert not left, left
+    until(lambda: not processes_in(lab.folder))
+
+
+def processes_in(folder):
+    found = []
+    for path in Path("/proc").glob("[0-9]*/environ"):
+        with contextlib.suppress(OSError):
+            pid = int(path.parent.name)
+            found += [pid] if f"TMPDIR={folder}".encode() in path.read_bytes() and alive(pid) else []
+    return found
+
+
+def main(count=2000, seed=0):
+    with tempfile.TemporaryDirectory(prefix="soak") as name:
+        os.chdir(folder := Path(name))
+        os.environ["TMPDIR"] = tempfile.tempdir = str(folder)
+        os.environ["BENCHFLEET_PATIENCE"] = "1m"
+        try:
+            with Lab(folder) as lab:
+                soak(lab, count, seed)
+        except BaseException:
+            (logs := Path(f"{name}-logs")).mkdir()
+            for path in folder.glob("*.log"):
+                shutil.copy(path, logs)
+            print(f"The daemons' logs are in {logs}", file=sys.stderr)
+            raise
 
 
 if __name__ == "__main__":
-    count, seed = (*map(int, sys.argv[1:]), *[220, 0][len(sys.argv) - 1 :])
-    with tempfile.TemporaryDirectory() as folder, Lab(Path(folder)) as lab:
-        os.chdir(folder)
-        soak(lab, count, random.Random(seed))
+    main(*map(int, sys.argv[1:]))

@@ -2,20 +2,20 @@
 
 import os
 import signal
-import subprocess
 import threading
 from pathlib import Path
 
 import numpy as np
 import pytest
 
+import disks
 import models
 from benchfleet import LabError
 from benchfleet_protocol import journal
 from benchfleet_protocol.enrol import enrol
 from benchfleet_protocol.files import hash_file
 from benchfleet_protocol.requests import CheckStore
-from helpers import QUICK, QUICK_FLAGS, alive, cli, finish, needed, pause, runner_pid, start, until
+from helpers import QUICK, QUICK_FLAGS, alive, cli, finish, pause, runner_pid, start, until
 
 ON = {**QUICK, "on": "a"}
 VALUES = 4_000_000  # 16 MB of dump
@@ -274,39 +274,16 @@ def test_a_cancel_that_races_completion_has_one_winner(lab):
         assert (admin.job(job).state, bool(told.runs[0].summary)) == (told.state, told.state == "succeeded")
 
 
-@pytest.fixture
-def small_disk(own_home):
-    """Mounts 40 MB at a folder, and returns a function that fills it but for so many bytes."""
-    needed("BENCHFLEET_MAY_MOUNT")
-    mounted = []
-
-    def mount(folder):
-        folder.mkdir(exist_ok=True)
-        subprocess.run(["mount", "-t", "tmpfs", "-o", "size=40m", "tmpfs", folder], check=True)
-        mounted.append(folder)
-
-        def fill(but=0):
-            room = os.statvfs(folder)
-            (folder / "ballast").write_bytes(bytes(room.f_bavail * room.f_frsize - but))
-            return folder / "ballast"
-
-        return fill
-
-    yield mount
-    for folder in mounted:
-        subprocess.run(["umount", "--lazy", folder], check=True)
-
-
 @pytest.mark.extended
 @pytest.mark.parametrize("room", [0, 4 << 20])
 def test_a_full_disk_on_the_agent_is_a_lab_fault(small_disk, lab, room):
-    admin, fill = lab.serve(settings="quarantine_after = 9"), small_disk(lab.folder / "a")
+    admin, disk = lab.serve(settings="quarantine_after = 9"), small_disk(lab.folder / "a", 40)
     lab.agent("a")
-    ballast = fill(room)
+    ballast = disks.fill(disk, room)
     job = submit_dump(lab)
     assert outcome(lab, job) == ("failed", ["retried", "retried", "counted"])
     error = admin.job(job).runs[0].error
-    assert error.fault == "lab" and ("No space" in error.message or "disk is full" in error.message)
+    assert error.fault == "lab" and ("room for" if room else "No space") in error.message
     ballast.unlink()
     admin.retry(job)
     assert outcome(lab, job)[0] == "succeeded"
@@ -315,17 +292,17 @@ def test_a_full_disk_on_the_agent_is_a_lab_fault(small_disk, lab, room):
 @pytest.mark.extended
 @pytest.mark.parametrize("room", [0, 4 << 20])
 def test_a_full_disk_on_the_coordinator_is_waited_out(small_disk, lab, room):
-    fill = small_disk(lab.folder / "home")
+    disk = small_disk(lab.folder / "home", 40)
     lab.serve()
     agent, laptop = lab.agent("a", holds=[1]), lab.person("laptop", "operator")
     job = submit_dump(lab)
     pid = agent.held_runner()
-    ballast = fill(room)
+    ballast = disks.fill(disk, room)
     os.kill(pid, signal.SIGCONT)
-    until(lambda: "No space left" in agent.log.read_text())
+    until(lambda: "the coordinator's disk is full" in agent.log.read_text())
     assert laptop.job(job).state == "running"
     with pytest.raises(LabError, match=r"No space|disk is full"):
-        laptop.submit(models.dense(), ON)
+        laptop.submit(models.dense(width=1100), ON)
     ballast.unlink()
     assert outcome(lab, job) == ("succeeded", ["counted"])
     assert_dump_is_whole(lab, job)
@@ -333,13 +310,13 @@ def test_a_full_disk_on_the_coordinator_is_waited_out(small_disk, lab, room):
 
 @pytest.mark.extended
 def test_a_commit_that_finds_the_disk_full_is_made_later(small_disk, lab):
-    fill = small_disk(lab.folder / "home")
+    disk = small_disk(lab.folder / "home", 40)
     admin, relay = lab.serve(lease="3s"), lab.relay()
     agent = lab.agent("a", holds=[1], relay=relay)
     job = admin.submit(models.relu(), ON)
     pid = agent.held_runner()
     relay.cut()
-    ballast = fill()
+    ballast = disks.fill(disk)
     until(lambda: lab.server.events("cannot write to the store; waiting for room"))
     os.kill(pid, signal.SIGCONT)
     relay.mend()

@@ -16,7 +16,15 @@ from benchfleet_protocol.files import new_id
 from benchfleet_protocol.logs import Log
 
 from ..store import queue as stored
-from ..store.changes import AttemptChanged, AttemptStarted, Change, JobCancelled, JobSubmitted, RunChanged
+from ..store.changes import (
+    AttemptChanged,
+    AttemptStarted,
+    Change,
+    DeviceChanged,
+    JobCancelled,
+    JobSubmitted,
+    RunChanged,
+)
 from ..store.database import Store, explain
 from .scheduler import Action, Scheduler
 from .settings import Settings
@@ -176,6 +184,8 @@ class Core:
                     self._log.info(
                         f"attempt {change.state}", attempt=change.id, error=change.error and change.error.message
                     )
+                elif isinstance(change, DeviceChanged) and change.blamed:
+                    self._log.warning("fault counted", device=change.name, in_a_row=len(change.standing.faults))
                 elif isinstance(change, RunChanged | JobCancelled):
                     self._versions[change.job if isinstance(change, RunChanged) else change.id] += 1
                     self._changed.notify_all()

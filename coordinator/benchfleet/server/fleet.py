@@ -23,10 +23,10 @@ class Fleet:
         return self.standings.get(device, _GOOD)
 
     def set_standing(self, device: str, standing: Standing) -> list[DeviceChanged]:
-        if standing == self.standing(device):
+        if standing == (before := self.standing(device)):
             return []
         self.standings[device] = standing
-        return [DeviceChanged(device, standing)]
+        return [DeviceChanged(device, standing, len(standing.faults) > len(before.faults))]
 
     def set_faults(self, device: str, faults: list[str]) -> list[DeviceChanged]:
         return self.set_standing(device, replace(self.standing(device), faults=faults))

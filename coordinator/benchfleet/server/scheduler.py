@@ -241,10 +241,10 @@ class Scheduler:
             agent.online = False
             if agent.embedded:
                 self._cancel_attached()
+            # After our own restart, an agent may only be backing off.
+            vanished = agent.life is not None and not agent.leaving
             for lease in list(agent.leases.values()):
-                self._lose(
-                    lease, f"{agent.name} was not heard from for {self._settings.lease_s:g} s", not agent.leaving, now
-                )
+                self._lose(lease, f"{agent.name} was not heard from for {self._settings.lease_s:g} s", vanished, now)
             if agent.embedded or agent.offer.transient:
                 del self.fleet.agents[agent.name]
         elif agent.online and silent_s < 3 * self._settings.heartbeat_s and now - agent.probed >= PROBE_S:

@@ -111,6 +111,10 @@ class Transfers:
             self._no_room.pop(seal.id, None)
             if seal.data and seal.size <= self._settings.journal_gib * 2**30:
                 return self._seal_small(seal, seal.data, partial)
+            if not seal.size:
+                self._forget(seal, partial)
+                lost = _fault(seal) or RunError("lab", "the journal is empty")
+                return self._judge.conclude(seal.id, Blob(journals.EMPTY, 0), lost)
             if why := self._never_taken(seal, partial):
                 self._forget(seal, partial)
                 return self._judge.conclude(seal.id, Blob(journals.EMPTY, 0), RunError("job", why))

@@ -135,6 +135,7 @@ class AgentChanged:
 class DeviceChanged:
     name: str
     standing: Standing
+    blamed: bool = False  # for one more fault
 
 
 Change = (

@@ -1,0 +1,138 @@
+"""A full disk loses no result, and can always be cleaned."""
+
+import os
+import signal
+import sqlite3
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import disks
+import models
+from benchfleet import LabError
+from helpers import QUICK, QUICK_FLAGS, cli, cli_json, until
+
+pytestmark = pytest.mark.extended
+
+HOME = Path("home")
+ON = {**QUICK, "on": "a"}
+DUMP = {**ON, "collect.layers": True}
+
+
+def dump(mebibytes):
+    return models.swelling(f"{mebibytes}.onnx", mebibytes << 18)
+
+
+def waiting(client, job):
+    """Waits until the job has a reason to wait."""
+
+    def stop(progress):
+        if progress.waiting:
+            raise StopIteration(" ".join(progress.waiting))
+
+    with pytest.raises(StopIteration) as stopped:
+        client.wait(job, stop)
+    return stopped.value.value
+
+
+def size_of_home():
+    return sum(path.stat().st_size for path in HOME.rglob("*") if path.is_file())
+
+
+def test_a_journal_that_does_not_fit_waits_says_why_holds_up_no_other_and_comes_after_gc(small_disk, lab):
+    small_disk(HOME.absolute(), 20)
+    admin = lab.serve()
+    lab.agent("a"), lab.agent("b")
+    old, new = admin.run(dump(10), DUMP), admin.submit(dump(10), DUMP)
+    assert "a/cpu has its result, but the coordinator's disk is full" in waiting(admin, new)
+    assert admin.run(dump(1), {**DUMP, "on": "b"}).state == "succeeded" and disks.free(HOME) > 1 << 20
+    assert cli_json("store", "gc", "--dumps-older-than", "0", "--yes")["bytes"] > 10 << 20
+    assert admin.wait(new).runs[0].attempts == 1 and admin.tensors(new)["wide"].size == 10 << 18
+    assert list(admin.tensors(old.id)) == ["y"]
+    lab.assert_sound()
+
+
+def test_a_journal_that_can_never_fit_or_is_cancelled_does_not_keep_its_device(small_disk, lab):
+    small_disk(HOME.absolute(), 20)
+    admin = lab.serve(settings="quarantine_after = 1")
+    lab.agent("a")
+    assert "more than the coordinator's whole disk" in admin.run(dump(25), DUMP).runs[0].error.message
+    disks.fill(HOME, but=5 << 20)
+    waiting(admin, job := admin.submit(dump(10), DUMP))
+    admin.cancel(job)
+    assert admin.run(models.relu(), ON).state == "succeeded"
+    lab.assert_sound()
+
+
+def test_a_model_that_does_not_fit_is_refused_before_it_is_sent(small_disk, lab):
+    small_disk(HOME.absolute(), 10)
+    admin = lab.serve()
+    lab.agent("a")
+    with pytest.raises(LabError, match=r"a file needs 13\.8 MiB more"):
+        admin.submit(models.dense(width=1900), ON)
+    assert list((HOME / "incoming").iterdir()) == []
+
+
+@pytest.mark.parametrize("flag", ["--dumps-older-than", "--older-than"])
+@pytest.mark.parametrize("coordinator", ["stuck", "restarted", "none"])
+def test_gc_works_on_a_disk_that_something_else_has_filled(small_disk, lab, coordinator, flag):
+    small_disk(HOME.absolute(), 40)
+    admin, agent = lab.serve(), lab.agent("a", holds=[2])
+    admin.run(dump(10), DUMP)
+    job = admin.submit(models.relu(), ON)
+    pid = agent.held_runner(2)
+    if coordinator != "stuck":
+        lab.server.stop()
+    disks.fill(HOME)
+    if coordinator == "restarted":
+        lab.server.start("serving")
+    os.kill(pid, signal.SIGCONT)
+    if coordinator == "stuck":
+        assert "cannot write to its store" in waiting(admin, job)
+    assert len(cli_json("jobs")) == 2 and cli_json("store", "gc", flag, "0")["bytes"] > 10 << 20
+    assert cli_json("store", "gc", flag, "0", "--yes")["bytes"] > 10 << 20
+    assert disks.free(HOME) > 7 << 20 and (HOME / "reserve").stat().st_size > 1 << 20
+    if coordinator == "none":
+        lab.server.start("serving")
+    until(lambda: len(agent.events("attempt ended")) == 2)
+    lab.assert_sound()
+
+
+def test_a_local_dump_needs_room_only_once_and_one_that_does_not_fit_leaves_nothing(small_disk, client):
+    small_disk(HOME.absolute(), 40)
+    assert "room for" in cli("run", dump(50), *QUICK_FLAGS, "--dump-layers", status=6).stdout
+    assert disks.free(HOME) > 36 << 20
+    cli("run", dump(26), *QUICK_FLAGS, "--dump-layers")
+    assert np.array_equal(client.tensors("last")["wide"], np.repeat(client.inputs("last")["x"], 26 << 18))
+    cli("run", models.relu(), *QUICK_FLAGS)
+    disks.fill(HOME)
+    assert "store gc" in cli("run", models.dense(), *QUICK_FLAGS, status=6).stderr
+    assert cli_json("store", "check")["ok"]
+
+
+@pytest.mark.parametrize("index", ["new", "without auto_vacuum"])
+def test_gc_reports_what_the_disk_gained_from_small_journals(index):
+    HOME.mkdir()
+    if index != "new":
+        sqlite3.connect(HOME / "store.db").executescript("CREATE TABLE t (x); DROP TABLE t").connection.close()
+    (HOME / "agent.toml").write_text('programs.head = "head"')
+    Path("s.toml").write_text(
+        'engine="command"\nrepeats=20\n[options]\nprogram="head"\nargs=["-c","25000","/dev/zero"]'
+    )
+    cli("run", "s.toml")
+    before, claimed = size_of_home(), cli_json("store", "gc", "--older-than", "0", "--yes")["bytes"]
+    assert claimed > 20 * 25_000 and before - size_of_home() == pytest.approx(claimed, abs=8192)
+
+
+def test_gc_counts_no_file_that_is_gone_or_has_another_name_and_names_a_job_that_it_had_to_leave(client):
+    jobs = [client.run(dump(size), {**QUICK, "collect.layers": True}) for size in (1, 2, 3)]
+    client.close()
+    gone, linked, cut = sorted((HOME / "journals").iterdir(), key=lambda path: path.stat().st_size)
+    gone.unlink()
+    os.link(linked, "snapshot")
+    os.truncate(cut, 5 << 19)
+    trimmed = cli_json("store", "gc", "--dumps-older-than", "0", "--yes", status=6)
+    assert [job["id"] for job in trimmed["jobs"]] == [jobs[1].id] and trimmed["bytes"] < 1 << 16
+    assert f"job {jobs[2].id[:8]} was left" in trimmed["problems"][0]
+    assert cli_json("store", "gc", "--older-than", "0", "--yes")["bytes"] == pytest.approx(5 << 19, abs=1 << 16)

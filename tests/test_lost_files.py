@@ -1,0 +1,230 @@
+"""What can be had of a store that has lost its index or a journal, or that cannot be written."""
+
+import contextlib
+import hashlib
+import json
+import os
+import shutil
+import sqlite3
+import tarfile
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+
+import benchfleet
+import disks
+import models
+from benchfleet_protocol import journal
+from helpers import QUICK, QUICK_FLAGS, ROOT, cli, cli_json, needed, needed_package, until
+
+pytestmark = pytest.mark.extended
+
+HOME, INDEX = Path("home"), Path("home/store.db")
+LARGE = {**QUICK, "collect.layers": True, "dims.batch": 500}  # too large for a row of the index
+
+
+def run(*arguments, **keys):
+    with benchfleet.connect() as client:
+        return client.run(*arguments, **keys)
+
+
+def stored(id):
+    with benchfleet.connect() as client:
+        return client.job(id)
+
+
+def journal_of(run):
+    return next(path for path in HOME.glob("journals/*") if run.id.encode() in path.read_bytes())
+
+
+def age_files():
+    for path in HOME.glob("[bj]*s/*"):
+        os.utime(path, (1e9, 1e9))
+
+
+@pytest.mark.parametrize("loss", ["deleted", "emptied", "overwritten"])
+def test_a_lost_index_is_noticed_spared_by_gc_and_rebuilt(loss):
+    job = run(models.dense(), {**LARGE, "name": "nightly", "tags.v": "7", "repeats": 2}, sweep={"seed": [1, 2]})
+    age_files()
+    files = sorted(HOME.glob("[bj]*s/*"))
+    INDEX.unlink() if loss == "deleted" else INDEX.write_bytes(b"junk" * 999 * (loss == "overwritten"))
+    checked = cli("store", "check", status=6)
+    assert "store rebuild" in checked.stdout + checked.stderr
+    if loss != "overwritten":
+        assert "store check" in cli("jobs").stderr
+        assert cli_json("store", "gc", "--older-than", "0", "--yes")["unknown_journals"] == 4
+        assert cli_json("store", "backup", "backup")["files"] == len(files)
+    assert sorted(HOME.glob("[bj]*s/*")) == files
+
+    assert cli_json("store", "rebuild")["jobs"] == [{"id": job.id, "name": "nightly", "runs": 4}]
+    rebuilt = stored(job.id)
+    assert replace(rebuilt, tags=job.tags) == job and rebuilt.tags == {"v": "7", "recovered": "4 of 4 runs"}
+    assert cli_json("store", "check")["ok"] and cli_json("store", "rebuild")["journals"] == 0
+    cli("diff", job.runs[0].id, job.runs[1].id)
+
+
+def test_a_job_that_comes_back_in_part_says_so_and_takes_its_place_by_age():
+    old = run(models.dense(), {**QUICK, "collect.layers": True}, sweep={"dims.batch": [1, 500, 600]})
+    INDEX.unlink()
+    new = run(models.relu(), QUICK)
+    journal_of(old.runs[2]).rename("late")
+    cli("store", "rebuild")
+    assert [job["id"] for job in cli_json("jobs")] == [new.id, old.id]
+    assert stored(old.id).runs == old.runs[1:2] and "1 of 3 runs" in cli("show", old.id).stdout
+    Path("late").rename(HOME / "journals" / hashlib.sha256(Path("late").read_bytes()).hexdigest())
+    cli("store", "rebuild")
+    assert stored(old.id).runs == old.runs[1:]
+
+
+def test_a_comparison_an_import_and_a_trimmed_journal_are_rebuilt():
+    flags = *QUICK_FLAGS, "--dim", "batch=2000", "--pairs", "2", "--margin", "1000000%", "--inconclusive", "pass"
+    compared = cli_json("compare", models.dense(), "dense.onnx", *flags)
+    Path("results.json").write_text('{"per_layer_info": [{"name": "conv", "index": 0, "time_ms": 1.5}]}')
+    imported, dumped = stored(cli_json("import", "results.json")["id"]), run("dense.onnx", LARGE)
+    cli("store", "gc", "--dumps-older-than", "0", "--yes")
+    INDEX.unlink()
+    cli("store", "rebuild")
+    assert cli_json("compare", compared["id"]) == compared
+    assert (stored(imported.id).runs, stored(dumped.id).runs) == (imported.runs, dumped.runs)
+
+
+def test_journals_that_name_no_job_come_back_in_one_and_unlike_ones_are_not_repeats():
+    job = run(models.dense(), {**LARGE, "repeats": 2}, sweep={"seed": [1, 2]})
+    for path in list(HOME.glob("journals/*")):
+        first, *rest = journal.intact_records(path)
+        del first.header["origin"]
+        data = journal.encode(first.header) + b"".join(each.raw for each in rest)
+        path.unlink()
+        path.with_name(hashlib.sha256(data).hexdigest()).write_bytes(data)
+    INDEX.unlink()
+    (found,) = cli_json("store", "rebuild")["jobs"]
+    recovered = stored(found["id"])
+    assert recovered.name == "recovered" and [len(cell.runs) for cell in recovered.cells] == [2, 2]
+    assert {each.summary for each in recovered.runs} == {each.summary for each in job.runs}
+
+
+@pytest.fixture
+def released_home():
+    with tarfile.open(ROOT / "tests/released/1/home.tar.gz") as archive:
+        for member in archive:
+            Path(member.name).parent.mkdir(parents=True, exist_ok=True)
+            Path(member.name).write_bytes(archive.extractfile(member).read())
+
+
+def test_a_released_stores_journals_are_recovered(released_home):
+    long, files = stored("long").runs[0], len(list(HOME.glob("journals/*")))
+    INDEX.unlink()
+    (found,) = cli_json("store", "rebuild")["jobs"]
+    assert found["runs"] == files and long.summary in [each.summary for each in stored(found["id"]).runs]
+
+
+def test_an_index_that_is_damaged_is_kept_aside_and_gives_up_its_small_journals():
+    small = run(models.relu(), QUICK)
+    with contextlib.closing(sqlite3.connect(INDEX)) as db:
+        (page,) = db.execute("SELECT rootpage FROM sqlite_master WHERE name = 'runs'").fetchone()
+    with INDEX.open("r+b") as file:
+        file.seek(4096 * (page - 1))
+        file.write(bytes(4096))
+    assert "store rebuild" in cli("store", "check", status=6).stdout + cli("jobs", status=6).stderr
+    assert Path(cli_json("store", "rebuild")["damaged_index"]).exists() and stored(small.id).runs == small.runs
+
+
+def test_a_damaged_stranger_is_named_and_left_and_other_peoples_files_are_no_concern():
+    job = run(models.dense(), LARGE)
+    strangers = [HOME / folder / name for folder in ("journals", "blobs", "incoming") for name in (".DS_Store", "x")]
+    for path in strangers:
+        path.mkdir() if path.name == "x" else path.write_text("not ours")
+    age_files()
+    cli("store", "check"), cli("store", "gc", "--yes")
+    os.truncate(cut := journal_of(job.runs[0]), 5000)
+    INDEX.unlink()
+    assert f"{cut.name} does not match its hash" in cli_json("store", "rebuild", status=6)["problems"][0]
+    assert all(path.exists() for path in [cut, *strangers])
+
+
+def test_an_index_that_is_deleted_under_a_coordinator_is_written_back(lab):
+    admin = lab.serve()
+    lab.agent("a")
+    job = admin.run(models.relu(), {**QUICK, "on": "a"})
+    INDEX.unlink()
+    assert lab.server.process.wait(60) == 6
+    lab.server.start("serving")
+    assert admin.job(job.id) == job and until(lambda: lab.state("a") == "idle")
+
+
+def test_an_older_index_is_brought_up_to_date_while_it_serves(lab):
+    first = run(models.dense(), LARGE)
+    shutil.copy(INDEX, "older.db")
+    second = run("dense.onnx", LARGE)
+    shutil.copy("older.db", INDEX)
+    admin = lab.serve()
+    assert [job["id"] for job in cli_json("store", "rebuild")["jobs"]] == [second.id]
+    assert admin.job(first.id) == first and admin.job(second.id).runs == second.runs
+
+
+def overwrite(path):
+    data = path.read_bytes()
+    at = data.index(b"}", data.rindex(b'"kind":"trace"')) + 3
+    path.write_bytes(data[:at] + b"rot" + data[at + 3 :])
+
+
+@pytest.mark.parametrize("damage", [os.unlink, lambda path: os.truncate(path, 2000), overwrite])
+def test_every_view_of_a_job_shows_what_is_left_when_one_journal_is_damaged(damage):
+    needed_package("pyarrow")
+    import pyarrow.parquet as pq
+
+    job = run(models.dense(), {**LARGE, "collect.profile": True, "repeats": 2})
+    bad, good = job.runs
+    damage(journal_of(bad))
+    for words in (
+        ["report"],
+        ["export", "--format", "perfetto", "-o", "t.json"],
+        ["export", "--format", "parquet", "-o", "p"],
+    ):
+        assert f"the journal of run {bad.id[:8]}" in cli(*words, job.id).stderr
+    assert "Damaged journals" in Path("report.html").read_text()
+    assert any(each["ph"] == "X" and each["pid"] == 2 for each in json.loads(Path("t.json").read_text())["traceEvents"])
+    assert (
+        set(pq.read_table("p/traces.parquet")["run"].to_pylist()) == {good.id}
+        and len(pq.read_table("p/runs.parquet")) == 2
+    )
+    assert len(cli_json("logs", job.id)) == 2 and stored(job.id) == job
+    assert cli_json("diff", bad.id, good.id, "--times")["times"]
+    assert "store check" in cli("export", bad.id, "--format", "trtexec-times", status=6).stderr
+
+
+def test_a_journal_cut_in_its_dump_gives_its_whole_passes_and_no_verdict():
+    job = run(models.dense(), {**LARGE, "repeats": 2})
+    path, heard = journal_of(job.runs[0]), []
+    os.truncate(path, path.read_bytes().rindex(b'"role":"layer"'))
+    with benchfleet.connect(notify=heard.append) as client:
+        assert len(client.trace(job.runs[0].id).latency_ms) == 3 and list(client.tensors(job.runs[0].id)) == ["y"]
+    assert len(heard) == 2 and "cut short" in heard[0]
+    assert "cut short" in cli("diff", job.runs[0].id, job.runs[1].id, status=6).stderr
+
+
+@pytest.mark.parametrize("copy", ["backup", "of a live home", "released"])
+def test_a_read_only_home_can_be_read_and_says_that_it_cannot_be_written(request, lab, copy):
+    needed("BENCHFLEET_MAY_MOUNT")
+    if copy == "released":
+        request.getfixturevalue("released_home")
+        job = "float"
+    else:
+        admin = lab.serve()
+        lab.agent("a")
+        job = admin.run(models.dense(), {**LARGE, "on": "a"}).id
+    cli("store", "backup", "copy") if copy == "backup" else shutil.copytree(HOME, "copy")
+    with disks.read_only(Path("copy").absolute()):
+        readers = (
+            ["jobs"],
+            ["show", job],
+            ["report", job],
+            ["store", "check"],
+            ["store", "gc"],
+            ["store", "backup", "again"],
+        )
+        for words in *readers, ["export", job, "--format", "npz", "-o", "out.npz"], ["devices"], ["logs", job]:
+            cli(*words, BENCHFLEET_HOME="copy")
+        for words in ["pin", job, "v1"], ["run", "dense.onnx"], ["store", "gc", "--yes"], ["serve"]:
+            assert "read-only" in cli(*words, status=6, BENCHFLEET_HOME="copy").stderr
