@@ -157,6 +157,14 @@ def test_the_conditions_say_what_is_known_of_precision_and_of_the_counters_cost(
         assert (run.conditions["model_precision"], run.metrics["ti_latency_ms"].value) == ("int8 or int16", 0.005)
 
 
+@pytest.mark.extended
+@pytest.mark.parametrize(("machine", "is_warned"), [("x86_64", True), ("aarch64", False)])
+def test_a_run_that_is_not_on_a_board_is_marked_as_emulated(machine, is_warned):
+    with board(machine=machine, compiler="absent") as client:
+        run = succeeded(client.run(models.dense(), artifacts()))
+    assert (run.device, "emulated" in codes(run)) == ("local/tidl", is_warned)
+
+
 @pytest.mark.parametrize(
     ("variables", "why"), [({"machine": "x86_64"}, "emulates"), ({"version": "1.7.0"}, "SDK 9.1")], ids=["pc", "old"]
 )

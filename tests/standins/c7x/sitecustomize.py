@@ -101,4 +101,5 @@ if os.environ.get("STANDIN_LOG_READER"):
 platform.machine = lambda: os.environ.get("STANDIN_MACHINE", "aarch64")
 ort.__version__ = os.environ.get("STANDIN_VERSION", "1.15.0")
 ort.InferenceSession = Session
-ort.get_available_providers = lambda: [TIDL, "TIDLCompilationProvider", *available]
+compiler = [] if os.environ.get("STANDIN_COMPILER") == "absent" else ["TIDLCompilationProvider"]
+ort.get_available_providers = lambda: [TIDL, *compiler, *available]
