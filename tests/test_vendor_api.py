@@ -163,7 +163,7 @@ def tensorrt_api(version):
 
 def test_each_name_that_an_option_takes_is_one_of_tensorrts():
     taken = {
-        "BuilderFlag": [*get_args(options.Flag), "int4", "obey_precision_constraints", "sparse_weights"],
+        "BuilderFlag": [*get_args(options.Flag), "int4", "fp4", "obey_precision_constraints", "sparse_weights"],
         "MemoryPoolType": [*get_args(options.Pool), "workspace"],
         "TacticSource": get_args(options.Tactics),
         "TensorFormat": options.LAYOUTS,

@@ -47,9 +47,11 @@ def configure(config: Any, network: Any, options: dict[str, Any], target: Target
         config.avg_timing_iterations = options["timing_iterations"]
     _since_8_6(config, options)
     if target.dla is not None:
-        _use_dla(config, network, options, target.dla)
+        _use_dla(config, options, target.dla)
     elif "dla" in options.get("layer_devices", {}).values():
         raise Fault("options.layer_devices names the DLA, so the run needs one; pass --on kind=dla")
+    for layer, device, _ in trt_layers.chosen(network, options.get("layer_devices", {}), "layer_devices"):
+        config.set_device_type(layer, member("DeviceType", device))
     if IS_RTX and target.facts:  # it would otherwise build for every RTX generation at once
         config.num_compute_capabilities = 1
         config.set_compute_capability(trt.ComputeCapability.CURRENT, 0)
@@ -67,7 +69,7 @@ def _since_8_6(config: Any, options: dict[str, Any]) -> None:
         config.hardware_compatibility_level = member("HardwareCompatibilityLevel", options["hardware_compatibility"])
 
 
-def _use_dla(config: Any, network: Any, options: dict[str, Any], core: int) -> None:
+def _use_dla(config: Any, options: dict[str, Any], core: int) -> None:
     config.default_device_type = trt.DeviceType.DLA
     config.DLA_core = core
     if options["gpu_fallback"]:
@@ -76,8 +78,6 @@ def _use_dla(config: Any, network: Any, options: dict[str, Any], core: int) -> N
         config.set_flag(trt.BuilderFlag.DIRECT_IO)
     if options.get("dla_defaults") and not is_strongly_typed(options):
         config.set_flag(trt.BuilderFlag.PREFER_PRECISION_CONSTRAINTS)
-    for layer, device, _ in trt_layers.chosen(network, options.get("layer_devices", {}), "layer_devices"):
-        config.set_device_type(layer, member("DeviceType", device))
 
 
 def set_precision(builder: Any, config: Any, network: Any, options: dict[str, Any], target: Target) -> Any:
@@ -123,13 +123,15 @@ def _check_models_types(options: dict[str, Any]) -> None:
 
 def _precision_flags(builder: Any, options: dict[str, Any], target: Target) -> set[str]:
     flags = set(options["precision"]) - {"fp32"}
-    flags |= {"int8", "fp8", "int4"}.intersection(options["model_precisions"])  # Q/DQ nodes cannot be built without
+    flags |= {"int8", "fp8", "int4", "fp4"}.intersection(options["model_precisions"])  # for its Q/DQ nodes
     if options.get("best") and API >= (10, 0) and float(target.facts.get("compute_capability", 0)) >= 8:
         flags.add("bf16")
     if target.dla is not None and not flags & {"fp16", "int8"}:
         raise Fault("a DLA computes in fp16 or int8 only; set options.precision")
     if API < (10, 0) and flags & {"bf16", "fp8", "int4"}:
         raise Fault(f"bf16, fp8 and int4 need TensorRT 10, and this is {VERSION}; use fp16")
+    if API < (10, 8) and "fp4" in flags:
+        raise Fault(f"the model's fp4 needs TensorRT 10.8, and this is {VERSION}")
     if flags >= {"int8", "fp8"}:
         raise Fault("TensorRT takes int8 and fp8 together only from the model's own types; set options.strongly_typed")
     if ("fp16" in flags and not builder.platform_has_fast_fp16) or (

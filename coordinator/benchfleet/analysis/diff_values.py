@@ -60,7 +60,7 @@ def precision(*runs: Run) -> str:
     for known in (run.conditions for run in runs):
         build = known.get("build", {})
         said = json.dumps([known.get("model_precision"), known.get("precision"), build.get("precision")]).lower()
-        used |= {name for name in DEFAULTS if name in said.replace("int4", "int8")}
+        used |= {name for name in DEFAULTS if name in said.replace("int4", "int8").replace("fp4", "int8")}
         allowed = known.get("tf32", build.get("tf32", True))
         if "gpu" in known and (any(allowed.values()) if isinstance(allowed, dict) else allowed):
             used.add("tf32")

@@ -98,10 +98,12 @@ def _precisions(graph: Any, nodes: list[Any], parts: list[Any]) -> list[str]:
     types |= {each.i for node in nodes if node.op_type == "Cast" for each in node.attribute if each.name == "to"}
     found = [name for number, name in ((10, "fp16"), (16, "bf16")) if number in types]
     if any(node.op_type in ("QuantizeLinear", "DequantizeLinear") for node in nodes):
-        # A Q/DQ pair has the type of its zero point, and is of 8-bit integers without one.
+        # A Q/DQ pair has the type of its zero point or its `output_dtype`, and is of 8-bit integers without either.
+        quantisers = [node for node in nodes if node.op_type == "QuantizeLinear"]
+        types |= {each.i for node in quantisers for each in node.attribute if each.name == "output_dtype"}
         found += ["fp8"] * (17 in types) + ["int8"] * bool(types & {2, 3} or not types & {4, 5, 17, 21, 22, 23})
         found += ["int16"] * bool(types & {4, 5})
-        found += ["int4"] * bool(types & {21, 22})
+        found += ["int4"] * bool(types & {21, 22}) + ["fp4"] * (23 in types)
     return found
 
 

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 from .names import API, DataType, TacticSource, __version__, fail, start, tensors_of
 
 _ON_DLA = "Conv", "Relu", "Tanh"
+_QDQ = "QuantizeLinear", "DequantizeLinear"
 _SETTINGS = "avg_timing_iterations", "max_aux_streams", "builder_optimization_level"
 
 
@@ -25,12 +26,20 @@ class _Layer:
 class OnnxParser:
     def __init__(self, network, logger):
         self._network = network
+        self._flags = {"NATIVE_INSTANCENORM"} if API >= (10,) else set()
+
+    def set_flag(self, flag):
+        self._flags.add(flag.name)
+
+    def clear_flag(self, flag):
+        self._flags.discard(flag.name)
 
     def parse_from_file(self, path):
         import onnx
 
         network = self._network
         model = network.model = onnx.load(path)
+        network.parser_flags = sorted(self._flags)  # one that is set later has no effect
         self._errors = [
             f"Plugin not found: {node.op_type}" for node in model.graph.node if not onnx.defs.has(node.op_type)
         ]
@@ -45,7 +54,7 @@ class OnnxParser:
 
 
 class _Config:
-    DLA_core = int8_calibrator = timings = None
+    DLA_core = int8_calibrator = timings = calibration = None
 
     def __init__(self):
         self.flags, self.profiles, self.pools, self.devices, self.tactics = {"TF32"}, [], {}, {}, 0b11000
@@ -73,6 +82,8 @@ class _Config:
         return len(self.profiles) - 1
 
     def set_calibration_profile(self, profile):
+        """The opt shapes overwrite the others."""
+        self.calibration = {name: usual for name, (_, usual, _) in profile.shapes.items()}
         return True
 
     def create_timing_cache(self, data):
@@ -113,7 +124,7 @@ class Builder:
         inputs = [network.get_input(at) for at in range(network.num_inputs)]
         if any(-1 in each.shape or each.is_shape_tensor for each in inputs) and not config.profiles:
             return fail(self._logger, "no optimization profile has been defined")
-        has_scales = config.int8_calibrator or any(each.op == "QuantizeLinear" for each in network.layers)
+        has_scales = config.int8_calibrator or any(each.op in _QDQ for each in network.layers)
         floats = [each for each in network.tensors.values() if each.dtype == DataType.FLOAT]
         if "INT8" in config.flags and not (has_scales or all(each.dynamic_range for each in floats)):
             return fail(self._logger, "Calibration failure occurred with no scaling factors detected")
@@ -146,6 +157,8 @@ def _also_told(network, config):
         "output_types": {each.name: each.output_types[0].name for each in network.layers if each.output_types},
         "ranges": {name: each.dynamic_range[1] for name, each in network.tensors.items() if each.dynamic_range},
         "profiles": config.profiles,
+        "calibration": config.calibration,
+        "parser_flags": network.parser_flags,
         "debug": [each.name for each in network.debug],
         **{name: getattr(config, name) for name in _SETTINGS if hasattr(config, name)},
     }

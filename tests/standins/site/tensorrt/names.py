@@ -16,6 +16,8 @@ BuilderFlag = _enum(
     "TF32 SPARSE_WEIGHTS GPU_FALLBACK REFIT DIRECT_IO DISABLE_TIMING_CACHE"
     + " FP16 INT8 PREFER_PRECISION_CONSTRAINTS OBEY_PRECISION_CONSTRAINTS" * (API < (11,))
     + " BF16 FP8 INT4" * (API[0] == 10)
+    + " FP4" * ((10, 8) <= API < (11,))
+    + " VERSION_COMPATIBLE" * (API >= (8, 6))
     + " WEIGHT_STREAMING" * (API >= (10,))
 )
 NetworkDefinitionCreationFlag = _enum("EXPLICIT_BATCH" if API < (10,) else "NONE STRONGLY_TYPED")
@@ -24,6 +26,9 @@ ProfilingVerbosity, LayerInformationFormat = _enum("NONE DETAILED"), _enum("JSON
 MemoryPoolType, DeviceType = _enum("WORKSPACE DLA_MANAGED_SRAM DLA_LOCAL_DRAM"), _enum("GPU DLA")
 TacticSource = _enum("CUBLAS CUBLAS_LT CUDNN EDGE_MASK_CONVOLUTIONS JIT_CONVOLUTIONS")
 ExecutionContextAllocationStrategy = _enum("STATIC USER_MANAGED")
+if API >= (8, 6):
+    OnnxParserFlag = _enum("NATIVE_INSTANCENORM")
+    TempfileControlFlag = _enum("ALLOW_IN_MEMORY_FILES ALLOW_TEMPORARY_FILES")
 DataType = _enum("FLOAT HALF INT8 INT32 BOOL INT64")
 NUMPY = dict(zip(DataType, ("f4", "f2", "i1", "i4", "?", "i8"), strict=True))
 _TYPES = {1: "FLOAT", 3: "INT8", 6: "INT32", 7: "INT64" if API >= (10,) else "INT32", 9: "BOOL", 10: "HALF"}

@@ -26,6 +26,7 @@ from .names import (
 
 class Runtime:
     num_DLA_cores, DLA_core = 2, None
+    tempfile_control_flags = 0b11  # files in memory are bit 0, and those in a folder bit 1
 
     def __init__(self, logger):
         start(logger)
@@ -35,6 +36,7 @@ class Runtime:
         version, *parts = pickle.loads(data[4:]) if data.startswith(b"ftrt") else [None]
         if version != __version__:
             return fail(self._logger, "Serialization assertion failed: version tag does not match")
+        print(f"stand-in loaded with the tempfile controls {self.tempfile_control_flags:02b}")
         return _Engine(self._logger, *parts)
 
 
