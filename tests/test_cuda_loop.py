@@ -7,10 +7,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import models
 from benchfleet.analysis.summary import summarise
 from benchfleet.analysis.warnings import timing_warnings
 from benchfleet.engines.base import Timing
+from benchfleet.engines.sources import Sources
 from benchfleet.formats.bodies import read_trace
+from benchfleet.formats.trtexec import flags
+from benchfleet.spec import document, plan
 from benchfleet_protocol.journal import Journal
 from benchfleet_runner import inputs
 from benchfleet_runner.cuda import lanes, loop
@@ -49,7 +53,7 @@ class Doubling:
 
 @pytest.fixture
 def measure(monkeypatch):
-    def run(h2d=0.3, compute=1.0, d2h=0.2, enqueue=0.0, shared_buffers=False, write_s=0.0, **timing):
+    def run(h2d=0.3, compute=1.0, d2h=0.2, enqueue=0.0, shared_buffers=False, write_s=0.0, settings=None, **timing):
         run.gpu = gpu = Gpu(h2d, d2h)
         for module in loop, lanes:
             monkeypatch.setattr(module, "time", gpu)
@@ -65,7 +69,7 @@ def measure(monkeypatch):
             gpu,
             lambda lane, stream: Doubling(gpu, stream, compute, enqueue, buffers),
             {"x": inputs.from_array(X)},
-            {"timing": timing.effective(), "cuda": timing.cuda()},
+            {**(settings or {}), "timing": timing.effective(), "cuda": timing.cuda()},
             Recorder(pipe := Pipe(), io.BytesIO(b"go\n")),
         )
         Path("journal").write_bytes(pipe.getvalue())
@@ -77,6 +81,17 @@ def measure(monkeypatch):
         return summary
 
     return run
+
+
+def test_trtexecs_sleep_time_comes_once_before_the_warm_up_and_is_in_no_figure(measure, tmp_path):
+    def timed(flag):
+        spec = flags.parse([f"--onnx={models.relu()}", flag]).spec | {"engine": "tensorrt"}
+        (point,) = plan.make_plan(document.read(spec, {}), Sources(tmp_path, tmp_path, tmp_path)).points
+        summary = measure(settings=point.task.settings)
+        return summary, np.array([measure.journal.headers("trace")[0]["origin_ns"], measure.gpu.host.ns])
+
+    (plain, start_and_end), (delayed, later) = timed("--sleepTime=0"), timed("--sleepTime=1500")
+    assert delayed == plain and list(later - start_and_end) == [1.5e9, 1.5e9]
 
 
 def test_copies_hide_behind_compute_and_all_eight_stamps_are_right(measure):

@@ -99,6 +99,7 @@ def test_spellings_from_8_to_11_mean_the_same():
         ("--loadEngine=e --onnx=m --fp16 --timingCacheFile=c --workspace=1", "onnx timingCacheFile workspace fp16"),
         ("--onnx=m --allowGPUFallback --layerPrecisions=a:fp32", "allowGPUFallback layerPrecisions"),
         ("--onnx=m --buildOnly --exportTimes=t --calib=c", "exportTimes calib"),
+        ("--onnx=m --calibProfile=0 --optShapesCalib=x:1", "calibProfile optShapesCalib"),
     ],
 )
 def test_a_flag_that_trtexec_ignores_there_gives_a_warning(arguments, ignored):
@@ -191,6 +192,77 @@ def test_an_int8_input_takes_its_scale_from_the_calibration_cache():
     assert "has no scale for x" in cli("trtexec", *BRIEF, *arguments.split(), status=1).stdout
 
 
+@pytest.mark.extended
+@pytest.mark.parametrize(
+    ("arguments", "batch"),
+    [
+        ("", 2),
+        ("--calibProfile=1", 4),
+        ("--optShapesCalib=*:5x8", 5),
+        ("--minShapesCalib=x:1x8 --optShapesCalib=x:6x8 --maxShapesCalib=x:9x8 --calibProfile=1", 6),
+    ],
+)
+def test_calibration_has_the_opt_shape_of_its_own_flags_or_of_its_profile(arguments, batch):
+    Path("scales").write_text("TRT-8601-EntropyCalibration2\n")
+    profiles = "--profile=0 --minShapes=x:1x8 --optShapes=x:2x8 --maxShapes=x:3x8 --profile=1 --optShapes=x:4x8"
+    _, built = told(f"--onnx={models.dense()} --int8 --calib=scales {profiles} {arguments}")
+    assert built["calibration"] == {"x": [batch, 8]}
+    assert built["profiles"] == [{"x": [[1, 8], [2, 8], [3, 8]]}, {"x": [[4, 8]] * 3}]
+
+
+def test_a_calibration_profile_beside_calibration_shapes_gives_a_warning():
+    command = flags.parse(["--onnx=m", "--int8", "--calib=c", "--calibProfile=0", "--optShapesCalib=x:1"])
+    assert command.warnings == ["--calibProfile has no effect with --optShapesCalib, in trtexec or here"]
+
+
+@pytest.mark.extended
+def test_a_layer_runs_on_the_device_that_it_is_given():
+    on_dla = f"--onnx={models.dense()} --useDLACore=0 --allowGPUFallback --exportLayerInfo=layers.json"
+    for devices, expected in ("", "relu...tanh"), ("--layerDeviceTypes=*:GPU,tanh:DLA", "tanh...tanh"):
+        told(f"{on_dla} {devices}", gpus="Orin")
+        layers = strict_json(Path("layers.json").read_text())["Layers"]
+        assert [each["Name"] for each in layers if each["LayerType"] == "DLA"] == [f"{{ForeignNode[{expected}]}}"]
+    for devices, cause in ("relu:DLA", "the run needs one"), ("rule:GPU", "no layer matches rule"):
+        assert cause in cli("trtexec", "--onnx=dense.onnx", f"--layerDeviceTypes={devices}", *BRIEF, status=1).stdout
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize(
+    ("version", "flag", "is_native"),
+    [
+        ("10.3.0", "", True),
+        ("10.3.0", "--pluginInstanceNorm", False),
+        ("8.6.1", "--pi", False),
+        ("8.6.1", "--vc", True),
+    ],
+)
+def test_instance_norm_is_the_plugins_when_that_is_asked_for(version, flag, is_native):
+    _, built = told(f"--onnx={models.relu()} {flag}", tensorrt=version)
+    assert built["parser_flags"] == ["NATIVE_INSTANCENORM"] * is_native
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("flag", ["--vc", "--hardwareCompatibilityLevel=ampere+"])
+def test_the_plugin_for_instance_norm_is_refused_in_a_compatible_engine(flag):
+    gpus.configure(gpus.simulated(tensorrt="8.6.1"))
+    assert "plugin_instance_norm" in cli("trtexec", f"--onnx={models.relu()}", "--pi", flag, *BRIEF, status=2).stderr
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize(
+    ("controls", "bits"),
+    [("in_memory:deny", "10"), ("in_memory:allow,temporary:deny", "01"), ("temporary:deny,in_memory:deny", "00")],
+)
+def test_tempfile_controls_reach_the_runtime_before_it_loads(controls, bits):
+    run, _ = told(f"--onnx={models.relu()} --tempfileControls={controls}")
+    assert re.findall("tempfile controls (.*)", cli("logs", run["id"]).stdout) == [bits]
+
+
+def test_a_file_may_have_a_colon_in_its_path_if_the_inputs_name_is_quoted():
+    inputs = flags.parse(["--onnx=m", "--loadInputs='x:0':at-12:30/x.bin,y:0:y.bin"]).spec["inputs"]
+    assert inputs == {"x:0": {"file": "at-12:30/x.bin"}, "y:0": {"file": "y.bin"}}
+
+
 def test_preview_features_get_tensorrts_names():
     given = "+profileSharing0806,-aliasedPluginIO1003,+runtimeActivationResize"
     assert flags.parse(["--onnx=m", f"--preview={given}"]).spec["options"]["preview_features"] == {
@@ -252,6 +324,9 @@ def test_the_help_lists_every_flag():
         ("--tacticSources=CUDNN", r"needs a \+ or a -"),
         ("--threads --streams=2", "one thread serves all streams"),
         ("--profile=1", "numbered from 0"),
+        ("--int8 --calib=c --calibProfile=1", "no such --profile"),
+        ("--int8 --calib=c --minShapesCalib=x:1", "need --optShapesCalib"),
+        ("--tempfileControls=on_disk:deny", "expected in_memory or temporary"),
     ],
 )
 def test_other_flags_are_refused_by_name(arguments, cause):

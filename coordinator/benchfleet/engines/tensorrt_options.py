@@ -122,6 +122,9 @@ class Options(Loading, Profile):
                 raise ValueError(f"{key} would have no effect without options.{needs}")
         if self.profiles and (self.min_shapes or self.opt_shapes or self.max_shapes):
             raise ValueError("give profiles, or the shapes of a single one, not both")
+        is_compatible = "version_compatible" in self.builder_flags or self.hardware_compatibility == "ampere_plus"
+        if self.plugin_instance_norm and is_compatible:
+            raise ValueError("plugin_instance_norm does not work in an engine for other versions or other GPUs")
         return self
 
 

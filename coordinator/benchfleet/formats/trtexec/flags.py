@@ -91,6 +91,8 @@ def _ignored(given: Given) -> Iterator[tuple[Sequence[str], str]]:
         yield ["calib"], "without --int8"
     if "calib" not in given:
         yield _FOR_CALIBRATION, "without --calib"
+    if "optShapesCalib" in given:
+        yield ["calibProfile"], "with --optShapesCalib"
     if given.get("precisionConstraints", "none") == "none":
         yield ["layerPrecisions", "layerOutputTypes"], "without --precisionConstraints"
     if "noBuilderCache" in given:

@@ -47,10 +47,11 @@ def word(given: Given, flag: str, choices: Collection[str], why: str = "") -> st
 
 
 def by_name(given: Given, flag: str, convert: Callable[[str], Any] = parse_shape) -> dict[str, Any]:
-    """From `name:value,name:value`. A name may be quoted, and may hold colons; a shape may have commas."""
+    """From `name:value,name:value`. A name may hold colons, and so may a quoted name's value; a shape, commas."""
     found = {}
     for item in re.findall(r"""(?:'[^']*'|"[^"]*"|[^,]|,(?= *\d+ *(?:,|$)))+""", given.get(flag, "")):
-        name, _, value = item.rpartition(":")
+        quoted = re.fullmatch(r"""('[^']*'|"[^"]*"):(.*)""", item)
+        name, value = quoted.groups() if quoted else item.rpartition(":")[::2]
         try:
             if not name:
                 raise ValueError(f"expected NAME:VALUE, got {item!r}")
