@@ -1,20 +1,25 @@
 """TensorRT on the hosts that users have: drivers, DLAs, layouts and kept files. All on stand-ins."""
 
 import json
+import platform
 import re
 import shlex
+import shutil
 import sys
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 
 import benchfleet
 import gpus
 import models
+from benchfleet.analysis.diff_values import precision
 from benchfleet.api.exchange import journal_of
 from benchfleet.engines.sources import Sources
+from benchfleet.formats import onnx_model
 from benchfleet.results import Device
 from benchfleet.server import selector
 from benchfleet.spec import document, plan
@@ -22,7 +27,7 @@ from benchfleet_runner.cuda.driver import fault
 from gpus import codes, failure, succeeded
 from helpers import ROOT, cli, cli_json
 from models import T, graph, node, port
-from test_tensorrt import BRIEF, BUILT, connect
+from test_tensorrt import BRIEF, BUILT, built, connect
 
 extended = pytest.mark.extended
 ON_DLA = BRIEF | {"on": "*/dla:0", "options.precision": "fp16", "options.gpu_fallback": True}
@@ -35,6 +40,14 @@ def with_wheels(*names, **variables):
         folder.mkdir(parents=True)
         (folder / "METADATA").write_text(f"Name: {name}\nVersion: 1\n")
     gpus.configure(gpus.simulated(**variables).replace(gpus.STANDINS, f"{gpus.STANDINS}:{Path('wheels').resolve()}"))
+
+
+def with_torch(built_for, **variables):
+    """As much of torch as its probe reads."""
+    Path("wheels/torch").mkdir(parents=True)
+    Path("wheels/torch/__init__.py").touch()
+    Path("wheels/torch/version.py").write_text(f"__version__ = '2.13.0'\ncuda = '{built_for}'\n")
+    with_wheels(**variables)
 
 
 def engines_on_gpu():
@@ -56,6 +69,24 @@ def test_a_gpu_that_cannot_work_is_not_offered_and_doctor_gives_the_remedy(host,
     assert "tensorrt" not in engines_on_gpu()
     said = json.dumps(cli_json("doctor"))
     assert remedy.replace("PIP", f"{shlex.quote(sys.executable)} -m pip") in said
+
+
+@extended
+@pytest.mark.parametrize(("built_for", "driver", "has_command"), [("13.0", 12060, True), ("12.8", 11080, False)])
+def test_a_torch_for_a_newer_driver_gets_no_gpu_and_its_note_gives_the_remedy(built_for, driver, has_command):
+    with_torch(built_for, cuda=driver)
+    assert "torch" not in engines_on_gpu()
+    said = json.dumps(cli_json("devices"))
+    assert f"torch 2.13.0 is for CUDA {built_for[:2]}, and the driver has" in said
+    command = f"{shlex.quote(sys.executable)} -m pip install 'torch<2.11'"
+    assert (command in said) == (has_command and platform.machine() == "x86_64")
+
+
+@extended
+@pytest.mark.parametrize("driver", [12060, 13000])
+def test_a_torch_for_the_drivers_major_version_or_an_older_one_gets_the_gpu(driver):
+    with_torch("12.8", cuda=driver)
+    assert "torch" in engines_on_gpu()
 
 
 @extended
@@ -166,6 +197,44 @@ def test_inputs_and_outputs_may_have_other_types_and_layouts(given, taken):
     assert y.dtype.itemsize == (2 if "fp16" in taken else 4) and np.array_equal(y, -x)
 
 
+def with_weights(*types):
+    """Adds to its input a quantised weight of each type."""
+    nodes = [node("DequantizeLinear", [f"q{each}", "scale"], [f"w{each}"]) for each in types]
+    nodes.append(node("Sum", ["x", *(f"w{each}" for each in types)], ["y"]))
+    made = graph(nodes, [port("x", shape=[4])], [port("y")], scale=np.float32(0.5))
+    made.initializer.extend(onnx.helper.make_tensor(f"q{each}", each, [4], [0, 1, 2, 4]) for each in types)
+    return models.save(made, opset=23)
+
+
+@extended
+@pytest.mark.parametrize(("dtype", "name", "too_old"), [(T.INT4, "int4", "8.6.1"), (T.FLOAT4E2M1, "fp4", "10.3.0")])
+def test_four_bit_weights_get_their_flag_and_the_widest_tolerance(dtype, name, too_old):
+    with connect() as client:
+        run = succeeded(client.run(with_weights(dtype), BRIEF))
+        assert built(client, run)["flags"] == [name.upper(), "TF32"]
+    assert (run.conditions["model_precision"], precision(run)) == (name, "int8")
+    with connect(too_old) as client:
+        assert re.search(f"{name} needs? TensorRT 10", failure(client.run("model.onnx", BRIEF)))
+
+
+def test_a_quantiser_without_a_zero_point_has_the_type_that_it_names():
+    nodes = [
+        node("QuantizeLinear", ["x", "scale"], ["q"], output_dtype=T.FLOAT4E2M1),
+        node("DequantizeLinear", ["q", "scale"], ["y"]),
+    ]
+    model = models.save(graph(nodes, [port("x", shape=[4])], [port("y")], scale=np.float32(0.5)), opset=23)
+    assert onnx_model.declare(Path(model)).precisions == ["fp4"]
+
+
+@extended
+def test_int8_with_fp8_needs_strong_typing_and_says_so():
+    model = with_weights(T.INT8, T.FLOAT8E4M3FN)
+    with connect() as client:
+        assert "set options.strongly_typed" in failure(client.run(model, BRIEF))
+        run = succeeded(client.run(model, BRIEF | {"options.strongly_typed": True}))
+        assert built(client, run)["flags"] == ["TF32"]
+
+
 @extended
 def test_a_gpu_that_the_host_cannot_feed_is_named():
     values = BRIEF | {"timing.iterations": 30}
@@ -209,3 +278,22 @@ def test_the_manuals_examples_work_on_the_version_that_it_installs(line):
     name, *words = shlex.split(re.sub(r"--on \S+| --detach", "", line))[1:]
     brief = {"trtexec": "--duration=0 --warmUp=0", "compare": "--pairs 2 --iterations 3 --inconclusive pass"}
     cli(name, *words, *brief.get(name, "--iterations 3").split())
+
+
+@extended
+def test_the_example_for_nvidias_own_trtexec_works_with_flags_that_11_has(samples):
+    """The stand-in replays a real log."""
+    Path("trtexec").write_text(f"""#!{sys.executable}
+import argparse, pathlib
+parser = argparse.ArgumentParser(allow_abbrev=False)
+parser.add_argument("--onnx", type=open, required=True)
+parser.add_argument("--exportTimes", type=pathlib.Path)
+parser.parse_args().exportTimes.write_text("[]")
+print(pathlib.Path({str(log := samples / "trtexec/logs/v10.16.1_build_and_run.log")!r}).read_text())
+""")
+    Path("trtexec").chmod(0o755)
+    models.relu("model.onnx")
+    shutil.copy(ROOT / "examples/trtexec.toml", ".")
+    gpus.configure(gpus.simulated(), f'[programs]\ntrtexec = "{Path("trtexec").absolute()}"')
+    (run,), (imported,) = cli_json("run", "trtexec.toml")["runs"], cli_json("import", log)["runs"]
+    assert run["device"] == "local/cuda:0" and run["summary"] == imported["summary"]

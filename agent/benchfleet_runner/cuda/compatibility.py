@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import platform
 import re
 import shlex
 import sys
@@ -49,6 +50,8 @@ def check_tensorrt(is_rtx: bool) -> None:
 def check_torch(version: str, cuda: str) -> None:
     if (major := int(cuda.partition(".")[0])) > driver_cuda()[0]:
         has = "{}.{}".format(*driver_cuda())
-        raise Fault(
-            f"torch {version} is for CUDA {major}, and the driver has {has}; install torch's build for that", "lab"
-        )
+        told = f"torch {version} is for CUDA {major}, and the driver has {has}; install torch's build for that"
+        # pip's default torch is for CUDA 12 up to 2.10, on x86-64 alone.
+        if driver_cuda()[0] == 12 and platform.machine() == "x86_64":
+            told += f", as with: {shlex.quote(sys.executable)} -m pip install 'torch<2.11'"
+        raise Fault(told, "lab")
