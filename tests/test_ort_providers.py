@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import re
 from pathlib import Path
 
 import numpy as np
@@ -21,7 +22,7 @@ from benchfleet_runner.engines import onnxruntime as runner
 from benchfleet_runner.engines import ort_profile
 from benchfleet_runner.recorder import Recorder
 from gpus import codes, failure, succeeded
-from helpers import QUICK, ROOT
+from helpers import QUICK, ROOT, cli_json
 from models import node, port
 
 STANDIN = ROOT / "tests/standins/ort_gpu"
@@ -29,10 +30,14 @@ CUDA, TENSORRT = QUICK | {"options.provider": "cuda"}, QUICK | {"options.provide
 PROFILE = {"collect.profile": True}
 
 
-def gpu(wheel=True, cupti=""):
+def configure(wheel=True, cupti=""):
     folders = os.pathsep.join(map(str, [STANDIN, *[STANDIN / "wheel"] * wheel, gpus.STANDINS]))
     env = {"PYTHONPATH": folders, "STANDIN_EVENTS": Path("events").absolute(), "STANDIN_CUPTI": cupti}
     gpus.configure("[environments.default.env]", *(f'{name} = "{value}"' for name, value in env.items()))
+
+
+def gpu(**how):
+    configure(**how)
     return benchfleet.connect()
 
 
@@ -111,6 +116,15 @@ def test_the_first_call_on_a_gpu_is_part_of_loading():
         np.testing.assert_allclose(client.tensors(run.id)["y"], expected, atol=1e-5)
     assert run.summary.latency_ms.max < 300 <= 1000 * run.metrics["load_s"].value
     assert (run.device, run.conditions["provider"]) == ("local/cuda:0", "CUDAExecutionProvider")
+
+
+@pytest.mark.extended
+def test_the_manuals_example_runs_on_the_cuda_provider():
+    (line,) = re.findall(r"(?m)^benchfleet (.*provider=cuda)", (ROOT / "docs/gpus.md").read_text())
+    models.dense("model.onnx")
+    configure()
+    (run,) = cli_json(*line.split(), "--iterations", 3)["runs"]
+    assert (run["device"], run["conditions"]["provider"]) == ("local/cuda:0", "CUDAExecutionProvider")
 
 
 @pytest.mark.extended

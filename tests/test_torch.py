@@ -1,5 +1,6 @@
 """The torch engine, for real: on the CPU and, with `make gpu`, through the CUDA loop."""
 
+import re
 import subprocess
 import sys
 
@@ -129,3 +130,13 @@ def test_a_fleets_agent_runs_archives_only_if_its_config_allows(archives, lab):
 def test_doctor_checks_torch_too(archives):
     (device, *_) = cli_json("doctor")["devices"]
     assert [each["level"] for each in device["findings"] if each["message"].startswith("torch in default")] == ["ok"]
+
+
+@pytest.mark.extended
+def test_the_manuals_export_gives_an_archive_that_runs():
+    needed_package("torch")
+    (export,) = re.findall(r"(?m)^torch\.export\.save.*", (ROOT / "docs/gpus.md").read_text())
+    script = f"import torch\nmodel, example = torch.nn.Linear(4, 2), torch.ones(1, 4)\n{export}"
+    subprocess.run([sys.executable, "-c", script], check=True)
+    (run,) = cli_json("run", "model.pt2", "--iterations", 3)["runs"]
+    assert (run["engine"], run["device"], run["state"]) == ("torch", "local/cpu", "succeeded")
