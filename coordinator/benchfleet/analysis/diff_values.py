@@ -63,7 +63,7 @@ def precision(*runs: Run) -> str:
         for key, value in known.get("provider_options", {}).items():  # such as trt_fp16_enable, or OpenVINO's precision
             named += [key] if "enable" in key and value.lower() in ("1", "true") else [value] * ("precision" in key)
         said = json.dumps(named).lower()
-        used |= {name for name in DEFAULTS if name in said.replace("int4", "int8")}
+        used |= {name for name in DEFAULTS if name in said.replace("int4", "int8").replace("fp4", "int8")}
         allowed = known.get("tf32", build.get("tf32", True))
         if "gpu" in known and (any(allowed.values()) if isinstance(allowed, dict) else allowed):
             used.add("tf32")
