@@ -5,9 +5,10 @@ from __future__ import annotations
 import mmap
 from typing import Iterator, NamedTuple
 
+from ..protobuf import SIZED, fields, sized
+
 _GRAPH, _NODE = 7, 1  # field numbers in ModelProto and GraphProto
 _INPUT, _OUTPUT, _NAME, _TYPE = 1, 2, 3, 4  # and in NodeProto
-_VARINT, _SIZED, _FIXED_SIZES = 0, 2, {1: 8, 5: 4}  # protobuf's wire types
 
 
 class Node(NamedTuple):
@@ -38,9 +39,9 @@ def with_names(path: str) -> str:
         with open(path + ".named", "wb") as out:
             out.writelines(_other_fields(data, whole, _GRAPH))
             for graph in _fields(data, whole, _GRAPH):  # of a field that is given twice, the last counts
-                named = [data[each] + _sized(_NAME, next(names).encode()) for each in _fields(data, graph, _NODE)]
-                fields = [*(_sized(_NODE, each) for each in named), *_other_fields(data, graph, _NODE)]
-                out.write(_sized(_GRAPH, b"".join(fields)))
+                named = [data[each] + sized(_NAME, next(names).encode()) for each in _fields(data, graph, _NODE)]
+                pieces = [*(sized(_NODE, each) for each in named), *_other_fields(data, graph, _NODE)]
+                out.write(sized(_GRAPH, b"".join(pieces)))
     return path + ".named"
 
 
@@ -54,14 +55,6 @@ def made_up_names(nodes: list[Node]) -> list[str]:
     return names
 
 
-def _sized(number: int, value: bytes) -> bytes:
-    head, size = bytearray([number << 3 | _SIZED]), len(value)
-    while size > 127:
-        head.append(size & 127 | 128)
-        size >>= 7
-    return bytes(head) + bytes([size]) + value
-
-
 def _node(data: mmap.mmap, message: slice) -> Node:
     def texts(number: int) -> list[str]:
         return [data[each].decode(errors="replace") for each in _fields(data, message, number) if data[each]]
@@ -71,28 +64,8 @@ def _node(data: mmap.mmap, message: slice) -> Node:
 
 def _fields(data: mmap.mmap, message: slice, number: int) -> Iterator[slice]:
     """Where each string or message with this field number lies."""
-    return (value for key, _, value in _all_fields(data, message) if key == number << 3 | _SIZED)
+    return (value for key, _, value in fields(data, message) if key == number << 3 | SIZED)
 
 
 def _other_fields(data: mmap.mmap, message: slice, number: int) -> Iterator[bytes]:
-    return (data[start : value.stop] for key, start, value in _all_fields(data, message) if key >> 3 != number)
-
-
-def _all_fields(data: mmap.mmap, message: slice) -> Iterator[tuple[int, int, slice]]:
-    """Each field's key, where it starts, and where its value lies."""
-    start = message.start
-    while start < message.stop:
-        key, at = _varint(data, start)
-        if key & 7 == _VARINT:
-            size = _varint(data, at)[1] - at
-        else:
-            size, at = _varint(data, at) if key & 7 == _SIZED else (_FIXED_SIZES[key & 7], at)
-        yield key, start, slice(at, at + size)
-        start = at + size
-
-
-def _varint(data: mmap.mmap, at: int) -> tuple[int, int]:
-    value = shift = 0
-    while data[at] & 128:
-        value, shift, at = value | (data[at] & 127) << shift, shift + 7, at + 1
-    return value | data[at] << shift, at + 1
+    return (data[start : value.stop] for key, start, value in fields(data, message) if key >> 3 != number)
