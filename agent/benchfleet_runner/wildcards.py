@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import re
-from typing import Any, Collection, Mapping
+from typing import Any, Collection, Mapping, TypeVar
+
+T = TypeVar("T")
 
 
 def matching(name: str, patterns: Collection[str]) -> str | None:
@@ -12,6 +14,11 @@ def matching(name: str, patterns: Collection[str]) -> str | None:
         each for each in patterns if re.fullmatch(".*".join(map(re.escape, each.split("*", 1))), name, re.DOTALL)
     )
     return name if name in patterns else max(fitting, key=len, default=None)
+
+
+def open_to(name: str, table: Mapping[str, T], names: Collection[str]) -> dict[str, T]:
+    """Leaves out the entries that are other `names`, whose `*` is no wildcard."""
+    return {key: value for key, value in table.items() if key == name or key not in names}
 
 
 def merged(name: str, table: Mapping[str, Mapping[str, Any]]) -> dict[str, Any]:

@@ -46,6 +46,21 @@ def parse_shape(value: object) -> list[int]:
     return [int(text) for text in texts]
 
 
+QUOTED = "\"[^\"]*\"|'[^']*'"
+
+
+def unquoted(name: str) -> str:
+    """Removes a pair of quotes around a name. Any other quote, as in `x'`, is part of it."""
+    return name[1:-1] if re.fullmatch(QUOTED, name) else name
+
+
+def splits(text: str, separator: str) -> list[tuple[str, str]]:
+    """Returns each way to read the text as a name, the separator and a value. With the name in quotes there is one."""
+    if match := re.fullmatch(f"({QUOTED}){separator}(.*)", text, re.DOTALL):
+        return [(unquoted(match[1]), match[2])]
+    return [(text[:at], text[at + 1 :]) for at, each in enumerate(text) if at and each == separator]
+
+
 def format_shape(shape: Iterable[int | str | None] | None) -> str:
     if shape is None:
         return "?"

@@ -8,7 +8,7 @@ import numpy as np
 
 from .. import inputs
 from ..recorder import Fault, Recorder, Tensor, format_shape
-from ..wildcards import matching, merged
+from ..wildcards import matching, merged, open_to
 from .trt_build import is_generated
 from .trt_engine import Engine
 from .trt_library import VERSION
@@ -23,7 +23,7 @@ def of_built(loaded: Engine, settings: dict[str, Any], recorder: Recorder) -> tu
             raise Fault(f"inputs.{pattern}: the engine has no such input; it has {', '.join(loaded.inputs)}")
     given, said = {}, {}
     for name, (least, dynamic) in loaded.least_shapes(settings["optimization_profile"]).items():
-        own = said[name] = merged(name, settings["inputs"])
+        own = said[name] = merged(name, open_to(name, settings["inputs"], loaded.inputs))
         described = {"dtype": loaded.dtypes[name], "shape": least, **own}
         shape = format_shape(described["shape"])
         if name in loaded.gives_shape and "shape" in own and "file" not in own:  # as in trtexec, these are its values

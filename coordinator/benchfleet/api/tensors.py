@@ -1,5 +1,6 @@
 """A run's tensors as values that can be held against another run's."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from pathlib import Path
@@ -19,6 +20,7 @@ from ..analysis.diff_values import aligned
 from ..analysis.matching import Links
 from ..formats.bodies import Tensors, settings_of
 from ..results import Run
+from ..units import splits, unquoted
 
 
 @dataclass(frozen=True)
@@ -40,11 +42,11 @@ Matches = Mapping[str, Match]
 
 
 def read_map(items: list[str]) -> dict[str, Match]:
-    """Each item is `A=B`, or a TOML file of `"A" = "B"` and `"A" = { name = "B", ... }`."""
+    """Each item is `A=B`, where a name may be quoted, or a TOML file of `"A" = "B"` and `"A" = { name = "B", ... }`."""
     table: dict[str, Any] = {}
     for item in items:
-        name, equals, other = item.partition("=")
-        table |= {name: other} if equals and not Path(item).is_file() else read_toml(Path(item))
+        ways = [] if os.path.isfile(item) else splits(item, "=")
+        table |= {ways[0][0]: unquoted(ways[0][1])} if ways else read_toml(Path(item))
     matches = {}
     for name, value in table.items():
         described = {"name": name, **value} if isinstance(value, dict) else {"name": value}

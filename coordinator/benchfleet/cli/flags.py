@@ -1,13 +1,16 @@
 """The flags that describe a run. Each is short for a key of a spec."""
 
+import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from benchfleet_protocol.errors import BadInput
+
+from ..units import splits
 
 
 def option(metavar: str, help: str, *names: str) -> Any:
@@ -69,6 +72,33 @@ def settings(flag: str, items: list[str] | None) -> dict[str, Any]:
     return {key: parse_value(value) for key, value in pairs(flag, items)}
 
 
+def _by_name(flag: str, items: list[str] | None, is_value: Callable[[str], bool]) -> dict[str, str]:
+    """Reads NAME=VALUE, where the name may hold anything: it ends at the first `=` before a value."""
+    found = {}
+    for item in items or []:
+        if not (ways := splits(item, "=")):
+            raise BadInput(f"{flag} {item}: expected NAME=VALUE")
+        name, value = next((each for each in ways if is_value(each[1])), ways[0])
+        if name in found:
+            raise BadInput(f"{flag} gives {name} twice")
+        found[name] = value
+    return found
+
+
+def dims(items: list[str] | None) -> dict[str, Any]:
+    from ..spec.keys import parse_value
+
+    return {name: parse_value(text) for name, text in _by_name("--dim", items, lambda text: "=" not in text).items()}
+
+
+def shapes(items: list[str] | None) -> dict[str, str]:
+    return _by_name("--shape", items, lambda text: "=" not in text)
+
+
+def files(items: list[str] | None) -> dict[str, str]:
+    return _by_name("--input", items, lambda text: text.startswith("hf://") or os.path.exists(os.path.expanduser(text)))
+
+
 def read(given: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, list[Any]]]:
     """From a command's parameters, the keys that are set and those that are swept."""
     from ..client.submission import within_host
@@ -82,10 +112,8 @@ def read(given: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, list[Any]]
         if (value := given.get(name)) is not False and value not in (None, (), [])
     }
     values |= {join_key(("tags", key)): value for key, value in pairs("--tag", given.get("tag"))}
-    values |= {join_key(("dims", key)): value for key, value in settings("--dim", given.get("dim")).items()}
-    for name, key in ("shape", "shape"), ("input", "file"):
-        values |= {
-            join_key(("inputs", each.strip("'\""), key)): value for each, value in pairs(f"--{name}", given.get(name))
-        }
+    values |= {join_key(("dims", name)): size for name, size in dims(given.get("dim")).items()}
+    values |= {join_key(("inputs", name, "shape")): text for name, text in shapes(given.get("shape")).items()}
+    values |= {join_key(("inputs", name, "file")): text for name, text in files(given.get("input")).items()}
     values |= settings("--set", given.get("sets"))
     return values, {key: parse_values(value) for key, value in pairs("--sweep", given.get("sweep"))}

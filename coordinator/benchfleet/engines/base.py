@@ -28,6 +28,15 @@ def as_text(value: object) -> object:
     return str(value) if type(value) in (int, float) else value
 
 
+def _as_name(value: object) -> object:
+    """Older exporters number their tensors. A fraction is no name, since 1.10 would come back as 1.1."""
+    return str(value) if type(value) is int else value
+
+
+def _as_names(value: object) -> object:
+    return [_as_name(each) for each in value] if isinstance(value, list) else _listed(_as_name(value))
+
+
 def _lowered(value: object) -> object:
     return value.strip().lower() if isinstance(value, str) else value
 
@@ -35,6 +44,8 @@ def _lowered(value: object) -> object:
 ANY_CASE = BeforeValidator(_lowered)  # for a word from a fixed list
 Text = Annotated[str, BeforeValidator(as_text)]
 Texts = Annotated[list[str], BeforeValidator(_listed)]
+Name = Annotated[str, BeforeValidator(_as_name)]  # of a tensor
+Names = Annotated[list[str], BeforeValidator(_as_names)]
 Shape = Annotated[list[int], BeforeValidator(parse_shape)]
 Threads = Annotated[int, Field(ge=1, le=1024)]
 BackEnd = Annotated[Literal["cuda-bindings", "pycuda"], ANY_CASE]
@@ -121,7 +132,7 @@ class Collect(Table):
     inputs: bool = False
     layers: Annotated[
         list[str],
-        BeforeValidator(lambda value: _listed({True: "*", False: []}[value] if isinstance(value, bool) else value)),
+        BeforeValidator(lambda value: _as_names({True: "*", False: []}[value] if isinstance(value, bool) else value)),
     ] = []
 
 
@@ -136,8 +147,8 @@ class Tolerance(Table):
 class Data(Table):
     files: Annotated[Texts, Field(min_length=1)]
     labels: str | None = None
-    label_array: str | None = None
-    output: str | None = None
+    label_array: Name | None = None
+    output: Name | None = None
     limit: Count | None = None
     whole: bool = False
 
@@ -156,7 +167,7 @@ class Setup(Table):
     model: str = ""
     seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
     timing: Timing = Field(default_factory=Timing)
-    dims: dict[str, Count] = Field(default_factory=dict)
+    dims: dict[str, Annotated[int, Field(ge=0, lt=2**53)]] = Field(default_factory=dict)
     inputs: dict[str, Input] = Field(default_factory=dict)
     options: dict[str, Any] = Field(default_factory=dict)
     collect: Collect = Field(default_factory=Collect)

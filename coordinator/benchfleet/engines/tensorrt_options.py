@@ -7,7 +7,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from benchfleet_protocol.words import parse_size
 
-from .base import ANY_CASE, BackEnd, Seconds, Shape, Table, Texts
+from .base import ANY_CASE, BackEnd, Names, Seconds, Shape, Table, Texts
 
 TYPES = {
     "fp32": "float32",
@@ -109,7 +109,7 @@ class Options(Loading, Profile):
     aux_streams: Annotated[int, Field(ge=0, le=64)] | None = None
     timing_iterations: Annotated[int, Field(ge=1, le=10**6)] | None = None
     plugin_instance_norm: bool = False
-    debug_tensors: Texts = Field(default_factory=list)
+    debug_tensors: Names = Field(default_factory=list)
 
     @model_validator(mode="after")
     def _consistent(self) -> "Options":

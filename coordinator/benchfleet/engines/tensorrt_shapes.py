@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from benchfleet_protocol.errors import BadInput
 from benchfleet_protocol.words import suggest
-from benchfleet_runner.wildcards import matching, merged
+from benchfleet_runner.wildcards import matching, merged, open_to
 
 from ..formats.onnx_model import Port
 from ..units import format_shape
@@ -25,7 +25,7 @@ def expanded(table: Mapping[str, T], ports: list[Port], key: str) -> dict[str, T
     for pattern in table:
         if not any(matching(name, [pattern]) for name in names):
             raise BadInput(f"{key}.{pattern}: the model has no such input; {suggest(pattern, names)}")
-    return {name: table[found] for name in names if (found := matching(name, table)) is not None}
+    return {name: table[found] for name in names if (found := matching(name, open_to(name, table, names))) is not None}
 
 
 def in_formats(ports: list[Port], formats: list[str]) -> list[Port]:
@@ -48,7 +48,8 @@ def are_values(port: Port, sizes: list[int] | None) -> bool:
 def with_inputs(setup: Setup, ports: list[Port], sources: Sources) -> tuple[Setup, dict[str, list[int]]]:
     """The setup with each input by its own name, and such values in files; and those values."""
     said = {name: each.model_dump(exclude_none=True) for name, each in setup.inputs.items()}
-    given, values = {name: Input(**merged(name, said)) for name in expanded(said, ports, "inputs")}, {}
+    names, values = [port.name for port in ports], {}
+    given = {name: Input(**merged(name, open_to(name, said, names))) for name in expanded(said, ports, "inputs")}
     for port in ports:
         if (own := given.get(port.name)) and own.shape is not None and are_values(port, own.shape):
             values[port.name], width = own.shape, 4 if port.dtype == "int32" else 8

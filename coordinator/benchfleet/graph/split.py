@@ -1,10 +1,12 @@
 """Splitting by names. Parts always come in an order in which they can run."""
 
-from collections.abc import Iterable
+import re
+from collections.abc import Collection, Iterable
 
 from benchfleet_protocol.errors import BadInput
 from benchfleet_protocol.words import suggest
 
+from ..units import QUOTED, unquoted
 from .model import Graph, Part, in_order
 
 
@@ -12,9 +14,9 @@ def by_names(graph: Graph, config: str) -> list[Part]:
     """`a,b|c` makes a part of the ops that write a and b, one of the op that writes c, and one of the rest."""
     parts: list[list[int]] = []
     taken: set[int] = set()
-    for group in config.split("|"):
+    for group in _groups(config, graph.writer):
         parts.append([])
-        for name in filter(None, map(str.strip, group.split(","))):
+        for name in group:
             if name not in graph.writer:
                 why = "it is an input or a constant" if name in graph.values else suggest(name, graph.writer)
                 raise BadInput(f"no op writes {name}; {why}")
@@ -25,6 +27,19 @@ def by_names(graph: Graph, config: str) -> list[Part]:
     if not taken:
         raise BadInput("expected output tensors, as in 'a,b|c', or auto")
     return ordered(graph, filter(None, [*parts, [at for at in graph.whole if at not in taken]]))
+
+
+def _groups(config: str, known: Collection[str]) -> list[list[str]]:
+    """Parts the text at each `,` and `|` that is neither in quotes nor in one of the graph's own names."""
+    whole = [name for name in known if name in config and not all(each in known for each in re.split("[,|]", name))]
+    forms = "|".join([*map(re.escape, sorted(whole, key=len, reverse=True)), QUOTED, "[^,|]*"])
+    groups: list[list[str]] = [[]]
+    for text, separator in re.findall(rf"\s*({forms})\s*([,|]|\Z)", config):
+        if name := text if text in known else unquoted(text.strip()):
+            groups[-1].append(name)
+        if separator == "|":
+            groups.append([])
+    return groups
 
 
 def ordered(graph: Graph, groups: Iterable[Iterable[int]]) -> list[Part]:

@@ -14,7 +14,7 @@ from benchfleet_protocol.files import read_toml
 from benchfleet_protocol.requests import MAX_RUNS
 
 from ..formats import hub
-from .keys import Key, assign, join_key, leaves, nested, split_key
+from .keys import Key, assign, join_key, leaves, nested, split_key, with_whole_name
 
 Table = dict[str, Any]
 Source = str | os.PathLike[str] | Mapping[str, Any]
@@ -67,7 +67,7 @@ def read(
         spec = Spec({"model": os.fspath(source)}, here)
     try:
         flags: Table = {"sweep": dict(sweep)} if sweep else {}
-        flags = assign(flags, ((split_key(key), value) for key, value in (values or {}).items()))
+        flags = assign(flags, ((with_whole_name(split_key(key)), value) for key, value in (values or {}).items()))
         flags = _normalise(_plain(flags))
         if both := {join_key(key) for key, _ in leaves(flags)} & set(map(_spelling, flags.get("sweep", {}))):
             raise BadInput(f"{both.pop()} is both set and swept; drop one")
@@ -122,7 +122,7 @@ def _normalise(table: Table) -> Table:
     sweep: Table = {}
     spellings = set()
     for path, values in leaves(table["sweep"]):
-        key = split_key(path[0]) + path[1:]
+        key = with_whole_name(split_key(path[0]) + path[1:])
         name = join_key(key)
         if key[0] in (*JOB_KEYS, "case", "sweep"):
             raise BadInput(f"sweep: {name} belongs to the whole job and cannot be swept")

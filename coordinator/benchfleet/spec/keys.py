@@ -12,6 +12,13 @@ from benchfleet_protocol.files import MAX_DEPTH, parse_toml
 Key = tuple[str, ...]
 
 DOTTED = ("expect",), ("options", "template", "set")
+# The tables whose keys are a model's names, and how many parts of a key follow the name.
+_OF_NAMES: dict[Key, int] = {
+    ("inputs",): 1,
+    ("dims",): 0,
+    **{("options", f"{each}_shapes"): 0 for each in ("min", "opt", "max", "calibration")},
+    **{("options", f"layer_{each}"): 0 for each in ("precisions", "output_types", "devices")},
+}
 _QUOTED = r"\"(?:[^\"\\]|\\.)*\"|'[^']*'"
 _PART = rf"{_QUOTED}|[^.\"']+"
 
@@ -23,12 +30,20 @@ def split_key(text: str) -> Key:
     return tuple(str(parse_value(part)) if part[0] in "\"'" else part.strip() for part in re.findall(_PART, text))
 
 
+def with_whole_name(key: Key) -> Key:
+    """Joins a name whose dots were not quoted, as in `inputs.past_key_values.0.key.shape`."""
+    for table, after in _OF_NAMES.items():
+        if key[: len(table)] == table and (end := len(key) - after) > len(table):
+            return (*table, ".".join(key[len(table) : end]), *key[end:])
+    return key
+
+
 def nested(key: Key) -> Key:
     """In tables whose own keys are dotted names, quotes make no difference, or one name would have two values."""
     for table in DOTTED:
         if key[: len(table)] == table:
             return (*table, *(each for part in key[len(table) :] for each in part.split(".")))
-    return key
+    return with_whole_name(key)
 
 
 def join_key(key: tuple[object, ...]) -> str:
@@ -40,7 +55,7 @@ def join_key(key: tuple[object, ...]) -> str:
 def parse_value(text: str) -> Any:
     """A TOML value if it is one that a spec can hold, else the text itself."""
     with contextlib.suppress(BadInput, TypeError, ValueError):
-        if "\n" not in text and "#" not in text:
+        if "\n" not in text and "#" not in re.sub(_QUOTED, "", text):
             value = parse_toml(f"value = {text}")["value"]
             json.dumps(value, allow_nan=False)
             return text.strip() if text.strip().startswith("0x") else value  # 0x3 is a shape

@@ -109,7 +109,7 @@ def for_building(given: Given, profiles: Sequence[Given]) -> dict[str, Any]:
         "preview_features": {_feature(name): each for name, each in values.signed(given, "preview").items()},
         "hardware_compatibility": _LEVELS[word(given, "hardwareCompatibilityLevel", _LEVELS)],
         "timing_iterations": "avgTiming" in given and whole(given, "avgTiming", 0, 1),
-        "debug_tensors": "markDebug" in given and given["markDebug"].split(","),
+        "debug_tensors": values.names(given, "markDebug"),
         **formats,
         **_pools(given),
         **_shapes(given, profiles),

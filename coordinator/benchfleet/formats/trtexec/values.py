@@ -7,7 +7,7 @@ from typing import Any
 
 from benchfleet_protocol.errors import BadInput
 
-from ...units import parse_shape
+from ...units import QUOTED, parse_shape, splits, unquoted
 
 Given = dict[str, str]
 
@@ -49,15 +49,20 @@ def word(given: Given, flag: str, choices: Collection[str], why: str = "") -> st
 def by_name(given: Given, flag: str, convert: Callable[[str], Any] = parse_shape) -> dict[str, Any]:
     """From `name:value,name:value`. A name may be quoted, and may hold colons; a shape may have commas."""
     found = {}
-    for item in re.findall(r"""(?:'[^']*'|"[^"]*"|[^,]|,(?= *\d+ *(?:,|$)))+""", given.get(flag, "")):
-        name, _, value = item.rpartition(":")
+    for item in re.findall(rf"(?=[^,])(?:{QUOTED})?(?:[^,]|,(?= *\d+ *(?:,|$)))*", given.get(flag, "")):
         try:
-            if not name:
-                raise ValueError(f"expected NAME:VALUE, got {item!r}")
-            found[name.strip("'\"")] = convert("" if value == "scalar" else value)
+            if not (ways := splits(item, ":")):
+                raise ValueError(f"expected NAME:VALUE, got {item!r}; quote a name that has a comma")
+            name, value = ways[-1]
+            found[name] = convert("" if value == "scalar" else value)
         except ValueError as error:
             raise BadInput(f"--{flag}: {error}") from None
     return found
+
+
+def names(given: Given, flag: str) -> list[str]:
+    """Reads `name,name`. A name may be quoted."""
+    return [unquoted(each) for each in re.findall(f"(?:{QUOTED})(?=,|$)|[^,]+", given.get(flag, ""))]
 
 
 def signed(given: Given, flag: str) -> dict[str, bool]:
