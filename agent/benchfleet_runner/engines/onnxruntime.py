@@ -30,7 +30,6 @@ LEVELS = {
     "extended": "ORT_ENABLE_EXTENDED",
     "all": "ORT_ENABLE_ALL",
 }
-PROFILE_EVENTS = 100_000  # the profiler holds each in about 1 KB, and drops all past a million
 
 
 def probe() -> dict[str, Any]:
@@ -43,7 +42,8 @@ def probe() -> dict[str, Any]:
             "has no CUDA provider, since the package onnxruntime has overwritten onnxruntime-gpu: "
             "pip uninstall -y onnxruntime onnxruntime-gpu && pip install onnxruntime-gpu"
         )
-    return {**found, "version": ort.__version__, "devices": {"cpu": {}, **gpus, **found["devices"]}}
+    offered = {"cpu": {}, **gpus, **found["devices"]}
+    return {**found, "version": ort.__version__, "devices": offered, "features": ["ort_format"]}
 
 
 def run(request: dict[str, Any], recorder: Recorder) -> None:
@@ -120,19 +120,36 @@ def _infer(session: Any, settings: dict[str, Any], sample: dict[str, Tensor]) ->
 
 
 def _profile(settings: dict[str, Any], feed: dict[str, Any], timed: int, recorder: Recorder) -> None:
+    events = settings["nodes"] + 2
+    if settings.get("repeats_nodes"):  # so only a trial tells how many events an inference makes
+        path = _profiled(settings, feed, 1, 1, recorder)[0]
+        events = ort_profile.count_events(path)
+        if events > ort_profile.USUAL_EVENTS:
+            ort_profile.record(path, 0, settings["model"], list(feed), recorder, 1)
+            return
+        os.remove(path)
+        gc.collect()
+    path, warmup, measured = _profiled(settings, feed, ort_profile.inferences_for(events), timed, recorder)
+    ort_profile.record(path, warmup, settings["model"], list(feed), recorder, measured)
+
+
+def _profiled(
+    settings: dict[str, Any], feed: dict[str, Any], most: int, timed: int, recorder: Recorder
+) -> tuple[str, int, int]:
+    """Runs up to `most` inferences. Returns the profiler's file, and how many were warm-up and measured."""
     try:
-        keep_graph = settings["provider"] in (CPU, CUDA)
+        keep_graph = settings["provider"] in (CPU, CUDA) and not settings["model"].endswith(".ort")
         model = onnx_nodes.with_names(settings["model"]) if keep_graph else settings["model"]
         session = open_session(model, settings, profile=True, keep_graph=keep_graph)
     except Fault:  # an older release cannot save a graph of over 2 GB, and the times matter more
         ort_profile.drop_optimised_graph()
         session = open_session(settings["model"], settings, profile=True)
     step = Call(session, feed, settings).step
-    most = max(PROFILE_EVENTS // (settings["nodes"] + 2), 4)
     with recorder.quiet("profile"), _inference_errors():
-        warmup = passes.repeat(step, settings["timing"]["warmup_s"], 1, most // 4)
-        passes.repeat(step, passes.PROFILE_S, min(timed, 3), min(timed, most - warmup))
-    ort_profile.record(session.end_profiling(), warmup, settings["model"], list(feed), recorder)
+        warmup = passes.repeat(step, settings["timing"]["warmup_s"], min(1, most - 1), most // 4)
+        room = min(timed, most - warmup)
+        measured = passes.repeat(step, passes.PROFILE_S, min(room, 3), room)
+    return session.end_profiling(), warmup, measured
 
 
 def _dump_traces(settings: dict[str, Any], feed: dict[str, Any], recorder: Recorder) -> None:
@@ -166,9 +183,9 @@ def _dump(settings: dict[str, Any], feed: dict[str, Any], recorder: Recorder) ->
     call = Call(session, feed, settings, names)
     with _inference_errors():
         call.step()
-    for role, own in ("layer", names[first:]), ("dump_output", names[:first]):
-        for name, tensor in call.outputs(own):
-            recorder.tensor(role, name, tensor)
+        for role, own in ("layer", names[first:]), ("dump_output", names[:first]):
+            for name, tensor in call.outputs(own):
+                recorder.tensor(role, name, tensor)
 
 
 def open_session(model: str, settings: dict[str, Any], profile: bool = False, keep_graph: bool = False) -> Any:
@@ -232,6 +249,7 @@ class Call:
         self.step: Callable[[], object] = self._run
         types = {port.name: port.type for port in session.get_outputs()}
         self._unreadable = [name for name in self._names if not ort_values.bindable(types[name])]
+        self._bound = [name for name in self._names if ort_values.bindable(types[name])]
         # Only a binding gives the types that numpy lacks, and only `run` gives text and sequences.
         needs_run = self._unreadable and not any(ort_values.is_raw(types[name]) for name in self._names)
         can_bind = all(ort_values.bindable(port.type) for port in session.get_inputs())
@@ -250,7 +268,7 @@ class Call:
                 self.binding.bind_ortvalue_input(name, value)
             else:
                 self.binding.bind_cpu_input(name, value)
-        for name in self._names:
+        for name in self._bound:
             self.binding.bind_output(name)
 
     def _bind_and_run(self) -> None:
@@ -263,7 +281,7 @@ class Call:
         self._results = self._session.run(self._names, self._feed)
 
     def outputs(self, names: list[str]) -> Iterator[tuple[str, Tensor]]:
-        values = dict(zip(self._names, self.binding.get_outputs() if self.binding else self._results))
+        values = dict(zip(self._bound, self.binding.get_outputs()) if self.binding else zip(self._names, self._results))
         if self.binding and (again := [name for name in names if name in self._unreadable]):
             values.update(zip(again, self._session.run(again, self._feed)))
         for name in names:

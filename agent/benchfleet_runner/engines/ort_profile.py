@@ -13,6 +13,8 @@ from ..passes import record_profile
 from ..recorder import Fault, Recorder
 from . import onnx_nodes, ort_fusions
 
+MAX_EVENTS = 1_000_000  # the profiler drops all past these
+USUAL_EVENTS = 100_000  # it holds each in about 1 KB
 _SUFFIX = "_kernel_time"
 OPTIMISED = "optimised.onnx"
 CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
@@ -36,16 +38,16 @@ class Kernel(NamedTuple):
 
 def _events(path: str) -> Iterator[dict[str, Any]]:
     """Events come one to a line, as they end. But older releases write a node's name as it is, line breaks and all."""
-    text = ""
+    text, decode = "", json.JSONDecoder(strict=False).decode
     with open(path, encoding="utf-8", errors="replace") as lines:
         for line in lines:
             text += line if text or line.startswith("{") else ""
             if (whole := text.rstrip().rstrip(",")).endswith("}"):
                 text = ""
                 try:
-                    yield json.loads(whole, strict=False)
+                    yield decode(whole)
                 except ValueError:
-                    yield json.loads(_UNESCAPED.sub(lambda match: match[1] + json.dumps(match[2]), whole), strict=False)
+                    yield decode(_UNESCAPED.sub(lambda match: match[1] + json.dumps(match[2]), whole))
 
 
 def iterations(path: str) -> Iterator[tuple[int, list[Kernel]]]:
@@ -72,10 +74,21 @@ def iterations(path: str) -> Iterator[tuple[int, list[Kernel]]]:
         subgraph_ended = name == "SequentialExecutor::Execute"
 
 
+def count_events(path: str) -> int:
+    with open(path, "rb") as lines:
+        return sum(line.startswith(b"{") for line in lines)
+
+
+def inferences_for(events: int) -> int:
+    """Returns how many inferences to profile, warm-up included, when each makes so many events."""
+    return max(USUAL_EVENTS // events, min(4, MAX_EVENTS // (events + 1)), 1)
+
+
 def keep_optimised_graph(options: Any) -> None:
     """Has the session save its graph, from which `record` learns what was fused. The weights are thrown away."""
     options.optimized_model_filepath = OPTIMISED
-    os.symlink(os.devnull, "optimised.weights")
+    with contextlib.suppress(FileExistsError):
+        os.symlink(os.devnull, "optimised.weights")
     options.add_session_config_entry("session.optimized_model_external_initializers_file_name", "optimised.weights")
 
 
@@ -84,13 +97,20 @@ def drop_optimised_graph() -> None:
         os.remove(OPTIMISED)
 
 
-def record(path: str, warmup: int, model: str, inputs: Iterable[str], recorder: Recorder) -> None:
+def record(path: str, warmup: int, model: str, inputs: Iterable[str], recorder: Recorder, ran: int = 0) -> None:
+    """Records the inferences that the file has whole, of the `ran` that followed the warm-up."""
     measured = list(iterations(path))[warmup:]
     os.remove(path)
+    cap = f"ONNX Runtime's profiler keeps {MAX_EVENTS:,} events, one each time that a node runs"
     if not measured:
-        raise Fault(
-            "ONNX Runtime's profiler filled up before the warm-up ended; set timing.warmup = 0 or drop --profile"
-        )
+        advice = "Profile inputs for which the model's loops are shorter."
+        recorder.warning("profile_truncated", f"There is no profile: {cap}, and no measured inference fitted. {advice}")
+        return
+    if len(measured) < ran:
+        recorder.warning("profile_truncated", f"The profile is of {len(measured)} of {ran} inferences: {cap}.")
+    elif not warmup and ran == 1:
+        told = "The profile is of one inference with no warm-up, which ran so many nodes that the profiler's own cost"
+        recorder.warning("profile_truncated", f"{told} may be most of a loop's time. {cap}.")
     if launched := [kernel for _, kernels in measured for kernel in kernels if kernel.provider in _ONLY_LAUNCH]:
         if all(kernel.gpu_us is None for kernel in launched):
             return  # the coordinator says why there is no profile
@@ -120,7 +140,13 @@ def _add_nodes(layers: list[dict[str, Any]], model: str, inputs: Iterable[str]) 
 
 def check_placement(path: str, provider: str, recorder: Recorder) -> None:
     """Fails if `provider` ran no node, and warns of the nodes that it left."""
-    _, kernels = next(iterations(path))
+    _, kernels = next(iterations(path), (0, None))
+    if kernels is None:
+        ran = (event["args"] for event in _events(path) if event["name"].endswith(_SUFFIX) and event["cat"] == "Node")
+        seen = {(args.get("node_index", ""), "", args["op_name"], args["provider"]) for args in ran}
+        kernels = [Kernel(*each, 0, 0) for each in sorted(seen)]
+        told = f"Only the first {len(kernels)} nodes were checked for where they ran"
+        recorder.warning("profile_truncated", f"{told}: ONNX Runtime's profiler filled up within one inference.")
     os.remove(path)
     if not any(kernel.provider == provider for kernel in kernels):
         raise Fault(f"{provider} took none of the model's {len(kernels)} nodes, so the figures would not be its own")
