@@ -1,5 +1,6 @@
 """Results on their way from and to other tools."""
 
+import hashlib
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -28,6 +29,16 @@ def one_run(client: Client, id: str, may_have_failed: bool = False) -> tuple[Job
     run_id, job = client._run_id(id), client.job(id)
     run = next(each for each in job.runs if each.id == run_id)
     return job, run, journal_of(client, run_id) if may_have_failed and run.state == "failed" else client._result(id)
+
+
+def why_no_inputs(client: Client, id: str) -> str:
+    """Says why a run's journal holds no input tensors."""
+    hashed = one_run(client, id)[1].conditions.get("inputs_sha256")
+    if hashed is None:
+        return "this run has no input tensors: it was imported, or its program read its own"
+    if hashed == hashlib.sha256().hexdigest():
+        return "this run has no input tensors: its model takes none, or took only empty sequences and optionals"
+    return "this run's inputs were not kept: they are kept up to 1 MiB, or with --set collect.inputs=true"
 
 
 def model_of(job: Job, run: Run) -> str:

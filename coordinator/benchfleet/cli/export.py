@@ -107,7 +107,9 @@ def _write_tensors(client: "Client", id: str, format: str, inputs: bool, output:
     tensors = client.inputs(id) if inputs else client.tensors(id)
     assert isinstance(tensors, Tensors)
     if inputs and not tensors:
-        raise BadInput("this run's inputs were not kept: they are kept up to 1 MiB, or with --set collect.inputs=true")
+        from ..api.exchange import why_no_inputs
+
+        raise BadInput(why_no_inputs(client, id))
     if not tensors:
         raise BadInput("this run has no tensors; for a program's outputs, use --format files")
     with explaining_writes(output):
