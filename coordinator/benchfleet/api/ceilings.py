@@ -2,7 +2,7 @@
 
 import tempfile
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -109,14 +109,19 @@ def stored(client: Client, device: str, engine: str | None = None) -> Ceilings |
     return None
 
 
-def named(client: Client, name: str | None) -> Ceilings:
-    """`name` is a file, a device or `nominal`."""
+def named(client: Client, name: str | None, runs: Sequence[Run] = ()) -> Ceilings:
+    """Finds the ceilings of a file, a device or `nominal`. Tells if they are not of the `runs`' device and engine."""
     if name in (None, "nominal"):
         return NOMINAL
     assert name
     if name.endswith(".toml") or Path(name).is_file():
         return read_ceilings(Path(name))
-    if found := stored(client, name):
+    own = stored(client, name, runs[0].engine) if runs else None
+    if found := own or stored(client, name):
+        for device, engine in dict.fromkeys((run.device, run.engine) for run in runs if not own or run.device != name):
+            client._connection.notify(
+                f"These ceilings are not those of {device} with {engine}: they were {found.source}."
+            )
         return found
     raise BadInput(
         f"--ceilings: {name} is no file, and no device whose ceilings are stored; `benchfleet ceilings` measures them"

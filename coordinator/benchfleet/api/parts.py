@@ -37,7 +37,7 @@ def feed(graph: Graph, files: Mapping[str, str]) -> dict[str, Any]:
         elif is_raw(path := Path(files[value.name])):
             found[value.name] = input_files.read_raw(path, value.dtype, list(value.shape))
         else:
-            found[value.name] = array = input_files.read(path, Port(value.name, value.dtype, None))
+            found[value.name] = array = input_files.read(path, Port(value.name, value.dtype, None), inputs)
             if (array.dtype.name, array.shape) != (value.dtype, value.shape):
                 raise BadInput(
                     f"{path} does not hold {format_shape(value.shape)} of {value.dtype}, as {value.name} must"

@@ -9,7 +9,7 @@ from benchfleet_protocol.errors import BadInput
 from benchfleet_protocol.files import hash_file
 
 from ..engines.onnx_source import MODEL
-from ..engines.sources import locate
+from ..engines.sources import beside, locate
 from ..formats import composite, graph_files
 from ..graph.cost import Ceilings
 from ..graph.model import Graph
@@ -32,7 +32,7 @@ def of_run(
         raise BadInput("a roofline needs a run of an ONNX model that was made with --profile")
     stored = None if which else profiles.stored(client, str(run.device), run.engine)
     ceilings, files = (
-        stored or profiles.named(client, which),
+        stored or profiles.named(client, which, [run]),
         journal_of(client, run.id).entries[0].header["task"]["files"],
     )
     return by_layer(*_profiled(job, run, model, files), ceilings), ceilings
@@ -40,8 +40,10 @@ def of_run(
 
 def _profiled(job: Job, run: Run, reference: str | None, files: dict[str, Any]) -> tuple[Graph, list[LayerTime]]:
     """The run's graph, in the types that the engine was allowed to compute in, and its layers."""
+    if MODEL not in files:
+        raise BadInput("a roofline needs a run of an ONNX model, and this is of an ORT-format one; run the .onnx file")
     try:
-        path, _ = locate(reference or model_of(job, run), Path.cwd())
+        path, pinned = locate(reference or model_of(job, run), Path.cwd())
     except BadInput as error:
         raise BadInput(f"{error}; say where the run's model is with --model") from None
     layers, kernel = run.profile or [], composite.read(path) if composite.recognises(path) else None
@@ -51,7 +53,7 @@ def _profiled(job: Job, run: Run, reference: str | None, files: dict[str, Any]) 
     if kernel:
         named = [replace(each, nodes=list(map(composite.op_of, each.nodes or [each.name]))) for each in layers]
         return kernel.graph, named
-    found = graph_files.read(path, {}, run.conditions["shapes"]).graph
+    found = graph_files.read(path, {}, run.conditions["shapes"], beside(pinned)).graph
     allowed = run.conditions.get("build", {}).get("precision", [])
     for name, dtype, bits in ("bf16", "bfloat16", 16), ("fp16", "float16", 16), ("int8", "int8", 8):
         if name in allowed:

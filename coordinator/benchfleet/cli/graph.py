@@ -33,12 +33,12 @@ def _switch(help: str, *names: str) -> Any:
 
 
 def _bindings(dim: list[str] | None, shape: list[str] | None) -> tuple[dict[str, int], dict[str, list[int]]]:
-    dims = flags.settings("--dim", dim)
+    dims = flags.dims(dim)
     for name, size in dims.items():
-        if type(size) is not int or not 0 < size < 2**40:
-            raise BadInput(f"--dim {name}: expected a whole number above 0")
+        if type(size) is not int or not 0 <= size < 2**40:
+            raise BadInput(f"--dim {name}: expected a whole number, 0 or more")
     try:
-        return dims, {name.strip("'\""): parse_shape(text) for name, text in flags.pairs("--shape", shape)}
+        return dims, {name: parse_shape(text) for name, text in flags.shapes(shape).items()}
     except ValueError as error:
         raise BadInput(f"--shape: {error}") from None
 
@@ -71,7 +71,7 @@ def graph(
     """Split a graph, estimate what it costs, and measure its parts."""
     values, _ = flags.read({**locals(), "dim": None, "shape": None, "input": None})
     from ..api import ceilings as profiles
-    from ..engines.sources import locate
+    from ..engines.sources import beside, locate
     from ..formats import graph_files
     from ..graph import fusion, split
 
@@ -79,7 +79,8 @@ def graph(
         raise BadInput("-o writes the parts of a split, so it needs -s")
     if (values or input) and not measure:
         raise BadInput("flags for measuring would have no effect without --measure")
-    source = graph_files.read(locate(file, Path.cwd())[0], *_bindings(dim, shape))
+    path, pinned = locate(file, Path.cwd())
+    source = graph_files.read(path, *_bindings(dim, shape), beside(pinned))
     model, status = source.graph, 0
     with connected(local) as (client, _):
         ceilings = profiles.named(client, which)
@@ -105,10 +106,11 @@ def graph(
         if measure:
             from ..api import parts as measuring
 
-            job = follow(client, measuring.submit(client, source, parts, dict(flags.pairs("--input", input)), values))
+            job = follow(client, measuring.submit(client, source, parts, flags.files(input), values))
             own = {str(run.device): run.engine for run in job.runs if run.device}
+            chosen = profiles.named(client, which, [run for run in job.runs if run.device])
             used = {
-                device: ceilings if which else profiles.stored(client, device, name) or ceilings
+                device: chosen if which else profiles.stored(client, device, name) or ceilings
                 for device, name in own.items()
             }
             document["measured"] = [

@@ -24,7 +24,7 @@ def for_model(model: str) -> str:
         if load(name).recognises(PurePath(model)):
             return name
     raise BadInput(
-        f"{model} is not an ONNX model (.onnx), a composite kernel (.info, .json), "
+        f"{model} is not an ONNX model (.onnx, .ort), a composite kernel (.info, .json), "
         f"a TensorRT engine (.engine, .plan, .trt), a torch.export archive "
         "(.pt2), a TIDL configuration (.txt, .cfg) or a spec (.toml); "
         "if it is a model, name its engine with --engine"

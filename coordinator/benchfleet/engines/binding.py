@@ -1,7 +1,7 @@
 """Fits a spec's dimensions, shapes and input files to the inputs that a model declares."""
 
-import re
 from fnmatch import fnmatchcase
+from glob import escape
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -10,6 +10,7 @@ from benchfleet_protocol.errors import BadInput
 from benchfleet_protocol.messages import Blob
 from benchfleet_protocol.words import suggest
 
+from ..formats.dimensions import Dimensions
 from ..formats.dtypes import byte_size, is_extended
 from ..formats.onnx_model import Port
 from ..results import RunWarning
@@ -27,12 +28,13 @@ class Binding:
 
     def __init__(self, ports: list[Port], setup: Setup, sources: Sources) -> None:
         self._sources = sources
-        self._sizes = {symbol: (size, f"dims.{symbol}") for symbol, size in setup.dims.items()}
-        symbolic = (size for port in ports for size in port.shape or [] if isinstance(size, str))
-        self.symbols = list(dict.fromkeys(_linear(size)[1] for size in symbolic))
+        self._sizes = Dimensions(ports)
+        for name, size in setup.dims.items():
+            self._sizes.offer(name, size, f"dims.{name}")
+        self.symbols = self._sizes.names
         self.files: dict[str, Blob] = {}
         self.warnings: list[RunWarning] = []
-        names = [port.name for port in ports]
+        self._names = names = [port.name for port in ports]
         for name in setup.inputs:
             if name not in names:
                 raise BadInput(f"inputs.{name}: {setup.model} has no such input; {suggest(name, names)}")
@@ -51,6 +53,18 @@ class Binding:
                 self.inputs[port.name] = self._bind(port, setup.inputs.get(port.name, _UNSET))
             except BadInput as error:
                 raise BadInput(f"input {port.name} of {setup.model}: {error}") from None
+        self._refuse_nothing_to_run(setup)
+        for told in self._sizes.mismatches():
+            self.warnings.append(RunWarning("dim_mismatch", f"The sizes are as given: {told}."))
+
+    def _refuse_nothing_to_run(self, setup: Setup) -> None:
+        """A cache may be empty, but a batch of 0 would time no work."""
+        zeros = [name for name, size in setup.dims.items() if not size and name in self.symbols]
+        if zeros and all(isinstance(each, dict) and 0 in each["shape"] for each in self.inputs.values()):
+            raise BadInput(
+                f"dims.{zeros[0]}: should be greater than or equal to 1, since with 0 every input is empty; "
+                "to time that, give the shapes with --shape"
+            )
 
     def _follow_samples(self, port: Port, data: Data, inputs: int) -> None:
         """A size that the spec leaves open is timed as the first sample has it, and may differ between samples."""
@@ -58,13 +72,18 @@ class Binding:
 
         shapes = first_shapes(data, self._sources)
         first = next(iter(shapes.values())) if len(shapes) == inputs == 1 else shapes.get(port.name, [])
-        for axis, symbol in enumerate(port.shape or []):
-            factor, root, offset = _linear(symbol) if isinstance(symbol, str) else (1, "", 0)
-            is_open = symbol is None or (root and self._sizes.get(root, (0, _SAMPLES))[1] == _SAMPLES)
+        for axis, name in enumerate(port.shape or []):
+            is_open = name is None or (isinstance(name, str) and self._is_open(name))
             if is_open and (axis or data.whole):
                 self._free.setdefault(port.name, []).append(axis)
-                if root and (back := len(port.shape or []) - axis) <= len(first):
-                    self._sizes.setdefault(root, ((first[-back] - offset) // factor, _SAMPLES))
+                if name and (back := len(port.shape or []) - axis) <= len(first):
+                    self._sizes.offer(name, first[-back], _SAMPLES)
+
+    def _is_open(self, name: str) -> bool:
+        if self._sizes.unset(name):
+            return True
+        own = [name] if self._sizes.origin(name) else self._sizes.symbols(name)
+        return any(self._sizes.origin(each) == _SAMPLES for each in own)
 
     def prepared(
         self, files: dict[str, Blob], settings: dict[str, Any], conditions: dict[str, Any], kinds: list[str]
@@ -111,8 +130,8 @@ class Binding:
             )
             return self._described(port, raw, path)
         shipped = self._sources.once(
-            (path, port.name, port.container, port.dtype),
-            lambda: self._ship(input_files.narrowed(input_files.read(path, port), port.dtype, path)),
+            (path, port.name, port.container, port.dtype, *self._names),
+            lambda: self._ship(input_files.narrowed(input_files.read(path, port, self._names), port.dtype, path)),
         )
         if isinstance(shipped, list):
             return [self._described(port, item, path) for item in shipped]
@@ -145,56 +164,50 @@ class Binding:
         fixed_differ = any(isinstance(want, int) and want != size for want, size in zip(declared, shape, strict=False))
         if len(declared) != len(shape) or fixed_differ:
             raise BadInput(f"{origin} is {format_shape(shape)}, but the model takes {format_shape(declared)}")
-        for symbol, size in zip(declared, shape, strict=True):
-            if isinstance(symbol, str):
-                factor, root, offset = _linear(symbol)
-                if (size - offset) % factor or size < offset:
-                    raise BadInput(f"{origin} has {size} where the model takes {symbol}")
-                by = self._sizes.setdefault(root, ((size - offset) // factor, f"input {port.name}"))[1]
-                if self._size(symbol) != size:
-                    raise BadInput(f"{origin} makes {symbol} {size}, but {by} makes it {self._size(symbol)}")
+        for name, size in zip(declared, shape, strict=True):
+            if isinstance(name, str):
+                self._sizes.give(name, size, f"input {port.name}", origin)
         return shape
 
     def _default_shape(self, port: Port) -> list[int]:
         if port.shape is None:
             raise BadInput(f"the model does not declare its shape; give one with --shape {port.name}=...")
-        for symbol in (_linear(size)[1] for size in port.shape if isinstance(size, str)):
-            if symbol not in self._sizes:
-                self._sizes[symbol] = 1, "the default"
-                self._warn(f"The dimension {symbol} was not set, so it is 1. Set it with --dim {symbol}=N.")
-        shape = [self._size(size) if isinstance(size, str) else 1 if size is None else size for size in port.shape]
+        for name in (size for size in port.shape if isinstance(size, str)):
+            while symbol := self._sizes.unset(name):
+                size = self._sizes.default(symbol)
+                self._warn(f"The dimension {symbol} was not set, so it is {size}. Set it with --dim {symbol}=N.")
+        shape = [
+            self._sizes.size(size) if isinstance(size, str) else 1 if size is None else size for size in port.shape
+        ]
         if None in port.shape:
             self._warn(f"{port.name} has unnamed dimensions, so it is {format_shape(shape)}. Set it with --shape.")
         return shape
 
-    def _size(self, symbol: str) -> int:
-        factor, root, offset = _linear(symbol)
-        return max(factor * self._sizes[root][0] + offset, 0)
-
     def _warn(self, message: str) -> None:
         self.warnings.append(RunWarning("dim_defaulted", message))
-
-
-def _linear(symbol: str) -> tuple[int, str, int]:
-    """A dimension such as `2*s77+1` follows from another. Only torch's names count: to others, `dim-1` is a name."""
-    match = re.fullmatch(r"(?:([1-9]\d{0,8})\*)?(s\d+)([+-]\d{1,9})?", symbol)
-    return (int(match[1] or 1), match[2], int(match[3] or 0)) if match else (1, symbol, 0)
 
 
 def choose_layers(setup: Setup, aliases: dict[str, str], outputs: list[str]) -> list[str]:
     """The tensors that `collect.layers` matches by name or by alias, but for the outputs, which are always kept."""
     chosen: set[str] = set()
     for pattern in setup.collect.layers:
-        matched = [
-            name
-            for name, alias in aliases.items()
-            if pattern == name or fnmatchcase(name, pattern) or fnmatchcase(alias, pattern.lstrip("/"))
-        ]
+        matched = _matching(pattern, aliases)
         if not matched and pattern != "*":
             raise BadInput(f"collect.layers: no tensor of {setup.model} matches {pattern}; {suggest(pattern, aliases)}")
         chosen.update(matched)
     chosen.difference_update(outputs)
     return [name for name in aliases if name in chosen]
+
+
+def _matching(pattern: str, aliases: dict[str, str]) -> list[str]:
+    """Takes the pattern as a name if there is one, else its brackets as a name's, and only then as a glob's."""
+    for glob in [pattern] if pattern == "*" else [escape(pattern), pattern.replace("[", "[[]"), pattern]:
+        found = [
+            name for name, alias in aliases.items() if fnmatchcase(name, glob) or fnmatchcase(alias, glob.lstrip("/"))
+        ]
+        if found:
+            return found
+    return []
 
 
 def outputs_before(order: list[str], outputs: list[str], kept: list[str]) -> dict[str, str]:

@@ -14,7 +14,7 @@ from benchfleet_protocol.journal import Journal
 from benchfleet_protocol.messages import Blob
 from benchfleet_protocol.words import suggest
 
-from ..formats import ck, templates, text
+from ..formats import ck, model_kinds, templates, text
 from ..formats.templates import Late, Pieces
 from ..results import Metric, Result, RunError
 from ..units import plain
@@ -145,6 +145,7 @@ def _model(reference: str, sources: Sources) -> tuple[str, dict[str, Blob]]:
     """Its name in the folder, and its files."""
     name = f"model/{PurePath(reference).name}"
     if name.lower().endswith(".onnx"):
+        model_kinds.refuse_others(sources.locate(reference), model_kinds.ONNX)
         return onnx_source.MODEL, onnx_source.files_of(reference, sources.locate(reference), sources)
     return name, {name: sources.blob(sources.locate(reference))}
 

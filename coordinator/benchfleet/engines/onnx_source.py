@@ -10,14 +10,14 @@ from benchfleet_protocol import typed
 from benchfleet_protocol.errors import BadInput
 from benchfleet_protocol.messages import Blob
 
-from ..formats import composite, onnx_model
+from ..formats import composite, model_kinds, onnx_file, onnx_model
 from ..formats.onnx_model import Declared, Port
-from ..formats.text import refuse_placeholder
 from .base import Prepared, Setup
 from .binding import Binding, choose_layers, outputs_before
 from .sources import Sources
 
 MODEL = "model/benchfleet-model.onnx"
+ORT_MODEL = "model/benchfleet-model.ort"  # ONNX Runtime goes by the suffix
 
 
 def _path_of(model: str, sources: Sources) -> Path:
@@ -42,7 +42,10 @@ class Model:
         for name in declared.single_row_indices:
             if isinstance(described := self.binding.inputs.get(name), dict) and described.get("range", ()) is None:
                 described["range"] = [0, 0]
-        self.settings: dict[str, Any] = {"model": MODEL, "inputs": self.binding.inputs}
+        self.settings: dict[str, Any] = {
+            "model": ORT_MODEL if ORT_MODEL in self.files else MODEL,
+            "inputs": self.binding.inputs,
+        }
         outputs = [port.name for port in declared.outputs]
         kept = outputs + (self.layers() if setup.collect.layers else [])
         self.settings["outputs_before"] = outputs_before(declared.tensors, outputs, kept)
@@ -91,21 +94,10 @@ def files_of(reference: str, model: Path, sources: Sources) -> dict[str, Blob]:
 
 
 def _model_files(reference: str, model: Path, declared: Declared, sources: Sources) -> dict[str, Blob]:
-    files = {MODEL: sources.blob(model)}
+    files = {ORT_MODEL if model_kinds.of(model) == model_kinds.ORT else MODEL: sources.blob(model)}
     for location, size in declared.weights.items():
-        name = posixpath.normpath(location)
-        if name.startswith("/") or name.split("/")[0] in ("..", "."):
-            raise BadInput(f"{reference}: its weight file {location} is outside the model's folder, which ONNX forbids")
-        try:
-            path = sources.beside(reference, name)
-        except BadInput as error:
-            raise BadInput(f"{reference} needs the weight file {location} beside it: {error}") from None
-        refuse_placeholder(path)
-        files[f"model/{name}"] = blob = sources.blob(path)
-        if blob.size < size:
-            raise BadInput(
-                f"the weight file {path} is truncated: it has {blob.size:,} bytes and {reference} needs {size:,}"
-            )
+        path = onnx_file.weight_file(reference, location, size, lambda name: sources.beside(reference, name))
+        files[f"model/{posixpath.normpath(location)}"] = sources.blob(path)
     return files
 
 

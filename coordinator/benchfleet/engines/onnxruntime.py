@@ -10,7 +10,7 @@ from pydantic import AfterValidator, BeforeValidator, Field
 from benchfleet_protocol.errors import BadInput
 from benchfleet_protocol.journal import Journal
 
-from ..formats import composite, onnx_model
+from ..formats import composite, model_kinds, onnx_model
 from ..formats.tidl import artifacts
 from ..results import Result, RunError, RunWarning
 from . import onnx_source, ort_providers
@@ -36,13 +36,16 @@ class Options(Table):
 
 
 def recognises(model: PurePath) -> bool:
-    return model.suffix.lower() == ".onnx" or composite.recognises(model)
+    return model.suffix.lower() in (".onnx", ".ort") or composite.recognises(model)
 
 
 def prepare(setup: Setup, options: Options, sources: Sources) -> Prepared:
     if options.artifacts and options.provider is None:
         options = options.model_copy(update={"provider": TIDL})
     _refuse_what_has_no_effect(setup.timing, options)
+    is_ort = model_kinds.of(sources.locate(setup.model)) == model_kinds.ORT
+    if is_ort:
+        _refuse_for_ort_format(setup, options)
     model = onnx_source.Model(setup, sources)
     declared, files = model.declared, dict(model.files)
     chosen: dict[str, Any] = {
@@ -50,6 +53,7 @@ def prepare(setup: Setup, options: Options, sources: Sources) -> Prepared:
         "provider_options": {key: str(value) for key, value in options.provider_options.items()},
     }
     settings = {**chosen, **model.settings, "nodes": declared.nodes, "random": declared.random}
+    settings |= {"repeats_nodes": True} if declared.repeats_nodes else {}
     conditions = {**chosen, **model.conditions}
     if options.artifacts:
         folder = sources.folder(options.artifacts)
@@ -68,7 +72,20 @@ def prepare(setup: Setup, options: Options, sources: Sources) -> Prepared:
     elif setup.collect.layers:
         files["dump.pb"] = sources.blob_of(onnx_model.extra_outputs(model.layers()))
         settings["dump"] = {"outputs": "dump.pb", "first": len(declared.outputs)}
-    return model.prepared(files, settings, conditions, _kinds(options.provider))
+    prepared = model.prepared(files, settings, conditions, _kinds(options.provider))
+    prepared.features += ["ort_format"] * (is_ort and setup.collect.profile)  # an older agent would read it as ONNX
+    return prepared
+
+
+def _refuse_for_ort_format(setup: Setup, options: Options) -> None:
+    fixed = f"{setup.model} is in ORT format, whose graph is already optimised and fixed"
+    for asked, told in (
+        (setup.collect.layers, "layers cannot be dumped"),
+        (options.optimization != "all", "options.optimization cannot be chosen"),
+        (options.artifacts, "TI's artifacts cannot be used"),
+    ):
+        if asked:
+            raise BadInput(f"{told}: {fixed}; give the .onnx file that it came from")
 
 
 def _kinds(provider: str | None) -> list[str]:
@@ -84,6 +101,7 @@ def interpret(journal: Journal) -> Result:
     if error := _printed_by_ti(journal):
         return Result(error=error)
     result, known = passes.interpret(journal), passes.conditions(journal)
+    result = _with_cut_profile(result, journal)
     if result.profile is None or known.get("gpu_profile") or not ort_providers.only_launches(known["provider"]):
         return result
     # An older agent sends the launches' times as if they were the layers'.
@@ -94,6 +112,18 @@ def interpret(journal: Journal) -> Result:
     metrics = {name: each for name, each in result.metrics.items() if not name.startswith("profile_")}
     warnings = [*result.warnings, RunWarning("no_gpu_profile", told)]
     return replace(result, profile=None, metrics=metrics, warnings=warnings)
+
+
+def _with_cut_profile(result: Result, journal: Journal) -> Result:
+    """Flags a profile that met the profiler's cap, which an older agent only logs. Its inferences are whole ones."""
+    if result.profile is None:
+        return result
+    if any(each.code == "profile_truncated" for each in result.warnings):
+        return replace(result, profile=result.profile or None)
+    if "Maximum number of events reached" not in journal.output():
+        return result
+    told = "ONNX Runtime's profiler filled up, so the profile is of only the inferences that ended before then."
+    return replace(result, warnings=[*result.warnings, RunWarning("profile_truncated", told)])
 
 
 def _printed_by_ti(journal: Journal) -> RunError | None:

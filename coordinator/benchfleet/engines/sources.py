@@ -32,6 +32,11 @@ def locate(reference: str, base: Path) -> tuple[Path, str]:
     return path, str(path)
 
 
+def beside(pinned: str) -> Callable[[str], Path]:
+    """Returns what finds a file by its name in the folder of another, on the hub too."""
+    return lambda name: locate(posixpath.join(posixpath.dirname(pinned), name), Path.cwd())[0]
+
+
 class Sources:
     def __init__(
         self, base: Path, cache: Path, scratch: Path, admit: Callable[[int], None] = lambda size: None

@@ -9,7 +9,8 @@ from benchfleet_protocol.errors import BadInput
 from benchfleet_protocol.journal import Journal
 from benchfleet_protocol.messages import Blob
 
-from ..formats.onnx_model import Port
+from ..formats import model_kinds, text
+from ..formats.onnx_model import Declared, Port
 from ..formats.text import refuse_placeholder
 from ..results import Result, RunWarning
 from ..units import format_shape
@@ -29,9 +30,11 @@ def recognises(model: PurePath) -> bool:
 
 
 def _is_built(path: Path) -> bool:
-    """By its first bytes, where its name does not say."""
+    """Tells by its first bytes, where its name does not say. Raises for a file that is neither that nor ONNX."""
     with path.open("rb") as file:
-        return recognises(path) or file.read(4)[1:] == b"trt"
+        is_built = recognises(path) or file.read(4)[1:] == b"trt"
+    model_kinds.refuse_others(path, model_kinds.TENSORRT if is_built else model_kinds.ONNX)
+    return is_built
 
 
 def inspect(model: Path) -> dict[str, list[dict[str, Any]]]:
@@ -95,7 +98,7 @@ def _prepare_onnx(
             build[key] = f"{key}/{blob.sha256}"  # so that its content is part of the engine's key in the cache
             files[build[key]] = blob
     if options.calibration_cache:
-        _check_calibration(sources.locate(options.calibration_cache))
+        _check_calibration(sources.locate(options.calibration_cache), setup.model, declared)
     conditions = {**model.conditions, "build": build, "plugins": options.plugins}
     files["nodes.json"] = sources.blob_of(json.dumps(declared.node_names).encode())
     settings |= {**model.settings, "nodes": "nodes.json", "cache": options.cache}
@@ -114,10 +117,10 @@ def _prepare_onnx(
 
 
 def _check_raw_files(setup: Setup, options: Options, ports: list[Port]) -> None:
-    for port, text in zip(ports, options.input_formats * len(ports), strict=False):
+    for port, layout in zip(ports, options.input_formats * len(ports), strict=False):
         file = setup.inputs[port.name].file if port.name in setup.inputs else None
-        if file and is_raw(Path(file)) and not text.endswith(":linear"):
-            raise BadInput(f"input {port.name} has the format {text}, so a raw file is ambiguous; give a .npy file")
+        if file and is_raw(Path(file)) and not layout.endswith(":linear"):
+            raise BadInput(f"input {port.name} has the format {layout}, so a raw file is ambiguous; give a .npy file")
 
 
 def _check_precision(model: str, options: Options, in_model: list[str]) -> None:
@@ -147,10 +150,14 @@ def _check_precision(model: str, options: Options, in_model: list[str]) -> None:
         )
 
 
-def _check_calibration(path: Path) -> None:
+def _check_calibration(path: Path, model: str, declared: Declared) -> None:
+    """Checks that it is a cache, whose lines are `TENSOR: SCALE`, and not another model's."""
     with path.open("rb") as file:
         if not file.read(4) == b"TRT-":
             raise BadInput(f"{path} is not a TensorRT calibration cache, which starts with TRT-")
+    names = [name for line in text.read(path).splitlines()[1:] if (name := line.rpartition(":")[0])]
+    if names and {*declared.tensors, *(port.name for port in declared.inputs)}.isdisjoint(names):
+        raise BadInput(f"{path} was calibrated for another model: {model} has none of its tensors, such as {names[0]}")
 
 
 def _prepare_built(setup: Setup, options: Options, sources: Sources, settings: dict[str, Any]) -> Prepared:
@@ -184,7 +191,7 @@ def _built_input(name: str, setup: Setup, sources: Sources, files: dict[str, Blo
     else:
         from ..formats import input_files, tensors
 
-        array = input_files.read(path, Port(name, "numbers", None))
+        array = input_files.read(path, Port(name, "numbers", None), setup.inputs)
         if given.shape not in (None, list(array.shape)):
             raise BadInput(f"{path} has the shape {format_shape(array.shape)}, not {format_shape(given.shape)}")
         blob = sources.blob_of(tensors.encode(array))

@@ -14,6 +14,7 @@ from benchfleet_protocol.words import suggest
 from ..graph.cost import Ceilings
 from ..graph.model import Graph, Part
 from . import composite
+from .onnx_file import Beside
 
 
 class Source(Protocol):
@@ -26,13 +27,14 @@ class Source(Protocol):
     def to_onnx(self, part: Part) -> Any: ...
 
 
-def read(path: Path, dims: Mapping[str, int], shapes: Mapping[str, list[int]]) -> Source:
+def read(path: Path, dims: Mapping[str, int], shapes: Mapping[str, list[int]], beside: Beside | None = None) -> Source:
+    """`beside` finds an ONNX model's weight files, where they may not be in its folder yet."""
     with path.open("rb") as file:
         is_json = file.read(64).lstrip(b"\xef\xbb\xbf\xff\xfe\0 \t\r\n").startswith(b"{")
     if not (is_json or composite.recognises(path)):
         from . import onnx_graph
 
-        return onnx_graph.read(path, dims, shapes)
+        return onnx_graph.read(path, dims, shapes, beside)
     if dims or shapes:
         raise BadInput(f"{path} has fixed shapes, so --dim and --shape would have no effect")
     return composite.read(path)

@@ -2,6 +2,7 @@
 
 import zipfile
 import zlib
+from collections.abc import Collection
 from pathlib import Path
 from tokenize import TokenError
 from typing import Any
@@ -18,12 +19,19 @@ from .onnx_model import Port
 from .text import refuse_placeholder
 
 
-def read(path: Path, port: Port) -> Any:
-    """An array; from a .pb file, also a list of them for a sequence, or None for an empty optional."""
+def read(path: Path, port: Port, inputs: Collection[str] = ()) -> Any:
+    """Returns an array; from a .pb file, also a list of them for a sequence, or None for an empty optional.
+
+    A file that says that it is for another of the model's `inputs` is refused.
+    """
     refuse_placeholder(path)
     reader = _read_protobuf if path.suffix.lower() == ".pb" else _read_numpy
     try:
-        value = reader(path, port)
+        name, value = reader(path, port)
+        if name != port.name and name in inputs:
+            raise BadInput(
+                f"{path} holds the input {name}, not {port.name}; if it is meant for both, save it as a .npy file"
+            )
         if isinstance(value, np.ndarray) and value.dtype.name.startswith(("void", "datetime", "timedelta")):
             raise ValueError(f"it holds {value.dtype}, not {port.dtype}")
         return _decoded(value)
@@ -69,25 +77,29 @@ def _decoded(value: Any) -> Any:
     return np.char.decode(value, "utf-8") if isinstance(value, np.ndarray) and value.dtype.kind == "S" else value
 
 
-def _read_numpy(path: Path, port: Port) -> Any:
+def _read_numpy(path: Path, port: Port) -> tuple[str | None, Any]:
     with path.open("rb") as file:
         loaded = np.load(file, allow_pickle=False)
         if isinstance(loaded, np.ndarray):
-            return loaded
+            return None, loaded
         if port.name not in loaded.files and len(loaded.files) != 1:
             raise BadInput(f"{path} has no array called {port.name}; {suggest(port.name, loaded.files)}")
-        return np.asarray(loaded[port.name if port.name in loaded.files else loaded.files[0]])
+        name = port.name if port.name in loaded.files else loaded.files[0]
+        return name, np.asarray(loaded[name])
 
 
-def _read_protobuf(path: Path, port: Port) -> Any:
+def _read_protobuf(path: Path, port: Port) -> tuple[str | None, Any]:
     import onnx
     from google.protobuf.message import DecodeError
 
     try:
         if port.container.startswith("optional"):
-            return onnx.numpy_helper.to_optional(onnx.OptionalProto.FromString(path.read_bytes()))
+            optional = onnx.OptionalProto.FromString(path.read_bytes())
+            return optional.name, onnx.numpy_helper.to_optional(optional)
         if port.container == "sequence":
-            return onnx.numpy_helper.to_list(onnx.SequenceProto.FromString(path.read_bytes()))
-        return onnx.numpy_helper.to_array(onnx.TensorProto.FromString(path.read_bytes()), str(path.parent))
+            sequence = onnx.SequenceProto.FromString(path.read_bytes())
+            return sequence.name, onnx.numpy_helper.to_list(sequence)
+        tensor = onnx.TensorProto.FromString(path.read_bytes())
+        return tensor.name, onnx.numpy_helper.to_array(tensor, str(path.parent))
     except (DecodeError, onnx.checker.ValidationError):
         raise ValueError(f"it is truncated, or is not an ONNX {port.container}") from None

@@ -1,18 +1,16 @@
 """What an ONNX file declares. Importing `onnx` takes a second, so callers cache the answers by the file's hash."""
 
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from benchfleet_protocol.errors import BadInput
+from benchfleet_runner.protobuf import sized
 
 from ..analysis.matching import Links
-from . import onnx_quantised
-from .text import refuse_placeholder
-
-_RANDOM_OPS = ("Random", "Bernoulli", "Multinomial")
+from . import model_kinds, onnx_file, onnx_quantised
+from .onnx_dependence import RANDOM, subgraphs
 
 
 @dataclass(frozen=True)
@@ -38,22 +36,15 @@ class Declared:
     precisions: list[str]  # those below fp32 that the model itself asks for
     integer_ops: bool  # as quantising tools other than Q/DQ leave
     links: Links
+    repeats_nodes: bool  # in loops or functions, so that an inference runs more than `nodes`
 
 
-def _load(path: Path) -> Any:
-    import onnx
-    from google.protobuf.message import DecodeError
+def _outline(path: Path) -> Any:
+    if model_kinds.of(path) != model_kinds.ORT:
+        return onnx_file.outline(path)
+    from . import ort_file
 
-    refuse_placeholder(path)
-    size = path.stat().st_size
-    try:
-        model = onnx.load_model_from_string(path.read_bytes()) if size < 2**31 else None
-    except DecodeError:
-        model = None
-    if model is None or not (model.ir_version and model.graph.output and model.opset_import):
-        what = f"is truncated or is not an ONNX model ({size:,} bytes)" if size else "is empty"
-        raise BadInput(f"{path} {what}; export or copy it again")
-    return model
+    return ort_file.outline(path)
 
 
 def port_of(value: Any) -> Port:
@@ -76,17 +67,6 @@ def _size(dim: Any) -> int | str | None:
     return None if dim.dim_param in ("", "?", "-1", "None") else str(dim.dim_param)  # exporters' words for "unknown"
 
 
-def _parts(message: Any) -> Iterator[Any]:
-    """Every node and tensor, however deep in subgraphs, attributes and functions."""
-    if message.DESCRIPTOR.name in ("NodeProto", "TensorProto"):
-        yield message
-    if message.DESCRIPTOR.name not in ("TensorProto", "ValueInfoProto"):
-        for descriptor, value in message.ListFields():
-            if descriptor.message_type:
-                for child in [value] if hasattr(value, "ListFields") else value:
-                    yield from _parts(child)
-
-
 def _inputs(graph: Any) -> list[Port]:
     constant = {tensor.name for tensor in graph.initializer} | {each.values.name for each in graph.sparse_initializer}
     return [port_of(value) for value in graph.input if value.name not in constant]
@@ -107,22 +87,25 @@ def _precisions(graph: Any, nodes: list[Any], parts: list[Any]) -> list[str]:
 
 def _is_random(node: Any) -> bool:
     may_train = node.op_type == "Dropout" and any(node.input[2:])  # its third input is `training_mode`
-    return may_train or (isinstance(node.op_type, str) and node.op_type.startswith(_RANDOM_OPS))
+    return may_train or (isinstance(node.op_type, str) and node.op_type.startswith(RANDOM))
 
 
 def declare(path: Path) -> Declared:
-    model = _load(path)
-    graph, parts = model.graph, list(_parts(model))
+    return declared_in(_outline(path), path)
+
+
+def declared_in(model: Any, path: Path) -> Declared:
+    """Checks and describes the outline of a model."""
+    graph, parts = model.graph, list(onnx_file.parts(model))
     nodes = [part for part in parts if part.DESCRIPTOR.name == "NodeProto"]
     weights: dict[str, int] = {}
     for part in parts:
-        if part.DESCRIPTOR.name == "TensorProto" and part.data_location == part.EXTERNAL:
-            entry = {item.key: item.value for item in part.external_data}
-            try:
-                end = int(entry.get("offset") or 0) + int(entry.get("length") or 0)
-                weights[entry["location"]] = max(end, weights.get(entry["location"], 0))
-            except (KeyError, ValueError):
-                raise BadInput(f"{path}: the external data entry of {part.name} is damaged") from None
+        try:
+            place = onnx_file.place_of(part)
+        except ValueError:
+            raise BadInput(f"{path}: the external data entry of {part.name} is damaged") from None
+        if place and place.location is not None:
+            weights[place.location] = max(place.offset + (place.length or 0), weights.get(place.location, 0))
     single_row = {tensor.name for tensor in graph.initializer if list(tensor.dims[:1]) == [1]}
     gathers = [node for node in nodes if node.op_type == "Gather" and not any(each.i for each in node.attribute)]
     declared = Declared(
@@ -137,6 +120,7 @@ def declare(path: Path) -> Declared:
         precisions=_precisions(graph, nodes, parts),
         integer_ops=any(re.search("Integer|QLinear|DynamicQuantize|NBits|QGemm", str(node.op_type)) for node in nodes),
         links=onnx_quantised.links(graph),
+        repeats_nodes=bool(model.functions) or any(node.op_type != "If" and subgraphs(node) for node in nodes),
     )
     names = [port.name for port in declared.inputs + declared.outputs] + declared.tensors + list(weights)
     if not all(isinstance(name, str) for name in names):  # protobuf gives bytes for what is not UTF-8
@@ -147,8 +131,8 @@ def declare(path: Path) -> Declared:
 def inspect(path: Path) -> dict[str, list[dict[str, Any]]]:
     import onnx
 
-    declare(path)  # for its checks
-    model = _load(path)
+    model = _outline(path)
+    declared_in(model, path)  # for its checks
     try:
         graph = onnx.shape_inference.infer_shapes(model, data_prop=True).graph
     except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError):
@@ -171,13 +155,5 @@ def inspect(path: Path) -> dict[str, list[dict[str, Any]]]:
 
 def extra_outputs(names: list[str]) -> bytes:
     """Bytes that make these tensors outputs when appended to a model, since protobuf merges what is concatenated."""
-
-    def field(number: int, payload: bytes) -> bytes:
-        prefix, size = bytearray([number << 3 | 2]), len(payload)
-        while size > 127:
-            prefix.append(size & 127 | 128)
-            size >>= 7
-        return bytes([*prefix, size]) + payload
-
     graph, output, name = 7, 12, 1  # field numbers in ModelProto, GraphProto and ValueInfoProto
-    return field(graph, b"".join(field(output, field(name, each.encode())) for each in names))
+    return sized(graph, b"".join(sized(output, sized(name, each.encode())) for each in names))

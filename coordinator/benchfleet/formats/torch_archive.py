@@ -10,6 +10,7 @@ from typing import Any
 
 from benchfleet_protocol.errors import BadInput
 
+from . import model_kinds
 from .onnx_model import Port
 from .text import refuse_placeholder
 
@@ -54,6 +55,8 @@ def declare(path: Path) -> Archive:
                 raise zipfile.BadZipFile
             return _declared(json.loads(archive.read(graphs[0])), path)
     except (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError):
+        if model_kinds.of(path) != model_kinds.ZIP:
+            model_kinds.refuse_others(path, model_kinds.TORCH)
         raise BadInput(f"{path} is truncated or is not a torch.export archive; export or copy it again") from None
     except (ValueError, LookupError, TypeError, AttributeError, OverflowError) as error:
         raise BadInput(f"{path}: its graph is damaged, or from a torch too new to read ({error!r})") from None
