@@ -10,10 +10,11 @@ os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 import fleet
 import measuring
+import model_files
 import scale
 from common import ROOT
 
-BENCHMARKS = {each.__name__: each for module in (measuring, fleet, scale) for each in module.BENCHMARKS}
+BENCHMARKS = {each.__name__: each for module in (measuring, fleet, scale, model_files) for each in module.BENCHMARKS}
 
 
 def main(names: list[str]) -> bool:
