@@ -250,6 +250,8 @@ def test_an_ort_format_model_runs_under_any_name(client):
             expected = np.tanh((client.inputs(run.id)["x"] @ models.dense_weights()).clip(0))
             np.testing.assert_allclose(client.tensors(run.id)["y"], expected, atol=1e-5)
     assert "ORT-format" in cli("roofline", run.id, status=2).stderr
+    with pytest.raises(BadInput, match=r"A must be an ONNX model.* it is in ORT format"):
+        client.explain(path, "dense.onnx", QUICK)
 
 
 @pytest.mark.extended

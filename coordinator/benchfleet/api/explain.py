@@ -15,6 +15,7 @@ from benchfleet_protocol.requests import Plan
 
 from ..analysis.agreement import Rules
 from ..client.connection import Need
+from ..engines.onnx_source import ORT_MODEL
 from ..formats.bodies import Tensors
 from ..results import Progress
 from ..results.explanation import Explanation
@@ -93,8 +94,9 @@ def _explain(reruns: Reruns, a: Side, b: Side, options: Options, timing: Table |
     if not (b.layers or b.has_samples or Tensors(b.journal, ("dump_output",))) or b.journal.find("trimmed"):
         raise BadInput(_without_dumps(reruns.client, a, b))
     if (a_model := reruns.model_of(a)) is None:
+        kind = "in ORT format" if a.settings.get("model") == ORT_MODEL else f"one for {a.run.engine}"
         raise BadInput(
-            f"A must be an ONNX model, whose layers are run here as the reference, and it is one for {a.run.engine}\n"
+            f"A must be an ONNX model, whose layers are run here as the reference, and it is {kind}\n"
             "Give the ONNX file as A; or run both with --dump-layers and use `benchfleet diff`."
         )
     b_model = _to_repair(reruns, a, b, options.repair) if options.repair else None
