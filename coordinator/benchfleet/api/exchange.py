@@ -1,5 +1,6 @@
 """Results on their way from and to other tools."""
 
+import hashlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -49,6 +50,16 @@ def succeeded_run(client: Client, id: str) -> Run:
     if run.state != "succeeded":
         raise BadInput(f"{id} has no complete result; `benchfleet show {id}` gives its state")
     return run
+
+
+def why_no_inputs(client: Client, id: str) -> str:
+    """Says why a run's journal holds no input tensors."""
+    hashed = one_run(client, id)[1].conditions.get("inputs_sha256")
+    if hashed is None:
+        return "this run has no input tensors: it was imported, or its program read its own"
+    if hashed == hashlib.sha256().hexdigest():
+        return "this run has no input tensors: its model takes none, or took only empty sequences and optionals"
+    return "this run's inputs were not kept: they are kept up to 1 MiB, or with --set collect.inputs=true"
 
 
 def model_of(job: Job, run: Run) -> str:
