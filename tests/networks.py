@@ -41,12 +41,15 @@ def residual(path="float.onnx", **options):
     return models.save(graph(nodes, *ports, **weights), path, **options)
 
 
-def quantised(form):
+def quantised(form, weights="uint8"):
+    """Static forms may have `weights` of int7, or of int8, which alone give other results on x86 without VNNI."""
     source, path = residual(), f"{form}.onnx"
     if form == "fp16":
         forms.fp16(source, path)
     elif form == "dynamic":
         forms.dynamic(source, path, whole=True)
     else:
-        forms.static(source, path, form, feeds(), whole=True)
+        forms.static(source, path, form, feeds(), whole=True, reduce_range=weights == "int7")
+        if weights == "uint8":
+            forms.unsigned(path)
     return path

@@ -187,10 +187,11 @@ def test_an_output_that_was_not_compared_is_no_agreement(client):
     assert diff_values.compare("y", np.full(3, np.nan), np.full(3, np.nan), FP32).ok is None
 
 
+@pytest.mark.parametrize("weights", ["uint8", "int7"])
 @pytest.mark.parametrize("form", ["qdq", "operator"])
-def test_a_sound_quantised_model_does_not_diverge_and_its_layers_meet(client, form):
+def test_a_sound_quantised_model_does_not_diverge_and_its_layers_meet(client, form, weights):
     values = {**DUMPS, **networks.SAMPLE, "collect.profile": True}
-    cases = [{"model": networks.residual()}, {"model": networks.quantised(form)}]
+    cases = [{"model": networks.residual()}, {"model": networks.quantised(form, weights)}]
     a, b = succeeded(client.run({"case": cases}, values))
     for found in diff(client, a, b), diff(client, b, a):
         assert found.first_diverging is None and len(found.values) >= 6

@@ -53,6 +53,8 @@ def feeds(name, calibration=False):
 
 
 def model(name, form="fp32"):
+    is_int8 = form not in ("fp32", "fp16")
+
     def write(path):
         if form == "fp32":
             MODELS[name][0](path)
@@ -64,5 +66,7 @@ def model(name, form="fp32"):
             forms.dynamic(model(name), path, name.startswith("resnet"))
         else:
             forms.static(model(name), path, form, feeds(name, calibration=True).values(), name.startswith("resnet"))
+        if is_int8:
+            forms.unsigned(path)
 
-    return _cached(CACHE / name / f"{form}.onnx", write)
+    return _cached(CACHE / name / (f"{form}-uint8.onnx" if is_int8 else f"{form}.onnx"), write)

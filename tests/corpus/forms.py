@@ -6,7 +6,9 @@ normalisations do not survive eight bits.
 
 from types import SimpleNamespace
 
+import numpy as np
 import onnx
+from onnx import numpy_helper
 
 
 def fp16(source, path):
@@ -28,7 +30,7 @@ def dynamic(source, path, whole):
         quantize_dynamic(source, path, ["MatMul"], per_channel=True)
 
 
-def static(source, path, form, feeds, whole):
+def static(source, path, form, feeds, whole, reduce_range=False):
     from onnxruntime.quantization import QuantFormat, QuantType, quantize_static
 
     model, feeds = onnx.load(source), iter(feeds)
@@ -44,6 +46,23 @@ def static(source, path, form, feeds, whole):
         op_types_to_quantize=None if whole else ["MatMul"],
         nodes_to_quantize=None if whole else products,
         per_channel=True,
+        reduce_range=reduce_range,
         activation_type=QuantType.QUInt8,
         extra_options={} if whole else {"OpTypesToExcludeOutputQuantization": ["MatMul"]},
     )
+
+
+def unsigned(path):
+    """Adds 128 to the signed weights and to their zero points, so that every CPU computes the same integers.
+
+    Without VNNI, x86 sums pairs of products of uint8 and int8 in 16 bits, where they saturate.
+    """
+    model = onnx.load(path)
+    for each in model.graph.initializer:
+        if each.data_type == onnx.TensorProto.INT8:
+            shifted = numpy_helper.to_array(each).astype(np.int16) + 128
+            each.CopyFrom(numpy_helper.from_array(np.asarray(shifted, np.uint8), each.name))
+    for each in model.graph.value_info:
+        if each.type.tensor_type.elem_type == onnx.TensorProto.INT8:
+            each.type.tensor_type.elem_type = onnx.TensorProto.UINT8
+    onnx.save(model, path)
