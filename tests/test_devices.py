@@ -245,3 +245,17 @@ def test_the_limit_for_instability_depends_on_the_device_and_is_a_setting():
     with benchfleet.connect() as client:  # a CPU's first call is slow, and streams wait for each other
         streams = TENSORRT | {"timing.streams": 3}
         assert [limit(QUICK), limit(streams), limit(streams | {"timing.unstable_above": "1.5%"})] == ["5", "2.5", "1.5"]
+
+
+@pytest.mark.parametrize(
+    ("line", "vnni"),
+    [
+        ("flags\t\t: sse2 avx2 avx512f avx512bw", "false"),
+        ("flags\t\t: sse2 avx2 avx512_vnni", "true"),
+        ("flags\t\t: sse2 avx2 avx_vnni", "true"),
+        ("Features\t: fp asimd asimddp", ""),
+    ],
+)
+def test_only_an_x86_cpu_says_whether_it_has_vnni(tmp_path, line, vnni):
+    (tmp_path / "cpuinfo").write_text(f"processor\t: 0\n{line}\n")
+    assert host.vnni(str(tmp_path / "cpuinfo")) == vnni

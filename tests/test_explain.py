@@ -14,8 +14,11 @@ import models
 import networks
 from benchfleet import BadInput, BenchfleetError
 from benchfleet.analysis import repair
+from benchfleet.analysis.conditions import differences
 from benchfleet.analysis.diff_times import TimeDiff
 from benchfleet.analysis.diff_values import INFINITE
+from benchfleet.formats.onnx_quantised import can_saturate
+from benchfleet_agent import host
 from corpus import faults
 from gpus import succeeded
 from helpers import QUICK, cli, cli_json, needed_package
@@ -232,6 +235,36 @@ def test_a_repair_puts_back_the_damaged_layer_alone(client, form, kind, layers):
     weights = [numpy_helper.to_array(each) for each in onnx.load("out.onnx").graph.initializer if len(each.dims) == 4]
     assert sorted(each.dtype == np.float32 for each in weights) == [False, False, True]
     assert client.explain(found.id) == found
+
+
+@extended
+@pytest.mark.parametrize("form", ["qdq", "operator"])
+def test_signed_weights_are_blamed_and_repaired_too(client, form):
+    b = faults.plant(networks.quantised(form, "int7"), "b.onnx", "swapped channels", "conv1", 4)
+    found = client.explain("float.onnx", b, DATA | QUICK, repair="out.onnx", worst=1)
+    assert (found.ok, found.layers[0].name, found.repair.layers, found.notes) == (False, "conv1", ["conv1"], [])
+    assert found.repair.output_error < min(found.output_error / 5, 0.02)
+
+
+@pytest.mark.parametrize("form", ["qdq", "operator"])
+def test_only_full_range_signed_weights_can_saturate(form):
+    found = [can_saturate(Path(networks.quantised(form, each))) for each in ("int8", "int7", "uint8")]
+    assert found == [True, False, False]
+
+
+def test_weights_that_meet_floats_cannot_saturate():
+    steps = ("DequantizeLinear", "w s", "d"), ("MatMul", "x d", "y")
+    assert not can_saturate(Path(chain("m.onnx", *steps, w=np.full((8, 8), 127, np.int8), s=np.float32(1))))
+
+
+def test_saturation_is_named_on_a_cpu_without_vnni_alone(client):
+    found = client.explain(networks.residual(), networks.quantised("operator", "int8"), SAMPLE)
+    assert any("reduce_range" in each for each in found.notes) == (host.vnni() == "false")
+
+
+def test_a_run_that_did_not_record_vnni_does_not_differ_in_it():
+    assert differences({}, {"vnni": "true"}) == differences({"vnni": "false"}, {}) == []
+    assert [each.key for each in differences({"vnni": "false"}, {"vnni": "true"})] == ["vnni"]
 
 
 @extended

@@ -39,6 +39,12 @@ def cores() -> int:
     return min(count, math.ceil(int(quota) / int(period))) if quota.isdigit() else count
 
 
+def vnni(cpuinfo: str = "/proc/cpuinfo") -> str:
+    """Whether an x86 CPU sums 8-bit products in 32 bits. Empty for other CPUs."""
+    flags = _field(cpuinfo, r"^flags\s*:(.*)").split()
+    return str("avx_vnni" in flags or "avx512_vnni" in flags).lower() if "sse2" in flags else ""
+
+
 def facts() -> dict[str, str]:
     memory = _field("/proc/meminfo", r"^MemTotal:\s*(\d+)")
     found = {
@@ -49,6 +55,7 @@ def facts() -> dict[str, str]:
         "board": read("/sys/firmware/devicetree/base/model") or read("/sys/class/dmi/id/product_name"),
         "serial": read("/sys/firmware/devicetree/base/serial-number") or read("/sys/class/dmi/id/product_uuid"),
         "cpu": _field("/proc/cpuinfo", r"^model name\s*:\s*(.*)"),
+        "vnni": vnni(),
         "cores": str(cores()),
         "memory_mib": memory and str(int(memory) // 1024),
     }

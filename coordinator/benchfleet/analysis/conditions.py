@@ -24,6 +24,7 @@ INCIDENTAL = {
     "cooling_s",
     "command",
 }
+OPTIONAL = {"vnni"}  # older agents do not record these, so their absence is no difference
 WARNINGS = ["throttled", "gpu_shared"]
 # Readings always differ a little. These are the least differences that mean something: absolute, and relative.
 READINGS = {
@@ -82,6 +83,8 @@ def differences(a: Folded, b: Folded, same_unit: bool = True) -> list[Difference
             absolute, relative = READINGS[key]
             both = isinstance(a.get(key), int | float) and isinstance(b.get(key), int | float)
             return both and bool(abs(a[key] - b[key]) > absolute + relative * abs(a[key]))
+        if key in OPTIONAL and not (key in a and key in b):
+            return False
         return a.get(key) != b.get(key) and (same_unit or key not in {*IDENTITY, "engine_sha256"})
 
     return [Difference(key, a.get(key), b.get(key)) for key in {**a, **b} if differs(key)]

@@ -14,6 +14,8 @@ from benchfleet_protocol.requests import Plan
 
 from ..analysis.agreement import Rules
 from ..client.connection import Need
+from ..engines.ort_providers import CPU
+from ..formats import onnx_quantised
 from ..formats.bodies import Tensors
 from ..results import Progress
 from ..results.explanation import Explanation
@@ -118,6 +120,7 @@ def _explain(reruns: Reruns, a: Side, b: Side, options: Options, timing: Table |
         samples=samples,
     )
     found = _with_doubts(found, findings, rules, bool(samples) or b.has_real_inputs)
+    found = replace(found, notes=[*_saturation(reruns, b), *found.notes])
     _store(reruns.client, found, b.run.job)  # now, since a repair takes long and may be interrupted
     if options.repair and b_model:
         search = repair.Search(reruns, reference, a, b, dumps[0][0], findings[0], samples, options.matches, rules)
@@ -213,6 +216,18 @@ def _with_doubts(found: Explanation, findings: Sequence[Finding], rules: Rules, 
     if not has_real_inputs:
         notes.append("The inputs were generated, and noise can mislead. Give real ones with --input or [data].")
     return replace(found, fusion=fusion, dumped_error=dumped, notes=notes)
+
+
+def _saturation(reruns: Reruns, b: Side) -> list[str]:
+    known, precision = b.run.conditions, str(b.run.conditions.get("model_precision"))
+    exposed = known.get("provider") == CPU and known.get("vnni") == "false" and "int8" in precision
+    if not (exposed and (model := reruns.model_of(b)) and onnx_quantised.can_saturate(model)):
+        return []
+    return [
+        "Saturation is a likely cause of some of B's error: it has full-range signed 8-bit weights, and ran on a CPU "
+        "without VNNI, where ONNX Runtime sums their products in 16 bits. Quantise with reduce_range=True, or with "
+        "unsigned weights (weight_type=QUInt8)."
+    ]
 
 
 def _store(client: Client, found: Explanation, job: str) -> None:

@@ -3,6 +3,7 @@
 import contextlib
 import math
 from collections import defaultdict
+from pathlib import Path
 from typing import Any
 
 from ..analysis.matching import Links
@@ -16,6 +17,10 @@ _OUTPUT_SCALE = {
         (f"QLinear{op}" for op in ("AveragePool", "GlobalAveragePool", "LeakyRelu", "Sigmoid", "Softmax")), 3
     ),
     "QLinearConcat": 0,
+}
+_INTEGER_PRODUCTS = {
+    *("QLinearConv", "QLinearMatMul", "QGemm", "QAttention", "ConvInteger"),
+    *("MatMulInteger", "MatMulIntegerToFloat", "DynamicQuantizeMatMul", "DynamicQuantizeLSTM"),
 }
 
 
@@ -37,6 +42,23 @@ def links(graph: Any) -> Links:
     seen_as = {name: next_of(held, "DequantizeLinear") or held for name, held in quantised.items()}
     activations = {name: found for name in inner if (found := next_of(name, "Relu", "Clip"))}
     return Links(_scales(graph), seen_as, activations)
+
+
+def can_saturate(path: Path) -> bool:
+    """Whether a product of integers has signed weights so large that two of them, times 255, may overflow int16."""
+    import onnx
+
+    graph = onnx.load(path, load_external_data=False).graph
+    dequantised = {node.output[0]: node.input[0] for node in graph.node if node.op_type == "DequantizeLinear"}
+    factors: set[str | None] = set()
+    for node in graph.node:
+        if node.op_type in _INTEGER_PRODUCTS:
+            factors.update(node.input)
+        elif node.op_type in ("Conv", "Gemm", "MatMul") and node.input[0] in dequantised:
+            factors.add(dequantised.get(node.input[1]))
+    signed = (each for each in graph.initializer if each.name in factors and each.data_type == each.INT8)
+    weights = (onnx.numpy_helper.to_array(each, str(path.parent)) for each in signed if len(each.dims) > 1)
+    return any(((each < -64) | (each > 64)).any() for each in weights)
 
 
 def _scales(graph: Any) -> dict[str, list[float]]:
