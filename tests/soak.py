@@ -28,7 +28,7 @@ import models
 from benchfleet.store.database import Store
 from benchfleet_protocol import scratch
 from benchfleet_protocol.journal import intact_records
-from benchfleet_protocol.requests import Collect
+from benchfleet_protocol.requests import CheckStore, Collect
 from helpers import QUICK, alive, cli_json, descendants, start, until
 from lab import Lab
 
@@ -183,7 +183,7 @@ class Feeder:
             **{seed: (models.dense(f"dense{seed}.onnx", seed, WIDTH), QUICK) for seed in range(MODELS)},
             "program": ({"engine": "command"}, {"options": {"program": "sh", "args": ["-c", "setsid sleep 9999 &"]}}),
             "large model": (models.dense("large.onnx", width=2700), QUICK),
-            "large dump": (models.swelling(values=8_000_000), {**QUICK, "collect.layers": True}),
+            "large dump": (models.swelling(values=6_500_000), {**QUICK, "collect.layers": True}),
         }
 
     def feed(self):
@@ -215,7 +215,7 @@ def soak(lab, count, seed):
     homes = ["home", HEALTHY, "host0", "host1", "host2"]
     for name in homes:
         lab.enter_context(disks.small(lab.folder / name, COORDINATOR_MIB if name == "home" else AGENT_MIB))
-    admin = lab.serve(lease="4s", settings="attempts = 12\nquarantine_after = 99")
+    admin = lab.serve(lease="4s", settings="quarantine_after = 99")
     lab.person("admin", "admin")  # at the home itself, a command would take the place of a coordinator that is down
     relays, config = [lab.relay() for _ in range(3)], 'programs.sh = "sh"'
     lab.agent(HEALTHY, config=config)
@@ -234,48 +234,50 @@ def soak(lab, count, seed):
             feeder.done.set()
         feeding.result()
 
-    jobs = finish(admin, feeder)
+    print(f"{count} faults: {dict(faults)}", flush=True)
+    jobs = finish(admin, feeder, {attempt for host in hosts for attempt in host.killed})
     runs = [run for job in jobs for run in job.runs]
-    audit_results(admin, jobs, {attempt for host in hosts for attempt in host.killed})
+    audit_results(admin, jobs)
     audit_attempts(lab, {path.parent.name.partition(".")[0] for host in hosts for path in host.damaged})
     rebuilt = audit_rebuild(lab, runs)
     audit_leftovers(lab)
     oversized = sum(job.tags["kind"].startswith("large") for job in jobs)
-    print(f"{count} faults, and {oversized} oversized jobs: {dict(faults)}")
-    print(f"{len(runs)} runs: {dict(Counter(run.state for run in runs))}")
+    print(
+        f"{len(jobs)} jobs, {oversized} of them oversized; {len(runs)} runs: {dict(Counter(run.state for run in runs))}"
+    )
     print(f"attempts: {dict(Counter(each.state for run in runs for each in run.attempt_log))}")
     print(f"{rebuilt} runs were rebuilt with equal figures; the store is sound, and nothing is left over")
 
 
-def finish(admin, feeder):
-    """Restores the models that were damaged in the store, and tries again what the lab could not run."""
-    for _ in range(2):  # a model that is cut short is found out by its first run
-        for job in admin.jobs(10**6):
-            admin.wait(job.id)
-        for kind in feeder.kinds:
-            admin.wait(feeder.submit(admin, kind, pick="any"))
+def finish(admin, feeder, killed):
+    """Restores the models that were damaged in the store, and retries what failed: by the lab's fault alone."""
+    for job in admin.jobs(10**6):
+        admin.wait(job.id)
+    for problem in admin._connection.call(CheckStore())["problems"]:
+        assert problem.startswith("blobs/"), problem
+        Path("home", problem.split()[0]).unlink(missing_ok=True)  # as it advises
+    for kind in feeder.kinds:
+        admin.wait(feeder.submit(admin, kind, pick="any"))
     for job in admin.jobs(10**6):
         if not job.tags["kind"].startswith("large") and job.state == "failed":
-            faults = {run.error.fault for run in admin.job(job.id).runs if run.error}
-            admin.retry(job.id) if faults == {"lab"} else None
+            for run in admin.job(job.id).runs:
+                assert not run.error or run.error.fault == "lab" or run.attempt_log[-1].id in killed, run
+            admin.retry(job.id)
     return [admin.wait(job.id) for job in admin.jobs(10**6)]
 
 
-def audit_results(admin, jobs, killed):
+def audit_results(admin, jobs):
     for job in jobs:
         for run in job.runs:
             counted = [each for each in run.attempt_log if each.state == "counted"]
             if job.tags["kind"].startswith("large"):
                 assert run.state == "failed" and len(counted) <= 1, run
-            elif run.state != "succeeded":
-                assert run.error.fault == "lab" or counted[0].id in killed, run
-                assert any(each.error and each.error.fault == "job" for each in job.runs), run  # or it was retried
-            elif job.tags["kind"] == "program":
-                assert len(counted) == 1, run
-            else:
+                continue
+            assert run.state == "succeeded" and len(counted) == 1, run
+            if job.tags["kind"] != "program":
                 product = admin.inputs(run.id)["x"] @ models.dense_weights(int(job.tags["kind"]), WIDTH)
                 np.testing.assert_allclose(admin.tensors(run.id)["y"], np.tanh(product.clip(0)), atol=1e-4)
-                assert len(counted) == 1 and len(admin.trace(run.id).latency_ms) == 3, run
+                assert len(admin.trace(run.id).latency_ms) == 3, run
 
 
 def audit_attempts(lab, destroyed):

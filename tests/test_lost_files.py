@@ -126,7 +126,8 @@ def test_an_index_that_is_damaged_is_kept_aside_and_gives_up_its_small_journals(
     with INDEX.open("r+b") as file:
         file.seek(4096 * (page - 1))
         file.write(bytes(4096))
-    assert "store rebuild" in cli("store", "check", status=6).stdout + cli("jobs", status=6).stderr
+    assert "store rebuild" in cli("store", "check", status=6).stdout
+    assert "store rebuild" in cli("show", small.id, status=6).stderr
     assert Path(cli_json("store", "rebuild")["damaged_index"]).exists() and stored(small.id).runs == small.runs
 
 
