@@ -95,7 +95,6 @@ def test_ties_nans_and_labels_beyond_the_classes():
     [
         (lambda: np.save("samples/s3.npy", SCORES[0].astype(float)), {}, "s3.npy: x is float64, but the model takes"),
         (lambda: np.save("samples/s3.npy", SCORES.T.copy()), {}, "s3.npy: x is 8x10, but a sample of it is 8"),
-        (lambda: np.save("samples/s3.npy", np.asfortranarray(SCORES)), {}, "s3.npy: it is in Fortran order"),
         (lambda: np.savez("samples/t.npz", a=SCORES, b=SCORES), {}, "t.npz: it lacks the input x; it has a, b"),
         (lambda: Path("samples/s3.npy").write_bytes(Path("samples/s3.npy").read_bytes()[:-1]), {}, "s3.npy: it is cut"),
         (lambda: Path("samples/s3.npy").unlink(), {}, "there is no sample s3.JPEG"),

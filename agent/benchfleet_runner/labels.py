@@ -1,53 +1,150 @@
-"""Files of labels, as people save them. Runs on Python 3.5."""
+"""Files of labels, as people save them: arrays, JSON, or lines of text. Runs on Python 3.5."""
 
+import collections
 import contextlib
+import csv
 import json
 import os
 import re
-from typing import Any, Iterator, Tuple
+from typing import Any, Dict, Iterator, List, Set, Tuple
 
+from .label_table import LABEL, NAME, Labels, Row, Wanted, files_named, is_number, labels_of, stems, words
 from .npy import integers, open_arrays, reading
 
+MAX_TITLES = 20
+_NO_TEXT = (".xlsx", ".xls", ".ods", ".numbers", ".parquet", ".mat", ".pkl", ".pt", ".gz", ".zip")
 
-def read_labels(path: str) -> Any:
-    """A list in the samples' order, or a dict by name."""
-    with reading("data.labels: " + os.path.basename(path)), contextlib.ExitStack() as stack:
-        if path.lower().endswith(".npy"):
-            return list(integers(open_arrays(path, stack)[""]))
-        with open(path, "rb") as file:
-            data = file.read()
-        # As benchfleet_protocol.files.decode_text, which a runner cannot import.
-        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-        if path.lower().endswith(".json"):
-            found = json.loads(text)
-            if not isinstance(found, (dict, list)):
-                raise ValueError("expected a list of labels, or an object of them by name")
-            pairs = list(found.items()) if isinstance(found, dict) else [("", each) for each in found]
-            pairs = [(name, _whole(str(label), label)) for name, label in pairs]
+
+def read_labels(path: str, wanted: Wanted) -> Labels:
+    """Reads a list in the samples' order, or a dict by name. Raises BadData."""
+    suffix = os.path.splitext(path)[1].lower()
+    with reading("data.labels: " + os.path.basename(path)):
+        if suffix in (".npy", ".npz"):
+            return _of_arrays(path)
+        if suffix in _NO_TEXT:
+            raise ValueError("a {} file cannot be read; save the labels as CSV".format(suffix))
+        text = _text(path)
+        if suffix == ".jsonl":
+            heading, rows = _of_json([json.loads(line) for line in text.splitlines() if line.strip()])
+        elif suffix == ".json":
+            heading, rows = _of_json(json.loads(text, object_pairs_hook=_object))
         else:
-            pairs = list(_lines(text))
-        for name, label in pairs:
-            if type(label) is not int:
-                raise ValueError("the label of {} is {!r}, not a class's number".format(name or "a sample", label))
-        if not any(name for name, _ in pairs):
-            return [label for _, label in pairs]
-        labels = {}  # type: Any
-        for name, label in pairs:
-            if not name or labels.setdefault(name, label) != label:
-                raise ValueError("{} has two labels".format(name) if name else "only some lines name their sample")
-        return labels
+            heading, rows = _headed(_rows(text, stems(wanted.files)))
+        return labels_of(heading, rows, wanted)
 
 
-def _whole(text: str, otherwise: Any) -> Any:
-    """numpy and spreadsheets write 3 as 3.0, or as 3.0e+00."""
-    is_number = re.fullmatch(r"-?[0-9]{1,9}(\.[0-9]*)?(e\+?0[0-8])?", text.lower())
-    return int(float(text)) if is_number and float(text).is_integer() else otherwise
+def _of_arrays(path: str) -> List[int]:
+    with contextlib.ExitStack() as stack:
+        arrays = open_arrays(path, stack)
+        names = [name for name in arrays if len(arrays) == 1 or LABEL.fullmatch(words(name))]
+        if len(names) != 1:
+            raise ValueError("it has the arrays {}; call the right one label".format(", ".join(sorted(arrays))))
+        return list(integers(arrays[names[0]]))
 
 
-def _lines(text: str) -> Iterator[Tuple[str, Any]]:
-    lines = [line.strip().rstrip(",;") for line in text.splitlines()]
-    for at, line in enumerate(line for line in lines if line and not line.startswith(("#", "sep="))):
-        *names, word = (word.strip("\"' \t") for word in re.split(r"[\s,;](?=[^\s,;]+$)", line))
-        label = _whole(word, word)
-        if at or label is not word:  # the first may be a heading
-            yield "".join(names).rstrip(",;\"' \t"), label
+def _text(path: str) -> str:
+    with open(path, "rb") as file:
+        data = file.read()
+    # As benchfleet_protocol.files.decode_text, which a runner cannot import.
+    with contextlib.suppress(UnicodeDecodeError):
+        text = data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
+        if "\0" not in text:
+            return text
+    raise ValueError("it is not UTF-8 text; save it as UTF-8")
+
+
+def _object(pairs: List[Tuple[str, Any]]) -> Dict[str, Any]:
+    found = collections.OrderedDict()  # type: Dict[str, Any]
+    for key, value in pairs:
+        if found.setdefault(key, value) is not value and found[key] != value:
+            raise ValueError("{} has two labels".format(key))
+    return found
+
+
+def _of_json(found: Any) -> Tuple[Row, List[Row]]:
+    """Makes a table of a list or object of labels, or of the records or columns that pandas writes."""
+    if not isinstance(found, (dict, list)):
+        raise ValueError("expected a list of labels, or an object of them by name")
+    values, heading = list(found.values()) if isinstance(found, dict) else found, []
+    if isinstance(found, list) and all(isinstance(each, dict) for each in values):
+        heading = sorted({key for each in found for key in each})
+        rows = [[each.get(key, "") for key in heading] for each in found]
+    elif isinstance(found, list):
+        rows = [each if isinstance(each, list) else [each] for each in found]
+    elif {"columns", "data"} <= set(found) and all(isinstance(each, list) for each in values):
+        heading, rows = found["columns"], _of_json(found["data"])[1]
+    elif all(isinstance(each, dict) for each in values) and any(LABEL.fullmatch(words(key)) for key in found):
+        heading, rows = [""] + list(found), [[at] + [each.get(at, "") for each in values] for at in values[0]]
+    elif all(isinstance(each, list) and len(each) == len(values[0]) for each in values) and "0" not in found:
+        heading, rows = list(found), [list(each) for each in zip(*values)]
+    else:
+        heading, rows = ["name", "label"], [list(each) for each in found.items()]
+    return [str(each) for each in heading], [[str(each) for each in row] for row in rows]
+
+
+def _rows(text: str, samples: Set[str]) -> List[Row]:
+    """Splits the lines in whichever way finds most of the samples' names, and then most labels."""
+    if re.search(r"[,;\t\"]n[0-9]{8}( [0-9]+){4}", text):
+        raise ValueError(
+            "it has WordNet ids and boxes, as Kaggle's LOC_val_solution.csv does, not classes' numbers; "
+            "write NAME,LABEL with each id's line in LOC_synset_mapping.txt, counted from 0"
+        )
+    lines = [_uncommented(line) for line in text.splitlines()]
+
+    def fit(rows: List[Row]) -> Tuple[int, int]:
+        labelled = [row for row in rows if row[1:] and any(map(is_number, row))]
+        named = sum(any(files_named(field, samples) for field in row) for row in rows if row[1:])
+        return named, len(labelled)
+
+    tables = ([[field.strip().strip("\"'") for field in row] for row in rows] for rows in _splittings(lines))
+    rows = [row for row in max(tables, key=fit) if any(row)]
+    if len(rows) == 1 and len(rows[0]) > 2 and all(map(is_number, rows[0])):  # as ndarray.tofile writes them
+        return [[label] for label in rows[0]]
+    return rows
+
+
+def _uncommented(line: str) -> str:
+    """Empties a comment, unless it is a heading, as np.savetxt writes one."""
+    if not line.lstrip().startswith(("#", "sep=")):
+        return line
+    fields = [words(field) for field in re.split(r"[\s,;]+", line)]
+    is_heading = "label" in fields and any(NAME.fullmatch(field) for field in fields)
+    return line.lstrip("# ") if is_heading and not line.startswith(("#,", "#;", "#\t")) else line * is_heading
+
+
+def _splittings(lines: List[str]) -> Iterator[List[Row]]:
+    for delimiter in "\t;,|":
+        if any(delimiter in line for line in lines):
+            with contextlib.suppress(csv.Error):
+                yield list(csv.reader(lines, delimiter=delimiter, skipinitialspace=True))
+    lines = [line.strip().rstrip(",;") for line in lines]
+    yield [line.split() for line in lines]
+    # A name may have spaces and commas in it, without quotes.
+    yield [[part.rstrip(",; \t") for part in re.split(r"[\s,;](?=[^\s,;]+$)", line)] for line in lines]
+    yield [line.split(None, 1) for line in lines]
+
+
+def _headed(rows: List[Row]) -> Tuple[Row, List[Row]]:
+    """Parts the heading, which may be empty, from the rows below it. Titles are dropped."""
+    top = rows[:MAX_TITLES]
+    is_text = [not any(map(is_number, row)) for row in top]
+    known = [at for at, row in enumerate(top) if is_text[at] and any(LABEL.fullmatch(words(each)) for each in row)]
+    start = known[0] + 1 if known else 0
+    if not all(is_text[start:]):
+        start = is_text.index(False, start)
+    if rows[start + 1 :] and _is_numbered_heading(rows[start], rows[start + 1]):
+        return ["" if not each else "column " + each for each in rows[start]], rows[start + 1 :]
+    heading = rows[start - 1] if start else []
+    body = [row for row in rows[start:] if row != heading]  # files that were joined repeat it
+    used = max((at + 1 for row in body for at, field in enumerate(row) if field), default=0)
+    if heading and len(heading) == used - 1 and known and all(is_number(row[0]) for row in body):
+        heading = [""] + heading if LABEL.fullmatch(words(heading[-1])) else []  # R gives its index no heading
+    is_title = used > 1 and not any(heading[1:])
+    return heading if used <= len(heading) <= max(map(len, body), default=0) and not is_title else [], body
+
+
+def _is_numbered_heading(row: Row, below: Row) -> bool:
+    """pandas numbers the columns that have no names."""
+    numbers = [str(at) for at in range(len(row))]
+    has_names = not all(is_number(field) for field in below if field)
+    return len(row) > 1 and (row == [""] + numbers[:-1] or (row == numbers and has_names))

@@ -1,5 +1,7 @@
 """Accuracy against labels, over samples that come one at a time."""
 
+import math
+from collections import Counter
 from collections.abc import Iterable
 from typing import Any
 
@@ -8,8 +10,10 @@ from numpy.typing import NDArray
 
 from benchfleet_protocol.words import suggest
 
-from ..results import Answer, Metric
+from ..results import Answer, Metric, RunWarning
 from ..units import format_shape
+
+BY_CHANCE = 0.002  # how often a model that knows nothing may seem to be off by one class
 
 
 def scores(values: NDArray[Any]) -> NDArray[np.float64] | None:
@@ -32,8 +36,47 @@ def accuracy(answers: Iterable[Answer], output: str | None) -> dict[str, Metric]
             right = {1: right[1] + (values.item() == label)}
         elif (found := scores(values)) is None or label >= len(found):
             what = f"has the label {label}, but its output is {format_shape(values.shape)} of {values.dtype}"
-            raise ValueError(f"the sample {answer.name} {what}; it needs a score for each class, counted from 0")
+            hint = "" if found is None or label != len(found) else ". If the labels count from 1, subtract 1 from each"
+            raise ValueError(f"the sample {answer.name} {what}; it needs a score for each class, counted from 0{hint}")
         elif not np.isnan(found).any():
             rank = int((found > found[label]).sum() + (found[:label] == found[label]).sum())
             right = {top: so_far + (rank < top) for top, so_far in right.items()}
     return {f"top{top}_percent": Metric(100 * each / count, "%", "higher") for top, each in right.items()}
+
+
+def shifted_labels(answers: Iterable[Answer], output: str | None) -> list[RunWarning]:
+    """Warns if the answers fit the labels far better one class up or down. `accuracy` must have taken them."""
+    pairs: Counter[tuple[int, int]] = Counter()  # of a label and the top class
+    classes = 0
+    for answer in answers:
+        values = answer.outputs[output or next(iter(answer.outputs))]
+        top = int(values.item() if values.size == 1 else values.astype(np.float64).argmax())
+        pairs[answer.label or 0, top] += 1
+        classes = max(classes, values.size, top + 1)
+    hits = {by: sum(count for (label, top), count in pairs.items() if top == label + by) for by in (-1, 0, 1)}
+    by, count = max((-1, 1), key=hits.__getitem__), pairs.total()
+    stands_out = hits[by] >= max(3, count / 10, 4 * hits[0], 4 * hits[-by])
+    if classes < 3 or not stands_out or _by_chance(pairs, by, hits[by], classes) > BY_CHANCE:
+        return []
+    cause = (
+        "If the model's first score is for the background, add 1 to each label."
+        if by > 0
+        else "If the labels count from 1, or have a background class that the model lacks, subtract 1 from each."
+    )
+    told = f"The top class is the label {'plus' if by > 0 else 'minus'} 1 for {hits[by]:,} of {count:,} samples"
+    return [RunWarning("labels_shifted", f"{told}, and the label itself for {hits[0]:,}. {cause}")]
+
+
+def _by_chance(pairs: Counter[tuple[int, int]], by: int, hits: int, classes: int) -> float:
+    """Chernoff's bound on so many hits, were each answer held against another sample's label."""
+    labels, tops = Counter[int](), Counter[int]()
+    for (label, top), times in pairs.items():
+        labels[label + by] += times
+        tops[top] += times
+    count = pairs.total()
+    crossed = sum(times * tops[label] for label, times in labels.items()) - hits
+    chance, share = max(crossed / (count * (count - 1)), 1 / classes), hits / count
+    if share <= chance:
+        return 1
+    misses = (1 - share) * math.log((1 - share) / (1 - chance)) if share < 1 else 0
+    return math.exp(-count * (share * math.log(share / chance) + misses))

@@ -4,7 +4,7 @@ import contextlib
 import os
 import re
 import tarfile
-from collections.abc import Sequence
+from collections.abc import Sequence, Set
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ from benchfleet_protocol.words import suggest
 from benchfleet_runner import npy, sample_files
 from benchfleet_runner.recorder import BadData
 
+from ..results import RunWarning
 from .base import Data, Prepared
 from .sources import Sources
 
@@ -60,7 +61,9 @@ def add(data: Data, prepared: Prepared, sources: Sources) -> None:
     if named and (data.labels or data.label_array) and data.output not in named and (data.output or named[1:]):
         raise BadInput(f"data.output must name the output that has the classes; {suggest(data.output or '', named)}")
     if paths and ports:  # a built engine's inputs are known only on its target
-        sources.once(("checked", repr(data), repr(ports)), lambda: _check(paths, ports, labels, settings))
+        known = {**settings, "outputs": named}
+        sources.once(("checked", repr(known), repr(data), repr(ports)), lambda: _check(paths, ports, labels, known))
+        prepared.warnings += _renamed(first_shapes(data, sources).keys(), ports.keys(), paths[0])
 
     folder = sample_files.root(paths) if paths else ""
     sent = {f"samples/{os.path.relpath(path, folder)}": path for path in paths[: data.limit]}
@@ -101,6 +104,15 @@ def _check(paths: list[str], ports: sample_files.Ports, labels: str | None, sett
             pass
     except BadData as error:
         raise BadInput(str(error)) from None
+
+
+def _renamed(arrays: Set[str], inputs: Set[str], path: str) -> list[RunWarning]:
+    """Warns where an array was taken for an input of another name."""
+    named = sorted(name for name in arrays - inputs if not re.fullmatch(r"|arr_\d+", name))
+    if not (named and inputs - arrays):
+        return []
+    told = f"{Path(path).name} has no array called {', '.join(sorted(inputs - arrays))}"
+    return [RunWarning("array_renamed", f"{told}, so {', '.join(named)} stood in. Check that it is for this model.")]
 
 
 def read_samples(

@@ -7,7 +7,7 @@ import numpy as np
 from benchfleet_protocol.journal import Journal
 
 from ..analysis import course, telemetry
-from ..analysis.samples import accuracy
+from ..analysis.samples import accuracy, shifted_labels
 from ..analysis.summary import histogram, layer_times, summarise
 from ..analysis.warnings import (
     UNSTABLE_ON_ACCELERATOR,
@@ -79,6 +79,7 @@ def interpret(journal: Journal) -> Result:
             figures = accuracy(read_answers(journal), data["output"]) | figures
         except ValueError as error:
             return Result(error=RunError("job", str(error), bad_input=True))
+        doubts += shifted_labels(read_answers(journal), data["output"])
 
     profile = None
     if settings["profile"]:

@@ -2,6 +2,7 @@
 
 import zipfile
 import zlib
+from collections.abc import Collection
 from pathlib import Path
 from tokenize import TokenError
 from typing import Any
@@ -26,7 +27,7 @@ def read(path: Path, port: Port) -> Any:
         value = reader(path, port)
         if isinstance(value, np.ndarray) and value.dtype.name.startswith(("void", "datetime", "timedelta")):
             raise ValueError(f"it holds {value.dtype}, not {port.dtype}")
-        return _decoded(value)
+        return _native(_decoded(value))
     except (
         ValueError,
         TypeError,
@@ -67,6 +68,34 @@ def read_raw(path: Path, dtype: str, shape: list[int]) -> Any:
 
 def _decoded(value: Any) -> Any:
     return np.char.decode(value, "utf-8") if isinstance(value, np.ndarray) and value.dtype.kind == "S" else value
+
+
+def _native(value: Any) -> Any:
+    """In C order and this machine's byte order, as engines take an array's memory to be."""
+    return value.astype(value.dtype.newbyteorder("="), "C", copy=False) if isinstance(value, np.ndarray) else value
+
+
+def refuse_other_name(path: Path, name: str, inputs: Collection[str], outputs: Collection[str]) -> None:
+    """Refuses a file that was read for the input `name`, if it names its one tensor for another port of the model."""
+    inside = _names_inside(path)
+    if name not in inside and (other := next((each for each in inside if each in (*inputs, *outputs)), None)):
+        raise BadInput(
+            f"{path} was given for the input {name}, but holds the {'input' if other in inputs else 'output'} {other}; "
+            "give the right file, or save this one as .npy"
+        )
+
+
+def _names_inside(path: Path) -> list[str]:
+    if path.suffix.lower() != ".pb":
+        with path.open("rb") as file:
+            return list(np.load(file).files) if path.suffix.lower() == ".npz" and zipfile.is_zipfile(path) else []
+    import onnx
+    from google.protobuf.message import DecodeError
+
+    try:
+        return [onnx.TensorProto.FromString(path.read_bytes()).name]
+    except DecodeError:  # a sequence or an optional
+        return []
 
 
 def _read_numpy(path: Path, port: Port) -> Any:

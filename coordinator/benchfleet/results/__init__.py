@@ -16,6 +16,7 @@ WARNING_CODES = """
     groups_unused h2d_bound key_shadowed layers_missing memory_floor missed_deadlines multiple_streams nodes_on_cpu
     non_finite_output not_cooled one_cold_inference only_startup partial_round precision_unused precision_widened
     scale_unknown throttled unchecked unlike_cores unstable warming_up
+    array_renamed files_unmatched labels_shifted log_cut
     emulated no_gpu_profile nodes_on_cuda size_ignored
 """.split()  # noqa: SIM905
 

@@ -64,6 +64,15 @@ def _refuse_unknown_dims(given: set[str], declared: set[str]) -> None:
         raise BadInput(f"dims.{dim}: the model has no such symbolic dimension; {suggest(dim, sorted(declared))}")
 
 
+def _refuse_swapped_files(keys: PointKeys, prepared: Prepared, sources: Sources) -> None:
+    inputs = {*(prepared.ports or ()), *keys.inputs}
+    for name, given in keys.inputs.items():
+        if given.file and given.file.lower().endswith((".npz", ".pb")) and "*" not in name:
+            from ..formats.input_files import refuse_other_name
+
+            refuse_other_name(sources.locate(given.file), name, inputs, prepared.outputs or ())
+
+
 def _point(case: str | None, params: dict[str, Any], keys: PointKeys, sources: Sources) -> tuple[Point, Prepared]:
     if keys.model:
         sources.locate(keys.model)
@@ -79,6 +88,7 @@ def _point(case: str | None, params: dict[str, Any], keys: PointKeys, sources: S
         )
         prepared.warnings.append(RunWarning("dim_ignored", message))
 
+    _refuse_swapped_files(keys, prepared, sources)
     if keys.data and any(each.code == "speed_only" for each in prepared.warnings):
         raise BadInput("[data] would have no meaning with made-up int8 scales")
     if keys.data:

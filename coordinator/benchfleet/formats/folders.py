@@ -1,0 +1,13 @@
+"""What desktops, editors and people leave in a folder, beside the files that it is for."""
+
+import re
+from pathlib import Path
+
+_LITTER = re.compile(
+    r"\..*|~\$.*|.*~|.*:zone\.identifier|(eh)?thumbs\.db|desktop\.ini|icon\r|readme(\..*)?", re.I | re.S
+)
+
+
+def is_litter(path: Path) -> bool:
+    """Hidden files count, such as .DS_Store and the ._NAME that macOS writes beside each file on a foreign disk."""
+    return bool(_LITTER.fullmatch(path.name))
