@@ -84,6 +84,10 @@ x
 [I] 1 0.5
 &&&& PASSED TensorRT.trtexec [TensorRT v8401] # trtexec --onnx=m.onnx
 """.replace("[I]", "[03/04/2021-10:00:00] [I]")
+TRTEXEC_RUNS = "".join(
+    f"&&&& {state} TensorRT.trtexec # trtexec --warmUp=5\n[E] a\n"
+    for state in ("PASSED", "RUNNING", "RUNNING", "FAILED")
+)
 CNTK_LOG = """\
 CNTK 2.2 (HEAD) on host
  Epoch[ 1 of 1]-Minibatch[   1-  10, 5.00%]: ce = 0.7 * 100; time = 10.0s; samplesPerSecond = 10.0
@@ -97,6 +101,10 @@ PROFILE = '[\n{ "count" : 2 }\n, { "name" : "conv", "timeMs" : 3, "averageMs" : 
 OUTPUTS = '[\n{ "name" : "y"\n, "dimensions" : "1x2"\n, "values" : [ inf, 0.5 ]\n}\n]'
 LAYERS = '{"Layers": [{"Name": "a\\"b", "Alpha": -inf, "Metadata": "[ONNX Layer: a]"},\n"c"], "Bindings": ["x"]}'
 CK = '{"per_layer_info": [{"name": "conv", "index": 0, "time_ms": 1.5}],\n"time_fw_ms": 1.5, "memory_bytes": 8}'
+CK_RECORD = f'{{"characteristics_list": [{{"run": {CK}}}], "choices": {{"env": {{"CK_CAFFE_BATCH_SIZE": 2}}}}}}'
+CK_FLAT = json.dumps(
+    {f"##characteristics#run#per_layer_info@0#{key}#all": [value] for key, value in [("name", "a"), ("time_ms", 1.5)]}
+)
 _X = {"as_tensor": {"name": "x"}}
 _SIZE = {"as_expr": {"expr_str": "Add(Mul(Integer(2), Symbol('s0', positive=True)), Integer(1))"}}
 _GRAPH = {
@@ -140,7 +148,7 @@ def plan(source, values=None):
 
 
 def _import(path):
-    return list(imported.records(importing.read([path], None), "a" * 16))
+    return [record for run in importing.read([path], None) for record in imported.records(run, "a" * 16)]
 
 
 def _tidl_config(path):
@@ -230,6 +238,10 @@ PARSERS = {
     "trtexec outputs": Parser(OUTPUTS, saved("file", _import)),
     "cntk log": Parser(CNTK_LOG, saved("file", _import)),
     "ck": Parser(CK, saved("file", _import)),
+    "ck record": Parser(CK_RECORD, saved("file", _import)),
+    "ck flat record": Parser(CK_FLAT, saved("file", _import)),
+    "trtexec runs": Parser(TRTEXEC_RUNS, saved("file", _import)),
+    "cntk runs": Parser(CNTK_LOG[-170:] + CNTK_LOG[:-11] + CNTK_LOG, saved("file", _import)),
     "tidl config": Parser(TIDL_CONFIG, saved("config.txt", _tidl_config)),
     "tidl network": Parser(lambda: boards.network()[: 32 + 7 * 1892], _network),
     "tidl names": Parser(
@@ -253,7 +265,16 @@ PARSERS = {
     ),
     "npy samples": _samples("npy"),
     "npz samples": _samples("npz"),
+    "fortran samples": Parser(
+        lambda: np.save("x", np.ones((3, 2), ">f4", order="F")) or "x.npy", saved("x.npy", labelled), BadData
+    ),
     "text labels": Parser('name,label\n"x[0].png", 3\nx[1] 4.0\n', saved("labels.csv", _labels), BadData),
+    "table of labels": Parser(
+        'Title\n,label,image,note\n0,3,x[0],"a, b"\n1,4,x[1],\n', saved("l.csv", _labels), BadData
+    ),
+    "columns of labels": Parser(
+        '{"image": {"0": "x[0]", "1": "x[1]"}, "label": {"0": 3, "1": 4}}', saved("l.json", _labels), BadData
+    ),
     "json labels": Parser('{"x[0]": 3, "x[1]": 4}', saved("labels.json", _labels), BadData),
     "records": Parser(
         lambda: 2 * records.encode({"kind": "a"}, b"b"),

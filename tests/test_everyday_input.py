@@ -38,7 +38,7 @@ SAVED = {
 
 
 def imported(path):
-    return importing.read([path], None)
+    return importing.read([path], None)[0]
 
 
 def labels(path):

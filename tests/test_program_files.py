@@ -124,7 +124,7 @@ def figures_of(text):
 
 def test_the_sample_logs_give_the_figures_printed_in_them(samples):
     def read(name):
-        result = importing.read([samples / f"ck/cntk-logs/{name}.log"], None).reported
+        result = importing.read([samples / f"ck/cntk-logs/{name}.log"], None)[0].reported
         assert result.summary is None
         return {name: metric.value for name, metric in result.metrics.items()}
 
@@ -193,7 +193,7 @@ def test_any_profiled_run_has_cks_results_with_its_memory(client):
     assert [(each["label"], each["time_ms"]) for each in found["per_layer_info"]] == [
         (f"{number:02}: {each.name}", each.mean_ms) for number, each in enumerate(run.profile)
     ]
-    again = importing.read([Path("results.json")], None).reported
+    again = importing.read([Path("results.json")], None)[0].reported
     assert again.metrics["peak_memory_mib"] == run.metrics["peak_memory_mib"]
 
 

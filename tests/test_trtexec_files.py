@@ -191,7 +191,7 @@ def test_version_7(client):
         run = load(client, saved("times.json", times_7(swapped)), "a")
         trace = client.trace(run.id)
         assert (run.summary.iterations, run.summary.latency_ms.median, trace.start_ns["h2d"][2]) == (3, 3.25, 100e6)
-        assert (run.summary.enqueue_ms and run.summary.enqueue_ms.max) == (0.5 if swapped else None)
+        assert (run.summary.enqueue_ms.max, "enqueue" in trace.duration_ns) == (0.5, swapped)
     assert_round_trip(client, run)
 
 
@@ -208,11 +208,10 @@ def test_warmup_is_the_flags_or_the_logs_or_200_ms(client):
 def test_files_that_are_not_valid_json_and_logs_from_a_ci_server(client):
     outputs = '[\n  { "name" : "a"b\\c"\n  , "dimensions" : "1x4"\n  , "values" : [ inf, -nan, -inf, 1.5e-07 ]\n  }\n'
     outputs += ', { "name" : "nan"\n  , "dimensions" : "1"\n  , "values" : [ 16777217 ]\n  }\n]\n'
-    profile = '[\n  { "count" : 2 }\n, { "name" : "x"y", "timeMs" : 0, "averageMs" : 0, "percentage" : -nan }\n]'
+    profile = '[\n  { "count" : 5 }\n, { "name" : "x"y", "timeMs" : 7.5, "averageMs" : 0, "percentage" : -nan }\n]'
     layers = '{"Layers": [{"Name": "x\\"y", "Alpha": -inf, "Metadata": "[ONNX Layer: a[0]]\x1f[ONNX Layer: inf]"}]}'
-    stamped = "".join(
-        f"2024-01-01T00:00:00Z \x1b[0m{line}\r\n" for line in LOG_7.replace("conv 1 + relu", 'x"y').splitlines()
-    )
+    logged = LOG_7.replace("conv 1 + relu", 'x"y').replace("--batch=4", "--batch=4 --exportOutput=o")
+    stamped = "".join(f"2024-01-01T00:00:00Z \x1b[0m{line}\r\n" for line in logged.splitlines())
     Path("log").write_bytes(stamped.encode("utf-16"))
     run = load(client, saved("o", outputs), saved("p", profile), saved("l", layers), "log")
     tensors = client.tensors(run.id)
@@ -234,7 +233,7 @@ def test_what_is_foreign_or_holds_no_result_is_refused_with_the_cause(client):
         ([saved("d", LOG_7.splitlines()[0])], "holds no result"),
         ([saved("e", LOG_7[: LOG_7.index("GPU Compute")])], "summary is cut short"),
         ([saved("f", LOG_7[: LOG_7.index("Total")])], "table is cut short"),
-        ([saved("g", LOG_7 * 2)], "holds 2 runs"),
+        ([saved("g", LOG_7.splitlines(keepends=True)[0] + LOG_7 + LOG_7.splitlines()[-1])], "runs that ran at once"),
         ([saved("h", json.dumps(times_7(True))[:-20])], "looks like trtexec's times, but cannot be read"),
         ([saved("i", [*times_7(True), {}])], "no number for"),
         ([saved("j", times_7(True)[:2])], "give the right one with --warmup"),

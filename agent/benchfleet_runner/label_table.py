@@ -7,6 +7,8 @@ from typing import Dict, List, NamedTuple, Optional, Sequence, Set, Union
 
 from .label_names import parts, spellings
 
+MAX_COLUMNS = 100
+
 Row = List[str]
 Labels = Union[List[int], Dict[str, int]]
 # What the labels are for: the samples' files, the output that has the classes, and all the model's outputs.
@@ -53,8 +55,8 @@ def labels_of(heading: Row, rows: List[Row], wanted: Wanted) -> Labels:
     """Reads the labels: by name, or in order where no column has names. Raises ValueError."""
     if not any(map(any, rows)):
         raise ValueError("it has no labels")
-    if max(map(len, rows)) * len(rows) > 100 * sum(map(len, rows)):
-        raise ValueError("its rows are of very different lengths")
+    if max(map(len, rows)) > MAX_COLUMNS:
+        raise ValueError("it has over {} columns; if the labels are one-hot, write their argmax".format(MAX_COLUMNS))
     columns = [
         Column(place, (heading[place : place + 1] or [""])[0] if heading else "column {}".format(place + 1), list(each))
         for place, each in enumerate(itertools.zip_longest(*rows, fillvalue=""))

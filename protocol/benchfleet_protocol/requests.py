@@ -65,7 +65,7 @@ class Submit(Message):
 
 @dataclass(frozen=True)
 class Import(Message):
-    """Makes a finished job of one run, from a journal that was uploaded as a blob."""
+    """Makes a finished job with a run for each journal, which was uploaded as a blob."""
 
     job: Id
     attempt: Id
@@ -74,6 +74,7 @@ class Import(Message):
     name: str
     origins: list[str]  # the files that it was made of
     tags: dict[str, str] = field(default_factory=dict)
+    more: dict[Id, Blob] = field(default_factory=dict)  # the journals of further runs, by attempt
 
 
 @dataclass(frozen=True)

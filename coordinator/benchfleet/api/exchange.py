@@ -1,14 +1,15 @@
 """Results on their way from and to other tools."""
 
+import os
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from benchfleet_protocol.errors import BadInput
+from benchfleet_protocol.errors import BadInput, LabError
 from benchfleet_protocol.files import new_id
 from benchfleet_protocol.journal import Journal
-from benchfleet_protocol.requests import Import
+from benchfleet_protocol.requests import GetJob, Import
 
 from ..client.connection import SLOW_S, Connection, Need
 from ..results import Job, Run
@@ -37,7 +38,7 @@ def model_of(job: Job, run: Run) -> str:
     return str(run.params.get("model") or case.get("model") or spec.get("model", ""))
 
 
-def read_by_spec(paths: Sequence[Path], spec: Path) -> "Imported":
+def read_by_spec(paths: Sequence[Path], spec: Path) -> "list[Imported]":
     """As the spec would read its program's results. The one file that it does not name is the program's output."""
     from ..engines.command_figures import read_files
     from ..engines.command_options import Reading
@@ -47,24 +48,29 @@ def read_by_spec(paths: Sequence[Path], spec: Path) -> "Imported":
     keys = {key: options[key] for key in Reading.model_fields if isinstance(options, dict) and key in options}
     if not (keys.get("parser") or keys.get("figures")):
         raise BadInput(f"{spec} has no options.parser or options.figures")
-    return read_files(checks.check(Reading, keys, ("options",)), paths)
+    return [read_files(checks.check(Reading, keys, ("options",)), paths)]
 
 
 def import_files(
-    connection: Connection, paths: Sequence[Path], run: "Imported", name: str | None, tags: dict[str, str]
+    connection: Connection, paths: Sequence[Path], runs: "Sequence[Imported]", name: str | None, tags: dict[str, str]
 ) -> str:
-    """Returns the id of the new job, which has one run."""
+    """Stores the runs as a new job, and returns its id."""
     from ..formats import imported
 
     if name is not None and not 0 < len(name) <= 200:
         raise BadInput("--name: expected 1 to 200 characters")
-    job, attempt = new_id(), new_id()
-    with tempfile.NamedTemporaryFile(prefix="benchfleet-") as file:
-        file.writelines(imported.records(run, attempt))
-        file.flush()
-        journal = connection.upload_file(Path(file.name))
-    origins = [str(path.absolute()) for path in paths]
-    request = Import(job, attempt, journal, run.engine, name or paths[0].stem, origins, tags)
+    job, journals = new_id(), {}
+    for run in runs:
+        with tempfile.NamedTemporaryFile(prefix="benchfleet-") as file:
+            file.writelines(imported.records(run, attempt := new_id()))
+            file.flush()
+            journals[attempt] = connection.upload_file(Path(file.name))
+    origins, (first, *more) = [str(path.absolute()) for path in paths], journals.items()
+    request = Import(
+        job, *first, runs[0].engine, name or Path(os.path.abspath(paths[0])).stem, origins, tags, dict(more)
+    )
     connection.call(request, Need.MEASURE, SLOW_S)
     connection.home.remember(job, connection.runs_locally)
+    if more and len(connection.call(GetJob(job), Need.READ, SLOW_S)["runs"]) < len(runs):
+        raise LabError(f"the coordinator is too old for an import of several runs: job {job[:8]} has only the first")
     return job

@@ -10,7 +10,7 @@ from benchfleet_protocol.journal import Journal
 from ..analysis.summary import histogram, summarise
 from ..analysis.warnings import UNSTABLE_ON_ACCELERATOR, timing_warnings
 from ..formats.bodies import Tensors, read_trace
-from ..results import Result, RunWarning, Trace
+from ..results import Result, RunWarning, Summary, Trace
 from ..units import shared_batch
 from .passes import check_outputs
 
@@ -22,7 +22,10 @@ def interpret(journal: Journal) -> Result:
     if trace:
         told = result.summary and result.summary.warmup_iterations  # from 8.5, trtexec leaves those rows out
         summary = replace(summarise(trace), warmup_iterations=trace.warmup or told or 0)
-        result = replace(result, summary=summary, histogram=histogram(trace, summary.latency_ms))
+        bins = histogram(trace, summary.latency_ms)
+        if exact := journal.file("summary"):
+            summary = replace(typed.load(Summary, json.loads(exact)), warmup_iterations=summary.warmup_iterations)
+        result = replace(result, summary=summary, histogram=bins)
     return complete(result, trace, check_outputs(Tensors(journal, ("output",))))
 
 

@@ -30,14 +30,17 @@ def _number(value: Any, what: str) -> float:
 
 def parse(text: str) -> Result:
     """Either file. Raises ValueError."""
-    document = json.loads(text)
+    return of_document(json.loads(text))
+
+
+def of_document(document: Any) -> Result:
     entries = document.get("per_layer_info") if isinstance(document, dict) else None
     if not isinstance(entries, list) or not entries:
         raise ValueError("its per_layer_info has no layers, so nothing was measured")
+    if any(isinstance(each, dict) and each.get("direction", "forward") != "forward" for each in entries):
+        raise ValueError("it has a backward pass, and only inference can be read")
     if not all(isinstance(each, dict) and isinstance(each.get("name"), str) for each in entries):
         raise ValueError("a layer has no name")
-    if any(each.get("direction", "forward") != "forward" for each in entries):
-        raise ValueError("it has a backward pass, and only inference can be read")
     times = [_number(each.get("time_ms"), f"the time_ms of {each['name']}") for each in entries]
     if not (total := _total(times)):
         raise ValueError("all its layers took no time, so nothing was measured")

@@ -18,7 +18,10 @@ PIECE, ROWS_PER_RECORD = 1 << 20, 1 << 15
 
 @dataclass
 class Imported:
-    """`reported` has the figures as the other tool gave them. Where there is a trace, its summary comes from that."""
+    """One run. `reported` has the figures as the other tool gave them.
+
+    Where there is a trace its summary comes from that, unless the file `summary` has a more exact one.
+    """
 
     engine: str
     reported: Result
@@ -26,12 +29,16 @@ class Imported:
     outputs: dict[str, NDArray[Any]] = field(default_factory=dict)
     files: dict[str, bytes] = field(default_factory=dict)
     log: str = ""
+    source: str = ""  # the file that it is known by
+    settings: list[str] | None = None  # words for how it was run, where they are known
+    circumstances: list[str] = field(default_factory=list)  # what may differ although the settings do not
+    case: str | None = None  # what tells it from the other runs of its import. Those with the same are repeats
 
 
 def records(run: Imported, attempt: str) -> Iterator[bytes]:
     task = {"engine": run.engine, "settings": {}}
     first = {"format": journal.FORMAT, "attempt": attempt, "imported": True, "task": task, "conditions": {}}
-    yield journal.encode({"kind": "attempt", **first})
+    yield journal.encode({"kind": "attempt", **first} | ({"case": run.case} if run.case else {}))
     for _, piece in _pieces(run.log.encode(errors="replace")):
         yield journal.encode({"kind": "output"}, piece)
     for name, data in {"reported": json.dumps(typed.dump(run.reported)).encode(), **run.files}.items():

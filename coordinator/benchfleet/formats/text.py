@@ -1,5 +1,6 @@
 """Other tools' text, as people save it."""
 
+import json
 import re
 from pathlib import Path
 
@@ -8,6 +9,8 @@ from benchfleet_protocol.files import BLOCK, decode_text
 
 MAX_FILE = 1 << 30
 _ESCAPE = re.compile(r"\x1b(?:\[[0-?]*[@-~]|\(B)")  # colours and cursor moves; `tput sgr0` adds the second
+_SPELT_ESCAPE = re.compile(r"(?:\^\[|#033)\[[0-9;]*[mK]")  # by `gh run view` and `cat -v`, or by syslog
+_RECORD = re.compile(r'^\{(?= *"log"|.*"MESSAGE").*', re.MULTILINE)
 
 
 def decode(data: bytes) -> str:
@@ -28,6 +31,22 @@ def read(path: Path) -> str:
     if size > MAX_FILE:
         raise BadInput(f"{path} is past the limit of 1 GiB for an imported file")
     return decode(b"".join(pieces))
+
+
+def unwrapped(log: str) -> str:
+    """Takes a log's lines out of the JSON of Docker or journalctl, and drops colour codes that were spelt out."""
+
+    def message(line: re.Match[str]) -> str:
+        try:
+            record = json.loads(line[0])
+        except (ValueError, RecursionError):
+            return line[0]
+        said = record.get("log", record.get("MESSAGE"))
+        if isinstance(said, list) and all(type(each) is int and 0 <= each < 256 for each in said):
+            said = bytes(said).decode(errors="replace")  # how journalctl writes a line that has colours
+        return _ESCAPE.sub("", said).rstrip("\r\n") if isinstance(said, str) else line[0]
+
+    return _SPELT_ESCAPE.sub("", _RECORD.sub(message, log))
 
 
 def refuse_placeholder(path: Path) -> None:

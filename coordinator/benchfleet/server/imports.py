@@ -1,13 +1,14 @@
-"""Stores a run that was measured elsewhere. It never meets the scheduler."""
+"""Stores runs that were measured elsewhere. They never meet the scheduler."""
 
 import shutil
 import time
+from typing import Any
 
 from benchfleet_protocol import typed
 from benchfleet_protocol.errors import BadInput, LabError
 from benchfleet_protocol.files import new_id, replacing
 from benchfleet_protocol.journal import DamagedRecord, Journal
-from benchfleet_protocol.messages import Task
+from benchfleet_protocol.messages import Blob, Task
 from benchfleet_protocol.requests import Import, Plan, Point
 
 from ..results import RunError
@@ -25,14 +26,39 @@ DEVICE = "imported"
 def import_run(store: Store, core: Core, judge: Judge, caller: Caller, request: Import) -> None:
     if jobs.exists(store, request.job):
         return
-    uploaded = store.blobs / request.journal.sha256
+    journals = {request.attempt: request.journal, **request.more}
+    job, points, runs, changes = request.job, list[Point](), list[Placed](), list[Action]()
+    for attempt, journal in journals.items():
+        case, error, result = _keep(store, judge, attempt, journal)
+        point = Point(Task(request.engine, {}, {}, 0, 0), [], "", case=case)
+        points += [point] * (point not in points)
+        at = points.index(point)
+        runs.append(run := Placed(new_id(), at, frozenset([DEVICE]), sum(each.point == at for each in runs)))
+        changes += [
+            AttemptStarted(attempt, run.id, DEVICE, {}),
+            AttemptChanged(attempt, "counted", error, journal),
+            RunChanged(run.id, job, "failed" if error else "succeeded", error, result),
+        ]
+    plan = Plan(request.name, points, {"imported": request.origins}, request.tags)
+    changes.insert(0, JobSubmitted(OpenJob(job, caller.name), plan, runs, time.time()))
+    core.event(lambda scheduler, now: changes).result()  # one transaction
+    for journal in journals.values():
+        if not jobs.uses_blob(store, journal.sha256):
+            (store.blobs / journal.sha256).unlink(missing_ok=True)
+
+
+def _keep(
+    store: Store, judge: Judge, attempt: str, journal: Blob
+) -> tuple[str | None, RunError | None, dict[str, Any]]:
+    """Interprets an uploaded journal and copies it into the store. Returns its case, error and result."""
+    uploaded = store.blobs / journal.sha256
     try:
-        is_import = Journal.open(uploaded).entries[0].header.get("imported")
+        header = Journal.open(uploaded).entries[0].header
     except (OSError, DamagedRecord, IndexError):
-        is_import = False
-    if not is_import or jobs.has_attempt(store, request.attempt):
+        header = {}
+    if not header.get("imported") or jobs.has_attempt(store, attempt):
         raise BadInput("the journal of this import was not uploaded, or is not that of a new import")
-    result = judge.interpret(uploaded, request.attempt)
+    result = judge.interpret(uploaded, attempt)
     found = result.pop("error")
     error = found and typed.load(RunError, found)
     if error and error.fault == "lab":
@@ -40,16 +66,4 @@ def import_run(store: Store, core: Core, judge: Judge, caller: Caller, request: 
 
     with uploaded.open("rb") as source, replacing(store.journals / uploaded.name) as copy:
         shutil.copyfileobj(source, copy)
-    plan = Plan(
-        request.name, [Point(Task(request.engine, {}, {}, 0, 0), [], "")], {"imported": request.origins}, request.tags
-    )
-    run = Placed(new_id(), 0, frozenset([DEVICE]), 0)
-    changes: list[Action] = [
-        JobSubmitted(OpenJob(request.job, caller.name), plan, [run], time.time()),
-        AttemptStarted(request.attempt, run.id, DEVICE, {}),
-        AttemptChanged(request.attempt, "counted", error, request.journal),
-        RunChanged(run.id, request.job, "failed" if error else "succeeded", error, result),
-    ]
-    core.event(lambda scheduler, now: changes).result()  # one transaction
-    if not jobs.uses_blob(store, uploaded.name):
-        uploaded.unlink()
+    return str(header["case"]) if header.get("case") else None, error, result

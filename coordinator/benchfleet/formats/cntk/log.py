@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections import Counter
 from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
@@ -16,6 +17,8 @@ EPOCH = re.compile(  # the second form is the Python API's
     rf"Finished Epoch\[ *(\d+) of \d+\]: \[Training\] (.*?)(?:epochTime= ?{N}s| {N}s \( *{N} samples/s\))"
 )
 CRITERION = re.compile(rf"\b(\w+) = {N}(%?) \* \d")
+BANNER, RANK = r"\bCNTK (\d[\w.+]*) \(", r"MPI Rank (\d{1,6}):"
+END = r"COMPLETED|Finished Epoch\[ *(\d+) of \1\].*samples/s\);"  # the Python API prints only its last epoch
 MAX_LINE = 2000
 
 
@@ -23,6 +26,12 @@ MAX_LINE = 2000
 class Span:
     samples: int
     seconds: float
+    epoch: int
+    minibatch: int = 1
+
+    @property
+    def is_first(self) -> bool:
+        return self.epoch <= 1 and self.minibatch <= 1
 
 
 def parse(text: str) -> Result:
@@ -37,23 +46,29 @@ def parse(text: str) -> Result:
     windows, epochs, criteria = _spans(lines)
     if not (windows or epochs):
         raise ValueError("it has no finished epoch or minibatch; CNTK logs to a file unless it is given stderr=-")
-    last_of_python = r"Finished Epoch\[ *(\d+) of \1\].*samples/s\);"
-    if not any("COMPLETED" in line or re.search(last_of_python, line) for line in lines):
+    if not any(re.search(END, line) for line in lines):
         raise ValueError("it ends before its last epoch or COMPLETED, so the training was cut short")
 
     metrics, warnings = {}, []
     conditions["lead"] = "samples_per_s"  # even where it is missing: the start-up's rate is no stand-in for it
-    if steady := windows[1:] or epochs[1:]:
-        conditions["rate_from"] = "windows" if windows[1:] else "epochs"
+    # A training that resumes has its banner, and starts up in whichever epoch comes first.
+    is_tail = "engine_version" not in conditions and not (windows or epochs)[0].is_first
+    later = [each for each in epochs if not each.is_first] if is_tail else epochs[1:]
+    if steady := windows[not is_tail :] or later:
+        conditions["rate_from"] = "windows" if windows[not is_tail :] else "epochs"
         metrics["samples_per_s"] = _rate(steady)
     else:
         message = "The log has only the start-up's rate. Run more epochs, or lower numMBsToShowResult."
         warnings.append(RunWarning("only_startup", message))
-    metrics["startup_samples_per_s"] = _rate((windows or epochs)[:1])
-    if epochs[1:]:
-        metrics["epoch_s"] = Metric(fmean(each.seconds for each in epochs[1:]), "s", "lower")
-    for number, epoch in enumerate(epochs[:EPOCHS_LISTED], 1):
-        metrics[f"epoch_{number}_s"] = Metric(epoch.seconds, "s", "lower")
+    if is_tail:
+        warnings.append(RunWarning("log_cut", "The log lacks the training's start, so its figures are of the rest."))
+    else:
+        metrics["startup_samples_per_s"] = _rate((windows or epochs)[:1])
+    if later:
+        metrics["epoch_s"] = Metric(fmean(each.seconds for each in later), "s", "lower")
+    for number, epoch in enumerate(epochs, 1):
+        if (number := epoch.epoch if is_tail else number) <= EPOCHS_LISTED:
+            metrics[f"epoch_{number}_s"] = Metric(epoch.seconds, "s", "lower")
     final = next((line for line in reversed(lines) if "Final Results:" in line), "")
     metrics |= _criteria("train", criteria) | _criteria("final", final)
     return Result(metrics=metrics, conditions=conditions, warnings=warnings)
@@ -61,7 +76,7 @@ def parse(text: str) -> Result:
 
 def _conditions(lines: list[str]) -> dict[str, Any]:
     text = "\n".join(lines)
-    version, device = re.search(r"\bCNTK (\d[\w.+]*) \(", text), re.search(r" nodes\. Using (GPU|CPU)", text)
+    version, device = re.search(BANNER, text), re.search(r" nodes\. Using (GPU|CPU)", text)
     ranks = re.search(r"numNodes = (\d{1,6})", text)
     found = {"engine_version": version and version[1], "computed_on": device and device[1]}
     return {key: value for key, value in {**found, "ranks": ranks and int(ranks[1])}.items() if value}
@@ -69,8 +84,9 @@ def _conditions(lines: list[str]) -> dict[str, Any]:
 
 def _one_rank(lines: list[str]) -> list[str]:
     """Every rank reports the samples of them all."""
-    ranks = [match[1] if (match := re.search(r"MPI Rank (\d{1,6}):", line)) else None for line in lines]
-    first = min(filter(None, ranks), key=int, default=None)
+    ranks = [match[1] if (match := re.search(RANK, line)) else None for line in lines]
+    reports = Counter(rank for line, rank in zip(lines, ranks, strict=True) if "Epoch[" in line)
+    first = min(filter(None, ranks), key=lambda rank: (-reports[rank], int(rank)), default=None)  # one may be cut
     return [line for line, rank in zip(lines, ranks, strict=True) if rank == first]
 
 
@@ -86,11 +102,15 @@ def _spans(lines: list[str]) -> tuple[list[Span], list[Span], str]:
             raise ValueError("it holds several trainings, whose figures would be mixed; run one at a time")
         if window := WINDOW.search(line):
             samples, rate = _samples(window[3]), float(window[5])
-            windows.setdefault((window[1], window[2]), _span(samples, samples / rate if rate else 0))
+            windows.setdefault(
+                (window[1], window[2]), _span(samples, samples / rate if rate else 0, window[1], window[2])
+            )
         elif epoch and epoch[1] not in epochs:
             criteria, samples = epoch[2], _samples(epoch[2])
             # The Python API prints more digits of the rate than of the time.
-            epochs[epoch[1]] = _span(samples, float(epoch[3]) if epoch[3] else samples / (float(epoch[5]) or math.inf))
+            epochs[epoch[1]] = _span(
+                samples, float(epoch[3]) if epoch[3] else samples / (float(epoch[5]) or math.inf), epoch[1]
+            )
     return list(windows.values()), list(epochs.values()), criteria
 
 
@@ -99,10 +119,10 @@ def _samples(criteria: str) -> int:
     return int(count[1]) if count else 0
 
 
-def _span(samples: int, seconds: float) -> Span:
+def _span(samples: int, seconds: float, epoch: str, minibatch: str = "1") -> Span:
     if not (samples and 1e-12 < seconds < 1e12):
         raise ValueError("a line of it reports no samples, or no time")
-    return Span(samples, seconds)
+    return Span(samples, seconds, int(epoch), int(minibatch))
 
 
 def _rate(spans: list[Span]) -> Metric:

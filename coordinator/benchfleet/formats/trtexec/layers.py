@@ -43,6 +43,15 @@ def names(layers: Layers) -> list[str]:
     return [_described(layer)["Name"] for layer in layers["Layers"]]
 
 
+def fuller(exported: Layers | None, printed: Layers | None) -> Layers | None:
+    """The file's, unless it has only names where the log has types."""
+
+    def has_types(layers: Layers | None) -> bool:
+        return any(isinstance(layer, dict) for layer in (layers or {}).get("Layers", []))
+
+    return printed if has_types(printed) and not has_types(exported) else exported or printed
+
+
 def annotate(profile: list[LayerTime] | None, layers: Layers, nodes: Iterable[str] = ()) -> list[LayerTime] | None:
     """Adds each layer's type and ONNX nodes. Before 8.6 only its name tells, held against all the `nodes`."""
     by_name, known = {each["Name"]: each for each in map(_described, layers["Layers"])}, set(nodes)

@@ -31,6 +31,8 @@ class Log:
     reported: Result
     layers: Layers | None
     outputs: dict[str, NDArray[Any]]
+    states: list[str]  # of its banners: RUNNING, then PASSED or FAILED, unless it was cut
+    output_shapes: dict[str, list[int]]
 
 
 def parse(text: str) -> Log:
@@ -49,7 +51,7 @@ def parse(text: str) -> Log:
         conditions["engine_version"] = other[2]
     found = {name: _find(rf"{label} {N} sec", said) for label, name in labels.METRICS.items() if label in said}
     metrics = {name: Metric(seconds, "s", "lower") for name, seconds in found.items() if seconds is not None}
-    log = Log(other[1] if other else "tensorrt", Result(conditions=conditions, metrics=metrics), None, {})
+    log = Log(other[1] if other else "tensorrt", Result(conditions=conditions, metrics=metrics), None, {}, states, {})
     if "FAILED" in states:
         return replace(log, reported=replace(log.reported, error=RunError("job", _failure(entries))))
 
@@ -58,7 +60,18 @@ def parse(text: str) -> Log:
     profile = _profile(lines, conditions)
     ours = [RunWarning(*each) for each in re.findall(r"^\* \[([a-z0-9_]+)\] (.*)", warned, re.MULTILINE)]
     reported = replace(log.reported, summary=summary, profile=profile, warnings=ours)
-    return Log(log.engine, reported, _layers(entries), _outputs(lines))
+    return Log(log.engine, reported, _layers(entries), _outputs(lines), states, _shapes("output", said))
+
+
+def flag(command: str | None, name: str) -> str | None:
+    """Finds the value of a flag in trtexec's command line, which it prints without quotes."""
+    values = re.findall(rf"(?:^| )--{name}=(.*?)(?= --|$)", command or "")
+    return values[-1].strip() if values else None
+
+
+def _shapes(role: str, said: str) -> dict[str, list[int]]:
+    pattern = rf"^(?:Created {role}|{role.title()}) binding for (.*) with dimensions ([\dx]*)(?: |$)"
+    return {name: parse_shape(shape) for name, shape in re.findall(pattern, said, re.MULTILINE)}
 
 
 def _split(text: str) -> tuple[list[Entry], list[re.Match[str]]]:
@@ -120,10 +133,15 @@ def _conditions(said: str, banner: re.Match[str] | None) -> dict[str, Any]:
         **{key: options[label].removesuffix(unit) for label, (key, unit) in labels.DEVICE.items() if label in options},
         "timing": _timing(said, options) or None,
     }
-    if re.fullmatch(r"[1-9]\d{0,8}", options.get("Batch", "")):
-        found["implicit_batch"] = int(options["Batch"])
-    inputs = re.findall(r"^(?:Created i|I)nput binding for (.*) with dimensions ([\dx]*)(?: |$)", said, re.MULTILINE)
-    found["shapes"] = {name: parse_shape(shape) for name, shape in inputs} or None
+    # The tail of a log has lost the options, but repeats the command.
+    if re.fullmatch(r"[1-9]\d{0,8}", batch := options.get("Batch") or flag(found["command"], "batch") or ""):
+        found["implicit_batch"] = int(batch)
+    if (
+        "warmup_s" not in (found["timing"] or {})
+        and (warmup_ms := _find(N, flag(found["command"], "warmUp") or "")) is not None
+    ):
+        found["timing"] = {**(found["timing"] or {}), "warmup_s": warmup_ms / 1000}
+    found["shapes"] = _shapes("input", said) or None
     return {key: value for key, value in found.items() if value is not None}
 
 

@@ -195,11 +195,8 @@ def _stats(stats: Stats, values: NDArray[np.float64] | None, percentiles: Sequen
     figures = {"min": stats.min, "max": stats.max, "mean": stats.mean, "median": stats.median}
     ordered = None if values is None else np.sort(values)
     for percent in percentiles:
-        figures[f"percentile({percent:g}%)"] = (
-            getattr(stats, f"p{percent:g}", None)
-            if ordered is None
-            else ordered[percentile_rank(percent, len(ordered))]
-        )
+        ranked = None if ordered is None else ordered[percentile_rank(percent, len(ordered))]
+        figures[f"percentile({percent:g}%)"] = getattr(stats, f"p{percent:g}", ranked)
     return ", ".join(f"{name} = {value:.6g} ms" for name, value in figures.items() if value is not None)
 
 

@@ -1,20 +1,20 @@
-"""Makes one run of the files that one trtexec wrote. Each is told by its content."""
+"""Makes runs of the files that trtexec wrote. Each is told by its content."""
 
-import itertools
+import json
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from benchfleet_protocol import typed
 from benchfleet_protocol.errors import BadInput
 
-from ...analysis.summary import stats
-from ...results import Result, Summary, Trace
+from ...analysis.summary import summarise
+from ...results import Result, Trace
 from ..imported import Imported
-from . import layers, log_reader, outputs, profile, times
-
-DEFAULT_WARMUP_S = 0.2
+from . import exact, layers, log_runs, one_run, outputs, profile, times
+from .log_reader import Log
 
 # By how each starts, or for a log by any line of it.
 _KINDS: dict[str, tuple[str, Callable[[str], Any]]] = {
@@ -22,7 +22,7 @@ _KINDS: dict[str, tuple[str, Callable[[str], Any]]] = {
     "profile": (r'\A\s*\[\s*\{\s*"count"\s*:[^{},]*\}', profile.parse),
     "output": (r'\A\s*\[\s*\{(?:[^{}]*|\s*"name"(?:.*|.*\n[^{}]*))"dimensions"', outputs.parse),
     "layer information": (r'(?s)\A\s*\{.*"Layers"\s*:', layers.parse),
-    "log": (r"&&&& (RUNNING|PASSED|FAILED) TensorRT|\[I\] (=== |Host [Ll]atency|GPU Compute)", log_reader.parse),
+    "log": (r"&&&& (RUNNING|PASSED|FAILED) TensorRT|\[I\] (=== |Host [Ll]atency|GPU Compute)", log_runs.parse),
 }
 
 
@@ -39,85 +39,120 @@ def _parse(path: Path, text: str) -> tuple[str, Any]:
         raise BadInput(f"{path} looks like trtexec's {kind}, but cannot be read: {error}") from None
 
 
-def read(texts: Sequence[tuple[Path, str]], warmup_s: float | None) -> Imported:
-    found: dict[str, Any] = {}
-    origins: dict[str, Path] = {}
-    run = Imported("tensorrt", Result())
-    for path, text in texts:
-        kind, value = _parse(path, text)
-        if kind in found:
-            raise BadInput(
-                f"{origins[kind]} and {path} are both trtexec's {kind}, and a run has one; import each run alone"
-            )
-        found[kind], origins[kind] = value, path
-        if kind == "log":
-            run = Imported(value.engine, value.reported, outputs=value.outputs, log=text)
-    if warmup_s is not None and "times" not in found:
-        raise BadInput("--warmup would have no effect: it chooses rows of the file that --exportTimes wrote")
+@dataclass
+class _Files:
+    """What one run wrote, and where it was read from, by kind."""
 
-    _refuse_other_layers(found, origins)
-    conditions, times_per_layer = dict(run.reported.conditions), run.reported.profile
+    found: dict[str, Any] = field(default_factory=dict)
+    origins: dict[str, Path] = field(default_factory=dict)
+    log: str = ""
+
+
+def read(texts: Sequence[tuple[Path, str]], warmup_s: float | None) -> list[Imported]:
+    """Makes a run of each run in the logs, with its other files; or with no log, one run of them all."""
+    parsed = [(path, *_parse(path, text)) for path, text in texts]
+    groups = [
+        _Files({"log": log}, {"log": path}, text)
+        for path, kind, value in parsed
+        if kind == "log"
+        for text, log in value
+    ] or [_Files()]
+    for path, kind, value in parsed:
+        if kind == "log":
+            continue
+        files = _owner(groups, path, kind, value, warmup_s) if groups[1:] else groups[0]
+        if kind in files.found:
+            raise BadInput(
+                f"{files.origins[kind]} and {path} are both trtexec's {kind}, and a run has one; import each run alone"
+            )
+        files.found[kind], files.origins[kind] = value, path
+    _refuse_empty(groups)
+    return [_joined(files, warmup_s) for files in groups]
+
+
+def _refuse_empty(groups: list[_Files]) -> None:
+    """Beside runs with results, one that only built an engine is kept for its time."""
+    paths = [next(iter(files.origins.values())) for files in groups]
+    useful = {path for path, files in zip(paths, groups, strict=True) if _has_result(files)}
+    for path, files in zip(paths, groups, strict=True):
+        is_whole = "log" in files.found and files.found["log"].states == ["RUNNING", "PASSED"]
+        if path not in useful and not (useful and is_whole):
+            raise BadInput(f"{path} holds no result: trtexec skipped the inference, or the file is cut short")
+
+
+def _has_result(files: _Files) -> bool:
+    found = files.found
+    has_layers = "layer information" in found and found["layer information"]["Layers"]
+    return bool(
+        has_layers
+        or found.keys() & {"times", "profile", "output"}
+        or ("log" in found and log_runs.has_result(found["log"]))
+    )
+
+
+def _owner(groups: list[_Files], path: Path, kind: str, value: Any, warmup_s: float | None) -> _Files:
+    """Finds a file's run: by its figures, or as the last in a log to export a file of that name."""
+    passed = [files for files in groups if not files.found["log"].reported.error]
+    if kind == "times":
+        passed = [files for files in passed if one_run.logged_trace(value, files.found["log"], warmup_s)]
+        if not passed:
+            raise BadInput(f"{path} and the logs are not from one run: no summary has its figures")
+        if not passed[1:]:
+            return passed[0]
+    named = [files for files in passed if one_run.exported_name(files.found["log"], kind) == path.name]
+    if len({files.origins["log"] for files in named}) != 1:
+        raise BadInput(
+            f"{path} could be from any of {len(groups)} runs, as their --{one_run.FLAGS[kind]} does not tell; "
+            "import it with the log of its run alone"
+        )
+    return named[-1]
+
+
+def _joined(files: _Files, warmup_s: float | None) -> Imported:
+    found, doubts = files.found, one_run.check(files.found, files.origins, warmup_s)
+    log: Log = found.get("log") or Log("tensorrt", Result(), None, {}, [], {})
+    run = Imported(log.engine, log.reported, outputs=found.get("output", log.outputs), log=files.log)
+    run.source, run.settings, run.circumstances = str(next(iter(files.origins.values()))), *_settings(log)
+    conditions, times_per_layer = dict(log.reported.conditions), log.reported.profile
     if "times" in found:
-        run.trace = _trace(found["times"], run.reported, warmup_s, origins)
         told = conditions.get("timing", {})
-        conditions["timing"] = {
-            **told,
-            "warmup_s": told.get("warmup_s", DEFAULT_WARMUP_S) if warmup_s is None else warmup_s,
-        }
+        used_s = told.get("warmup_s", one_run.DEFAULT_WARMUP_S) if warmup_s is None else warmup_s
+        conditions["timing"] = {**told, "warmup_s": used_s}
+        logged = one_run.logged_trace(found["times"], log, warmup_s)
+        run.trace = logged if logged and warmup_s is None else times.with_warmup(found["times"], used_s)
+        if not len(run.trace.latency_ms):
+            raise BadInput(
+                f"{files.origins['times']}: every query is within the warm-up of {1000 * used_s:g} ms; "
+                "give the right one with --warmup"
+            )
+        if logged:
+            run.files["summary"] = _summary(run.trace, logged, log)
     if "profile" in found:
-        times_per_layer, conditions["profile_iterations"] = found["profile"]
-    if described := found.get("layer information") or ("log" in found and found["log"].layers):
+        exported, conditions["profile_iterations"] = found["profile"]
+        times_per_layer = exact.profile(exported, times_per_layer or [])
+    if described := layers.fuller(found.get("layer information"), log.layers):
         run.files["layers"] = layers.write(described).encode()
         times_per_layer = layers.annotate(times_per_layer, described)
-    run.outputs = found.get("output", run.outputs)
-    run.reported = replace(run.reported, conditions=conditions, profile=times_per_layer)
-    has_layers = described and described["Layers"]
-    if not (run.reported.error or run.reported.summary or run.trace or times_per_layer or has_layers or run.outputs):
-        raise BadInput(f"{texts[0][0]} holds no result: trtexec skipped the inference, or the file is cut short")
+    warnings = [*log.reported.warnings, *doubts]
+    run.reported = replace(log.reported, conditions=conditions, profile=times_per_layer, warnings=warnings)
     return run
 
 
-def _refuse_other_layers(found: dict[str, Any], origins: dict[str, Path]) -> None:
-    """A profile may lack layers that took no time, so the names need not all agree."""
-    named = {}
-    if "log" in found:
-        listed = layers.names(found["log"].layers) if found["log"].layers else []
-        named["log"] = {*listed, *(each.name for each in found["log"].reported.profile or [])}
-    if "profile" in found:
-        named["profile"] = {each.name for each in found["profile"][0]}
-    if "layer information" in found:
-        named["layer information"] = set(layers.names(found["layer information"]))
-    for (one, these), (other, those) in itertools.combinations(named.items(), 2):
-        if 2 * len(these & those) < min(len(these), len(those)):
-            raise BadInput(f"{origins[one]} and {origins[other]} are not from one run: their layers differ")
+def _summary(chosen: Trace, logged: Trace, log: Log) -> bytes:
+    """The JSON of the most exact summary that the times and the log give together."""
+    computed, printed = summarise(logged), log.reported.summary
+    assert printed
+    if chosen.warmup == logged.warmup:
+        summary = exact.summary(computed, printed, log.reported.conditions.get("implicit_batch", 1))
+    else:
+        summary = exact.without_blurred(summarise(chosen), computed, printed)
+    return json.dumps(typed.dump(summary)).encode()
 
 
-def _trace(trace: Trace, reported: Result, warmup_s: float | None, origins: dict[str, Path]) -> Trace:
-    logged_s = reported.conditions.get("timing", {}).get("warmup_s")
-    used_s = next(each for each in (warmup_s, logged_s, DEFAULT_WARMUP_S) if each is not None)
-    chosen = times.with_warmup(trace, used_s)
-    if reported.summary:
-        logged = _as_logged(times.with_warmup(trace, used_s if logged_s is None else logged_s), reported.summary)
-        if logged is None:
-            raise BadInput(f"{origins['times']} and {origins['log']} are not from one run: their figures differ")
-        chosen = logged if warmup_s is None else chosen
-    if not len(chosen.latency_ms):
-        raise BadInput(
-            f"{origins['times']}: every query is within the warm-up of {1000 * used_s:g} ms; "
-            "give the right one with --warmup"
-        )
-    return chosen
-
-
-def _as_logged(trace: Trace, summary: Summary) -> Trace | None:
-    """The trace, if the summary is its own. A stamp's rounding can move a query across the warm-up's end."""
-    surplus = len(trace.latency_ms) - (summary.iterations or len(trace.latency_ms))
-    if abs(surplus) > 2 or trace.warmup + surplus < 0 or len(trace.latency_ms) == surplus:
-        return None
-    trace = replace(trace, warmup=trace.warmup + surplus)
-    ours, theirs = stats(trace.latency_ms), summary.latency_ms
-    return (
-        trace
-        if all(abs(a - b) <= 1e-4 * b + 1e-5 for a, b in ((ours.median, theirs.median), (ours.max, theirs.max)))
-        else None
-    )
+def _settings(log: Log) -> tuple[list[str] | None, list[str]]:
+    """The command's flags, less those that only name its results; and what else may differ between its runs."""
+    known = log.reported.conditions
+    flags = [each for each in re.split(r" (?=--)", known.get("command", "")) if not each.startswith("--export")]
+    shapes = [f"{name}:{'x'.join(map(str, shape))}" for name, shape in known.get("shapes", {}).items()]
+    rest = [str(known[key]) for key in ("precision", "engine_version", "gpu", "gpu_uuid") if key in known]
+    return flags if "command" in known else None, [*shapes, *rest]
