@@ -94,6 +94,7 @@ def test_what_else_tells_runs_apart():
     on = [log(ms, more=f"[I] Selected Device: {gpu}\n") for ms, gpu in ((2, "T4"), (3, "A2"))]
     assert [run.case for run in read(on[0] + on[1])] == ["T4", "A2"]
     assert [run.case for run in read(log(2), log(3))] == ["0.txt", "1.txt"]
+    assert [run.case for run in read(**{"t4/log": log(2), "a2/log": log(3)})] == ["t4/", "a2/"]
     assert [run.case for run in read(log(2) + log(3))] == [None, None]
     bare = read("".join(line for line in SWEEP.splitlines(keepends=True) if " [I] " in line))
     assert (medians(bare), [run.case for run in bare]) == ([2, 3, 4, 5], ["run 1", "run 2", "run 3", "run 4"])
@@ -224,6 +225,13 @@ def test_each_run_in_a_log_of_cntk():
     python = "Finished Epoch[{} of 2]: [Training] loss = 0.7 * 640 0.1s ({} samples/s);\n"
     text = "".join(python.format(*each) for each in ((1, 10), (2, 20), (1, 10), (2, 40)))
     assert [figures(run)["samples_per_s"] for run in read(text)] == [20, 40]
+
+
+def test_files_that_were_pasted():
+    assert figures(*read(CNTK_LOG.replace(" = ", "\xa0=\xa0"))) == figures(*read(CNTK_LOG))
+    assert read(f"```json\n{json.dumps(profile(8))}\n```\n")[0].reported.profile[0].mean_ms == 2
+    with pytest.raises(BadInput, match="starts with a comment"):
+        read(f"// of the T4\n{json.dumps(profile(8))}")
 
 
 def test_the_tail_of_a_log_of_cntk_has_no_startup():

@@ -12,6 +12,7 @@ import models
 from benchfleet import Answer
 from benchfleet.analysis.samples import accuracy, shifted_labels
 from benchfleet_runner import sample_files
+from benchfleet_runner.label_names import ByName
 from benchfleet_runner.recorder import BadData
 from helpers import QUICK, ROOT, needed
 from parsers import PORTS
@@ -66,6 +67,7 @@ def table(head, row, names=NAMES, order=(2, 0, 1)):
         ("# one label per image", "{name} {label}"),
         ("#,image,label", "{at},{name},{label}"),
         ("Validation set,,\nExported,2024,\n,,\nimage,label,fold", "{name},{label},1\n,,"),
+        ("```csv\nlabel,image,fold\n(class),(file),(of 5)", "{label},{name},1"),
         ("Validation set,", "{name},{label}"),
         ("image,label", "{name},{label}\nimage,label"),
         ("", "{name}.JPEG {label}"),
@@ -145,6 +147,7 @@ def test_arrays_that_are_no_labels(values, cause):
         (table(",image,width", "{at},{name},224"), "its numbers are headed width"),
         (table("image,label,fold", "{name},cat,1"), "the label of img_c is 'cat', not a class's number"),
         (table("image,label,fold", "{name},,1"), "the label of img_c is ''"),
+        ("image,label,note\nimg_a,n/a,ok\nimg_b,1,ok\nimg_c,2,ok", "the label of img_a is 'n/a'"),
         (table(",image", "{at},{name}"), "no column of labels"),
         (table("a,b,label", "{name},img_a,{label}") + "x,img_b,1\nx,img_c,1", "a and b could each name the samples"),
         (table("", "other_{name}.jpg {label}"), "none of its names is a sample's: it has other_img_c.jpg"),
@@ -179,12 +182,17 @@ def test_a_table_that_is_ambiguous_or_for_something_else_is_refused(text, cause)
         ("a.json", '{"0": ["n01440764", "tench"], "1": ["n01443537", "goldfish"], "2": ["n01", "hen"]}', "classes' n"),
         ("a.json", '{"tench": 0, "goldfish": 1, "hen": 2}', "classes' names"),
         ("a.json", '{"img_a": 1, "img_b": 1, "img_c": 1, "img_a": 2}', "img_a has two labels"),
+        ("a.json", "[1, 2,]", "not valid JSON"),
         ("a.xlsx", "PK", "save the labels as CSV"),
     ],
 )
 def test_other_files_given_for_labels(name, text, cause):
     with pytest.raises(BadData, match=cause):
         read(text, name)
+
+
+def test_a_name_as_an_ascii_locale_spells_it():
+    assert ByName({"café.jpg": 3}, "val").take("café".encode().decode("ascii", "surrogateescape")) == 3
 
 
 def test_a_heading_may_name_an_output():

@@ -210,10 +210,10 @@ def test_files_that_are_not_valid_json_and_logs_from_a_ci_server(client):
     outputs += ', { "name" : "nan"\n  , "dimensions" : "1"\n  , "values" : [ 16777217 ]\n  }\n]\n'
     profile = '[\n  { "count" : 5 }\n, { "name" : "x"y", "timeMs" : 7.5, "averageMs" : 0, "percentage" : -nan }\n]'
     layers = '{"Layers": [{"Name": "x\\"y", "Alpha": -inf, "Metadata": "[ONNX Layer: a[0]]\x1f[ONNX Layer: inf]"}]}'
-    logged = LOG_7.replace("conv 1 + relu", 'x"y').replace("--batch=4", "--batch=4 --exportOutput=o")
+    logged = LOG_7.replace("conv 1 + relu", 'x"y').replace("--batch=4", "--batch=4 --exportOutput=output")
     stamped = "".join(f"2024-01-01T00:00:00Z \x1b[0m{line}\r\n" for line in logged.splitlines())
     Path("log").write_bytes(stamped.encode("utf-16"))
-    run = load(client, saved("o", outputs), saved("p", profile), saved("l", layers), "log")
+    run = load(client, saved("output", outputs), saved("p", profile), saved("l", layers), "log")
     tensors = client.tensors(run.id)
     np.testing.assert_array_equal(tensors['a"b\\c'], np.float32([[np.inf, np.nan, -np.inf, 1.5e-7]]), strict=True)
     assert tensors["nan"].tolist() == [16777217] and run.warnings[0].code == "non_finite_output"

@@ -10,7 +10,8 @@ _SPLITS = {"train": "train", "training": "train", "val": "val", "valid": "val", 
 
 
 def parts(name: str) -> List[str]:
-    """Splits a path of any system. macOS may store an accent apart from its letter."""
+    """Splits a path of any system. macOS may store an accent apart from its letter, and a board's locale be ASCII."""
+    name = name.encode("utf-8", "surrogateescape").decode("utf-8", "replace")
     return unicodedata.normalize("NFC", name).replace("\\", "/").split("/")
 
 

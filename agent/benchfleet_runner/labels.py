@@ -25,11 +25,12 @@ def read_labels(path: str, wanted: Wanted) -> Labels:
             raise ValueError("a {} file cannot be read; save the labels as CSV".format(suffix))
         text = _text(path)
         if suffix == ".jsonl":
-            heading, rows = _of_json([json.loads(line) for line in text.splitlines() if line.strip()])
+            heading, rows = _of_json([_json(line) for line in text.splitlines() if line.strip()])
         elif suffix == ".json":
-            heading, rows = _of_json(json.loads(text, object_pairs_hook=_object))
+            heading, rows = _of_json(_json(text))
         else:
-            heading, rows = _headed(_rows(text, stems(wanted.files)))
+            samples = stems(wanted.files)
+            heading, rows = _headed(_rows(text, samples), samples)
         return labels_of(heading, rows, wanted)
 
 
@@ -51,6 +52,13 @@ def _text(path: str) -> str:
         if "\0" not in text:
             return text
     raise ValueError("it is not UTF-8 text; save it as UTF-8")
+
+
+def _json(text: str) -> Any:
+    try:
+        return json.loads(text, object_pairs_hook=_object)
+    except json.JSONDecodeError as error:
+        raise ValueError("it is not valid JSON: {}".format(error)) from None
 
 
 def _object(pairs: List[Tuple[str, Any]]) -> Dict[str, Any]:
@@ -105,7 +113,7 @@ def _rows(text: str, samples: Set[str]) -> List[Row]:
 
 def _uncommented(line: str) -> str:
     """Empties a comment, unless it is a heading, as np.savetxt writes one."""
-    if not line.lstrip().startswith(("#", "sep=")):
+    if not line.lstrip().startswith(("#", "sep=", "```")):
         return line
     fields = [words(field) for field in re.split(r"[\s,;]+", line)]
     is_heading = "label" in fields and any(NAME.fullmatch(field) for field in fields)
@@ -124,17 +132,17 @@ def _splittings(lines: List[str]) -> Iterator[List[Row]]:
     yield [line.split(None, 1) for line in lines]
 
 
-def _headed(rows: List[Row]) -> Tuple[Row, List[Row]]:
+def _headed(rows: List[Row], samples: Set[str]) -> Tuple[Row, List[Row]]:
     """Parts the heading, which may be empty, from the rows below it. Titles are dropped."""
     top = rows[:MAX_TITLES]
-    is_text = [not any(map(is_number, row)) for row in top]
+    is_text = [not any(is_number(field) or files_named(field, samples) for field in row) for row in top]
     known = [at for at, row in enumerate(top) if is_text[at] and any(LABEL.fullmatch(words(each)) for each in row)]
     start = known[0] + 1 if known else 0
     if not all(is_text[start:]):
         start = is_text.index(False, start)
     if rows[start + 1 :] and _is_numbered_heading(rows[start], rows[start + 1]):
         return ["" if not each else "column " + each for each in rows[start]], rows[start + 1 :]
-    heading = rows[start - 1] if start else []
+    heading = rows[max([at for at in known if at < start], default=start - 1)] if start else []
     body = [row for row in rows[start:] if row != heading]  # files that were joined repeat it
     used = max((at + 1 for row in body for at, field in enumerate(row) if field), default=0)
     if heading and len(heading) == used - 1 and known and all(is_number(row[0]) for row in body):

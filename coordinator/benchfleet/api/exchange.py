@@ -1,6 +1,5 @@
 """Results on their way from and to other tools."""
 
-import os
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -66,9 +65,8 @@ def import_files(
             file.flush()
             journals[attempt] = connection.upload_file(Path(file.name))
     origins, (first, *more) = [str(path.absolute()) for path in paths], journals.items()
-    request = Import(
-        job, *first, runs[0].engine, name or Path(os.path.abspath(paths[0])).stem, origins, tags, dict(more)
-    )
+    name = name or (paths[0].resolve().name if paths[0].is_dir() else paths[0].stem)
+    request = Import(job, *first, runs[0].engine, name, origins, tags, dict(more))
     connection.call(request, Need.MEASURE, SLOW_S)
     connection.home.remember(job, connection.runs_locally)
     if more and len(connection.call(GetJob(job), Need.READ, SLOW_S)["runs"]) < len(runs):

@@ -40,7 +40,7 @@ def _table(document: Any, key: str) -> dict[str, Any]:
 
 def _run(repetition: Any, env: dict[str, Any], settings: list[str]) -> Imported:
     run, compiled = _table(repetition, "run"), _table(repetition, "compile")
-    batch = str(env.get("CK_CAFFE_BATCH_SIZE"))
+    batch = str(env.get("CK_CAFFE_BATCH_SIZE")).removesuffix(".0")
     conditions = {"implicit_batch": int(batch)} if re.fullmatch(r"[1-9][0-9]{0,8}", batch) else {}
     if "no" in (run.get("run_success"), compiled.get("compilation_success")):
         reason = run.get("fail_reason") or compiled.get("fail_reason") or "it gives no reason"

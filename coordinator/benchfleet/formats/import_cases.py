@@ -2,20 +2,15 @@
 
 from collections import Counter
 from collections.abc import Callable
-from pathlib import PurePath
+from pathlib import Path
 
 from .imported import Imported
 
 
 def name(runs: list[Imported]) -> None:
     """Names each run by its settings that differ; where those are alike, by its file and then its circumstances."""
-    files = Counter(PurePath(source).name for source in {run.source for run in runs})
-
-    def file(run: Imported) -> list[str]:
-        return [PurePath(run.source).name if files[PurePath(run.source).name] == 1 else run.source]
-
     _part(runs, lambda run: run.settings or [])
-    _part(runs, file)
+    _part(runs, lambda run: [f"{each}/" for each in Path(run.source).absolute().parts[:-1]] + [Path(run.source).name])
     _part([run for run in runs if not run.reported.error], lambda run: run.circumstances)
     numbers: Counter[str] = Counter()
     cases = Counter(run.case for run in runs)

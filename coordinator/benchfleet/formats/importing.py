@@ -54,6 +54,8 @@ def _named(paths: list[Path]) -> list[File]:
             raise BadInput(f"{path} is empty, and so holds no result")
         if not kind:
             text.refuse_placeholder(path)
+            if re.match(r"\s*(//|#).*\n\s*[\[{]\s*[{\"]", content):
+                raise BadInput(f"{path} is not valid JSON, as it starts with a comment; remove that line")
             fix = "if it is text, save it as UTF-8" if "\0" in content else "name its figures with --spec"
             raise BadInput(f"{path} was not written by trtexec, CNTK or Collective Knowledge; {fix}")
         if content in seen and kind != CK_SETTINGS and trtexec.kind_of(content) in (None, "log"):

@@ -10,6 +10,7 @@ from benchfleet_protocol.files import BLOCK, decode_text
 MAX_FILE = 1 << 30
 _ESCAPE = re.compile(r"\x1b(?:\[[0-?]*[@-~]|\(B)")  # colours and cursor moves; `tput sgr0` adds the second
 _SPELT_ESCAPE = re.compile(r"(?:\^\[|#033)\[[0-9;]*[mK]")  # by `gh run view` and `cat -v`, or by syslog
+_FENCE = re.compile(r"^```\w*$", re.MULTILINE)
 _RECORD = re.compile(r'^\{(?= *"log"|.*"MESSAGE").*', re.MULTILINE)
 
 
@@ -34,7 +35,7 @@ def read(path: Path) -> str:
 
 
 def unwrapped(log: str) -> str:
-    """Takes a log's lines out of the JSON of Docker or journalctl, and drops colour codes that were spelt out."""
+    """Takes a log's lines out of the JSON of Docker or journalctl, and drops what pasting it has added."""
 
     def message(line: re.Match[str]) -> str:
         try:
@@ -46,7 +47,7 @@ def unwrapped(log: str) -> str:
             said = bytes(said).decode(errors="replace")  # how journalctl writes a line that has colours
         return _ESCAPE.sub("", said).rstrip("\r\n") if isinstance(said, str) else line[0]
 
-    return _SPELT_ESCAPE.sub("", _RECORD.sub(message, log))
+    return _FENCE.sub("", _SPELT_ESCAPE.sub("", _RECORD.sub(message, log))).replace("\xa0", " ")
 
 
 def refuse_placeholder(path: Path) -> None:
