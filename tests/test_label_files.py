@@ -191,6 +191,10 @@ def test_other_files_given_for_labels(name, text, cause):
         read(text, name)
 
 
+def test_a_heading_may_be_the_name_of_a_file():
+    assert read(table("image,label", "image[{name}],{label}", "012"), names=["image"]) == LABELS
+
+
 def test_a_name_as_an_ascii_locale_spells_it():
     assert ByName({"café.jpg": 3}, "val").take("café".encode().decode("ascii", "surrogateescape")) == 3
 

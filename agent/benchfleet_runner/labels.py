@@ -98,14 +98,15 @@ def _rows(text: str, samples: Set[str]) -> List[Row]:
             "write NAME,LABEL with each id's line in LOC_synset_mapping.txt, counted from 0"
         )
     lines = [_uncommented(line) for line in text.splitlines()]
-
-    def fit(rows: List[Row]) -> Tuple[int, int]:
-        labelled = [row for row in rows if row[1:] and any(map(is_number, row))]
-        named = sum(any(files_named(field, samples) for field in row) for row in rows if row[1:])
-        return named, len(labelled)
-
-    tables = ([[field.strip().strip("\"'") for field in row] for row in rows] for rows in _splittings(lines))
-    rows = [row for row in max(tables, key=fit) if any(row)]
+    rows, best = [], (-1, -1)  # type: Tuple[List[Row], Tuple[int, int]]
+    for split in _splittings(lines):
+        table = [row for row in ([field.strip().strip("\"'") for field in row] for row in split) if any(row)]
+        named = sum(any(files_named(field, samples) for field in row) for row in table if row[1:])
+        labelled = sum(any(map(is_number, row)) for row in table if row[1:])
+        if (named, labelled) > best:
+            rows, best = table, (named, labelled)
+        if 0 < len(table) == named == labelled:
+            break
     if len(rows) == 1 and len(rows[0]) > 2 and all(map(is_number, rows[0])):  # as ndarray.tofile writes them
         return [[label] for label in rows[0]]
     return rows
@@ -135,8 +136,10 @@ def _splittings(lines: List[str]) -> Iterator[List[Row]]:
 def _headed(rows: List[Row], samples: Set[str]) -> Tuple[Row, List[Row]]:
     """Parts the heading, which may be empty, from the rows below it. Titles are dropped."""
     top = rows[:MAX_TITLES]
-    is_text = [not any(is_number(field) or files_named(field, samples) for field in row) for row in top]
-    known = [at for at, row in enumerate(top) if is_text[at] and any(LABEL.fullmatch(words(each)) for each in row)]
+    wordy = [at for at, row in enumerate(top) if not any(map(is_number, row))]
+    known = [at for at in wordy if any(LABEL.fullmatch(words(each)) for each in top[at])]
+    titles = [at for at in wordy if not any(files_named(field, samples) for field in top[at])]
+    is_text = [at in known or at in titles for at in range(len(top))]
     start = known[0] + 1 if known else 0
     if not all(is_text[start:]):
         start = is_text.index(False, start)
