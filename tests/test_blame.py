@@ -8,13 +8,13 @@ import pytest
 
 import disks
 import models
-from helpers import QUICK, QUICK_FLAGS, cli, cli_json, descendants, until
+from helpers import QUICK, QUICK_FLAGS, cli, cli_json, descendants, finish, start, until
 
 pytestmark = pytest.mark.extended
 
 ON = {**QUICK, "on": "a"}
 
-# In a worker, does what the file `trouble` says to the journals of jobs called "bad".
+# In a worker, does what the file `trouble` says to imports, and to the journals of jobs called "bad".
 TROUBLE = """
 import os, sys, time
 if "benchfleet.server.worker" in open("/proc/self/cmdline").read():
@@ -22,7 +22,8 @@ if "benchfleet.server.worker" in open("/proc/self/cmdline").read():
     whole = Journal.open
     def troubled(source):
         journal, order = whole(source), os.path.join(os.path.dirname(__file__), "trouble")
-        if os.path.exists(order) and journal.entries[0].header["origin"]["job"]["name"] == "bad":
+        first = journal.entries[0].header
+        if os.path.exists(order) and (first.get("imported") or first["origin"]["job"]["name"] == "bad"):
             open(order + ".met", "w").close()
             exec(open(order).read())
         return journal
@@ -88,6 +89,19 @@ def test_a_slow_journal_holds_up_no_other_and_a_worker_may_print(lab, trouble):
     trouble.unlink()
     assert admin.wait(slow).runs[0].attempts == 1 and admin.job(slow).state == "succeeded"
     until(lambda: "noise" in lab.server.log.read_text())
+
+
+def test_a_slow_import_holds_up_no_submit_or_cancel(lab, trouble):
+    admin = lab.serve()
+    lab.agent("a")
+    trouble.write_text("while os.path.exists(order): time.sleep(0.05)")
+    Path("bad.json").write_text('{"per_layer_info": [{"name": "conv", "index": 0, "time_ms": 1.5}]}')
+    importing = start("import", "bad.json")
+    until(trouble.with_suffix(".met").exists)
+    admin.cancel(job := admin.submit(models.loop(), ON))
+    assert admin.job(job).state == "cancelled"
+    trouble.unlink()
+    finish(importing)
 
 
 def test_a_journal_that_the_coordinator_loses_before_it_is_read_is_sent_again(lab, trouble):

@@ -2,6 +2,7 @@
 
 import re
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
@@ -273,3 +274,16 @@ def test_fused_kernels_without_names_are_told_their_nodes(client):
         told = [node for layer in run.profile for node in layer.nodes]
         assert sorted(told) == sorted(each.output[0] for each in model.graph.node)
         assert all(layer.type.endswith("Conv") == ("conv" in "".join(layer.nodes)) for layer in run.profile)
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        ({"trt_fp16_enable": "True"}, "fp16"),
+        ({"trt_fp16_enable": "1", "trt_int8_enable": "1"}, "int8"),
+        ({"trt_fp16_enable": "0", "trt_int8_use_native_calibration_table": "1"}, "tf32"),
+        ({"precision": "FP16"}, "fp16"),
+    ],
+)
+def test_the_tolerance_follows_a_providers_precision(options, expected):
+    assert diff_values.precision(SimpleNamespace(conditions={"gpu": "any", "provider_options": options})) == expected

@@ -306,7 +306,7 @@ def test_a_file_that_names_another_input_is_refused():
     Path("b.pb").write_bytes(numpy_helper.from_array(values, "b").SerializeToString())
     for file in "b.npz", "b.pb":
         assert "file" in planned(model, {"inputs.b.file": file})[0].task.settings["inputs"]["b"]
-        with pytest.raises(BadInput, match="holds the input b, not a"):
+        with pytest.raises(BadInput, match="for the input a, but holds the input b"):
             planned(model, {"inputs.a.file": file})
 
 

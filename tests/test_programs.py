@@ -289,3 +289,17 @@ def test_a_figure_may_have_any_name(host):
     assert figure(lead(job.runs), job.runs).read(job.runs[0]) == 7
     (row,) = csv.DictReader(csv_text(job.runs).splitlines())
     assert (row["device"], row["metrics.device"]) == ("local/cpu", "7.0")
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("table", ["[options]", "[[case]]\n[case.options]"])
+def test_an_exported_spec_ships_the_same_files_from_another_folder(table):
+    for folder in "home", "here", "there":
+        Path(folder).mkdir(exist_ok=True)
+        Path(folder, "note.txt").write_text(folder)
+    Path("home/agent.toml").write_text('programs.cat = "cat"')
+    Path("here/s.toml").write_text(f'engine="command"\n{table}\nprogram="cat"\nargs=["note.txt"]\nfiles=["*.txt"]')
+    cli("run", "here/s.toml")
+    cli("export", "last", "--format", "spec", "-o", "there/s.toml")
+    cli("run", "there/s.toml")
+    assert cli_json("logs", "last")[0]["output"] == "here"

@@ -52,11 +52,11 @@ class Bench:
             )
         )
 
-    def finish(self, name="a", error=None, rebooted=False):
+    def finish(self, name="a", error=None, rebooted=False, **blame):
         attempt = self.running.pop(name)
         self.note(
             self.scheduler.sealed(
-                Sealed(attempt.id, attempt.run[0], attempt.device, Blob("", 0), error, {}, rebooted), self.now
+                Sealed(attempt.id, attempt.run[0], attempt.device, Blob("", 0), error, {}, rebooted, **blame), self.now
             )
         )
         self.report(name)
@@ -98,6 +98,38 @@ def test_a_jobs_fault_is_final_and_a_labs_is_tried_three_times_then_quarantines(
     assert bench.states() == ["quarantined"]
     bench.finish()
     assert bench.started[-1] == "j2@a"
+
+
+@pytest.mark.parametrize(("blame", "tries"), [({"device_at_fault": False}, 3), ({"final": True}, 1)])
+def test_a_fault_that_is_not_the_devices_neither_counts_against_it_nor_clears_it(blame, tries):
+    bench = Bench("a")
+    bench.submit("k")
+    bench.finish(error=LAB)
+    bench.note(bench.scheduler.cancel("k", bench.now))
+    bench.finish()
+    bench.submit("j")
+    for _ in range(tries):
+        bench.finish(error=LAB, **blame)
+    assert (bench.runs["j0"].state, bench.scheduler.fleet.standing("a/cpu").faults) == ("failed", ["k"])
+
+
+@pytest.mark.parametrize("comes_back", [True, False])
+def test_an_order_that_the_coordinators_restart_lost_is_not_the_devices_fault(comes_back):
+    bench = Bench()
+    bench.scheduler = Scheduler(Settings(), lambda: "b" * 8, {"a": Offer([DeviceOffer("cpu", {})])}, {}, bench.now)
+    run = OpenRun("j0", TASK, frozenset(["a/cpu"]), 600, 1, "a" * 8, "a/cpu", running=True)
+    bench.scheduler.add(OpenJob("j", "ann"), [run], bench.now)
+    bench.report("a") if comes_back else bench.wait(40)
+    assert (bench.runs["j0"].state, bench.scheduler.fleet.standing("a/cpu").faults) == ("queued", [])
+
+
+def test_an_attempt_that_an_agent_held_and_dropped_is_its_fault():
+    bench = Bench("a")
+    bench.submit("j")
+    bench.report("a")
+    del bench.running["a"]
+    bench.report("a")
+    assert bench.scheduler.fleet.standing("a/cpu").faults == ["j"]
 
 
 def test_a_retry_prefers_another_device_but_does_not_insist():
@@ -235,3 +267,16 @@ def test_pick_and_environments():
     assert pools("all", "new")[0] == [["orin-2"]]
     with pytest.raises(LabError, match="not in newest"):
         pools("all", "newest")
+
+
+def test_a_version_is_that_of_the_runs_own_environment():
+    versions = {"engine": {"default": "8.6.1", "new": "10.3.0"}}
+    devices = [Device("a/cpu", "idle", versions, {}, {"kind": "cpu", "engine": "8.6.1"})]
+
+    def placed(environment, selector):
+        point = Point(Task("engine", {}, {}, 1, 1, environment), [selector], "cpu")
+        return place(Plan("job", [point], {}), devices, lambda: "id")[0]
+
+    assert placed("new", "engine=10.*") and placed(None, "engine=8.*")
+    with pytest.raises(LabError, match=r"excluded a/cpu \(10\.3\.0\)"):
+        placed("new", "engine=8.*")

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from benchfleet.analysis import compare, history, outliers, upgrade
-from benchfleet.analysis.intervals import t_quantile
+from benchfleet.analysis.intervals import Estimate, t_quantile
 from benchfleet.report.documents import comparison_junit
 from benchfleet.results import Gate, Job, Metric, Run, RunError, RunWarning, Stats, Summary
 
@@ -298,3 +298,8 @@ def test_a_coin_orders_each_pair():
     assert [run.follows for run in placed] == [False, True] * 200
     assert all({first.point, second.point} == {2, 3} for first, second in zip(placed[::2], placed[1::2], strict=True))
     assert 80 < sum(run.point == 2 for run in placed[::2]) < 120
+
+
+def test_an_absurd_ratio_does_not_overflow():
+    estimate = Estimate.of([math.log(1e200) - math.log(1e-200) + each for each in (0, 0.1, 0.2)])
+    assert min(estimate.interval(0.95)) > 1e300

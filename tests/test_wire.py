@@ -10,6 +10,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from benchfleet.results import Progress, RunError
 from benchfleet.server.worker import judge
 from benchfleet_protocol import journal, keys, messages, requests, typed
 from benchfleet_protocol.errors import BadInput
@@ -146,3 +147,8 @@ def test_damage_that_leaves_no_trace_in_a_files_size_or_time_still_fails_its_sea
     partial.path.write_bytes(b"wrong")
     os.utime(partial.path, ns=(stat.st_atime_ns, stat.st_mtime_ns))
     assert partial.seal(5, hashlib.sha256(b"whole").hexdigest(), Path("sealed")).damaged
+
+
+def test_a_client_takes_states_and_faults_of_a_later_release():
+    assert typed.load(Progress, {"state": "paused", "counts": {}, "active": [], "waiting": []}).state == "paused"
+    assert typed.load(RunError, {"fault": "network", "message": ""}).fault == "network"

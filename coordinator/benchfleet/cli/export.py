@@ -37,7 +37,9 @@ FORMATS = [
 
 @app.command("import")
 def import_files(
-    files: Annotated[list[Path], typer.Argument(metavar="FILE...", help="What one run wrote, in any order.")],
+    files: Annotated[
+        list[Path], typer.Argument(metavar="FILE...", help="What the runs wrote, in any order, or a folder of it.")
+    ],
     warmup: Annotated[str | None, option("TIME", "Of trtexec's times. Default: the log's, else 200ms.")] = None,
     spec: Annotated[Path | None, option("SPEC", "Read the files by this spec's parser and figures.", "--spec")] = None,
     name: Name = None,
@@ -45,16 +47,16 @@ def import_files(
     local: Local = False,
     as_json: Json = False,
 ) -> int:
-    """Store as a run the files of trtexec, a CNTK log, or Collective Knowledge's results."""
+    """Store as a job the files of trtexec, a CNTK log, or Collective Knowledge's results."""
     from ..api import exchange
     from ..formats import importing
 
     if spec and warmup:
         raise BadInput("--warmup would have no effect with --spec")
     warmup_s = None if warmup is None else seconds("--warmup", warmup)
-    run = exchange.read_by_spec(files, spec) if spec else importing.read(files, warmup_s)
+    runs = exchange.read_by_spec(files, spec) if spec else importing.read(files, warmup_s)
     with connected(local) as (client, connection):
-        job = client.job(exchange.import_files(connection, files, run, name, dict(pairs("--tag", tag))))
+        job = client.job(exchange.import_files(connection, files, runs, name, dict(pairs("--tag", tag))))
     report(job, as_json)
     return exit_status(job)
 

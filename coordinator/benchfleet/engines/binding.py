@@ -1,5 +1,6 @@
 """Fits a spec's dimensions, shapes and input files to the inputs that a model declares."""
 
+from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from glob import escape
 from itertools import pairwise
@@ -26,7 +27,7 @@ _UNSET = Input.model_construct()
 class Binding:
     """`inputs` has the runner's description of each: a tensor, a list of them, or None for an empty optional."""
 
-    def __init__(self, ports: list[Port], setup: Setup, sources: Sources) -> None:
+    def __init__(self, ports: list[Port], setup: Setup, sources: Sources, outputs: Sequence[str] = ()) -> None:
         self._sources = sources
         self._sizes = Dimensions(ports)
         for name, size in setup.dims.items():
@@ -34,6 +35,7 @@ class Binding:
         self.symbols = self._sizes.names
         self.files: dict[str, Blob] = {}
         self.warnings: list[RunWarning] = []
+        self._outputs = outputs
         self._names = names = [port.name for port in ports]
         for name in setup.inputs:
             if name not in names:
@@ -130,8 +132,10 @@ class Binding:
             )
             return self._described(port, raw, path)
         shipped = self._sources.once(
-            (path, port.name, port.container, port.dtype, *self._names),
-            lambda: self._ship(input_files.narrowed(input_files.read(path, port, self._names), port.dtype, path)),
+            (path, port.name, port.container, port.dtype, *self._names, *self._outputs),
+            lambda: self._ship(
+                input_files.narrowed(input_files.read(path, port, self._names, self._outputs), port.dtype, path)
+            ),
         )
         if isinstance(shipped, list):
             return [self._described(port, item, path) for item in shipped]

@@ -2,11 +2,10 @@
 
 import hashlib
 import posixpath
-import tempfile
 from pathlib import Path
 from typing import Any
 
-from benchfleet_protocol import typed
+from benchfleet_protocol import scratch, typed
 from benchfleet_protocol.errors import BadInput
 from benchfleet_protocol.messages import Blob
 
@@ -38,7 +37,7 @@ class Model:
         self.declared = declared = declared_by(setup.model, sources)
         self.files = files_of(setup.model, path, sources)
         self.sha256 = identity(self.files)
-        self.binding = Binding(inputs or declared.inputs, setup, sources)
+        self.binding = Binding(inputs or declared.inputs, setup, sources, [port.name for port in declared.outputs])
         for name in declared.single_row_indices:
             if isinstance(described := self.binding.inputs.get(name), dict) and described.get("range", ()) is None:
                 described["range"] = [0, 0]
@@ -82,9 +81,9 @@ def _lowered(path: Path) -> bytes:
 def inspect(model: Path) -> dict[str, list[dict[str, Any]]]:
     if not composite.recognises(model):
         return onnx_model.inspect(model)
-    with tempfile.NamedTemporaryFile(prefix="benchfleet-") as lowered:
-        Path(lowered.name).write_bytes(_lowered(model))
-        return onnx_model.inspect(Path(lowered.name))
+    with scratch.folder() as folder:
+        (lowered := folder / "lowered.onnx").write_bytes(_lowered(model))
+        return onnx_model.inspect(lowered)
 
 
 def files_of(reference: str, model: Path, sources: Sources) -> dict[str, Blob]:

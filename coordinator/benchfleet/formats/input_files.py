@@ -19,22 +19,23 @@ from .onnx_model import Port
 from .text import refuse_placeholder
 
 
-def read(path: Path, port: Port, inputs: Collection[str] = ()) -> Any:
+def read(path: Path, port: Port, inputs: Collection[str] = (), outputs: Collection[str] = ()) -> Any:
     """Returns an array; from a .pb file, also a list of them for a sequence, or None for an empty optional.
 
-    A file that says that it is for another of the model's `inputs` is refused.
+    A file that says that it is for another of the model's `inputs` or `outputs` is refused.
     """
     refuse_placeholder(path)
     reader = _read_protobuf if path.suffix.lower() == ".pb" else _read_numpy
     try:
         name, value = reader(path, port)
-        if name != port.name and name in inputs:
+        if name != port.name and name in (*inputs, *outputs):
             raise BadInput(
-                f"{path} holds the input {name}, not {port.name}; if it is meant for both, save it as a .npy file"
+                f"{path} was given for the input {port.name}, but holds the {'input' if name in inputs else 'output'} "
+                f"{name}; give the right file, or save this one as .npy"
             )
         if isinstance(value, np.ndarray) and value.dtype.name.startswith(("void", "datetime", "timedelta")):
             raise ValueError(f"it holds {value.dtype}, not {port.dtype}")
-        return _decoded(value)
+        return _native(_decoded(value))
     except (
         ValueError,
         TypeError,
@@ -75,6 +76,11 @@ def read_raw(path: Path, dtype: str, shape: list[int]) -> Any:
 
 def _decoded(value: Any) -> Any:
     return np.char.decode(value, "utf-8") if isinstance(value, np.ndarray) and value.dtype.kind == "S" else value
+
+
+def _native(value: Any) -> Any:
+    """In C order and this machine's byte order, as engines take an array's memory to be."""
+    return value.astype(value.dtype.newbyteorder("="), "C", copy=False) if isinstance(value, np.ndarray) else value
 
 
 def _read_numpy(path: Path, port: Port) -> tuple[str | None, Any]:

@@ -13,12 +13,12 @@ if TYPE_CHECKING:
 State = Annotated[Literal["queued", "running", "succeeded", "failed", "cancelled"], OPEN]
 OPEN_STATES = ("queued", "running")
 WARNING_CODES = """
-    host_bound layers_on_gpu layers_unknown speed_only timing_cache_ignored
-    d2h_bound dim_defaulted dim_ignored drift dumps_unmatched enqueue_bound few_iterations frames_left gpu_shared
-    groups_unused h2d_bound key_shadowed layers_missing memory_floor missed_deadlines multiple_streams nodes_on_cpu
-    non_finite_output not_cooled one_cold_inference only_startup partial_round precision_unused precision_widened
-    scale_unknown throttled unchecked unlike_cores unstable warming_up
-    dim_mismatch emulated no_gpu_profile nodes_on_cuda profile_truncated size_ignored
+    array_renamed d2h_bound dim_defaulted dim_ignored dim_mismatch drift dumps_unmatched emulated enqueue_bound
+    few_iterations files_unmatched frames_left gpu_shared groups_unused h2d_bound host_bound key_shadowed
+    labels_shifted layers_missing layers_on_gpu layers_unknown log_cut memory_floor missed_deadlines multiple_streams
+    no_gpu_profile nodes_on_cpu nodes_on_cuda non_finite_output not_cooled one_cold_inference only_startup
+    partial_round precision_unused precision_widened profile_truncated scale_unknown size_ignored speed_only throttled
+    timing_cache_ignored unchecked unlike_cores unstable warming_up
 """.split()  # noqa: SIM905
 
 

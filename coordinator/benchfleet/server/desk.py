@@ -22,7 +22,7 @@ from ..store.origin import JobOrigin, if_small
 from .access import Caller
 from .caretaker import Caretaker
 from .core import Core
-from .imports import import_run
+from .imports import import_runs
 from .judge import Judge
 from .pairs import place_pairs
 from .scheduler import Scheduler
@@ -79,7 +79,7 @@ class Desk:
             raise LabError(self._core.stalled)
         # These two interpret journals, which may take minutes, before they take the lock.
         if isinstance(request, requests.Import):
-            return import_run(store, self._core, self._judge, caller, request, self._jobs)
+            return import_runs(store, self._core, self._judge, caller, request, self._jobs)
         if isinstance(request, requests.Retry):
             return self._retry(request.job)
         with self._jobs:
