@@ -60,9 +60,10 @@ def test_a_worker_that_is_killed_costs_nothing(lab, trouble):
     [
         (DIE, "its worker died (it exited with 9)", "out of luck"),
         ("raise ZeroDivisionError('our bug')", "ZeroDivisionError: our bug", "in troubled"),
+        ("raise OSError(24, 'Too many open files')", "Too many open files", "in troubled"),
         ("time.sleep(99)", "it took over 3 s", "worker failed"),
     ],
-    ids=["death", "bug", "time limit"],
+    ids=["death", "bug", "no descriptors", "time limit"],
 )
 def test_a_journal_that_cannot_be_read_is_kept_and_read_again(lab, trouble, order, told, logged):
     admin, agent = lab.serve(settings='quarantine_after = 1\ninterpret_timeout = "3s"'), lab.agent("a")

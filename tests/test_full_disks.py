@@ -99,6 +99,45 @@ def test_gc_works_on_a_disk_that_something_else_has_filled(small_disk, lab, coor
     lab.assert_sound()
 
 
+def test_reading_leaves_gc_its_share_of_the_reserve(small_disk):
+    small_disk(HOME.absolute(), 40)
+    cli("run", dump(10), *QUICK_FLAGS, "--dump-layers")
+    for _ in range(4):
+        disks.fill(HOME)
+        cli("jobs")
+    disks.fill(HOME)
+    assert "its disk is full" in cli("jobs", status=6).stderr
+    assert cli_json("store", "gc", "--dumps-older-than", "0", "--yes")["bytes"] > 9 << 20
+
+
+def test_without_a_reserve_gc_says_so_and_a_deleted_index_is_saved_elsewhere(small_disk, lab, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(Path().absolute()))
+    small_disk(HOME.absolute(), 40)
+    admin, agent = lab.serve(), lab.agent("a", holds=[1])
+    job = admin.submit(models.relu(), ON)
+    pid = agent.held_runner()
+    (HOME / "reserve").unlink()
+    disks.fill(HOME)
+    os.kill(pid, signal.SIGCONT)
+    until(lambda: disks.fill(HOME) and lab.server.events("cannot write to the store; waiting for room"))
+    assert "free a few MiB by hand" in cli("store", "gc", "--yes", status=6).stderr
+    (HOME / "store.db").unlink()
+    assert lab.server.process.wait(60) == 6 and "there is a copy at" in lab.server.log.read_text()
+    assert sqlite3.connect(next(Path().glob("benchfleet-index-*/store.db"))).execute(
+        "SELECT id FROM jobs"
+    ).fetchall() == [(job,)]
+
+
+def test_what_came_of_a_lost_attempt_goes_with_the_dumps(lab):
+    admin, agent = lab.serve(lease="2s"), lab.agent("a", holds=[1])
+    job = admin.submit(models.relu(), {**ON, "wait": "0"})
+    until(lambda: list((HOME / "incoming").iterdir()))
+    agent.kill()
+    attempt = admin.wait(job).runs[0].attempt_log[0].id
+    assert cli_json("store", "gc", "--yes")["files"] == []
+    assert cli_json("store", "gc", "--dumps-older-than", "0", "--yes")["files"] == [f"incoming/{attempt}"]
+
+
 def test_a_local_dump_needs_room_only_once_and_one_that_does_not_fit_leaves_nothing(small_disk, client):
     small_disk(HOME.absolute(), 40)
     assert "room for" in cli("run", dump(50), *QUICK_FLAGS, "--dump-layers", status=6).stdout

@@ -19,6 +19,7 @@ ESCAPES = {
     "own session": f"setsid {SLEEPER} & wait",
     "daemon": f"(setsid {SLEEPER} <&- >&- 2>&- &); sleep 999",
     "no variables": f"env -i setsid {SLEEPER} & wait",
+    "daemon without variables": f"(env -i setsid {SLEEPER} &); sleep 999",
 }
 
 
@@ -46,8 +47,14 @@ def test_the_time_limit_ends_a_child_wherever_it_went(escape):
 
 
 @pytest.mark.extended
+def test_a_script_never_gets_past_the_child_that_the_time_limit_kills(client):
+    runs = client.run(program("sleep 999; true", timeout="200ms"), {"repeats": 25}).runs
+    assert all(run.error and "time limit" in run.error.message for run in runs)
+
+
+@pytest.mark.extended
 def test_a_daemon_ends_with_the_run_that_started_it():
-    cli("run", program(f"setsid {SLEEPER} & until [ -s {{pid}} ]; do sleep 0.05; done"))
+    cli("run", program(f"env -i setsid {SLEEPER} & until [ -s {{pid}} ]; do sleep 0.05; done"))
     until(lambda: not alive(sleeper()))
 
 

@@ -5,6 +5,7 @@ import hashlib
 import json
 import os
 import shutil
+import signal
 import sqlite3
 import tarfile
 from dataclasses import replace
@@ -71,10 +72,14 @@ def test_a_job_that_comes_back_in_part_says_so_and_takes_its_place_by_age():
     journal_of(old.runs[2]).rename("late")
     cli("store", "rebuild")
     assert [job["id"] for job in cli_json("jobs")] == [new.id, old.id]
-    assert stored(old.id).runs == old.runs[1:2] and "1 of 3 runs" in cli("show", old.id).stdout
+    assert [each for each in stored(old.id).runs if each.summary] == old.runs[1:2]
+    assert "1 of 3 runs" in cli("show", old.id).stdout and stored(old.id).counts == {"succeeded": 1, "failed": 2}
+    assert "lost with the index" in cli("retry", old.id, status=6).stdout
+    for words in ["report", old.id], ["export", old.id, "--format", "junit"], ["history", "dense"], ["logs", old.id]:
+        cli(*words)
     Path("late").rename(HOME / "journals" / hashlib.sha256(Path("late").read_bytes()).hexdigest())
     cli("store", "rebuild")
-    assert stored(old.id).runs == old.runs[1:]
+    assert stored(old.id).runs[1:] == old.runs[1:] and stored(old.id).counts == {"succeeded": 2, "failed": 1}
 
 
 def test_a_comparison_an_import_and_a_trimmed_journal_are_rebuilt():
@@ -87,6 +92,11 @@ def test_a_comparison_an_import_and_a_trimmed_journal_are_rebuilt():
     cli("store", "rebuild")
     assert cli_json("compare", compared["id"]) == compared
     assert (stored(imported.id).runs, stored(dumped.id).runs) == (imported.runs, dumped.runs)
+
+    journal_of(stored(compared["id"]).runs[0]).unlink()
+    INDEX.unlink()
+    cli("store", "rebuild")
+    cli("compare", compared["id"], status=6), cli("show", compared["id"]), cli("report", compared["id"])
 
 
 def test_journals_that_name_no_job_come_back_in_one_and_unlike_ones_are_not_repeats():
@@ -162,6 +172,39 @@ def test_an_older_index_is_brought_up_to_date_while_it_serves(lab):
     admin = lab.serve()
     assert [job["id"] for job in cli_json("store", "rebuild")["jobs"]] == [second.id]
     assert admin.job(first.id) == first and admin.job(second.id).runs == second.runs
+
+
+def test_an_index_from_before_a_gc_finds_its_trimmed_journal():
+    job = run(models.dense(), LARGE)
+    shutil.copy(INDEX, "older.db")
+    cli("store", "gc", "--dumps-older-than", "0", "--yes")
+    shutil.copy("older.db", INDEX)
+    cli("store", "gc", "--yes"), cli("store", "rebuild"), cli("store", "check")
+    assert stored(job.id) == job
+
+
+def test_gc_keeps_a_model_that_an_unknown_journal_needs():
+    lost = run(models.dense(), LARGE)
+    INDEX.unlink()
+    run("dense.onnx", LARGE)
+    assert cli_json("store", "gc", "--older-than", "0", "--yes")["files"] == []
+    cli("store", "rebuild")
+    assert (HOME / "blobs" / hashlib.sha256(Path("dense.onnx").read_bytes()).hexdigest()).exists() and stored(lost.id)
+
+
+def test_a_result_that_the_index_has_forgotten_is_kept_by_its_agent(lab):
+    admin, agent = lab.serve(), lab.agent("a", holds=[1])
+    cli("store", "backup", "backup")
+    job = admin.submit(models.relu(), {**QUICK, "on": "a"})
+    pid = agent.held_runner()
+    lab.server.stop()
+    os.kill(pid, signal.SIGCONT)
+    until(lambda: agent.events("attempt ended"))
+    shutil.copy("backup/store.db", INDEX)
+    lab.server.start("serving")
+    shutil.copy(until(lambda: agent.events("result refused and kept"))[0]["path"], HOME / "journals")
+    cli("store", "rebuild")
+    assert admin.job(job).state == "succeeded"
 
 
 def overwrite(path):

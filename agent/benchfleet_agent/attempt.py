@@ -246,7 +246,11 @@ class Attempt:
             except (DamagedInTransfer, OSError) as error:
                 self._send(self._journal.abandon(str(error)))
         except BadInput as error:  # a coordinator restored from an older backup has no place for it
-            self._log.warning("journal discarded", reason=str(error))
+            if kept := self._journal.set_aside():
+                advice = "copy it to the coordinator's journals/, and run `benchfleet store rebuild`"
+                self._log.warning("result refused and kept", reason=str(error), path=str(kept), advice=advice)
+            else:
+                self._log.warning("journal discarded", reason=str(error))
         except LabError:
             return
         finally:

@@ -9,12 +9,12 @@ import contextlib
 import itertools
 import os
 import signal
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import NamedTuple
 
 VARIABLE = "BENCH_RUNNER_MARK"
-ROUNDS = 10  # a process may fork while its family is being killed
+ROUNDS = 10  # a process may fork while its family is being stopped
 
 _numbers = itertools.count()
 
@@ -58,7 +58,7 @@ def _mark_of(pid: int) -> str:
 
 def kill_descendants(runner: int, mark: str, older: set[int]) -> None:
     """Kills a runner, its session, whatever has its mark, and their children. `older` were there before it."""
-    _kill(lambda pid, process: process.session == runner or _mark_of(pid) == mark, older)
+    _kill(lambda pid, process: process.session == runner or _mark_of(pid) == mark, older, [runner])
 
 
 def kill_abandoned() -> None:
@@ -71,19 +71,25 @@ def kill_abandoned() -> None:
         agent = rest.partition(":")[0]
         return its_namespace == namespace and agent.isdecimal() and _identity(int(agent)) != owner
 
-    _kill(abandoned, {os.getpid()})
+    _kill(abandoned, {os.getpid()}, [])
 
 
-def _kill(belongs: Callable[[int, _Process], bool], spared: set[int]) -> None:
-    killed: set[int] = set()
+def _kill(belongs: Callable[[int, _Process], bool], spared: set[int], found: list[int]) -> None:
+    """Stops them all before it kills any, `found` first. A parent that saw its child die would go on, and succeed."""
+    _signal(found, signal.SIGSTOP)
     for _ in range(ROUNDS):
-        live = {pid: process for pid in pids() - spared - killed if (process := _process(pid))}
-        found = {pid for pid, process in live.items() if belongs(pid, process)}
-        while children := {pid for pid, process in live.items() if process.parent in found | killed} - found:
-            found |= children
-        if not found:
-            return
-        for pid in found:
-            with contextlib.suppress(ProcessLookupError, PermissionError):
-                os.kill(pid, signal.SIGKILL)
-        killed |= found
+        live = {pid: process for pid in pids() - spared - set(found) if (process := _process(pid))}
+        new = {pid for pid, process in live.items() if belongs(pid, process) or process.parent in found}
+        while children := {pid for pid, process in live.items() if process.parent in new} - new:
+            new |= children
+        if not new:
+            break
+        _signal(new, signal.SIGSTOP)
+        found += new
+    _signal(found, signal.SIGKILL)
+
+
+def _signal(processes: Iterable[int], number: int) -> None:
+    for pid in processes:
+        with contextlib.suppress(ProcessLookupError, PermissionError):
+            os.kill(pid, number)

@@ -36,6 +36,7 @@ class Spooled:
         self.path, self.work = self._folder / "journal", self._folder / "work"
         self._limit = self._room = limit
         self._size = 0
+        self._succeeded = False
         self._hash = hashlib.sha256()
         self._start = 0, self._hash.copy()  # the size and hash of its first records
 
@@ -95,6 +96,7 @@ class Spooled:
             sync(self.path)
         except OSError as problem:
             return self._seal(f"the agent could not write its journal: {problem.strerror}")
+        self._succeeded = not failure
         return self._seal()
 
     def recover(self) -> Seal:
@@ -103,6 +105,7 @@ class Spooled:
         try:
             for record in journal.intact_records(self.path):
                 kind, boot = record.header["kind"], record.header.get("boot", boot)
+                self._succeeded = kind == "outcome" and not record.header.get("error")
                 self._hash.update(record.raw)
                 self._size += len(record.raw)
             if kind == "outcome":  # nothing is written, so a disk that has turned read-only costs no result
@@ -123,6 +126,14 @@ class Spooled:
 
     def _seal(self, fault: str | None = None) -> Seal:
         return Seal("journal", self._attempt, self._size, self._hash.hexdigest(), fault)
+
+    def set_aside(self) -> Path | None:
+        """Keeps a result that the coordinator has no place for, under the name that it would have in a store."""
+        if self._succeeded:
+            with contextlib.suppress(OSError):
+                (folder := self._folder.parent.with_name("refused")).mkdir(exist_ok=True)
+                return self.path.replace(folder / self._hash.hexdigest())
+        return None
 
     def delete(self) -> None:
         scratch.remove(self._folder)

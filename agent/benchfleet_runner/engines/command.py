@@ -14,6 +14,8 @@ from typing import Any, Dict, List
 
 from ..recorder import PIECE, Fault, Recorder, peak_kibibytes
 
+PR_SET_CHILD_SUBREAPER = 36
+
 
 def probe() -> Dict[str, Any]:
     found = {"cpu": {}}  # type: Dict[str, Any]
@@ -107,20 +109,44 @@ def _render(template: Dict[str, str], values: Dict[str, str], recorder: Recorder
 
 
 def _launch(command: List[str], variables: Dict[str, str], recorder: Recorder) -> Dict[str, Any]:
+    _adopt_orphans()
     started = time.monotonic()
     try:  # it inherits the host's lock, and prints to the agent
         child = subprocess.Popen(command, stdin=subprocess.DEVNULL, env=variables, close_fds=False)
     except OSError as error:
         raise Fault("{} cannot be started: {}".format(command[0], error.strerror)) from None
-    _, status, usage = os.wait4(child.pid, 0)
+    ended = 0
+    while ended != child.pid:
+        ended, status, usage = os.wait4(-1, 0)
     duration = time.monotonic() - started
     child.returncode = status
+    _kill_children()
 
     recorder.metric("cpu_s", usage.ru_utime + usage.ru_stime, "s")
     recorder.metric("peak_memory_mib", usage.ru_maxrss / 1024, "MiB")
     if usage.ru_maxrss <= (peak_kibibytes() or 0) + 1024:  # the kernel's figure starts at this process's own size
         recorder.warning("memory_floor", "The program is smaller than its runner, so peak_memory_mib is only a bound.")
     return {"start_ns": round(started * 1e9), "duration_ns": round(duration * 1e9), "failure": _describe(status)}
+
+
+def _adopt_orphans() -> None:
+    """Makes this process the parent of whatever the program leaves running, so that it can be found."""
+    with contextlib.suppress(ImportError, AttributeError):  # a board's Python may lack ctypes
+        import ctypes
+
+        ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+
+
+def _kill_children() -> None:
+    with contextlib.suppress(OSError):
+        while True:
+            with open("/proc/self/task/{}/children".format(os.getpid())) as file:
+                children = [int(each) for each in file.read().split()]
+            if not children:
+                return
+            for child in children:  # whose own children then become ours
+                os.kill(child, signal.SIGKILL)
+                os.waitpid(child, 0)
 
 
 def _describe(status: int) -> str:

@@ -53,10 +53,13 @@ def gc(
     as_json: Json = False,
 ) -> int:
     """Free space. Pinned and unfinished jobs are spared."""
+    from ..client.upkeep import collect
     from ..report.listings import garbage_view
 
     jobs_older_s = None if whole is None else seconds("--older-than", whole)
-    garbage = ask(requests.Collect(seconds("--dumps-older-than", dumps), jobs_older_s, yes))
+    request = requests.Collect(seconds("--dumps-older-than", dumps), jobs_older_s, yes)
+    with connected() as (_, connection):
+        garbage = collect(connection, request)
     emit(as_json, garbage, lambda: garbage_view(garbage))
     return LabError.exit_status if garbage.get("problems") else 0
 
@@ -64,7 +67,7 @@ def gc(
 @app.command()
 def rebuild(as_json: Json = False) -> int:
     """Bring back, from their journals, the runs of an index that was lost or damaged."""
-    from ..client.rebuild import rebuild_index
+    from ..client.upkeep import rebuild_index
     from ..report.listings import rebuild_view
 
     with connected() as (_, connection):

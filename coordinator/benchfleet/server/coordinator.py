@@ -40,6 +40,8 @@ class Coordinator:
         settings = read_settings(home)
         with contextlib.ExitStack() as stack:
             self.store = stack.enter_context(contextlib.closing(Store(home)))
+            if fleet:
+                stack.callback(self._save_deleted_index)
             # A socket's path must be short, and whoever can reach this one is admin.
             parent = tempfile.gettempdir() if len(tempfile.gettempdir()) < 60 else "/tmp"
             self.endpoint = f"ipc://{stack.enter_context(scratch.folder(Path(parent)))}/bus"
@@ -100,6 +102,10 @@ class Coordinator:
     def close(self) -> None:
         self._resources.close()
 
+    def _save_deleted_index(self) -> None:
+        if self.store.is_deleted():
+            raise LabError(f"{INDEX} was deleted from {self.store.home}. {self.store.write_back()}")
+
     def _admits(self, key: str) -> bool:
         try:
             admitted = keys.admits(self.store, key, time.time())
@@ -114,7 +120,7 @@ class Coordinator:
         if self._core.failure:
             raise LabError(f"the coordinator cannot write to its store: {explain(self._core.failure)}")
         if self._fleet and self.store.is_deleted():
-            raise LabError(f"{INDEX} was deleted from {self.store.home}. It is written back now; start again")
+            self.stop()
         if not self._core.stalled:  # agents get no answers meanwhile, so their silence is no fault of theirs
             self._core.event(lambda scheduler, now: scheduler.tick(now))
 

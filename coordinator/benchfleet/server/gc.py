@@ -9,11 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from benchfleet_protocol import scratch
+from benchfleet_protocol.errors import LabError
 from benchfleet_protocol.requests import Collect
 
 from ..store import disk, garbage
 from ..store.database import Store, explain
 from .core import Core
+
+WRITER_S = 5.0
 
 
 class Collector:
@@ -27,7 +30,9 @@ class Collector:
     def collect(self, request: Collect) -> dict[str, Any]:
         store, now = self._store, self._now
         jobs_before = 0.0 if request.jobs_older_s is None else now - request.jobs_older_s
-        found = garbage.find(store, now - request.dumps_older_s, jobs_before, now)
+        self._dumps_before = now - request.dumps_older_s
+        found = garbage.find(store, self._dumps_before, jobs_before, now)
+        self._keep_blobs = bool(found.unknown)
         if not request.delete:
             size = sum(map(garbage.size_of, found.files)) + sum(job["bytes"] for job in found.jobs)
             return self._report(found, False, found.jobs, found.files, size, [])
@@ -40,10 +45,13 @@ class Collector:
     def _delete(self, found: garbage.Garbage) -> dict[str, Any]:
         store = self._store
         scratch.sweep(store.home)
+        if self._core.stalled:  # no job can be added meanwhile, and the lock may be held by a request that waits
+            self._unlink(garbage.loose_files(store, self._now, self._dumps_before, set())[0])
+            self._wait_for_writer()
         self._core.write(lambda: garbage.checkpoint(store), transaction=False)
         index_before = garbage.index_size(store)
         with self._jobs:
-            self._unlink(garbage.loose_files(store, self._now, set())[0])
+            self._unlink(garbage.loose_files(store, self._now, self._dumps_before, set())[0])
             self._empty_trash()
         # The smallest first, and then a second round: one that found no room may have it by then.
         left, problems = sorted(found.jobs, key=lambda job: job["bytes"]), {}
@@ -58,12 +66,21 @@ class Collector:
         said = [f"job {job[:8]} was left: {problem}" for job, problem in problems.items()]
         return self._report(found, True, taken, self._files, freed, said)
 
+    def _wait_for_writer(self) -> None:
+        deadline = time.monotonic() + WRITER_S
+        while stalled := self._core.stalled:
+            if time.monotonic() > deadline:
+                raise LabError(f"{stalled.partition(';')[0]}, even with its reserve; free a few MiB by hand first")
+            time.sleep(0.05)
+
     def _take(self, job: dict[str, Any]) -> str | None:
         """Deletes a job or its dumps. Returns why it could not."""
         store = self._store
         try:
             if job["what"] == "job":
-                return self._change(job["id"], lambda: garbage.forget_job(store, job["id"], self._now))
+                return self._change(
+                    job["id"], lambda: garbage.forget_job(store, job["id"], self._now, self._keep_blobs)
+                )
             problems = [self._trim(job["id"], *each) for each in garbage.with_dumps(store, job["id"])]
             return next(filter(None, problems), None)
         except (OSError, sqlite3.OperationalError) as error:

@@ -83,4 +83,4 @@ def _store(store: Store, caller: Caller, request: Import, uploads: list[_Upload]
 def _with_origin(store: Store, uploaded: Path, origin: Origin) -> Blob:
     first = next(intact_records(uploaded))
     rest = read_range(uploaded, len(first.raw), uploaded.stat().st_size)
-    return journals.write(store, itertools.chain([encode({**first.header, "origin": typed.dump(origin)})], rest))
+    return journals.write(store.home, itertools.chain([encode({**first.header, "origin": typed.dump(origin)})], rest))

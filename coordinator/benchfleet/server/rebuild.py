@@ -19,7 +19,8 @@ def rebuild_index(store: Store, core: Core, workers: Workers, owner: str) -> dic
         raise LabError("the index is damaged; stop the coordinator, and run `benchfleet store rebuild` on its machine")
     found, problems = [], []
     for path, attempt in upkeep.unreferenced_journals(store).items():
-        if attempt and (attempt["journal"] or queue.is_open(store, attempt["run"])):
+        sealed = attempt and attempt["journal"]
+        if journals.exists(store, sealed) if sealed else attempt and queue.is_open(store, attempt["run"]):
             continue  # a second copy, or one that is being delivered
         try:
             found.append(_read(path, workers))

@@ -59,7 +59,7 @@ def judge(source: Path | bytes, attempt: str) -> dict[str, Any]:
             result = replace(result, checks=budgets.check(result, settings_of(journal).get("expect", [])))
         typed.load(Result, plain := typed.dump(result))  # what no client could load is refused now
         return dict(plain)
-    except (DamagedRecord, OSError) as error:
+    except DamagedRecord as error:
         return {"error": typed.dump(RunError("lab", f"the journal is damaged: {error}")), "damaged": True}
     except Exception as error:
         traceback.print_exc()

@@ -6,6 +6,7 @@ import json
 import os
 import shutil
 import sqlite3
+import tempfile
 import threading
 from collections.abc import Iterator
 from pathlib import Path
@@ -18,7 +19,7 @@ from benchfleet_protocol.errors import LabError
 
 from . import disk, schema
 
-INDEX = "store.db"
+INDEX, JOURNALS = "store.db", "journals"
 _ENCODER = json.JSONEncoder(separators=(",", ":"), allow_nan=False, default=typed.dump)
 
 
@@ -53,7 +54,7 @@ class Store:
 
     def __init__(self, home: Path) -> None:
         self.home, self.read_only = home, is_read_only(home)
-        self.blobs, self.journals, self.incoming = home / "blobs", home / "journals", home / "incoming"
+        self.blobs, self.journals, self.incoming = home / "blobs", home / JOURNALS, home / "incoming"
         self._local = threading.local()
         self._connections: list[sqlite3.Connection] = []
         self._scratch = contextlib.ExitStack()
@@ -61,8 +62,9 @@ class Store:
         try:
             self._open_read_only() if self.read_only else self._open_writable()
         except (OSError, sqlite3.Error, LabError) as error:
-            self._disconnect()
-            raise LabError(f"cannot open the store in {home}: {explain(error)}") from None
+            self.close()
+            full = "; its disk is full, and `benchfleet store gc --yes` makes room" * disk.is_full(home)
+            raise LabError(f"cannot open the store in {home}: {error if full else explain(error)}{full}") from None
 
     def _open_writable(self) -> None:
         self.home.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -77,7 +79,7 @@ class Store:
         log = self.home / f"{INDEX}-wal"
         self._uri += "?mode=ro&immutable=1"
         if (log.exists() and log.stat().st_size) or not (self.home / INDEX).exists() or self._is_old():
-            self._disconnect()
+            self.close()
             folder = self._scratch.enter_context(scratch.folder())
             for path in filter(Path.exists, (self.home / INDEX, log)):
                 shutil.copyfile(path, folder / path.name)
@@ -137,28 +139,34 @@ class Store:
             journal = self.row("SELECT coalesce(max(size), 0) FROM attempts")[0]
             disk.fill_reserve(self.home, max(journal, (self.home / INDEX).stat().st_size))
 
-    def is_deleted(self) -> bool:
-        """Tells whether the index was deleted while it was open."""
-        return not (self.read_only or os.path.exists(self.home / INDEX))
-
     def close(self) -> None:
-        """Closes the index. One that was deleted meanwhile is still open, so it is written back."""
-        with contextlib.suppress(OSError, sqlite3.Error):
-            if self._connections and self.is_deleted():
-                self._write_back()
-        self._disconnect()
-
-    def _write_back(self) -> None:
-        with scratch.folder(self.home) as folder:
-            with contextlib.closing(sqlite3.connect(folder / INDEX)) as copy:
-                self._connections[0].backup(copy)
-            self._disconnect()
-            for suffix in "-wal", "-shm":
-                (self.home / f"{INDEX}{suffix}").unlink(missing_ok=True)
-            os.link(folder / INDEX, self.home / INDEX)
-
-    def _disconnect(self) -> None:
         while self._connections:
             self._connections.pop().close()
         self._local = threading.local()
         self._scratch.close()
+
+    def is_deleted(self) -> bool:
+        """Tells whether the index was deleted while it was open."""
+        return not os.path.exists(self.home / INDEX)
+
+    def write_back(self) -> str:
+        """Saves an index that was deleted, from the connection that still has it open. Returns what became of it."""
+        disk.release_reserve(self.home)
+        try:
+            with scratch.folder(self.home) as folder:
+                self._copy_to(folder / INDEX)
+                self.close()
+                for suffix in "-wal", "-shm":
+                    (self.home / f"{INDEX}{suffix}").unlink(missing_ok=True)
+                (folder / INDEX).replace(self.home / INDEX)
+            return "It is written back; start the coordinator again"
+        except (OSError, sqlite3.Error) as error:
+            failed = f"It cannot be written back ({getattr(error, 'strerror', None) or error})"
+        with contextlib.suppress(OSError, sqlite3.Error):
+            self._copy_to(path := Path(tempfile.mkdtemp(prefix="benchfleet-index-"), INDEX))
+            return f"{failed}, but there is a copy at {path}; make room, and move it into the home"
+        return f"{failed}; restore a backup, or run `benchfleet store rebuild`"
+
+    def _copy_to(self, path: Path) -> None:
+        with contextlib.closing(sqlite3.connect(path)) as copy:
+            self.db.backup(copy)

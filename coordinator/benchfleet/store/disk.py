@@ -43,8 +43,15 @@ def release_reserve(home: Path) -> None:
         os.truncate(home / RESERVE, 0)
 
 
-def make_room_to_open(home: Path) -> None:
-    """Gives up a little of the reserve if the disk is full."""
+def is_full(home: Path) -> bool:
     with contextlib.suppress(OSError):
-        if (lacking := TO_OPEN - shutil.disk_usage(home).free) > 0:
-            os.truncate(home / RESERVE, max((home / RESERVE).stat().st_size - lacking, 0))
+        return shutil.disk_usage(home).free < TO_OPEN
+    return False
+
+
+def make_room_to_open(home: Path) -> None:
+    """Gives up a little of the reserve if the disk is full. The last of it is for `store gc` alone."""
+    with contextlib.suppress(OSError):
+        usage, size = shutil.disk_usage(home), (home / RESERVE).stat().st_size
+        if (smaller := max(size - (TO_OPEN - usage.free), min(STEP, _margin(usage.total)) // 2)) < size:
+            os.truncate(home / RESERVE, smaller)

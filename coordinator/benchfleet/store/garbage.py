@@ -70,30 +70,33 @@ def find(store: Store, dumps_before: float, jobs_before: float, now: float) -> G
             jobs.append({**named, "what": "job", "bytes": sum(attempt["size"] for attempt in attempts)})
         elif size := sum(_dump_bytes(store, each["journal"]) for each in attempts):
             jobs.append({**named, "what": "dumps", "bytes": size})
-    return Garbage(jobs, *loose_files(store, now, {job["id"] for job in jobs if job["what"] == "job"}))
+    return Garbage(jobs, *loose_files(store, now, dumps_before, {job["id"] for job in jobs if job["what"] == "job"}))
 
 
-def loose_files(store: Store, now: float, doomed: set[str]) -> tuple[list[Path], int]:
+def loose_files(store: Store, now: float, dumps_before: float, doomed: set[str]) -> tuple[list[Path], int]:
     """Lists the files that no job needs, once the `doomed` have gone. Also counts the journals that are unknown."""
     unreferenced, uses = unreferenced_journals(store), store.rows("SELECT * FROM job_blobs")
     unknown = sum(attempt is None for attempt in unreferenced.values())
     kept = {row["blob"] for row in uses if row["job"] not in doomed} | _claimed(store, now)
-    files = [store.blobs / blob for blob in {row["blob"] for row in uses} - kept]
-    kept |= {row["blob"] for row in uses}
-    if not unknown:  # or these may be their models
-        files += [path for path in own_files(store.blobs) if path.name not in kept and _older(path, now - GRACE_S)]
+    used = {row["blob"] for row in uses}
+    blobs = [] if unknown else own_files(store.blobs)  # any may be the model of an unknown journal
+    files = [path for path in blobs if path.name not in kept and (path.name in used or _older(path, now - GRACE_S))]
     files += [  # what a crash left of a journal whose dumps were being taken out
         path
         for path, attempt in unreferenced.items()
         if attempt and attempt["journal"] not in (None, path.name) and (store.journals / attempt["journal"]).exists()
     ]
-    return [*files, *stalled_transfers(store, now)], unknown
+    return [*files, *stalled_transfers(store, now, dumps_before)], unknown
 
 
-def stalled_transfers(store: Store, now: float) -> list[Path]:
-    """Lists the unfinished uploads that nobody is sending. What came of a lost attempt is kept, for its log."""
-    unsealed = {row[0] for row in store.rows("SELECT id FROM attempts WHERE journal IS NULL")}
-    return [path for path in own_files(store.incoming) if path.name not in unsealed and _older(path, now - STALLED_S)]
+def stalled_transfers(store: Store, now: float, attempts_before: float = 0.0) -> list[Path]:
+    """Lists the unfinished uploads that nobody is sending.
+
+    What came of a lost attempt is kept for its log, while its run is open and until `attempts_before`.
+    """
+    query = f"""SELECT attempts.id, runs.{OPEN} FROM attempts JOIN runs ON runs.id = run WHERE journal IS NULL"""
+    before = {attempt: 0.0 if is_open else attempts_before for attempt, is_open in store.rows(query)}
+    return [path for path in own_files(store.incoming) if _older(path, before.get(path.name, now - STALLED_S))]
 
 
 def _claimed(store: Store, now: float) -> set[str]:
@@ -115,7 +118,7 @@ def write_without_dumps(store: Store, journal: str) -> Blob:
     if not whole.find("outcome"):
         raise DamagedRecord("it is cut short")
     records, mark = whole.records([each for each in whole.entries if not _is_dump(each)]), encode({"kind": "trimmed"})
-    return write(store, (mark * (record.header["kind"] == "outcome") + record.raw for record in records))
+    return write(store.home, (mark * (record.header["kind"] == "outcome") + record.raw for record in records))
 
 
 def replace_journal(store: Store, attempt: str, old: str, new: Blob) -> None:
@@ -123,14 +126,15 @@ def replace_journal(store: Store, attempt: str, old: str, new: Blob) -> None:
     _discard(store, [old])
 
 
-def forget_job(store: Store, job: str, now: float) -> None:
+def forget_job(store: Store, job: str, now: float, keep_blobs: bool) -> None:
     attempts = store.rows("SELECT attempts.* FROM attempts JOIN runs ON runs.id = run WHERE job = ?", job)
     blobs = {row[0] for row in store.rows("SELECT blob FROM job_blobs WHERE job = ?", job)}
     store.rows("DELETE FROM jobs WHERE id = ?", job)
     used = "SELECT 1 FROM job_blobs WHERE blob = ?"
     _discard(store, [each["journal"] for each in attempts if each["size"]])
     _trash(store, "incoming", [each["id"] for each in attempts if not each["journal"]])
-    _trash(store, "blobs", [blob for blob in blobs - _claimed(store, now) if not store.row(used, blob)])
+    if not keep_blobs:
+        _trash(store, "blobs", [blob for blob in blobs - _claimed(store, now) if not store.row(used, blob)])
 
 
 def _discard(store: Store, journals: list[str]) -> None:

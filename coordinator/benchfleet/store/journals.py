@@ -10,7 +10,7 @@ from benchfleet_protocol.files import hash_file, sync
 from benchfleet_protocol.journal import DamagedRecord, Entry, Journal
 from benchfleet_protocol.messages import Blob
 
-from .database import Store
+from .database import JOURNALS, Store
 
 EMPTY = hashlib.sha256().hexdigest()  # of an attempt whose journal could not be had
 
@@ -22,21 +22,27 @@ def source(store: Store, sha256: str) -> Path | bytes:
     return bytes(row[0]) if row else store.journals / sha256
 
 
+def exists(store: Store, sha256: str) -> bool:
+    held = source(store, sha256)
+    return isinstance(held, bytes) or held.exists()
+
+
 def open_sealed(store: Store, sha256: str) -> Journal:
     return Journal.open(source(store, sha256))
 
 
-def write(store: Store, pieces: Iterable[bytes]) -> Blob:
+def write(home: Path, pieces: Iterable[bytes]) -> Blob:
     """Stores a journal as a file, durably."""
     digest = hashlib.sha256()
-    with scratch.file(store.home, 0o666) as (draft, descriptor), open(descriptor, "wb", closefd=False) as file:
+    with scratch.file(home, 0o666) as (draft, descriptor), open(descriptor, "wb", closefd=False) as file:
         for piece in pieces:
             digest.update(piece)
             file.write(piece)
         file.flush()
         sync(draft)
-        draft.replace(store.journals / digest.hexdigest())
-        sync(store.journals)
+        (folder := home / JOURNALS).mkdir(exist_ok=True)
+        draft.replace(folder / digest.hexdigest())
+        sync(folder)
         return Blob(digest.hexdigest(), file.tell())
 
 

@@ -134,7 +134,9 @@ def open_job(store: Store, job: str) -> tuple[OpenJob, list[OpenRun]]:
 
 def requeue_failed(store: Store, job: str) -> set[str]:
     """Returns the runs' ids."""
-    failed = "FROM runs WHERE job = ? AND state = 'failed'"
+    # A run that was lost with the index has no devices.
+    failed = """FROM runs WHERE job = ? AND state = 'failed'
+                AND pool NOT IN (SELECT number FROM pools WHERE pools.job = runs.job AND devices = '[]')"""
     ids = {row["id"] for row in store.rows(f"SELECT id {failed}", job)}
     store.rows(f"UPDATE attempts SET state = 'retried' WHERE state = 'counted' AND run IN (SELECT id {failed})", job)
     store.rows(

@@ -14,6 +14,7 @@ from typing import Any
 
 from benchfleet_protocol import typed
 from benchfleet_protocol.errors import LabError
+from benchfleet_protocol.files import new_id
 from benchfleet_protocol.messages import Blob, Task
 from benchfleet_protocol.requests import MAX_RUNS, Point
 
@@ -24,7 +25,8 @@ from .origin import JobOrigin, Origin, RunOrigin
 
 RECOVERED = "recovered"  # the job of journals that name none, and the tag of every job that was rebuilt
 RECOVERED_ID = hashlib.sha256(RECOVERED.encode()).hexdigest()[:16]
-_GAP = to_json(Point(Task("", {}, {}, 0, 0), [], ""))  # stands for a point none of whose runs was found
+_GAP = to_json(Point(Task("", {}, {}, 0, 0), [], "", case="lost"))  # stands for a point none of whose runs was found
+_LOST = to_json(RunError("lab", "the run was lost with the index: its journal was small, or it had none yet"))
 
 
 @dataclass(frozen=True)
@@ -62,7 +64,7 @@ def add(store: Store, found: list[Found], owner: str) -> dict[str, int]:
         runs.add((origin.job.id, origin.run.id))
         submitted[origin.job.id] = origin.job.runs
     for job, count in submitted.items():
-        _tag(store, job, count)
+        _mark_lost_runs(store, job, count)
     _order_jobs_by_age(store)
     return Counter(job for job, run in runs if run not in before)
 
@@ -104,12 +106,9 @@ def _add_run(store: Store, origin: Origin, found: Found) -> None:
     point = to_json(Point(found.task, [device], "", case=run.case, params=run.params))
     store.rows("UPDATE points SET point = ? WHERE job = ? AND number = ? AND point = ?", point, job, run.point, _GAP)
 
-    pools = [row[0] for row in store.rows("SELECT devices FROM pools WHERE job = ? ORDER BY number", job)]
-    if (pool := to_json([device])) not in pools:
-        store.rows("INSERT INTO pools VALUES (?, ?, ?)", job, len(pools), pool)
-        pools.append(pool)
+    pool = _number(store, "pools", "devices", job, to_json([device]))
     insert = "INSERT INTO runs (id, job, point, pool, repeat, follows, state) VALUES (?, ?, ?, ?, ?, ?, 'failed')"
-    store.rows(insert, run.id, job, run.point, pools.index(pool), run.repeat, run.follows)
+    store.rows(insert, run.id, job, run.point, pool, run.repeat, run.follows)
     for blob in found.task.files.values():
         if (store.blobs / blob.sha256).exists():
             store.rows("INSERT OR IGNORE INTO job_blobs VALUES (?, ?)", job, blob.sha256)
@@ -118,6 +117,9 @@ def _add_run(store: Store, origin: Origin, found: Found) -> None:
 def _add_attempt(store: Store, origin: Origin, found: Found) -> None:
     """Adds an attempt. It counts, as its run's newest, unless the run is under way or has a result already."""
     attempt, run, device, error = found.header["attempt"], origin.run.id, origin.device, to_json(found.error)
+    relink = "UPDATE attempts SET journal = ?, size = ? WHERE id = ? AND size > 0"
+    if store.db.execute(relink, (found.journal.sha256, found.journal.size, attempt)).rowcount:
+        return  # `store gc` has rewritten its journal since this index was saved
     if not (known := store.row("SELECT * FROM runs WHERE id = ?", run)):
         _add_run(store, origin, found)
     state = known["state"] if known else "failed"
@@ -147,12 +149,30 @@ def _rebuilt(store: Store, origin: Origin) -> bool:
     return RECOVERED in _tags(store, origin.job.id)
 
 
-def _tag(store: Store, job: str, submitted: int) -> None:
-    """Says on a rebuilt job how much of it there is, so that a part does not pass for the whole."""
-    if RECOVERED in (tags := _tags(store, job)):
-        count = store.row("SELECT count(*) FROM runs WHERE job = ?", job)[0]
-        tags[RECOVERED] = f"{count} of {max(count, submitted)} runs"
-        store.rows("UPDATE jobs SET tags = ? WHERE id = ?", to_json(tags), job)
+def _mark_lost_runs(store: Store, job: str, submitted: int) -> None:
+    """Gives a rebuilt job a failed run for each that was not found, so that a part does not pass for the whole."""
+    if RECOVERED not in (tags := _tags(store, job)):
+        return
+    nowhere = "SELECT number FROM pools WHERE job = ? AND devices = '[]'"
+    store.rows(f"DELETE FROM runs WHERE job = ? AND pool IN ({nowhere})", job, job)
+    count = store.row("SELECT count(*) FROM runs WHERE job = ?", job)[0]
+    tags[RECOVERED] = f"{count} of {max(count, submitted)} runs"
+    store.rows("UPDATE jobs SET tags = ? WHERE id = ?", to_json(tags), job)
+    if count < submitted:
+        point, pool = _number(store, "points", "point", job, _GAP), _number(store, "pools", "devices", job, "[]")
+        store.db.executemany(
+            "INSERT INTO runs (id, job, point, pool, repeat, state, error) VALUES (?, ?, ?, ?, ?, 'failed', ?)",
+            ((new_id(), job, point, pool, repeat, _LOST) for repeat in range(min(submitted, MAX_RUNS) - count)),
+        )
+
+
+def _number(store: Store, table: str, column: str, job: str, value: str | None) -> int:
+    """Returns the number of a job's point or pool, which is added if need be."""
+    if row := store.row(f"SELECT number FROM {table} WHERE job = ? AND {column} = ?", job, value):
+        return int(row[0])
+    number = int(store.row(f"SELECT count(*) FROM {table} WHERE job = ?", job)[0])
+    store.rows(f"INSERT INTO {table} VALUES (?, ?, ?)", job, number, value)
+    return number
 
 
 def _order_jobs_by_age(store: Store) -> None:
@@ -170,15 +190,17 @@ def set_aside_if_damaged(home: Path) -> Path | None:
     except sqlite3.Error as error:
         if not is_corrupt(error):
             raise LabError(f"cannot open the store in {home}: {error}") from None
+    # First, so that an attempt which is interrupted can be repeated.
+    keys = list(_readable_rows(home / INDEX, "keys"))
+    for sha256, data in _readable_rows(home / INDEX, "small_journals"):
+        if isinstance(data, bytes) and not journals.damage(data, sha256):
+            journals.write(home, [data])
     aside = home / f"damaged-{time.strftime('%Y%m%d-%H%M%S')}.db"
     for suffix in "-shm", "-wal", "":
         with contextlib.suppress(FileNotFoundError):
             (home / f"{INDEX}{suffix}").rename(f"{aside}{suffix}")
     with contextlib.closing(Store(home)) as store, store.transaction():
-        store.db.executemany("INSERT OR IGNORE INTO keys VALUES (?, ?, ?, ?, ?)", _readable_rows(aside, "keys"))
-        for sha256, data in _readable_rows(aside, "small_journals"):
-            if isinstance(data, bytes) and hashlib.sha256(data).hexdigest() == sha256:
-                journals.write(store, [data])
+        store.db.executemany("INSERT OR IGNORE INTO keys VALUES (?, ?, ?, ?, ?)", keys)
     return aside
 
 
