@@ -110,6 +110,16 @@ def test_reading_leaves_gc_its_share_of_the_reserve(small_disk):
     assert cli_json("store", "gc", "--dumps-older-than", "0", "--yes")["bytes"] > 9 << 20
 
 
+def test_a_gc_that_frees_nothing_takes_the_reserve_back_for_the_next(small_disk):
+    small_disk(HOME.absolute(), 40)
+    cli("run", dump(10), *QUICK_FLAGS, "--dump-layers")
+    for _ in range(2):
+        disks.fill(HOME)
+        assert cli_json("store", "gc", "--yes")["jobs"] == []
+    disks.fill(HOME)
+    assert cli_json("store", "gc", "--dumps-older-than", "0", "--yes")["bytes"] > 9 << 20
+
+
 def test_without_a_reserve_gc_says_so_and_a_deleted_index_is_saved_elsewhere(small_disk, lab, monkeypatch):
     monkeypatch.setenv("TMPDIR", str(Path().absolute()))
     small_disk(HOME.absolute(), 40)

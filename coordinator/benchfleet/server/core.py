@@ -7,7 +7,7 @@ import threading
 import time
 from collections import Counter
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -33,6 +33,12 @@ from .state import Send
 T = TypeVar("T")
 _DONE: "Future[None]" = Future()
 _DONE.set_result(None)
+
+STALL_S = 5.0
+
+
+class Stalled(LabError):
+    """The writer is waiting for room on the disk."""
 
 
 @dataclass
@@ -88,12 +94,15 @@ class Core:
             return question(self._scheduler, self.now())
 
     def write(self, write: Callable[[], T], transaction: bool = True) -> T:
-        """Runs `write` on the writing thread."""
+        """Runs `write` on the writing thread. It is given up if that is stuck on a full disk."""
         if self._store.read_only:
             raise LabError(f"{self._store.home} is read-only")
         work = _Work(write=write, transaction=transaction)
         with self._lock:
             self._enqueue(work)
+        while not wait([work.done], STALL_S).done:
+            if (stalled := self.stalled) and work.done.cancel():
+                raise Stalled(stalled)
         result: T = work.done.result()
         return result
 
@@ -101,11 +110,11 @@ class Core:
         """Returns a function that waits until one of the job's runs has ended since this call."""
         version = self._versions[job]
 
-        def wait(timeout_s: float) -> None:
+        def wait_for_change(timeout_s: float) -> None:
             with self._changed:
                 self._changed.wait_for(lambda: self._versions[job] != version or self._closing.is_set(), timeout_s)
 
-        return wait
+        return wait_for_change
 
     def close(self) -> None:
         with self._lock:
@@ -130,7 +139,7 @@ class Core:
                 batch.append(self._queue.get())
             works = [work for work in batch if work]
             self._commit([action for work in works for action in work.actions if not isinstance(action, Send)])
-            for work in works:
+            for work in (each for each in works if each.done.set_running_or_notify_cancel()):
                 try:
                     self._finish(work)
                 except Exception as error:

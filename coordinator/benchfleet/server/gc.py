@@ -4,7 +4,7 @@ import contextlib
 import sqlite3
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -14,9 +14,7 @@ from benchfleet_protocol.requests import Collect
 
 from ..store import disk, garbage
 from ..store.database import Store, explain
-from .core import Core
-
-WRITER_S = 5.0
+from .core import STALL_S, Core, Stalled
 
 
 class Collector:
@@ -39,18 +37,19 @@ class Collector:
         disk.release_reserve(store.home)
         try:
             return self._delete(found)
+        except Stalled as error:
+            raise LabError(f"{str(error).partition(';')[0]}, even with its reserve; free a few MiB by hand") from None
         finally:
-            store.fill_reserve()
+            store.fill_reserve(greedy=True)
 
     def _delete(self, found: garbage.Garbage) -> dict[str, Any]:
         store = self._store
         scratch.sweep(store.home)
         if self._core.stalled:  # no job can be added meanwhile, and the lock may be held by a request that waits
             self._unlink(garbage.loose_files(store, self._now, self._dumps_before, set())[0])
-            self._wait_for_writer()
         self._core.write(lambda: garbage.checkpoint(store), transaction=False)
         index_before = garbage.index_size(store)
-        with self._jobs:
+        with self._locked():
             self._unlink(garbage.loose_files(store, self._now, self._dumps_before, set())[0])
             self._empty_trash()
         # The smallest first, and then a second round: one that found no room may have it by then.
@@ -66,12 +65,16 @@ class Collector:
         said = [f"job {job[:8]} was left: {problem}" for job, problem in problems.items()]
         return self._report(found, True, taken, self._files, freed, said)
 
-    def _wait_for_writer(self) -> None:
-        deadline = time.monotonic() + WRITER_S
-        while stalled := self._core.stalled:
-            if time.monotonic() > deadline:
-                raise LabError(f"{stalled.partition(';')[0]}, even with its reserve; free a few MiB by hand first")
-            time.sleep(0.05)
+    @contextlib.contextmanager
+    def _locked(self) -> Iterator[None]:
+        """Takes the lock on jobs, unless its holder is waiting for room on the disk."""
+        while not self._jobs.acquire(timeout=STALL_S):
+            if stalled := self._core.stalled:
+                raise Stalled(stalled)
+        try:
+            yield
+        finally:
+            self._jobs.release()
 
     def _take(self, job: dict[str, Any]) -> str | None:
         """Deletes a job or its dumps. Returns why it could not."""
@@ -96,7 +99,7 @@ class Collector:
         return self._change(job, lambda: garbage.replace_journal(store, attempt, journal, new))
 
     def _change(self, job: str, change: Callable[[], None]) -> str | None:
-        with self._jobs:
+        with self._locked():
             if garbage.is_spared(self._store, job):
                 return "it was pinned or retried meanwhile"
             self._core.write(change)

@@ -134,10 +134,10 @@ class Store:
             self.db.rollback()
             raise
 
-    def fill_reserve(self) -> None:
+    def fill_reserve(self, greedy: bool = False) -> None:
         with contextlib.suppress(OSError, sqlite3.Error):
             journal = self.row("SELECT coalesce(max(size), 0) FROM attempts")[0]
-            disk.fill_reserve(self.home, max(journal, (self.home / INDEX).stat().st_size))
+            disk.fill_reserve(self.home, max(journal, (self.home / INDEX).stat().st_size), greedy)
 
     def close(self) -> None:
         while self._connections:

@@ -30,12 +30,16 @@ def capacity(home: Path) -> int:
     return total - 2 * _margin(total)
 
 
-def fill_reserve(home: Path, largest_file: int) -> None:
-    """Grows the reserve, if there is room, so that a file of this size could be rewritten."""
+def fill_reserve(home: Path, largest_file: int, greedy: bool) -> None:
+    """Grows the reserve, as far as there is room, so that a file of this size could be rewritten.
+
+    After `store gc` it is `greedy`, and takes the margin too: whatever filled the disk may still be writing.
+    """
     with contextlib.suppress(OSError, AttributeError), (home / RESERVE).open("ab") as file:  # macOS cannot allocate
-        wanted = min(STEP * (1 + round(largest_file / STEP)), _margin(shutil.disk_usage(home).total))
-        if 0 < wanted - file.tell() <= room(home):
-            os.posix_fallocate(file.fileno(), 0, wanted)
+        usage = shutil.disk_usage(home)
+        wanted = min(STEP * (1 + round(largest_file / STEP)), _margin(usage.total))
+        if (more := min(wanted - file.tell(), usage.free - TO_OPEN if greedy else room(home))) > 0:
+            os.posix_fallocate(file.fileno(), file.tell(), more)
 
 
 def release_reserve(home: Path) -> None:
