@@ -110,6 +110,19 @@ def test_reading_leaves_gc_its_share_of_the_reserve(small_disk):
     assert cli_json("store", "gc", "--dumps-older-than", "0", "--yes")["bytes"] > 9 << 20
 
 
+@pytest.mark.parametrize(("layers", "status"), [(8, 0), (2, 6)], ids=["room in the dumps", "not even there"])
+def test_a_journal_whose_rest_is_larger_than_the_reserve(small_disk, client, layers, status):
+    small_disk(HOME.absolute(), 40)
+    nodes = [models.node("Neg", [f"t{at}"], [f"t{at + 1}"]) for at in range(layers)]
+    model = models.save(models.graph(nodes, [models.port("t0", shape=[1 << 19])], [models.port(f"t{layers}")]))
+    cli("run", model, *QUICK_FLAGS, "--dump-layers")
+    disks.fill(HOME)
+    cli("store", "gc", "--dumps-older-than", "0", "--yes", status=status)
+    left = client.tensors("last")
+    assert len(left) == (layers if status else 1) and np.array_equal(left[f"t{layers}"], client.inputs("last")["t0"])
+    assert cli_json("store", "check")["ok"]
+
+
 def test_a_gc_that_frees_nothing_takes_the_reserve_back_for_the_next(small_disk):
     small_disk(HOME.absolute(), 40)
     cli("run", dump(10), *QUICK_FLAGS, "--dump-layers")

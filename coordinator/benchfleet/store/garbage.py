@@ -5,6 +5,8 @@ crash leaves no row without its file, and no file that looks like the result of 
 """
 
 import contextlib
+import mmap
+import shutil
 import sqlite3
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,6 +23,7 @@ from .upkeep import own_files, unreferenced_journals
 
 GRACE_S = 86400  # files that nothing refers to yet may be on their way into a job
 STALLED_S = 3600  # a transfer that has not moved for this long starts again, if at all
+HOLE = 64 << 10  # a multiple of every page size
 _SPARED = f"SELECT job FROM aliases UNION SELECT job FROM runs WHERE {OPEN}"
 _SEALED = "SELECT attempts.* FROM attempts JOIN runs ON runs.id = run WHERE job = ? AND journal IS NOT NULL"
 
@@ -117,8 +120,22 @@ def write_without_dumps(store: Store, journal: str) -> Blob:
     whole = open_sealed(store, journal)
     if not whole.find("outcome"):
         raise DamagedRecord("it is cut short")
+    kept = sum(each.end - each.start for each in whole.entries if not _is_dump(each))
+    if (lacking := kept + HOLE - shutil.disk_usage(store.home).free) > 0:
+        _punch_out(store.journals / journal, [each for each in whole.entries if _is_dump(each)], lacking)
     records, mark = whole.records([each for each in whole.entries if not _is_dump(each)]), encode({"kind": "trimmed"})
     return write(store.home, (mark * (record.header["kind"] == "outcome") + record.raw for record in records))
+
+
+def _punch_out(path: Path, dumps: list[Entry], lacking: int) -> None:
+    """Frees the blocks of large dumps in place, if that makes room for the copy. The other records stay readable."""
+    spans = ((each.start // HOLE + 2, each.end // HOLE) for each in dumps)  # clear of their headers
+    holes = [(first * HOLE, (last - first) * HOLE) for first, last in spans if first < last]
+    if sum(length for _, length in holes) < lacking or not size_of(path):  # another name would lose them too
+        return
+    with contextlib.suppress(OSError, AttributeError), path.open("r+b") as file, mmap.mmap(file.fileno(), 0) as mapped:
+        for start, length in holes:
+            mapped.madvise(mmap.MADV_REMOVE, start, length)
 
 
 def replace_journal(store: Store, attempt: str, old: str, new: Blob) -> None:
