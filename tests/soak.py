@@ -235,35 +235,41 @@ def soak(lab, count, seed):
         feeding.result()
 
     print(f"{count} faults: {dict(faults)}", flush=True)
-    jobs = finish(admin, feeder, {attempt for host in hosts for attempt in host.killed})
-    runs = [run for job in jobs for run in job.runs]
-    audit_results(admin, jobs)
-    audit_attempts(lab, {path.parent.name.partition(".")[0] for host in hosts for path in host.damaged})
-    rebuilt = audit_rebuild(lab, runs)
-    audit_leftovers(lab)
-    oversized = sum(job.tags["kind"].startswith("large") for job in jobs)
-    print(
-        f"{len(jobs)} jobs, {oversized} of them oversized; {len(runs)} runs: {dict(Counter(run.state for run in runs))}"
-    )
-    print(f"attempts: {dict(Counter(each.state for run in runs for each in run.attempt_log))}")
-    print(f"{rebuilt} runs were rebuilt with equal figures; the store is sound, and nothing is left over")
+    failed = finish(admin, feeder)
+    jobs = [admin.wait(job.id) for job in admin.jobs(10**6)]
+    runs, oversized = [run for job in jobs for run in job.runs], sum("large" in job.tags["kind"] for job in jobs)
+    print(f"{len(jobs)} jobs, {oversized} oversized; {len(runs)} runs: {dict(Counter(run.state for run in runs))}")
+    print(f"attempts: {dict(Counter(each.state for run in runs for each in run.attempt_log))}; {len(failed)} retried")
+    with contextlib.ExitStack() as audits:  # each runs, the last first, even if another fails
+        audits.callback(audit_leftovers, lab)
+        audits.callback(audit_rebuild, lab, runs)
+        audits.callback(audit_attempts, lab, {path.parent.name[:16] for host in hosts for path in host.damaged})
+        audits.callback(audit_results, admin, jobs)
+        audits.callback(audit_blame, failed, {attempt for host in hosts for attempt in host.killed})
+    print("The store is sound, and nothing is left over")
 
 
-def finish(admin, feeder, killed):
-    """Restores the models that were damaged in the store, and retries what failed: by the lab's fault alone."""
+def finish(admin, feeder):
+    """Restores the models that were damaged in the store, retries the runs that failed, and returns those."""
     for job in admin.jobs(10**6):
         admin.wait(job.id)
     for problem in admin._connection.call(CheckStore())["problems"]:
         assert problem.startswith("blobs/"), problem
         Path("home", problem.split()[0]).unlink(missing_ok=True)  # as it advises
     for kind in feeder.kinds:
-        admin.wait(feeder.submit(admin, kind, pick="any"))
+        admin.wait(feeder.submit(admin, kind, pick="all"))
+    failed = []
     for job in admin.jobs(10**6):
         if not job.tags["kind"].startswith("large") and job.state == "failed":
-            for run in admin.job(job.id).runs:
-                assert not run.error or run.error.fault == "lab" or run.attempt_log[-1].id in killed, run
+            failed += [run for run in admin.job(job.id).runs if run.error]
             admin.retry(job.id)
-    return [admin.wait(job.id) for job in admin.jobs(10**6)]
+    return failed
+
+
+def audit_blame(failed, killed):
+    """A sound job is blamed only where its runner was killed, which looks like running out of memory."""
+    blamed = [run.error for run in failed if run.error.fault != "lab" and run.attempt_log[-1].id not in killed]
+    assert not blamed, blamed
 
 
 def audit_results(admin, jobs):
@@ -311,7 +317,7 @@ def audit_rebuild(lab, runs):
         kept = ("job", "state", "device", "params", "repeat", "summary", "metrics", "conditions", "warnings")
         assert [getattr(rebuilt[run.id], key) for key in kept] == [getattr(run, key) for key in kept], run
     assert cli_json("store", "check", BENCHFLEET_HOME=copy)["ok"]
-    return len(in_files)
+    print(f"{len(in_files)} runs were rebuilt with equal figures")
 
 
 def audit_leftovers(lab):

@@ -192,6 +192,13 @@ def test_gc_keeps_a_model_that_an_unknown_journal_needs():
     assert (HOME / "blobs" / hashlib.sha256(Path("dense.onnx").read_bytes()).hexdigest()).exists() and stored(lost.id)
 
 
+def test_a_submit_replaces_a_model_or_plan_that_was_cut_short():
+    run(models.dense(), QUICK)
+    for path in HOME.glob("blobs/*"):
+        os.truncate(path, 99)
+    assert run("dense.onnx", QUICK).state == "succeeded"
+
+
 def test_a_result_that_the_index_has_forgotten_is_kept_by_its_agent(lab):
     admin, agent = lab.serve(), lab.agent("a", holds=[1])
     cli("store", "backup", "backup")

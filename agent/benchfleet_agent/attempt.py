@@ -8,7 +8,7 @@ import os
 import shutil
 import threading
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from benchfleet_protocol import __version__, scratch, typed
@@ -52,6 +52,7 @@ class Bench:
     tell: Callable[[Held | Delivered], None]
     log: Log
     inbox: Path | None = None  # where a coordinator on the same disk receives journals
+    undeleted: set[Spooled] = field(default_factory=set)  # delivered while the disk was read-only
 
 
 def _granted(what: str, wanted: list[str], paths: dict[str, str]) -> dict[str, str]:
@@ -256,7 +257,9 @@ class Attempt:
         finally:
             self._close_link()
         self._unlink_from_inbox()
-        self._journal.delete()
+        undeleted = self._bench.undeleted
+        undeleted.add(self._journal)
+        undeleted -= {each for each in list(undeleted) if each.delete()}
         self._bench.tell(Delivered(self._held.attempt))
 
     def _send(self, seal: Seal) -> None:

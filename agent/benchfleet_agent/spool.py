@@ -135,5 +135,7 @@ class Spooled:
                 return self.path.replace(folder / self._hash.hexdigest())
         return None
 
-    def delete(self) -> None:
+    def delete(self) -> bool:
+        """Removes the folder, and returns whether it is gone."""
         scratch.remove(self._folder)
+        return not self._folder.exists()

@@ -173,6 +173,8 @@ class Desk:
         path = self._store.blobs / request.plan.sha256
         if not path.exists() or path.stat().st_size > MAX_PLAN:
             raise BadInput("the job's plan was not uploaded, or is past the limit of 512 MiB")
+        if journals.discard_if_damaged(path):
+            raise LabError("the coordinator's copy of the job's plan was damaged; submit again")
         try:
             plan = typed.load(Plan, json.loads(path.read_bytes()))
             # Whatever the store or the bus would choke on later is refused now.

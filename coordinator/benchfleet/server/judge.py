@@ -78,8 +78,7 @@ class Judge:
         if row["journal"]:  # a repeat, which passed the first on its way
             return self._core.event(lambda scheduler, now: [])
         path = self._store.journals / journal.sha256
-        if (answer.get("damaged") or answer.get("unread")) and not data and journals.damage(path, journal.sha256):
-            path.unlink(missing_ok=True)
+        if (answer.get("damaged") or answer.get("unread")) and not data and journals.discard_if_damaged(path):
             raise LabError("the coordinator's copy of the journal was damaged before it was read; send it again")
 
         error, result = split(answer)
@@ -97,8 +96,7 @@ class Judge:
     def _discard_damaged(self, attempt: dict[str, Any]) -> str | None:
         """Deletes the first of the attempt's input files that is corrupt in the store, and returns its name."""
         for name, blob in files_of(self._store, attempt).items():
-            if journals.damage(path := self._store.blobs / blob, blob):
-                path.unlink(missing_ok=True)
+            if journals.discard_if_damaged(self._store.blobs / blob):
                 return name
         return None
 

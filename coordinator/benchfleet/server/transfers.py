@@ -70,7 +70,10 @@ class Transfers:
         elif len(message.id) != 64 or (isinstance(message, Seal) and message.sha256 != message.id):
             raise BadInput("a blob's id is its SHA-256")
         else:
-            done = (self._store.blobs / message.id).exists()
+            blob = self._store.blobs / message.id
+            if isinstance(message, Seal) and blob.exists() and blob.stat().st_size != size:
+                journals.discard_if_damaged(blob)
+            done = blob.exists()
         if size < 0 or (size > limit_gib * 2**30 and not (isinstance(message, Seal) and message.kind == "journal")):
             raise BadInput(
                 f"a {message.kind} of {size:,} bytes is past the coordinator's {message.kind}_gib of {limit_gib:g}"

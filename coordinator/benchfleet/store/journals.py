@@ -71,6 +71,13 @@ def read(held: Path | bytes, offset: int, length: int) -> bytes:
         return os.pread(file.fileno(), length, offset)
 
 
+def discard_if_damaged(path: Path) -> bool:
+    """Deletes a file that does not match the hash that names it, so that it can be sent again."""
+    if damaged := bool(damage(path, path.name)):
+        path.unlink(missing_ok=True)
+    return damaged
+
+
 def damage(held: Path | bytes, sha256: str) -> str | None:
     try:
         found = hashlib.sha256(held).hexdigest() if isinstance(held, bytes) else hash_file(held)
