@@ -48,7 +48,7 @@ soak: install
 	unshare --map-root-user --mount $(BIN)/python tests/soak.py $(or $(FAULTS),2000) $(or $(SEED),0)
 
 fuzz: install
-	BENCHFLEET_FUZZ=$(or $(FUZZ),40) $(BIN)/pytest -q -m '' tests/test_parsers_fuzzed.py
+	BENCHFLEET_FUZZ=$(or $(FUZZ),40) $(BIN)/pytest -q -m '' tests/formats/test_parsers_fuzzed.py
 
 # With the Python that has the GPU's libraries, as it is: nothing is installed.
 gpu: export PYTHONPATH := $(CURDIR)/coordinator:$(CURDIR)/protocol:$(CURDIR)/agent$(if $(PYTHONPATH),:$(PYTHONPATH))

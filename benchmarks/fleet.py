@@ -9,10 +9,11 @@ from pathlib import Path
 
 import models
 import rig
-from benchfleet.analysis.compare import Compared, looks, weigh
+from benchfleet.analysis.compare import interim_sample_sizes, sequential_test
 from benchfleet.formats import squeezenet
-from benchfleet.results import Gate
-from benchfleet_protocol.files import read_range
+from benchfleet.results import ComparisonConfig
+from benchfleet.results.comparison import CellComparison
+from benchfleet_protocol.util.files import read_range
 from common import Row, cores, in_turns, mebibytes, ratio, seconds
 from helpers import until
 from lab import Lab
@@ -75,7 +76,7 @@ def dumps() -> Iterator[Row]:
 def backlog() -> Iterator[Row]:
     """The timed run is queued behind one that leaves 1 GiB."""
     Path("demo.onnx").write_bytes(squeezenet.build())
-    model, gate, logs = models.swelling(values=GIB // 4), Gate(pairs=80), []
+    model, gate, logs = models.swelling(values=GIB // 4), ComparisonConfig(pairs=80), []
     with Lab(Path.cwd()) as lab:
         admin, _ = lab.serve(heartbeat="2s"), lab.agent("a")
 
@@ -87,10 +88,10 @@ def backlog() -> Iterator[Row]:
             values = {"on": "a", "timing.duration": "1s", "options.threads": 1}
             return admin.run("demo.onnx", values).runs[0].summary.latency_ms.median
 
-        for look in looks(gate.pairs):
+        for look in interim_sample_sizes(gate.pairs):
             pairs = in_turns(lambda: median_ms(True), lambda: median_ms(False), look - len(logs))
             logs += [math.log(a / b) for a, b in pairs]
-            if (cell := weigh(Compared(None, None, {}), logs, gate)).verdict != "inconclusive":
+            if (cell := sequential_test(CellComparison(None, None, {}), logs, gate)).verdict != "inconclusive":
                 break
     detail = f"{cell.verdict}: {cell.ratio:.3f} ({cell.low:.3f} to {cell.high:.3f}) in {cell.pairs} pairs"
     yield Row("median behind a 1 GiB journal / idle, upper bound", cell.high, detail, most=1.05)

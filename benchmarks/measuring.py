@@ -18,8 +18,8 @@ import onnxruntime as ort
 import benchfleet
 import gpus
 import models
-from benchfleet.engines import passes
 from benchfleet.formats import squeezenet
+from benchfleet.journal import passes
 from benchfleet_protocol.journal import Journal
 from benchfleet_runner import timing
 from benchfleet_runner.engines.onnxruntime import CPU, Call, open_session

@@ -15,26 +15,35 @@ from pathlib import Path
 import numpy as np
 import zmq
 
-from benchfleet_agent.machine import Machine, Start
-from benchfleet_protocol import journal, messages, typed
-from benchfleet_protocol.files import new_id
+from benchfleet_agent.state_machine import AgentStateMachine, Start
+from benchfleet_protocol import journal, messages, serde
 from benchfleet_protocol.keys import public_key
-from benchfleet_protocol.messages import DeviceOffer, Have, Offer, Orders, Put, Refused, Seal, Status
+from benchfleet_protocol.messages import (
+    Assignments,
+    Capabilities,
+    CommitUpload,
+    DeviceCapabilities,
+    Put,
+    Refused,
+    Status,
+    UploadAck,
+)
 from benchfleet_protocol.transfer import SMALL
+from benchfleet_protocol.util.files import new_id
 
 FACTS = {"os": "Simulated Linux", "kernel": "6.1.0", "arch": "aarch64", "cpu": "Cortex-A78AE", "cores": "8"}
-OFFER = Offer([DeviceOffer("cpu", {"onnxruntime": {"default": "0"}}, FACTS)], {"class": "simulated"})
+OFFER = Capabilities([DeviceCapabilities("cpu", {"onnxruntime": {"default": "0"}}, FACTS)], {"class": "simulated"})
 SPIKE_MS = 50
 
 
-def records(order: messages.Order, iterations: int) -> bytes:
+def records(order: messages.Assignment, iterations: int) -> bytes:
     """Iterations of about 1 ms, of which one is a spike."""
     first = {"format": journal.FORMAT, "attempt": order.attempt, "device": order.device, "conditions": FACTS}
     durations = np.random.randint(950_000, 1_050_000, iterations)
     durations[np.random.randint(iterations)] = SPIKE_MS * 10**6
     trace = {"kind": "trace", "phases": ["compute"], "rows": iterations, "warmup": False, "gap": [0, 0]}
     return (
-        journal.encode({"kind": "attempt", "task": typed.dump(order.task), **first})
+        journal.encode({"kind": "attempt", "task": serde.dump(order.task), **first})
         + journal.encode(trace, np.concatenate([np.cumsum(durations) - durations, durations]).astype("<i8").tobytes())
         + journal.encode({"kind": "outcome", "error": None, "rebooted": False})
     )
@@ -47,7 +56,11 @@ class Agent:
         socket.curve_publickey, socket.immediate = public_key(secret).encode(), True
         socket.reconnect_ivl, socket.reconnect_ivl_max = 1000, 8000
         socket.connect(address)
-        self.machine, self._iterations, self._attempt = Machine(new_id(), "simulated", OFFER, []), iterations, ""
+        self.machine, self._iterations, self._attempt = (
+            AgentStateMachine(new_id(), "simulated", OFFER, []),
+            iterations,
+            "",
+        )
 
     def _send(self, message: messages.Message) -> None:
         with contextlib.suppress(zmq.Again):
@@ -59,19 +72,19 @@ class Agent:
                 self._send(action)
             elif isinstance(action, Start):
                 data, self._attempt = records(action.order, self._iterations), action.order.attempt
-                seal = Seal("journal", self._attempt, len(data), hashlib.sha256(data).hexdigest())
+                commit = CommitUpload("journal", self._attempt, len(data), hashlib.sha256(data).hexdigest())
                 if len(data) > SMALL:
                     self._send(Put("journal", self._attempt, 0, data))
-                self._send(seal if len(data) > SMALL else replace(seal, data=data))
+                self._send(commit if len(data) > SMALL else replace(commit, data=data))
 
     def listen(self) -> None:
         while self.socket.getsockopt(zmq.EVENTS) & zmq.POLLIN:
             message, now = messages.decode(self.socket.recv())[0], time.monotonic()
-            if isinstance(message, Orders):
+            if isinstance(message, Assignments):
                 self.act(self.machine.ordered(message, now))
             elif isinstance(message, Refused):
                 self.machine.not_known(now)
-            elif isinstance(message, Have) and message.sealed:
+            elif isinstance(message, UploadAck) and message.committed:
                 self.act(self.machine.delivered(self._attempt, now))
 
 

@@ -1,4 +1,5 @@
 import contextlib
+import io
 import json
 import os
 import signal
@@ -9,6 +10,8 @@ from pathlib import Path
 
 import pytest
 
+from benchfleet import BenchfleetError
+from benchfleet.cli import run_command
 from benchfleet_runner.cuda.driver import is_installed
 
 ROOT = Path(__file__).parent.parent
@@ -35,13 +38,37 @@ def finish(process, status=0):
         stdout, stderr = process.communicate(timeout=180)
     finally:
         process.kill()
-    assert process.returncode == status, stdout + stderr
-    assert "Traceback" not in stderr and "a bug in benchfleet" not in stderr, stderr
-    return subprocess.CompletedProcess(process.args, status, stdout, stderr)
+    return _checked(subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr), status)
+
+
+def _checked(done, status):
+    assert done.returncode == status, done.stdout + done.stderr
+    assert "Traceback" not in done.stderr
+    assert "a bug in benchfleet" not in done.stderr
+    return done
+
+
+def cli_process(*arguments, status=0, **variables):
+    """Runs a command in a process of its own, with these environment variables."""
+    return finish(start(*arguments, **variables), status)
 
 
 def cli(*arguments, status=0, **variables):
-    return finish(start(*arguments, **variables), status)
+    """Runs a command in this process, which saves its imports. Environment variables need a process of its own."""
+    if variables:
+        return cli_process(*arguments, status=status, **variables)
+    words, stdout, stderr = list(map(str, arguments)), io.StringIO(), io.StringIO()
+    with contextlib.redirect_stdout(stdout), contextlib.redirect_stderr(stderr):
+        done = subprocess.CompletedProcess(words, run_command(words), stdout.getvalue(), stderr.getvalue())
+    return _checked(done, status)
+
+
+@contextlib.contextmanager
+def raises(code, kind=BenchfleetError):
+    """Expects an error by its code, so that its wording may change."""
+    with pytest.raises(kind) as caught:
+        yield caught
+    assert caught.value.code == code, f"{caught.value.code}: {caught.value}"
 
 
 def strict_json(text):

@@ -12,25 +12,26 @@ import numpy as np
 import boards
 import composites
 import models
-from benchfleet import BadInput, LabError, units
-from benchfleet.analysis.choice import Where
+from benchfleet import BadInput, LabError
+from benchfleet.analysis.best_config import Where
 from benchfleet.api.tensors import read_map
 from benchfleet.cli import flags
 from benchfleet.engines.base import METRICS
-from benchfleet.engines.sources import Sources
+from benchfleet.engines.sources import FileResolver
 from benchfleet.formats import figures, graph_files, imported, importing, templates, torch_archive
 from benchfleet.formats.tidl import artifacts, config, network
 from benchfleet.formats.trtexec import flags as trtexec_flags
 from benchfleet.graph import split
 from benchfleet.results import Device
-from benchfleet.server import selector
 from benchfleet.server.config import read_settings
+from benchfleet.server.scheduling import placement
 from benchfleet.spec import document, expect, keys
 from benchfleet.spec.plan import make_plan
 from benchfleet_agent.config import read_config
-from benchfleet_protocol import messages, words
-from benchfleet_protocol.files import parse_toml
+from benchfleet_protocol import messages
 from benchfleet_protocol.keys import LOGIN, Credential
+from benchfleet_protocol.util import units
+from benchfleet_protocol.util.files import parse_toml
 from benchfleet_runner import records, sample_files
 from benchfleet_runner.recorder import BadData
 
@@ -144,7 +145,7 @@ def saved(name, read):
 def plan(source, values=None):
     Path("relu.onnx").exists() or models.relu()
     spec = document.read(source, values)
-    return make_plan(spec, Sources(spec.base, Path("cache"), Path()))
+    return make_plan(spec, FileResolver(spec.base, Path("cache"), Path()))
 
 
 def _import(path):
@@ -188,7 +189,7 @@ def _network(head):
 
 
 def _select(text):
-    return selector.select(text, [Device("orin-1/cpu", "idle", {}, {"class": "nx"}, {"kind": "cpu"})], "cpu")
+    return placement.select(text, [Device("orin-1/cpu", "idle", {}, {"class": "nx"}, {"kind": "cpu"})], "cpu")
 
 
 def _split(text):
@@ -196,13 +197,13 @@ def _split(text):
 
 
 _TRTEXEC = "--onnx=m --shapes='a:0':1x3,b:2\n--memPoolSize=workspace:2G --percentile=90,99 --infStreams=2 --device=1"
-_MESSAGE = messages.Orders(
-    "a" * 16, 1, [messages.Order("b" * 16, "cpu", messages.Task("e", {"a": [1]}, {}, 1, 1))], [], 2
+_MESSAGE = messages.Assignments(
+    "a" * 16, 1, [messages.Assignment("b" * 16, "cpu", messages.Task("e", {"a": [1]}, {}, 1, 1))], [], 2
 )
 PARSERS = {
-    "duration": Parser("2.5 ms", typed_in(words.parse_duration), ValueError),
+    "duration": Parser("2.5 ms", typed_in(units.parse_duration), ValueError),
     "percent": Parser("2.5 %", typed_in(units.parse_percent), ValueError),
-    "size": Parser("2.5 GiB", typed_in(words.parse_size), ValueError),
+    "size": Parser("2.5 GiB", typed_in(units.parse_size), ValueError),
     "shape": Parser("[1x3, 224]", typed_in(units.parse_shape), ValueError),
     "time": Parser("2025-03-31T10:00:00+01:00", typed_in(lambda text: units.parse_time(text, 0)), ValueError),
     "key": Parser('inputs."a.\\"1".\'b\'.shape', typed_in(keys.split_key)),

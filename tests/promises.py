@@ -26,12 +26,12 @@ import typer
 import benchfleet
 import models
 from benchfleet.cli import export, make_app
-from benchfleet.client.home import Home
-from benchfleet.report.dashboard.app import make
+from benchfleet.dashboard.app import make
 from benchfleet.server.settings import Settings
 from benchfleet.spec.schema import generate
+from benchfleet.transport.home import Home
 from benchfleet_agent.config import Config
-from benchfleet_protocol import messages, requests
+from benchfleet_protocol import messages, requests, serde
 from helpers import BIN, QUICK, finish, start
 
 HERE = Path(__file__).parent.absolute()
@@ -43,8 +43,8 @@ def _fields(kind, prefix):
             kind, {**vars(sys.modules[kind.__module__]), "np": np, "NDArray": np.typing.NDArray}
         )
         for each in dataclasses.fields(kind):
-            yield f"{prefix}.{each.name}"
-            yield from _fields(hints[each.name], f"{prefix}.{each.name}") if prefix.count(".") < 4 else []
+            yield (key := f"{prefix}.{serde.key_of(each)}")
+            yield from _fields(hints[each.name], key) if prefix.count(".") < 4 else []
     for inner in typing.get_args(kind):
         yield from _fields(inner, prefix)
 
@@ -74,7 +74,13 @@ def _python():
             for each in (dataclasses.fields(value) if dataclasses.is_dataclass(value) else [])
         )
         members = (
-            {f"{name}.{key}": each for key, each in vars(value).items() if key[0] != "_"}
+            {
+                f"{name}.{key}": each
+                for kind in value.__mro__
+                if kind.__module__.startswith("benchfleet")
+                for key, each in vars(kind).items()
+                if key[0] != "_"
+            }
             if isinstance(value, type)
             else {name: value}
         )
@@ -105,7 +111,7 @@ def surface():
             *(each.removesuffix("_s") for each in _fields(Settings, "coordinator.toml")),
             *_python(),
             *routes,
-            *(line for each in wire for line in [f"wire {each.__name__}", *_fields(each, f"wire {each.__name__}")]),
+            *(line for each in wire for line in [f"wire {each.wire_name}", *_fields(each, f"wire {each.wire_name}")]),
             *_fields(requests.Plan, "wire Plan"),
         }
     )
@@ -123,7 +129,7 @@ def record(folder):
 
     def tapped(message, ref=0):
         fuller = sum(bool(each) for each in vars(message).values())
-        said.setdefault((type(message).__name__, fuller), data := encode(message, ref))
+        said.setdefault((message.wire_name, fuller), data := encode(message, ref))
         return data
 
     messages.encode = tapped

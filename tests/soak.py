@@ -26,9 +26,9 @@ import benchfleet
 import disks
 import models
 from benchfleet.store.database import Store
-from benchfleet_protocol import scratch
 from benchfleet_protocol.journal import intact_records
-from benchfleet_protocol.requests import CheckStore, Collect
+from benchfleet_protocol.requests import CheckStore, CollectGarbage
+from benchfleet_protocol.util import scratch
 from helpers import QUICK, alive, cli_json, descendants, start, until
 from lab import Lab
 
@@ -321,7 +321,7 @@ def audit_rebuild(lab, runs):
 
 
 def audit_leftovers(lab):
-    assert lab.ask(Collect(0, 0, True))["problems"] == []
+    assert lab.ask(CollectGarbage(0, 0, True))["problems"] == []
     left = [*(lab.server.home / "journals").iterdir(), *(lab.server.home / "incoming").iterdir()]
     for daemon in lab.daemons:
         daemon.stop()

@@ -11,22 +11,33 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from benchfleet_protocol import __version__, scratch, typed
+from benchfleet_protocol import __version__, serde
 from benchfleet_protocol.errors import AccessRefused, BadInput, LabError, Unreachable
 from benchfleet_protocol.keys import Credential
 from benchfleet_protocol.link import Link
-from benchfleet_protocol.logs import Log
-from benchfleet_protocol.messages import Blob, Get, Have, Held, Order, Put, Seal, Task, choose_environment
-from benchfleet_protocol.retry import retrying
+from benchfleet_protocol.messages import (
+    Assignment,
+    AttemptStatus,
+    Blob,
+    CommitUpload,
+    Get,
+    Put,
+    Task,
+    UploadAck,
+    choose_environment,
+)
 from benchfleet_protocol.transfer import DamagedInTransfer, Delivery, download, upload
+from benchfleet_protocol.util import scratch
+from benchfleet_protocol.util.logs import Log
+from benchfleet_protocol.util.retry import retrying
 
 from . import host
 from .cache import Cache
 from .config import Config
+from .measurement_gate import MeasurementGate, lock_host
 from .outcome import Failure, NoRoom, mebibytes
 from .process import RunnerProcess
-from .quiet import Quiet, lock_host
-from .spool import Spooled
+from .spool import JournalWriter
 from .supervisor import Supervisor
 
 UPLOAD_EVERY_S = 1.0
@@ -40,19 +51,19 @@ class Delivered:
 
 
 @dataclass(frozen=True)
-class Bench:
+class AgentContext:
     """What the attempts of one agent share."""
 
     config: Config
     credential: Credential
     spool: Path
     cache: Cache
-    quiet: Quiet
+    quiet: MeasurementGate
     closed: threading.Event  # the agent is exiting: what is undelivered stays in the spool
-    tell: Callable[[Held | Delivered], None]
+    tell: Callable[[AttemptStatus | Delivered], None]
     log: Log
     inbox: Path | None = None  # where a coordinator on the same disk receives journals
-    undeleted: set[Spooled] = field(default_factory=set)  # delivered while the disk was read-only
+    undeleted: set[JournalWriter] = field(default_factory=set)  # delivered while the disk was read-only
 
 
 def _granted(what: str, wanted: list[str], paths: dict[str, str]) -> dict[str, str]:
@@ -63,10 +74,10 @@ def _granted(what: str, wanted: list[str], paths: dict[str, str]) -> dict[str, s
 
 
 class Attempt:
-    def __init__(self, bench: Bench, held: Held) -> None:
+    def __init__(self, bench: AgentContext, held: AttemptStatus) -> None:
         self._bench, self._held = bench, held
         self._log = bench.log.bind(attempt=held.attempt)
-        self._journal = Spooled(bench.spool, held, bench.config.spool_size)
+        self._journal = JournalWriter(bench.spool, held, bench.config.spool_size)
         self._stopped, self._why = threading.Event(), ""
         self._link: Link | None = None
         self._laid_out = False
@@ -75,7 +86,7 @@ class Attempt:
         self._why = self._why or why
         self._stopped.set()
 
-    def run(self, order: Order, engines: dict[str, dict[str, str]], facts: dict[str, str]) -> None:
+    def run(self, order: Assignment, engines: dict[str, dict[str, str]], facts: dict[str, str]) -> None:
         failure = None
         try:
             self._execute(order, engines, facts)
@@ -89,11 +100,11 @@ class Attempt:
             failure = Failure("lab", f"on the agent: {error}")
         with contextlib.suppress(OSError):
             failure = failure and self._diagnose(failure, order.task)
-        seal = self._journal.finish(failure)
-        if seal.fault:
+        commit = self._journal.finish(failure)
+        if commit.fault:
             self._unlink_from_inbox()  # `recover` may yet append to it
         self._log.info("attempt ended", error=failure and str(failure))
-        self._deliver(seal)
+        self._deliver(commit)
 
     def _diagnose(self, failure: Failure, task: Task) -> Failure:
         """Corrects the blame where the state of the disk tells more than the error did."""
@@ -129,12 +140,12 @@ class Attempt:
         if self._stopped.is_set():
             raise Failure("lab", self._why, device_at_fault=False)
 
-    def _execute(self, order: Order, engines: dict[str, dict[str, str]], facts: dict[str, str]) -> None:
+    def _execute(self, order: Assignment, engines: dict[str, dict[str, str]], facts: dict[str, str]) -> None:
         bench, task = self._bench, order.task
         name = choose_environment(engines.get(task.engine, {}), task.environment)
         bench.spool.mkdir(parents=True, exist_ok=True)
         conditions = {**facts, "agent_version": __version__, "environment": name, "disk_free_mib": self._free() >> 20}
-        self._journal.create(device=order.device, task=typed.dump(task), conditions=conditions, origin=order.origin)
+        self._journal.create(device=order.device, task=serde.dump(task), conditions=conditions, origin=order.origin)
         if name is None:
             raise Failure("lab", f"{order.device} no longer has {task.engine} in the environment asked for")
         try:
@@ -223,7 +234,7 @@ class Attempt:
             # A link of its own, which gives way at once: a stalled network must not hold up a measurement.
             with contextlib.closing(Link(self._bench.credential, lambda: quiet.wanted() or ended.is_set())) as link:
                 put = Put("journal", self._held.attempt, 0, b"")
-                put = replace(put, offset=link.call(put, Have).offset)
+                put = replace(put, offset=link.call(put, UploadAck).offset)
                 upload(link, put, self._journal.path, self._journal.synced_size(), quiet.wanted)
 
         def keep_sending() -> None:
@@ -239,11 +250,11 @@ class Attempt:
             ended.set()
             courier.join()
 
-    def _deliver(self, seal: Seal) -> None:
+    def _deliver(self, commit: CommitUpload) -> None:
         self._report("upload", {})
         try:
             try:
-                self._send(seal)
+                self._send(commit)
             except (DamagedInTransfer, OSError) as error:
                 self._send(self._journal.abandon(str(error)))
         except BadInput as error:  # a coordinator restored from an older backup has no place for it
@@ -262,9 +273,9 @@ class Attempt:
         undeleted -= {each for each in list(undeleted) if each.delete()}
         self._bench.tell(Delivered(self._held.attempt))
 
-    def _send(self, seal: Seal) -> None:
+    def _send(self, commit: CommitUpload) -> None:
         """Tries until the journal is sealed or the agent exits: a full or absent coordinator costs no result."""
-        delivery = Delivery(seal, self._journal.path)
+        delivery = Delivery(commit, self._journal.path)
         for trial in retrying(LabError, self._bench.closed, unless=DamagedInTransfer):
             with trial, self._bench.quiet.bulk():
                 try:

@@ -6,9 +6,9 @@ import shutil
 from collections.abc import Callable, Container, Iterable
 from pathlib import Path
 
-from benchfleet_protocol.files import hash_file
 from benchfleet_protocol.messages import Blob
 from benchfleet_protocol.transfer import Partial
+from benchfleet_protocol.util.files import hash_file
 
 from .outcome import Failure, NoRoom, mebibytes
 
@@ -65,7 +65,7 @@ class Cache:
             while partial.size < blob.size:
                 for data in download(blob, partial.size):
                     partial.append(partial.size, data)
-            if partial.seal(blob.size, blob.sha256, cached).sealed:
+            if partial.commit(blob.size, blob.sha256, cached).committed:
                 return
         raise Failure("lab", f"blob {blob.sha256[:12]} arrived damaged twice; run `benchfleet store check`")
 

@@ -18,11 +18,11 @@ from typing import Any, NoReturn
 from benchfleet_protocol import __version__
 from benchfleet_protocol.enrol import enrol, saved_credential, stored_invitation
 from benchfleet_protocol.errors import BadInput, BenchfleetError, LabError, require_utf8
-from benchfleet_protocol.files import default_home, try_lock, write_private
 from benchfleet_protocol.keys import INVITATION
-from benchfleet_protocol.logs import Log, logger
-from benchfleet_protocol.systemd import Notifier
-from benchfleet_protocol.words import parse_duration
+from benchfleet_protocol.util.files import default_home, try_lock, write_private
+from benchfleet_protocol.util.logs import Log, logger
+from benchfleet_protocol.util.systemd import Notifier
+from benchfleet_protocol.util.units import parse_duration
 
 from .config import Config, read_config
 from .daemon import Agent

@@ -7,10 +7,11 @@ from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
-from benchfleet_protocol import typed
+from benchfleet_protocol import serde
 from benchfleet_protocol.errors import BadInput
-from benchfleet_protocol.files import read_toml
-from benchfleet_protocol.words import parse_size, suggest
+from benchfleet_protocol.util.files import read_toml
+from benchfleet_protocol.util.suggest import suggest
+from benchfleet_protocol.util.units import parse_size
 
 
 @dataclass(frozen=True)
@@ -44,10 +45,10 @@ def read_config(home: Path) -> Config:
         if isinstance(table.get("labels"), dict):
             table["labels"] = {key: _label(value) for key, value in table["labels"].items()}
         _refuse_unknown(table, Config, "")
-        config = typed.load(Config, table)
+        config = serde.load(Config, table)
         for name, environment in table.get("environments", {}).items():
             _refuse_unknown(environment, Environment, f"environments.{name}.")
-    except typed.Malformed as error:
+    except serde.Malformed as error:
         raise BadInput(f"{path}: {error}") from None
     return replace(
         config,
@@ -75,11 +76,11 @@ def _size(key: str, value: object) -> int:
     try:
         return value if type(value) is int and value >= 0 else parse_size(value)
     except ValueError as error:
-        raise typed.Malformed(f"{key}: {error}") from None
+        raise serde.Malformed(f"{key}: {error}") from None
 
 
 def _refuse_unknown(table: dict[str, Any], kind: Any, prefix: str) -> None:
     known = [each.name for each in fields(kind)]
     for key in table:
         if key not in known:
-            raise typed.Malformed(f"unknown key {prefix}{key}; {suggest(key, known, 0.6)}")
+            raise serde.Malformed(f"unknown key {prefix}{key}; {suggest(key, known, 0.6)}")

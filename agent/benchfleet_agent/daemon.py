@@ -10,22 +10,22 @@ from pathlib import Path
 
 from benchfleet_protocol.enrol import check_name
 from benchfleet_protocol.errors import LabError, Unreachable
-from benchfleet_protocol.files import new_id
 from benchfleet_protocol.keys import Credential
 from benchfleet_protocol.link import Link
-from benchfleet_protocol.logs import Log
-from benchfleet_protocol.mailbox import Mailbox
-from benchfleet_protocol.messages import LOCAL, Held, Message, Orders, Refused, Status
-from benchfleet_protocol.retry import retrying
-from benchfleet_protocol.systemd import Notifier
+from benchfleet_protocol.messages import LOCAL, Assignments, AttemptStatus, Message, Refused, Status
+from benchfleet_protocol.util.files import new_id
+from benchfleet_protocol.util.logs import Log
+from benchfleet_protocol.util.mailbox import Mailbox
+from benchfleet_protocol.util.retry import retrying
+from benchfleet_protocol.util.systemd import Notifier
 
 from . import orphans, spool
-from .attempt import Attempt, Bench, Delivered
+from .attempt import AgentContext, Attempt, Delivered
 from .cache import Cache
 from .config import Config
-from .machine import Action, Machine, Reconnect, Start, Stop
+from .measurement_gate import MeasurementGate
 from .probe import PROBE_S, make_offer
-from .quiet import Quiet
+from .state_machine import Action, AgentStateMachine, Reconnect, Start, Stop
 
 LEAVE_S = 5.0  # how long a shutdown tries to deliver
 
@@ -47,13 +47,21 @@ class Agent:
         self._log, self._notifier, self._idle_s = log, notifier or Notifier(), idle_s
         self._notifier.starting(PROBE_S * (len(config.environments) + 1))
         self._offer = replace(make_offer(config, folder, embedded), transient=idle_s < math.inf)
-        self._machine = Machine(
+        self._machine = AgentStateMachine(
             new_id(), check_name(config.name or LOCAL), self._offer, spool.left_over(folder / "spool")
         )
-        self._news: Mailbox[Held | Delivered | None] = Mailbox()
+        self._news: Mailbox[AttemptStatus | Delivered | None] = Mailbox()
         cache = Cache(folder / "cache", config.cache_size)
-        self._bench = Bench(
-            config, credential, folder / "spool", cache, Quiet(), threading.Event(), self._news.put, log, inbox
+        self._bench = AgentContext(
+            config,
+            credential,
+            folder / "spool",
+            cache,
+            MeasurementGate(),
+            threading.Event(),
+            self._news.put,
+            log,
+            inbox,
         )
         self._attempts: dict[str, Attempt] = {}
         self._threads: list[threading.Thread] = []
@@ -147,7 +155,7 @@ class Agent:
         return self._machine.leave(time.monotonic())
 
     def _hear(self, message: Message) -> list[Action]:
-        if isinstance(message, Orders):
+        if isinstance(message, Assignments):
             was_known = self._machine.known
             actions = self._machine.ordered(message, time.monotonic())
             if self._machine.known and not was_known:
@@ -165,7 +173,7 @@ class Agent:
     def _take_news(self) -> list[Action]:
         actions: list[Action] = []
         for news in self._news.drain():
-            if isinstance(news, Held):
+            if isinstance(news, AttemptStatus):
                 actions += self._machine.advanced(news, time.monotonic())
             elif news:
                 del self._attempts[news.attempt]
@@ -192,7 +200,7 @@ class Agent:
         engines, facts = (device.engines, device.facts) if device else ({}, {})
         self._spawn(self._machine.held[order.attempt], lambda attempt: attempt.run(order, engines, facts))
 
-    def _spawn(self, held: Held, work: Callable[[Attempt], None]) -> None:
+    def _spawn(self, held: AttemptStatus, work: Callable[[Attempt], None]) -> None:
         attempt = self._attempts[held.attempt] = Attempt(self._bench, held)
         thread = threading.Thread(target=work, args=(attempt,), daemon=True)
         self._threads = [*(each for each in self._threads if each.is_alive()), thread]

@@ -8,20 +8,20 @@ from pathlib import Path
 from typing import Any
 
 from benchfleet_protocol import __version__
-from benchfleet_protocol.files import replacing
 from benchfleet_protocol.journal import DamagedRecord, Decoder
-from benchfleet_protocol.messages import Offer
+from benchfleet_protocol.messages import Capabilities
+from benchfleet_protocol.util.files import replacing
 
 from . import host
+from .capabilities import compose
 from .config import Config, Environment
-from .offer import compose
 from .process import ENTRY_POINT, RunnerProcess, describe_exit
 
 PROBE_S = 120.0
 INHERITED = "PYTHONPATH", "LD_LIBRARY_PATH", "CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER"
 
 
-def make_offer(config: Config, folder: Path, embedded: bool) -> Offer:
+def make_offer(config: Config, folder: Path, embedded: bool) -> Capabilities:
     """A command's own agent runs its user's code, and probes again only what has changed, to save the start-up."""
     found = {
         name: _remembered(environment, folder / f"probe-{number}.json") if embedded else probe(environment, folder)

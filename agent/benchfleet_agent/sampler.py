@@ -10,7 +10,7 @@ from typing import Any
 
 from . import host
 from .board import Board
-from .spool import Spooled
+from .spool import JournalWriter
 
 PERIOD_S = 0.1
 PATIENCE_S = 5.0  # for a sensor that hangs, as those of a sick GPU do
@@ -49,7 +49,7 @@ def sensors(gpu_uuid: str | None, pid: int) -> Iterator[list[Any]]:
 class Sampler:
     """Only the thread that makes it writes to the journal."""
 
-    def __init__(self, journal: Spooled, gpu_uuid: str | None, pid: int) -> None:
+    def __init__(self, journal: JournalWriter, gpu_uuid: str | None, pid: int) -> None:
         self._journal = journal
         self._samples: deque[dict[str, Any]] = deque()
         self._settings: dict[str, Any] = {}

@@ -8,9 +8,10 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from benchfleet_protocol import journal, scratch
-from benchfleet_protocol.files import sync
-from benchfleet_protocol.messages import DEVICE_PATTERN, ID_PATTERN, Held, Seal
+from benchfleet_protocol import journal
+from benchfleet_protocol.messages import DEVICE_PATTERN, ID_PATTERN, AttemptStatus, CommitUpload
+from benchfleet_protocol.util import scratch
+from benchfleet_protocol.util.files import sync
 
 from . import host
 from .cache import USABLE
@@ -19,18 +20,18 @@ from .outcome import Failure, NoRoom, mebibytes
 KEPT_START = 128 << 10
 
 
-def left_over(spool: Path) -> list[Held]:
+def left_over(spool: Path) -> list[AttemptStatus]:
     """Lists the attempts of the agent's last life. Whatever else is in the spool is not ours, and is left alone."""
     names = (
         re.fullmatch(rf"({ID_PATTERN})\.({DEVICE_PATTERN})", each.name) for each in spool.iterdir() if each.is_dir()
     )
-    return sorted((Held(name[1], name[2], "upload") for name in names if name), key=lambda held: held.attempt)
+    return sorted((AttemptStatus(name[1], name[2], "upload") for name in names if name), key=lambda held: held.attempt)
 
 
-class Spooled:
+class JournalWriter:
     """One attempt's folder: its journal, and the `work` folder in which the runner runs."""
 
-    def __init__(self, spool: Path, held: Held, limit: int) -> None:
+    def __init__(self, spool: Path, held: AttemptStatus, limit: int) -> None:
         self._attempt = held.attempt
         self._folder = spool / f"{held.attempt}.{held.device}"
         self.path, self.work = self._folder / "journal", self._folder / "work"
@@ -86,7 +87,7 @@ class Spooled:
         sync(self.path)
         return size
 
-    def finish(self, failure: Failure | None, rebooted: bool = False) -> Seal:
+    def finish(self, failure: Failure | None, rebooted: bool = False) -> CommitUpload:
         """Ends the journal with its outcome. If the disk will not take that, the seal carries the news."""
         scratch.remove(self.work)
         error = failure and {"fault": failure.fault, "message": str(failure)}
@@ -99,7 +100,7 @@ class Spooled:
         self._succeeded = not failure
         return self._seal()
 
-    def recover(self) -> Seal:
+    def recover(self) -> CommitUpload:
         """Keeps what is whole of a journal from the last life, and ends it if it had not ended."""
         boot, kind = host.boot_id(), ""
         try:
@@ -120,12 +121,12 @@ class Spooled:
             Failure("lab", f"the {'host rebooted' if rebooted else 'agent restarted'} during the run"), rebooted
         )
 
-    def abandon(self, why: str) -> Seal:
+    def abandon(self, why: str) -> CommitUpload:
         """A seal for an empty journal, where the real one cannot be delivered."""
-        return Seal("journal", self._attempt, 0, hashlib.sha256().hexdigest(), why)
+        return CommitUpload("journal", self._attempt, 0, hashlib.sha256().hexdigest(), why)
 
-    def _seal(self, fault: str | None = None) -> Seal:
-        return Seal("journal", self._attempt, self._size, self._hash.hexdigest(), fault)
+    def _seal(self, fault: str | None = None) -> CommitUpload:
+        return CommitUpload("journal", self._attempt, self._size, self._hash.hexdigest(), fault)
 
     def set_aside(self) -> Path | None:
         """Keeps a result that the coordinator has no place for, under the name that it would have in a store."""

@@ -12,11 +12,11 @@ from benchfleet_protocol.messages import Task
 
 from . import host
 from .cooling import cool
+from .measurement_gate import MeasurementGate
 from .outcome import Failure, NoRoom
 from .process import RunnerProcess, describe_exit
-from .quiet import Quiet
 from .sampler import Sampler
-from .spool import Spooled
+from .spool import JournalWriter
 
 EXIT_S = 5.0
 TAIL = 16 << 10
@@ -25,7 +25,9 @@ Report = Callable[[str, dict[str, float]], None]  # the phase, and running stati
 
 
 class Supervisor:
-    def __init__(self, task: Task, journal: Spooled, quiet: Quiet, output_size: int, report: Report) -> None:
+    def __init__(
+        self, task: Task, journal: JournalWriter, quiet: MeasurementGate, output_size: int, report: Report
+    ) -> None:
         self._task, self._journal, self._quiet, self._report = task, journal, quiet, report
         self._decoder = Decoder()
         self._pass = "load"

@@ -7,10 +7,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from .errors import AccessRefused, BadInput
-from .files import read_secret, write_private
 from .keys import INVITATION, LOGIN, Credential, new_secret, public_key
 from .link import Link
 from .messages import NAME_PATTERN, Enrol, Welcome
+from .util.files import read_secret, write_private
 
 
 def saved_credential(path: Path) -> Credential | None:

@@ -1,6 +1,7 @@
 """Reading a journal: the append-only record of all that an attempt produced. docs/formats.md lists its records."""
 
 import contextlib
+import functools
 import io
 import os
 from collections.abc import Callable, Iterable, Iterator
@@ -10,10 +11,12 @@ from typing import Any
 
 from benchfleet_runner.records import PREFIX, DamagedRecord, Decoder, Record, encode, lengths, parse_header
 
-from .files import read_range
+from .messages import Blob
+from .util.files import read_range
 
 __all__ = [
     "FORMAT",
+    "AttemptHeader",
     "DamagedRecord",
     "Decoder",
     "Entry",
@@ -34,6 +37,19 @@ class Entry:
     header: dict[str, Any]
     start: int
     end: int
+
+
+@dataclass(frozen=True)
+class AttemptHeader:
+    """What a journal's first record says of its attempt. An import has no files, and may have no settings."""
+
+    id: str
+    device: str  # its name on the agent, such as cuda:0
+    engine: str
+    settings: dict[str, Any]
+    files: dict[str, Blob]
+    conditions: dict[str, Any]
+    imported: bool
 
 
 class Journal:
@@ -69,6 +85,20 @@ class Journal:
         if isinstance(source, bytes):
             return Journal(entries, lambda start, end: [source[start:end]])
         return Journal(entries, lambda start, end: read_range(source, start, end))
+
+    @functools.cached_property
+    def attempt(self) -> AttemptHeader:
+        header = self.entries[0].header if self.entries else {}
+        task = header.get("task", {})
+        return AttemptHeader(
+            id=header.get("attempt", ""),
+            device=header.get("device", ""),
+            engine=task.get("engine", ""),
+            settings=task.get("settings", {}),
+            files={name: Blob(blob["sha256"], blob["size"]) for name, blob in task.get("files", {}).items()},
+            conditions=header.get("conditions", {}),
+            imported=bool(header.get("imported")),
+        )
 
     def find(self, kind: str) -> list[Entry]:
         return [entry for entry in self.entries if entry.header["kind"] == kind]

@@ -93,7 +93,7 @@ class Link:
         self._ref += 1
         data = messages.encode(message, self._ref)
         if len(data) > MAX_MESSAGE:
-            raise LabError(f"a {type(message).__name__} message is past the limit of 1 MiB")
+            raise LabError(f"a {message.wire_name} message is past the limit of 1 MiB")
         try:
             self._socket.send(data, zmq.DONTWAIT, copy=False)
         except zmq.Again:

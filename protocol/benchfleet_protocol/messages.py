@@ -1,13 +1,13 @@
 """The envelope, and the messages of agents and of file transfer. docs/protocol.md describes the conversations."""
 
 from dataclasses import dataclass, field
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 import msgpack
 
-from . import typed
+from . import serde
 from .errors import AccessRefused, BadInput, BenchfleetError, LabError
-from .typed import Malformed
+from .serde import Malformed
 
 VERSION = 1
 MAX_MESSAGE = 1 << 20
@@ -28,10 +28,13 @@ _TYPES: dict[str, type["Message"]] = {}
 
 
 class Message:
-    """A frozen dataclass whose class name is its `type` on the wire."""
+    """The base of every message, which is a frozen dataclass. `wire_name` is its `type`, and never changes."""
 
-    def __init_subclass__(cls) -> None:
-        _TYPES[cls.__name__] = cls
+    wire_name: ClassVar[str]
+
+    def __init_subclass__(cls, wire_name: str) -> None:
+        cls.wire_name = wire_name
+        _TYPES[wire_name] = cls
 
 
 class Undecodable(Malformed):
@@ -41,8 +44,8 @@ class Undecodable(Malformed):
 
 
 def encode(message: Message, ref: int = 0) -> bytes:
-    """`ref` numbers a request, and its answer carries the same."""
-    return msgpack.packb({"v": VERSION, "type": type(message).__name__, "ref": ref, **typed.dump(message)})
+    """Packs a message. `ref` numbers a request, and its reply carries the same number."""
+    return msgpack.packb({"v": VERSION, "type": message.wire_name, "ref": ref, **serde.dump(message)})
 
 
 def decode(data: bytes | memoryview) -> tuple[Message, int]:
@@ -63,23 +66,48 @@ def decode(data: bytes | memoryview) -> tuple[Message, int]:
     if name not in _TYPES:
         raise Undecodable(f"the message type {name!r} is unknown; upgrade the coordinator first", ref, "version")
     try:
-        return typed.load(_TYPES[name], fields), ref
+        return serde.load(_TYPES[name], fields), ref
     except Malformed as error:
         raise Undecodable(f"malformed {name}: {error}", ref) from None
 
 
 @dataclass(frozen=True)
-class Refused(Message):
+class Refused(Message, wire_name="Refused"):
+    """The reply to a request that failed. `code` is the kind of error, and `error_code` its cause."""
+
     code: str
     message: str
+    error_code: str | None = None
 
     @staticmethod
     def because(error: BenchfleetError) -> "Refused":
         code = "input" if isinstance(error, BadInput) else "access" if isinstance(error, AccessRefused) else "lab"
-        return Refused(code, str(error))
+        return Refused(code, str(error), error.code)
 
     def error(self) -> BenchfleetError:
-        return {"input": BadInput, "access": AccessRefused}.get(self.code, LabError)(self.message)
+        kind = {"input": BadInput, "access": AccessRefused}.get(self.code, LabError)
+        code: Any = "version_mismatch" if self.code == "version" else self.error_code  # a newer peer may know more
+        return kind(self.message, code)
+
+
+class DeviceId(NamedTuple):
+    """A device's full name, such as `orin-1/cuda:0`, in its two parts."""
+
+    agent: str
+    name: str
+
+    @staticmethod
+    def parse(full_name: str) -> "DeviceId":
+        agent, _, name = full_name.partition("/")
+        return DeviceId(agent, name)
+
+    @property
+    def kind(self) -> str:
+        """The name without its number, such as `cuda`."""
+        return self.name.partition(":")[0]
+
+    def __str__(self) -> str:
+        return f"{self.agent}/{self.name}"
 
 
 @dataclass(frozen=True)
@@ -90,7 +118,7 @@ class Blob:
 
 @dataclass(frozen=True)
 class Task:
-    """All that an agent needs to run an attempt. `settings` is the engine's own business."""
+    """All that an agent needs to run an attempt. `benchfleet.journal.settings` has the types of `settings`."""
 
     engine: str
     settings: dict[str, Any]
@@ -107,7 +135,7 @@ class Task:
 
 
 @dataclass(frozen=True)
-class Order:
+class Assignment:
     attempt: Id
     device: DeviceName
     task: Task
@@ -115,15 +143,15 @@ class Order:
 
 
 @dataclass(frozen=True)
-class DeviceOffer:
+class DeviceCapabilities:
     name: DeviceName
     engines: dict[str, dict[str, str]]  # engine -> environment -> version
     facts: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
-class Offer:
-    devices: list[DeviceOffer]
+class Capabilities:
+    devices: list[DeviceCapabilities]
     labels: dict[str, str] = field(default_factory=dict)
     problems: list[str] = field(default_factory=list)  # what is broken
     slots: int = 1  # runs at a time on this host
@@ -135,7 +163,7 @@ class Offer:
 
 
 @dataclass(frozen=True)
-class Held:
+class AttemptStatus:
     attempt: Id
     device: DeviceName
     phase: str = "fetch"
@@ -143,31 +171,32 @@ class Held:
 
 
 @dataclass(frozen=True)
-class Status(Message):
-    """An agent's whole state. `life` is new at each start, and `seq` grows within it."""
+class Status(Message, wire_name="Status"):
+    """An agent's whole state. `session_id` is new at each start, and `seq` grows within it."""
 
-    life: Id
+    session_id: Id = field(metadata=serde.key("life"))
     seq: int
-    held: list[Held]
-    offer: Offer | None = None  # sent until the coordinator answers
+    held: list[AttemptStatus]
+    # Sent until the coordinator replies.
+    capabilities: Capabilities | None = field(default=None, metadata=serde.key("offer"))
     name: Name = LOCAL  # counts only for an embedded agent: any other is named by its key
     leaving: bool = False
     clock: float | None = None  # Unix time, only to report the offset
 
 
 @dataclass(frozen=True)
-class Orders(Message):
+class Assignments(Message, wire_name="Orders"):
     """What the coordinator wants of an agent, given its status number `seen`."""
 
-    life: Id
+    session_id: Id = field(metadata=serde.key("life"))
     seen: int
-    start: list[Order]
+    start: list[Assignment]
     stop: list[Id]
     heartbeat_s: float
 
 
 @dataclass(frozen=True)
-class Put(Message):
+class Put(Message, wire_name="Put"):
     kind: Literal["blob", "journal"]
     id: Id  # a blob's hash, a journal's attempt
     offset: int
@@ -175,7 +204,7 @@ class Put(Message):
 
 
 @dataclass(frozen=True)
-class Seal(Message):
+class CommitUpload(Message, wire_name="Seal"):
     kind: Literal["blob", "journal"]
     id: Id
     size: int
@@ -185,16 +214,16 @@ class Seal(Message):
 
 
 @dataclass(frozen=True)
-class Have(Message):
+class UploadAck(Message, wire_name="Have"):
     """The receiver has synced this many bytes. Its offset always wins."""
 
     offset: int
-    sealed: bool = False
+    committed: bool = field(default=False, metadata=serde.key("sealed"))
     damaged: bool = False
 
 
 @dataclass(frozen=True)
-class Get(Message):
+class Get(Message, wire_name="Get"):
     kind: Literal["blob", "journal", "parked"]
     id: Id
     offset: int
@@ -203,12 +232,12 @@ class Get(Message):
 
 
 @dataclass(frozen=True)
-class Chunk(Message):
+class Chunk(Message, wire_name="Chunk"):
     data: bytes
 
 
 @dataclass(frozen=True)
-class Enrol(Message):
+class Enrol(Message, wire_name="Enrol"):
     """Sent under an invitation's key, to have `key` admitted in its place."""
 
     key: str
@@ -217,16 +246,16 @@ class Enrol(Message):
 
 
 @dataclass(frozen=True)
-class Ping(Message):
+class Ping(Message, wire_name="Ping"):
     pass
 
 
 @dataclass(frozen=True)
-class Welcome(Message):
+class Welcome(Message, wire_name="Welcome"):
     """Who the coordinator takes the sender to be."""
 
     name: str
-    role: Annotated[Role, typed.OPEN]
+    role: Annotated[Role, serde.OPEN]
     labels: dict[str, str] = field(default_factory=dict)  # of the agent that this one replaces
 
 

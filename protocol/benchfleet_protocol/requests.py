@@ -3,17 +3,18 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from . import serde
 from .messages import Blob, Id, Message, Name, Role, Sha256, Task
 
 MAX_RUNS = 100_000
 
 
 @dataclass(frozen=True)
-class Reply(Message):
-    """A JSON text: here, or if it is too large for a message, parked for `Get` under the id `parked`."""
+class Reply(Message, wire_name="Reply"):
+    """The JSON text that answers a request. One too large for a message is fetched with `Get`, by `spool_id`."""
 
     json: str = ""
-    parked: Id | None = None
+    spool_id: Id | None = field(default=None, metadata=serde.key("parked"))
     size: int = 0
 
 
@@ -48,7 +49,7 @@ class Plan:
 
 
 @dataclass(frozen=True)
-class Claim(Message):
+class ClaimBlobs(Message, wire_name="Claim"):
     """Keeps blobs from being collected until `job` is submitted."""
 
     job: Id
@@ -56,7 +57,7 @@ class Claim(Message):
 
 
 @dataclass(frozen=True)
-class Submit(Message):
+class Submit(Message, wire_name="Submit"):
     job: Id
     plan: Blob
     local: bool = False
@@ -64,7 +65,7 @@ class Submit(Message):
 
 
 @dataclass(frozen=True)
-class Import(Message):
+class Import(Message, wire_name="Import"):
     """Makes a finished job with a run for each journal, which was uploaded as a blob."""
 
     job: Id
@@ -78,7 +79,7 @@ class Import(Message):
 
 
 @dataclass(frozen=True)
-class Again(Message):
+class Rerun(Message, wire_name="Again"):
     """A new job that repeats some runs of the job `source`, on the same devices and from the same files."""
 
     job: Id
@@ -88,7 +89,7 @@ class Again(Message):
 
 
 @dataclass(frozen=True)
-class SaveExplanation(Message):
+class SaveExplanation(Message, wire_name="SaveExplanation"):
     """Keeps a JSON document, which was uploaded as a blob, with the job of the run that it explains."""
 
     id: Id
@@ -97,22 +98,22 @@ class SaveExplanation(Message):
 
 
 @dataclass(frozen=True)
-class GetExplanation(Message):
+class GetExplanation(Message, wire_name="GetExplanation"):
     id: Id
 
 
 @dataclass(frozen=True)
-class Find(Message):
+class ResolveId(Message, wire_name="Find"):
     id: str
 
 
 @dataclass(frozen=True)
-class GetJob(Message):
+class GetJob(Message, wire_name="GetJob"):
     job: Id
 
 
 @dataclass(frozen=True)
-class ListJobs(Message):
+class ListJobs(Message, wire_name="ListJobs"):
     limit: int
     name: str | None = None
     name_like: str | None = None  # a glob
@@ -123,49 +124,57 @@ class ListJobs(Message):
 
 
 @dataclass(frozen=True)
-class Watch(Message):
+class QueryRuns(Message, wire_name="QueryRuns"):
+    """Asks for the newest jobs of one name, with their runs. Profiles, histograms and time windows are left out."""
+
+    name: str
+    limit: int
+
+
+@dataclass(frozen=True)
+class Watch(Message, wire_name="Watch"):
     """Answered with the job's progress once one of its runs changes, or after half a second."""
 
     job: Id
 
 
 @dataclass(frozen=True)
-class GetOverview(Message):
+class GetOverview(Message, wire_name="GetOverview"):
     """Answered with null by a coordinator that serves no fleet."""
 
 
 @dataclass(frozen=True)
-class Index(Message):
+class GetJournalIndex(Message, wire_name="Index"):
     """Asks for the record headers of a run's newest journal."""
 
     run: Id
 
 
 @dataclass(frozen=True)
-class Cancel(Message):
+class Cancel(Message, wire_name="Cancel"):
     job: Id
 
 
 @dataclass(frozen=True)
-class Retry(Message):
+class Retry(Message, wire_name="Retry"):
     job: Id
 
 
 @dataclass(frozen=True)
-class Pin(Message):
+class Pin(Message, wire_name="Pin"):
     job: Id
     alias: Name
     remove: bool = False
 
 
 @dataclass(frozen=True)
-class ListDevices(Message):
+class ListDevices(Message, wire_name="ListDevices"):
     selector: str = "all"
     local: bool = False
 
 
 @dataclass(frozen=True)
-class ChangeHold(Message):
+class ChangeHold(Message, wire_name="ChangeHold"):
     selector: str
     action: Literal["drain", "resume", "reserve", "release"]
     reason: str = ""
@@ -173,7 +182,7 @@ class ChangeHold(Message):
 
 
 @dataclass(frozen=True)
-class Invite(Message):
+class Invite(Message, wire_name="Invite"):
     """The admin makes the invitation's key pair, so the coordinator never holds its secret."""
 
     key: str
@@ -184,22 +193,22 @@ class Invite(Message):
 
 
 @dataclass(frozen=True)
-class ListKeys(Message):
+class ListKeys(Message, wire_name="ListKeys"):
     pass
 
 
 @dataclass(frozen=True)
-class Revoke(Message):
+class Revoke(Message, wire_name="Revoke"):
     name: str
 
 
 @dataclass(frozen=True)
-class CheckStore(Message):
+class CheckStore(Message, wire_name="CheckStore"):
     pass
 
 
 @dataclass(frozen=True)
-class Backup(Message):
+class Backup(Message, wire_name="Backup"):
     """Starts a backup, which holds off collection until it is `done` or has read nothing for ten minutes."""
 
     id: Id
@@ -207,12 +216,12 @@ class Backup(Message):
 
 
 @dataclass(frozen=True)
-class Collect(Message):
+class CollectGarbage(Message, wire_name="Collect"):
     dumps_older_s: float
     jobs_older_s: float | None
     delete: bool
 
 
 @dataclass(frozen=True)
-class Rebuild(Message):
+class Rebuild(Message, wire_name="Rebuild"):
     """Adds to the index the runs of every journal file that it does not know."""

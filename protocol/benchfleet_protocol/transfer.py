@@ -8,9 +8,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from .errors import LabError
-from .files import hash_file, sync
 from .link import ANSWER_S, Link
-from .messages import Chunk, Get, Have, Put, Seal
+from .messages import Chunk, CommitUpload, Get, Put, UploadAck
+from .util.files import hash_file, sync
 
 WINDOW = 16
 SMALL = 32 << 10  # on the slowest link that works, this still arrives before its answer is given up
@@ -63,7 +63,7 @@ def upload(link: Link, put: Put, path: Path, size: int, interrupted: Callable[[]
             if not window.flying:
                 return have
             ref, end = window.land()
-            have = link.answer(ref, Have).offset
+            have = link.answer(ref, UploadAck).offset
             if not end <= have <= sent:
                 window.flying.clear()
                 sent = have
@@ -72,26 +72,26 @@ def upload(link: Link, put: Put, path: Path, size: int, interrupted: Callable[[]
 class Delivery:
     """Brings a whole file to the receiver and has it sealed, over as many links as that takes."""
 
-    def __init__(self, seal: Seal, path: Path) -> None:
-        self.seal, self._path = seal, path
+    def __init__(self, commit: CommitUpload, path: Path) -> None:
+        self.commit, self._path = commit, path
         self._failed_seals = 0
 
-    def ask(self, link: Link) -> Have:
+    def ask(self, link: Link) -> UploadAck:
         # Before it answers, the receiver hashes the file, perhaps on a slow disk.
-        have = link.call(self.seal, Have, ANSWER_S + self.seal.size / 10e6)
+        have = link.call(self.commit, UploadAck, ANSWER_S + self.commit.size / 10e6)
         self._failed_seals += have.damaged
         if self._failed_seals > 1:
-            raise DamagedInTransfer(f"the {self.seal.kind} arrived damaged twice")
+            raise DamagedInTransfer(f"the {self.commit.kind} arrived damaged twice")
         return have
 
     def send(self, link: Link, offset: int, interrupted: Callable[[], bool] = _never) -> None:
-        upload(link, Put(self.seal.kind, self.seal.id, offset, b""), self._path, self.seal.size, interrupted)
+        upload(link, Put(self.commit.kind, self.commit.id, offset, b""), self._path, self.commit.size, interrupted)
 
     def complete(self, link: Link) -> None:
-        if 0 < self.seal.size <= SMALL and self.seal.data is None:
+        if 0 < self.commit.size <= SMALL and self.commit.data is None:
             with self._path.open("rb") as file:
-                self.seal = replace(self.seal, data=file.read(self.seal.size))
-        while not (have := self.ask(link)).sealed:
+                self.commit = replace(self.commit, data=file.read(self.commit.size))
+        while not (have := self.ask(link)).committed:
             self.send(link, have.offset)
 
 
@@ -146,17 +146,17 @@ class Partial:
                 self._named = True
         return size
 
-    def seal(self, size: int, sha256: str, destination: Path) -> Have:
+    def commit(self, size: int, sha256: str, destination: Path) -> UploadAck:
         """Hashes the file, not what was written to it: the sender will delete its copy on this word."""
         if self.size < size:
-            return Have(self.synced_size())
+            return UploadAck(self.synced_size())
         self.append(self.size, b"")
         if self.size > size or hash_file(self.path) != sha256:
             self.path.unlink()
             self._named = False
-            return Have(0, damaged=True)
+            return UploadAck(0, damaged=True)
         sync(self.path)
         destination.parent.mkdir(exist_ok=True)
         self.path.replace(destination)
         sync(destination.parent)
-        return Have(size, sealed=True)
+        return UploadAck(size, committed=True)

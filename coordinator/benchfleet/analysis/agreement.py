@@ -8,8 +8,8 @@ from statistics import fmean, median
 
 import numpy as np
 
+from ..results.diff import Agreement, Tolerance, ValueDiff, WorstSample
 from . import detections, diff_values, output_errors
-from .diff_values import Tolerance, ValueDiff
 from .output_errors import Error
 from .output_kinds import Array, Kind, kind_of
 from .sample_error import Outputs, SampleError, without_padding
@@ -36,33 +36,6 @@ class Rules:
         return self.given or self.precision in ("fp32", "tf32")
 
 
-@dataclass(frozen=True)
-class WorstSample:
-    name: str
-    ok: bool
-    cosine: float | None
-    max_abs: float | None
-    top1_agrees: bool | None
-    note: str | None
-
-
-@dataclass(frozen=True)
-class Agreement:
-    """Of one output. `ok` is None if there was nothing to compare, and `reason` says why it is not True."""
-
-    name: str
-    count: int
-    ok: bool | None
-    within_percent: float | None
-    top1_percent: float | None
-    mean_cosine: float | None
-    min_cosine: float | None
-    max_abs: float | None
-    worst: list[WorstSample]
-    kind: str
-    reason: str | None
-
-
 @dataclass(frozen=True, slots=True)
 class _Sample:
     """What is kept of one output for one sample. `fault` is what is wrong with it beyond doubt."""
@@ -76,7 +49,7 @@ class _Sample:
     errors: Sequence[Error] = ()
 
 
-class Check:
+class OutputCheck:
     def __init__(self, rules: Rules) -> None:
         self._rules = rules
         self._samples: dict[str, list[_Sample]] = defaultdict(list)
@@ -228,7 +201,7 @@ def _on_average(ratios: list[list[tuple[float, Error]]]) -> str | None:
     return None
 
 
-def _judge(sample: _Sample, ratios: list[tuple[float, Error]]) -> tuple[float, str | None]:
+def _ingester(sample: _Sample, ratios: list[tuple[float, Error]]) -> tuple[float, str | None]:
     """How many times its limit the worst error is, and the first that is past its limit, in words."""
     if sample.fault:
         return math.inf, sample.fault
@@ -238,7 +211,7 @@ def _judge(sample: _Sample, ratios: list[tuple[float, Error]]) -> tuple[float, s
 
 def _conclude(name: str, samples: list[_Sample], rules: Rules) -> Agreement:
     ratios, count = _ratios(samples), len(samples)
-    verdicts = [_judge(sample, own) for sample, own in zip(samples, ratios, strict=True)]
+    verdicts = [_ingester(sample, own) for sample, own in zip(samples, ratios, strict=True)]
     judged, outside = sum(not each.blank for each in samples), sum(bool(words) for _, words in verdicts)
     within = 100 * (count - outside) / count if judged else None
     top1 = (
@@ -277,7 +250,7 @@ def _conclude(name: str, samples: list[_Sample], rules: Rules) -> Agreement:
 
 
 def _worst(samples: list[_Sample], faults: list[str | None]) -> list[WorstSample]:
-    def badness(each: tuple[_Sample, str | None]) -> tuple[bool, bool, float, bool]:
+    def log_cost(each: tuple[_Sample, str | None]) -> tuple[bool, bool, float, bool]:
         sample, fault = each
         return not fault, not sample.values.nan, sample.values.cosine or 0, sample.same_top is not False
 
@@ -290,5 +263,5 @@ def _worst(samples: list[_Sample], faults: list[str | None]) -> list[WorstSample
             sample.same_top,
             f"{sample.values.nan} NaN or infinite" if sample.values.nan else sample.values.note,
         )
-        for sample, fault in sorted(zip(samples, faults, strict=True), key=badness)[:WORST]
+        for sample, fault in sorted(zip(samples, faults, strict=True), key=log_cost)[:WORST]
     ]

@@ -4,20 +4,20 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from ..results import Check, Result, Run
-from .figures import figure
+from ..results import Check, Run, RunResult
+from .metrics import select_metric
 
 SENSED = "throttled", "gpu_shared", "drift", "missed_deadlines", "not_cooled"  # not every run could have given these
 
 
-def check(result: Result, budgets: Iterable[dict[str, Any]]) -> list[Check]:
+def check(result: RunResult, budgets: Iterable[dict[str, Any]]) -> list[Check]:
     """What was not measured fails."""
     checks = []
     for budget in budgets:
         metric, bound, limit = budget["metric"], budget["bound"], budget["limit"]
         value: float | None
         if (code := metric.removeprefix("warnings.")) == metric:
-            value = figure(metric, [result]).read(result)
+            value = select_metric(metric, [result]).read(result)
         else:
             value = sum(each.code == code for each in result.warnings)
             watched = [*result.conditions.get("watched_for", []), *["not_cooled"] * ("cool_to_c" in result.conditions)]

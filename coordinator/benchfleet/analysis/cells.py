@@ -7,9 +7,9 @@ from statistics import median
 from typing import Any, Protocol
 
 from ..results import Cell, Run, Spread
+from .best_config import pareto_group
 from .budgets import of_cell
-from .choice import contest
-from .figures import rate
+from .metrics import rate
 
 
 def spread(values: list[float | None]) -> Spread | None:
@@ -50,8 +50,8 @@ def _marked(folded: list[Cell]) -> list[Cell]:
     ]
     most: dict[object, float] = {}
     for _, throughput, at in sorted(rated):
-        before = most.get(contest(folded[at]), 0)
-        folded[at], most[contest(folded[at])] = (
+        before = most.get(pareto_group(folded[at]), 0)
+        folded[at], most[pareto_group(folded[at])] = (
             replace(folded[at], unbeaten=throughput >= before),
             max(before, throughput),
         )

@@ -3,60 +3,21 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from statistics import fmean
-from typing import Any, Literal
 
-from ..results import Gate, Run
+from ..results import ComparisonConfig, Run
+from ..results.comparison import CellComparison, Comparison, Verdict
 from .cells import point_of
-from .conditions import Difference, differences, of_runs
-from .diff_times import LayerChange
-from .figures import Figure, figure
+from .conditions import differences, of_runs
 from .intervals import LARGEST_EXPONENT, Estimate
-
-Verdict = Literal["pass", "slower", "inconclusive"]
+from .metrics import MetricSelector, select_metric
 
 SIDE = "side"  # the key in a run's params that says A or B
 FIRST_LOOK, ALARMS = 5, 0.05
 
 
-@dataclass(frozen=True)
-class Compared:
-    """One cell. `ratio` is B over A, turned so that above 1 is worse; `a` and `b` are their typical figures."""
-
-    case: str | None
-    device: str | None
-    params: dict[str, Any]
-    verdict: Verdict = "inconclusive"
-    ratio: float | None = None
-    low: float | None = None
-    high: float | None = None
-    pairs: int | None = None
-    runs: list[str] = field(default_factory=list)
-    a: float | None = None
-    b: float | None = None
-    unit: str = ""
-    note: str | None = None
-    needed: int | None = None  # launches on each side that would probably settle it
-    conditions: list[Difference] = field(default_factory=list)
-    outputs_agree: bool | None = None
-    failed: bool = False  # a run did, and so the evidence is not whole
-    complete: bool = False  # enough was measured, and all of it is in. Only then can `inconclusive` be let off
-    outputs_inconclusive: bool = False  # they were to be checked, and there was nothing to compare
-    layers: list[LayerChange] | None = None
-
-
-@dataclass(frozen=True)
-class Comparison:
-    id: str | None
-    metric: str
-    margin: float
-    verdict: Verdict
-    cells: list[Compared]  # the worst first
-    unmatched: list[str] = field(default_factory=list)
-
-
-def conclude(id: str | None, gate: Gate, cells: Iterable[Compared]) -> Comparison:
+def conclude(id: str | None, gate: ComparisonConfig, cells: Iterable[CellComparison]) -> Comparison:
     order: list[Verdict] = ["slower", "inconclusive", "pass"]
     ranked = sorted(
         cells,
@@ -68,10 +29,10 @@ def conclude(id: str | None, gate: Gate, cells: Iterable[Compared]) -> Compariso
         ),
     )
     verdict = min((cell.verdict for cell in ranked), key=order.index, default=order[1])
-    return Comparison(id, gate.metric, gate.margin, verdict, ranked)
+    return Comparison(id, gate.metric, gate.margin, verdict, ranked, inconclusive=gate.inconclusive)
 
 
-def judged(cell: Compared, estimate: Estimate, confidence: float, margin: float) -> Compared:
+def judged(cell: CellComparison, estimate: Estimate, confidence: float, margin: float) -> CellComparison:
     """It passes if the whole interval is under the margin, and is slower if the whole is above."""
     cell = replace(cell, ratio=math.exp(min(estimate.value, LARGEST_EXPONENT)))
     if (interval := estimate.interval(confidence)) is None:
@@ -85,26 +46,26 @@ def judged(cell: Compared, estimate: Estimate, confidence: float, margin: float)
     )
 
 
-def described(cell: Compared, chosen: Figure, a: Sequence[Run], b: Sequence[Run]) -> Compared:
-    typical = [chosen.value(fmean(values)) if (values := chosen.badnesses(side)) else None for side in (a, b)]
+def described(cell: CellComparison, chosen: MetricSelector, a: Sequence[Run], b: Sequence[Run]) -> CellComparison:
+    typical = [chosen.value(fmean(values)) if (values := chosen.log_costs(side)) else None for side in (a, b)]
     found = differences(of_runs(a), of_runs(b)) if a and b else []
     return replace(cell, a=typical[0], b=typical[1], unit=chosen.unit, conditions=found)
 
 
-def looks(budget: int) -> list[int]:
+def interim_sample_sizes(budget: int) -> list[int]:
     """After how many pairs the evidence is weighed. Looking after every pair would raise false alarms sixfold."""
     doubling = (FIRST_LOOK << step for step in range(budget.bit_length()))
     return [*(each for each in doubling if each < budget), budget]
 
 
-def confidence_of(gate: Gate) -> float:
-    return 1 - ALARMS / max(len(looks(gate.pairs)), 4)
+def confidence_of(gate: ComparisonConfig) -> float:
+    return 1 - ALARMS / max(len(interim_sample_sizes(gate.pairs)), 4)
 
 
-def weigh(cell: Compared, logs: Sequence[float], gate: Gate) -> Compared:
+def sequential_test(cell: CellComparison, logs: Sequence[float], gate: ComparisonConfig) -> CellComparison:
     """From each pair's log(B / A), in the order measured. The first look that decides is the last."""
     confidence = confidence_of(gate)
-    for look in looks(gate.pairs):
+    for look in interim_sample_sizes(gate.pairs):
         if look > len(logs):
             break
         if (found := judged(cell, Estimate.of(logs[:look]), confidence, gate.margin)).verdict != "inconclusive":
@@ -122,12 +83,14 @@ def whole_pairs(runs: Sequence[Run]) -> list[tuple[Run, Run]]:
     return [(pair["A"], pair["B"]) for _, pair in sorted(pairs.items()) if len(pair) == 2]
 
 
-def _cell(runs: Sequence[Run], gate: Gate) -> Compared:
-    pairs, chosen = whole_pairs(runs), figure(gate.metric, runs)
-    values = [(chosen.badness(a), chosen.badness(b)) for a, b in pairs]
+def _cell(runs: Sequence[Run], gate: ComparisonConfig) -> CellComparison:
+    pairs, chosen = whole_pairs(runs), select_metric(gate.metric, runs)
+    values = [(chosen.log_cost(a), chosen.log_cost(b)) for a, b in pairs]
     logs = [b - a for a, b in values if a is not None and b is not None]
     params = {key: value for key, value in runs[0].params.items() if key != SIDE}
-    cell = weigh(Compared(runs[0].case, runs[0].device, params, runs=[run.id for run in runs]), logs, gate)
+    cell = sequential_test(
+        CellComparison(runs[0].case, runs[0].device, params, runs=[run.id for run in runs]), logs, gate
+    )
     note = None
     if error := next((run.error for run in runs if run.error), None):
         note = f"a run failed by the {error.fault}'s fault: {error.message}"
@@ -147,11 +110,11 @@ def by_cell(runs: Sequence[Run]) -> list[list[Run]]:
     return list(cells.values())
 
 
-def paired(id: str, runs: Sequence[Run], gate: Gate) -> Comparison:
+def paired(id: str, runs: Sequence[Run], gate: ComparisonConfig) -> Comparison:
     return conclude(id, gate, (_cell(cell, gate) for cell in by_cell(runs)))
 
 
-def more_pairs(runs: Sequence[Run], gate: Gate) -> int:
+def more_pairs(runs: Sequence[Run], gate: ComparisonConfig) -> int:
     """How many pairs one cell needs now: those up to its next look, and any that a fault broke."""
     if any(run.state != "succeeded" for run in runs):  # some are still to run, or one has failed
         return 0
@@ -159,7 +122,7 @@ def more_pairs(runs: Sequence[Run], gate: Gate) -> int:
     counted = cell.pairs or 0
     if cell.verdict != "inconclusive" or counted >= gate.pairs or counted < len(whole_pairs(runs)):
         return 0
-    wanted = next(look for look in looks(gate.pairs) if look > counted) - counted
+    wanted = next(look for look in interim_sample_sizes(gate.pairs) if look > counted) - counted
     return max(
         min(wanted, 2 * gate.pairs + FIRST_LOOK - tried), 0
     )  # a device that keeps faulting must not go on for ever

@@ -3,11 +3,11 @@
 import json
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from statistics import median
 from typing import Any
 
 from ..results import Run
+from ..results.conditions import Difference
 
 Folded = dict[str, Any]
 
@@ -34,13 +34,6 @@ READINGS = {
     "gpu_load_percent": (10, 0),
     "memory_mib": (0, 0.02),
 }
-
-
-@dataclass(frozen=True)
-class Difference:
-    key: str
-    a: Any
-    b: Any
 
 
 def _flat(table: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from statistics import fmean
 
 from ..results import LayerTime
+from ..results.comparison import LayerChange
+from ..results.diff import TimeDiff
 from .intervals import Estimate
 
 Profile = Sequence[LayerTime]
@@ -15,45 +17,6 @@ RESOLUTION_MS = 0.001  # of a profiler's clock, so no interval is narrower
 _CONVERSION = "^(Reorder|Reformat|Memcpy|(Dynamic|De)?[Qq]uantizeLinear)"  # types of layer
 # What ONNX Runtime's quantiser adds to the name of a node that it replaces, or to that of its output.
 _QUANTISED = r"(_output_\d+)?(_MatMul)?(_(output_)?quant.*|_bias_(add|reshape)|_Add)$"
-
-
-@dataclass(frozen=True)
-class TimeDiff:
-    """The smallest sets of layers that cover the same nodes on both sides; or, not `matched`, a layer of one side.
-
-    `nodes` are A's. A `conversion` of layout or type was inserted by an engine or a quantiser, and has none.
-    """
-
-    name: str
-    a_ms: float | None
-    b_ms: float | None
-    delta_ms: float
-    matched: bool
-    a: list[str]
-    b: list[str]
-    type: str | None
-    nodes: list[str]
-    conversion: bool
-
-
-@dataclass(frozen=True)
-class LayerChange:
-    """A row's mean time over several launches, and the interval of its change."""
-
-    name: str
-    type: str | None
-    nodes: list[str]
-    a_ms: float | None
-    b_ms: float | None
-    delta_ms: float
-    low_ms: float | None
-    high_ms: float | None
-    conversion: bool
-
-    @property
-    def is_clear(self) -> bool:
-        """Whether its interval leaves out 0."""
-        return self.low_ms is not None and self.high_ms is not None and not self.low_ms <= 0 <= self.high_ms
 
 
 @dataclass

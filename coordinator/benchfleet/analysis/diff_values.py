@@ -4,28 +4,19 @@ import json
 import math
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ..results import Run
+from ..results.diff import Tolerance, ValueDiff
 
 CHUNK = 1 << 20
 MASKED = 1e30  # attention masks hold the least float, which would swamp every sum
 INFINITE = sys.float_info.max  # an error that has no size, as from a NaN. JSON has no infinity
 JUMP, LEAST_JUMP = 2.5, 0.3
 UNKNOWN_SCALE = "one side is integers of unknown scale; give it in the map"
-
-
-@dataclass(frozen=True)
-class Tolerance:
-    """Each value may be off by atol + rtol x (its own size, or the tensor's root mean square if that is more)."""
-
-    atol: float
-    rtol: float
-    cosine: float
 
 
 # From the finest to the coarsest.
@@ -38,20 +29,6 @@ DEFAULTS = {
     "fp8": Tolerance(1e-2, 1.0, 0.98),
     "int8": Tolerance(1e-2, 1.0, 0.98),
 }
-
-
-@dataclass(frozen=True)
-class ValueDiff:
-    """`ok` is None for a pair that cannot be compared. `nan` counts the NaNs and infinities of only one side."""
-
-    name: str
-    ok: bool | None
-    max_abs: float | None = None
-    cosine: float | None = None
-    nan: int = 0
-    name_b: str | None = None
-    note: str | None = None
-    error: float | None = None  # relative L2
 
 
 def precision(*runs: Run) -> str:

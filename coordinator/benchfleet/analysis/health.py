@@ -1,19 +1,11 @@
 """What a device's facts and a short run on it say of its fitness for measuring."""
 
-from dataclasses import dataclass
 from typing import Literal
 
 from ..results import Device, Run
+from ..results.doctor import Finding
 
 LOW_DISK_MIB, CLOCK_OFFSET_S, OTHER_LOAD_CORES = 1024, 60, 0.25
-
-
-@dataclass(frozen=True)
-class Finding:
-    check: str
-    level: Literal["ok", "note", "warning", "failure"]
-    message: str
-    remedy: str | None = None
 
 
 def _judge(check: str, good: bool, message: str, remedy: str) -> Finding:

@@ -3,53 +3,19 @@
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
 from itertools import pairwise
 from statistics import median, median_low
-from typing import Any
 
 import numpy as np
 
 from ..results import Job, Run
+from ..results.history import HistoryEntry, Series, Step
 from .cells import point_of
-from .conditions import Difference, device_class, differences, of_runs
-from .figures import Figure, figure
+from .conditions import device_class, differences, of_runs
+from .metrics import MetricSelector, select_metric
 
 LEAST_NOISE = 0.005
 SHORT, MOST_NOISE = 8, 0.1  # in a shorter series most differences may be steps, so its noise is capped
-
-
-@dataclass(frozen=True)
-class Entry:
-    """A job's runs share that day's conditions, so together they are one value."""
-
-    job: str
-    created_at: str
-    value: float
-    runs: int
-    tags: dict[str, str]
-
-
-@dataclass(frozen=True)
-class Step:
-    """`job` is the first at the new level. Above 1, `ratio` is worse. It is confirmed if each level has two jobs."""
-
-    job: str
-    previous: str
-    created_at: str
-    ratio: float
-    confirmed: bool
-    changes: list[Difference]
-
-
-@dataclass(frozen=True)
-class Series:
-    device_class: str
-    case: str | None
-    params: dict[str, Any]
-    unit: str
-    entries: list[Entry]
-    steps: list[Step]
 
 
 def find_steps(values: Sequence[float], margin: float) -> list[int]:
@@ -87,11 +53,11 @@ def _sizes(values: Sequence[float], bounds: Sequence[int]) -> list[float]:
 
 def series(jobs: Sequence[Job], metric: str, margin: float, by: str | None = None) -> list[Series]:
     """`jobs` are the oldest first."""
-    chosen = figure(metric, [run for job in jobs for run in job.runs])
+    chosen = select_metric(metric, [run for job in jobs for run in job.runs])
     found: dict[tuple[str, str], dict[int, list[Run]]] = defaultdict(lambda: defaultdict(list))
     for number, job in enumerate(jobs):
         for run in job.runs:
-            if chosen.badness(run) is not None:
+            if chosen.log_cost(run) is not None:
                 found[device_class(run, by), point_of(run)][number].append(run)
     return [
         _series(name, [(jobs[at], runs) for at, runs in each.items()], chosen, margin)
@@ -99,10 +65,10 @@ def series(jobs: Sequence[Job], metric: str, margin: float, by: str | None = Non
     ]
 
 
-def _series(name: str, measured: list[tuple[Job, list[Run]]], chosen: Figure, margin: float) -> Series:
-    values = [median(chosen.badnesses(runs)) for _, runs in measured]
+def _series(name: str, measured: list[tuple[Job, list[Run]]], chosen: MetricSelector, margin: float) -> Series:
+    values = [median(chosen.log_costs(runs)) for _, runs in measured]
     entries = [
-        Entry(job.id, job.created_at, chosen.value(value), len(runs), job.tags)
+        HistoryEntry(job.id, job.created_at, chosen.value(value), len(runs), job.tags)
         for (job, runs), value in zip(measured, values, strict=True)
     ]
     bounds, steps = [0, *find_steps(values, margin), len(values)], []

@@ -3,88 +3,49 @@
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from statistics import median
-from typing import Any
 
 from ..results import Run
+from ..results.outliers import DeviceGroup, Outlier, Outliers, PeerDifference
 from .cells import point_of
 from .conditions import device_class, differences, fold, of_runs
-from .figures import Figure, figure
+from .metrics import MetricSelector, select_metric
 
 LEAST_UNITS, LAUNCHES, DEVIATIONS = 4, 5, 3
-
-
-@dataclass(frozen=True)
-class Apart:
-    key: str
-    value: Any
-    peers: Any
-
-
-@dataclass(frozen=True)
-class Outlier:
-    """`ratio` is against the group's median; above 1 is worse."""
-
-    device: str
-    ratio: float
-    confirmed: bool
-    differences: list[Apart]
-    group: str
-    case: str | None
-    params: dict[str, Any]
-    ratio_again: float | None = None
-
-
-@dataclass(frozen=True)
-class Group:
-    name: str
-    case: str | None
-    params: dict[str, Any]
-    devices: list[str]
-    launches: int  # of the unit that has the fewest
-    judged: bool
-
-
-@dataclass(frozen=True)
-class Outliers:
-    outliers: list[Outlier]
-    groups: list[Group]
-    unmeasured: list[str]  # devices with no figure at some point
-    cleared: list[Outlier] = field(default_factory=list)  # suspects that measuring again did not bear out
-    confirmation: str | None = None  # that job
 
 
 Units = dict[str, list[Run]]
 
 
-def _groups(runs: Sequence[Run], chosen: Figure, by: str | None) -> dict[tuple[str, str], Units]:
+def _groups(runs: Sequence[Run], chosen: MetricSelector, by: str | None) -> dict[tuple[str, str], Units]:
     groups: dict[tuple[str, str], Units] = defaultdict(lambda: defaultdict(list))
     for run in runs:
-        if chosen.badness(run) is not None:
+        if chosen.log_cost(run) is not None:
             groups[point_of(run), device_class(run, by)][str(run.device)].append(run)
     return groups
 
 
-def _excess(units: Units, chosen: Figure) -> dict[str, float]:
-    scores = {device: median(chosen.badnesses(runs)) for device, runs in units.items()}
+def _excess(units: Units, chosen: MetricSelector) -> dict[str, float]:
+    scores = {device: median(chosen.log_costs(runs)) for device, runs in units.items()}
     middle = median(scores.values())
     return {device: score - middle for device, score in scores.items()}
 
 
 def find(runs: Sequence[Run], metric: str, margin: float, by: str | None = None) -> Outliers:
-    chosen, suspects, groups = figure(metric, runs), [], []
+    chosen, suspects, groups = select_metric(metric, runs), [], []
     measured = set()
     for (point, name), units in _groups(runs, chosen, by).items():
         first, judged = next(iter(units.values()))[0], len(units) >= LEAST_UNITS
         measured |= {(point, device) for device in units}
-        groups.append(Group(name, first.case, first.params, list(units), min(map(len, units.values())), judged))
+        groups.append(DeviceGroup(name, first.case, first.params, list(units), min(map(len, units.values())), judged))
         excess = _excess(units, chosen)
         bound = max(math.log1p(margin), DEVIATIONS * 1.4826 * median(map(abs, excess.values())))
         for device in (device for device in units if judged and excess[device] > bound):
             peers = fold([of_runs(each) for other, each in units.items() if other != device])
             apart = [
-                Apart(each.key, each.b, each.a) for each in differences(peers, of_runs(units[device]), same_unit=False)
+                PeerDifference(each.key, each.a, each.b)
+                for each in differences(peers, of_runs(units[device]), same_unit=False)
             ]
             suspects.append(Outlier(device, math.exp(excess[device]), False, apart, name, first.case, first.params))
     unmeasured = sorted({run.device for run in runs if run.device and (point_of(run), run.device) not in measured})
@@ -93,14 +54,14 @@ def find(runs: Sequence[Run], metric: str, margin: float, by: str | None = None)
 
 def to_measure_again(found: Outliers, runs: Sequence[Run], metric: str, by: str | None = None) -> list[Run]:
     """One run for each unit of each group that has a suspect."""
-    groups = _groups(runs, figure(metric, runs), by)
+    groups = _groups(runs, select_metric(metric, runs), by)
     suspected = dict.fromkeys((point_of(each), each.group) for each in found.outliers)
     return [own[0] for key in suspected for own in groups[key].values()]
 
 
 def confirm(found: Outliers, again: Sequence[Run], metric: str, margin: float, by: str | None = None) -> Outliers:
     """A suspect is confirmed if it is still past the margin. One that could not be measured again stays a suspect."""
-    chosen = figure(metric, again)
+    chosen = select_metric(metric, again)
     groups, kept, cleared = _groups(again, chosen, by), [], []
     for suspect in found.outliers:
         units = groups.get((point_of(suspect), suspect.group), {})

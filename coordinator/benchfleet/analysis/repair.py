@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 
-from .diff_times import TimeDiff
+from ..results.diff import TimeDiff
 
 MOST_PRUNED = 12  # layers, since doing without each one costs a run
 LEAST_COST = 0.02  # of B's time, so that a layer that seems free does not go first whatever it removes

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from benchfleet_protocol.words import suggest
+from benchfleet_protocol.util.suggest import suggest
+from benchfleet_protocol.util.units import format_shape
 
 from ..results import Answer, Metric, RunWarning
-from ..units import format_shape
 
 BY_CHANCE = 0.002  # how often a model that knows nothing may seem to be off by one class
 

@@ -4,7 +4,7 @@ from itertools import pairwise
 from statistics import fmean, median
 from typing import Any
 
-from ..results import Metric, Result, RunWarning
+from ..results import Metric, RunResult, RunWarning
 
 Samples = list[dict[str, Any]]
 
@@ -16,7 +16,7 @@ READINGS = {  # the GPU's, where there is one
 }
 
 
-def assess(samples: Samples, span_ns: tuple[int, int], throughput_qps: float | None = None) -> Result:
+def assess(samples: Samples, span_ns: tuple[int, int], throughput_qps: float | None = None) -> RunResult:
     first, last = span_ns
     during = [sample for sample in samples if first <= sample["time_ns"] <= last]
     metrics = {}
@@ -39,7 +39,7 @@ def assess(samples: Samples, span_ns: tuple[int, int], throughput_qps: float | N
     read = {"throttled": "throttled_by", "gpu_shared": "other_gpu_processes"}
     conditions["watched_for"] = [code for code, key in read.items() if _values(during or samples, key)]
     # A very short run may fall between two samples. What was on the GPU just before it still counts.
-    return Result(metrics=metrics, conditions=conditions, warnings=_warnings(during or samples))
+    return RunResult(metrics=metrics, conditions=conditions, warnings=_warnings(during or samples))
 
 
 def _values(samples: Samples, key: str) -> list[Any]:

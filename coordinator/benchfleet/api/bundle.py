@@ -11,13 +11,13 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from benchfleet_protocol import __version__, typed
-from benchfleet_protocol.files import read_toml
+from benchfleet_protocol import __version__, serde
 from benchfleet_protocol.keys import INVITATION, LOGIN
+from benchfleet_protocol.util.files import read_toml
 
-from ..client import embedded
 from ..formats.exports import destination
 from ..results import Job, Run
+from ..transport import embedded
 from .client import Client
 
 LOG_BYTES, RECENT_JOBS, FAILED_RUNS = 256 << 10, 20, 10
@@ -59,7 +59,7 @@ class Bundle:
 
     def add(self, name: str, gather: Callable[[], Any]) -> None:
         try:
-            found = scrubbed(typed.dump(gather()))
+            found = scrubbed(serde.dump(gather()))
             self._files[name] = found if isinstance(found, str) else json.dumps(found, indent=1)
         except Exception as error:
             self.note(name, error)

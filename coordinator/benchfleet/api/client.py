@@ -6,19 +6,19 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from benchfleet_protocol import requests, typed
+from benchfleet_protocol import requests, serde
 from benchfleet_protocol.errors import BadInput, LabError
-from benchfleet_protocol.files import default_home
 from benchfleet_protocol.journal import DamagedRecord, Entry, Journal
 from benchfleet_protocol.messages import Get
+from benchfleet_protocol.util.files import default_home
 
 from ..analysis.cells import cells
-from ..client.connection import SLOW_S, Connection, Need
-from ..client.home import Home
 from ..results import OPEN_STATES, Answer, Device, Job, Progress, Trace
 from ..results.explanation import Explanation
 from ..spec import document
 from ..spec.document import Source
+from ..transport.connection import SLOW_S, Connection, Need
+from ..transport.home import Home
 
 if TYPE_CHECKING:
     from numpy.typing import NDArray
@@ -73,7 +73,7 @@ class Client:
 
         `values` and `sweep` set and sweep dotted keys, as `--set` and `--sweep` do.
         """
-        from ..client import submission
+        from . import submission
 
         with submission.prepared(self._connection, document.read(spec, values, sweep)) as (plan, sources):
             return submission.submit(self._connection, plan, sources)
@@ -82,7 +82,7 @@ class Client:
         """Returns the job once it has ended, whether or not its runs succeeded."""
         job = self._find(id)[0]
         while True:
-            progress = typed.load(Progress, self._connection.call(requests.Watch(job), Need.CONTROL))
+            progress = serde.load(Progress, self._connection.call(requests.Watch(job), Need.CONTROL))
             if on_progress:
                 on_progress(progress)
             if progress.state not in OPEN_STATES:
@@ -107,21 +107,21 @@ class Client:
 
     def job(self, id: str) -> Job:
         """The job, or the job of a run."""
-        job = typed.load(Job, self._connection.call(requests.GetJob(self._find(id)[0])))
+        job = serde.load(Job, self._connection.call(requests.GetJob(self._find(id)[0])))
         return replace(job, cells=cells(job.runs))
 
     def jobs(self, limit: int = 50) -> list[Job]:
         """The newest first, without their runs."""
-        return [typed.load(Job, each) for each in self._connection.call(requests.ListJobs(limit))]
+        return [serde.load(Job, each) for each in self._connection.call(requests.ListJobs(limit))]
 
     def devices(self, selector: str = "all") -> list[Device]:
         local = self._connection.runs_locally
         need = Need.MEASURE if local and self._connection.served else Need.CONTROL
-        return [typed.load(Device, each) for each in self._connection.call(requests.ListDevices(selector, local), need)]
+        return [serde.load(Device, each) for each in self._connection.call(requests.ListDevices(selector, local), need)]
 
     def trace(self, id: str) -> Trace:
         """A run's times per iteration. A job of one run stands for that run, here and below."""
-        from ..formats.bodies import read_trace
+        from ..journal.readers import read_trace
 
         if trace := read_trace(self._result(id, enough="trace")):
             return trace
@@ -129,19 +129,19 @@ class Client:
 
     def tensors(self, id: str) -> "Mapping[str, NDArray[Any]]":
         """A run's dumped layers and outputs by name. Each is fetched when it is read, while this client is open."""
-        from ..formats.bodies import Tensors
+        from ..journal.readers import Tensors
 
         return Tensors(self._result(id, enough="tensor"), ("layer", "output"))
 
     def inputs(self, id: str) -> "Mapping[str, NDArray[Any]]":
         """A run's inputs. They are kept when its layers are dumped, or they come to 1 MiB or less."""
-        from ..formats.bodies import Tensors
+        from ..journal.readers import Tensors
 
         return Tensors(self._result(id, enough="tensor"), ("input",))
 
     def answers(self, id: str) -> Iterator[Answer]:
         """A run's outputs for each of its samples, fetched as they are read."""
-        from ..formats.bodies import read_answers
+        from ..journal.readers import read_answers
 
         if not (journal := self._result(id, enough="answers")).find("answers"):
             raise BadInput(f"{id} ran no samples; give it some with --set data.files=PATTERN")
@@ -199,7 +199,7 @@ class Client:
 
     def _explanation(self, id: str) -> Explanation | None:
         found = self._lookup(id).get("explanation")
-        return typed.load(Explanation, self._connection.call(requests.GetExplanation(found))) if found else None
+        return serde.load(Explanation, self._connection.call(requests.GetExplanation(found))) if found else None
 
     def _find(self, id: str) -> tuple[str, str | None]:
         found = self._lookup(id)
@@ -214,7 +214,7 @@ class Client:
                     "the last job could not be queued, so submit it again; `benchfleet jobs` lists older ones"
                 )
             id = last[0]
-        return self._connection.call(requests.Find(id))
+        return self._connection.call(requests.ResolveId(id))
 
     def _run_id(self, id: str) -> str:
         job, run = self._find(id)
@@ -229,7 +229,7 @@ class Client:
         return runs[0].id
 
     def _journal(self, run: str, quietly: bool = False) -> _Stored:
-        index = self._connection.call(requests.Index(run))
+        index = self._connection.call(requests.GetJournalIndex(run))
 
         def read(start: int, end: int) -> Iterator[bytes]:
             return self._connection.download(Get("journal", index["id"], start, end - start))

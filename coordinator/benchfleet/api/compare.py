@@ -6,24 +6,26 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from fnmatch import fnmatchcase
 
-from benchfleet_protocol import typed
+from benchfleet_protocol import serde
 from benchfleet_protocol.errors import BadInput, LabError
 from benchfleet_protocol.journal import DamagedRecord
 from benchfleet_protocol.requests import GetJob, ListJobs, Plan, Point
-from benchfleet_protocol.words import suggest
+from benchfleet_protocol.util.suggest import suggest
 
-from ..analysis import compare, conditions, diff_times, upgrade
+from ..analysis import compare, conditions, diff_times, unpaired
 from ..analysis.agreement import UNMATCHED
-from ..analysis.compare import SIDE, Compared, Comparison
-from ..analysis.conditions import Difference
-from ..analysis.figures import OF_SUMMARY, figure, lead
-from ..analysis.history import Series, series
-from ..client.connection import Connection
+from ..analysis.compare import SIDE
+from ..analysis.history import series
+from ..analysis.metrics import OF_SUMMARY, primary_metric, select_metric
+from ..analysis.selector import select
 from ..engines.base import METRICS
-from ..engines.sources import Sources
-from ..results import Device, Gate, Job, Run
-from ..server.selector import select
+from ..engines.sources import FileResolver
+from ..results import ComparisonConfig, Device, Job, Run
+from ..results.comparison import CellComparison, Comparison
+from ..results.conditions import Difference
+from ..results.history import Series
 from ..spec.document import Spec
+from ..transport.connection import Connection
 from . import outputs, pairing
 from .client import Client, DamagedJournal
 from .tensors import Side
@@ -31,8 +33,8 @@ from .tensors import Side
 
 @contextlib.contextmanager
 def prepared(
-    connection: Connection, a: Spec, b: Spec, gate: Gate, rebuild: bool, allow_unlike: bool
-) -> Iterator[tuple[Plan, Sources]]:
+    connection: Connection, a: Spec, b: Spec, gate: ComparisonConfig, rebuild: bool, allow_unlike: bool
+) -> Iterator[tuple[Plan, FileResolver]]:
     """A gate without a metric gets the one that A's engine leads with."""
     with pairing.prepared(connection, a, b) as (first, second, sources):
         settings = [point.task.settings for point in first.points]
@@ -51,7 +53,7 @@ def prepared(
             connection.notify("[expect] has no part in a comparison's verdict; `benchfleet show` has its checks.")
         name = first.name if first.name == second.name else f"{first.name} vs {second.name}"[:200]
         spec = {"a": first.spec, "b": second.spec}
-        yield Plan(name, points, spec, first.tags | second.tags, first.priority, gate=typed.dump(gate)), sources
+        yield Plan(name, points, spec, first.tags | second.tags, first.priority, gate=serde.dump(gate)), sources
 
 
 def _pair_up(first: Plan, second: Plan) -> list[tuple[Point, Point]]:
@@ -98,11 +100,11 @@ def _refuse_unlike(found: Sequence[Difference]) -> None:
 
 
 def checked_metric(metric: str | None, runs: Sequence[Run]) -> str:
-    metric = metric or lead(runs)
+    metric = metric or primary_metric(runs)
     succeeded = [run for run in runs if run.state == "succeeded"]
-    if succeeded and not figure(metric, runs).badnesses(runs):
+    if succeeded and not select_metric(metric, runs).log_costs(runs):
         known = dict.fromkeys(["median", "p99", "throughput", *(name for run in succeeded for name in run.metrics)])
-        able = [name for name in known if figure(name, runs).badnesses(runs)]
+        able = [name for name in known if select_metric(name, runs).log_costs(runs)]
         raise BadInput(f"--metric: no run has a {metric} above 0; {suggest(metric, able)}")
     return metric
 
@@ -120,7 +122,7 @@ def history(
     call = client._connection.call
     if not (listed := call(ListJobs(limit, name))):
         raise BadInput(f"no job is called {name}; {suggest(name, dict.fromkeys(job.name for job in client.jobs(500)))}")
-    jobs = [typed.load(Job, call(GetJob(each["id"]))) for each in reversed(listed) if not each["gate"]]
+    jobs = [serde.load(Job, call(GetJob(each["id"]))) for each in reversed(listed) if not each["gate"]]
     runs = [run for job in jobs for run in job.runs]
     metric = checked_metric(metric, runs)
     check_group_by(by, runs)
@@ -140,18 +142,18 @@ def of_stored(
     client: Client,
     a: list[Run],
     b: list[Run],
-    gate: Gate,
+    gate: ComparisonConfig,
     controls: str | None,
     allow_unlike: bool,
     allow_missing: bool,
 ) -> Comparison:
-    cells = [sides for sides in upgrade.matched(a, b).values() if all(sides)]
+    cells = [sides for sides in unpaired.matched(a, b).values() if all(sides)]
     if not cells:
         raise BadInput("the jobs have no device and sweep point in common; `benchfleet show` lists those of each")
     for before, after in [] if allow_unlike else cells:
         if (folded := conditions.of_runs(before)) and (other := conditions.of_runs(after)):
             _refuse_unlike(conditions.unlike(folded, other))
-    found = upgrade.compare(
+    found = unpaired.compare(
         a, b, gate, _controls(controls, [after[0] for _, after in cells]) if controls else (), allow_missing
     )
     first = {run.id for run in a}
@@ -175,7 +177,7 @@ def _controls(selector: str, runs: list[Run]) -> set[str]:
 
 
 def _in_detail(
-    client: Client, found: Comparison, gate: Gate, runs: list[Run], is_a: Callable[[Run], bool]
+    client: Client, found: Comparison, gate: ComparisonConfig, runs: list[Run], is_a: Callable[[Run], bool]
 ) -> Comparison:
     """With what its cells' profiles and outputs say."""
     succeeded, cells = {run.id: run for run in runs if run.state == "succeeded"}, []
@@ -187,7 +189,9 @@ def _in_detail(
     return replace(compare.conclude(found.id, gate, cells), unmatched=found.unmatched)
 
 
-def _with_layers(cell: Compared, a: list[Run], b: list[Run], gate: Gate, paired: bool) -> Compared:
+def _with_layers(
+    cell: CellComparison, a: list[Run], b: list[Run], gate: ComparisonConfig, paired: bool
+) -> CellComparison:
     """A cell of several devices has none: its launches are not of one kind."""
     if paired:
         pairs = compare.whole_pairs(a + b)
@@ -198,7 +202,7 @@ def _with_layers(cell: Compared, a: list[Run], b: list[Run], gate: Gate, paired:
     return replace(cell, layers=diff_times.changes(*profiles, paired, compare.confidence_of(gate)))
 
 
-def _with_outputs(client: Client, cell: Compared, a: list[Run], b: list[Run]) -> Compared:
+def _with_outputs(client: Client, cell: CellComparison, a: list[Run], b: list[Run]) -> CellComparison:
     """By the first runs on each device."""
     first, second = ({run.device: run for run in reversed(side)} for side in (a, b))
     devices, doubt = sorted(first.keys() & second.keys(), key=str), None

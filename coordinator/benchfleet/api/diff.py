@@ -1,39 +1,17 @@
 """The difference between two runs: in values, fetched a tensor at a time, and in time per layer."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 
 from benchfleet_protocol.errors import BadInput
 
 from ..analysis import conditions, diff_times, diff_values, matching
-from ..analysis.agreement import Agreement, Rules
-from ..analysis.conditions import Difference
-from ..analysis.diff_times import TimeDiff
-from ..analysis.diff_values import Tolerance, ValueDiff
+from ..analysis.agreement import Rules
+from ..results.diff import Diff, Tolerance, ValueDiff
 from . import outputs
 from .client import Client
-from .exchange import succeeded_run
+from .importing import succeeded_run
 from .tensors import Match, Matches, Side, check_inputs, check_map
-
-
-@dataclass(frozen=True)
-class Diff:
-    a: str
-    b: str
-    conditions: list[Difference]
-    times: list[TimeDiff]
-    first_diverging: str | None = None
-    first_changed: str | None = None  # by any amount
-    values: list[ValueDiff] = field(default_factory=list)
-    only_a: list[str] = field(default_factory=list)
-    only_b: list[str] = field(default_factory=list)
-    outputs_left: list[str] = field(default_factory=list)  # A's that were not compared
-    precision: str | None = None
-    tolerance: Tolerance | None = None
-    samples: list[Agreement] = field(default_factory=list)  # `outputs` again, where both runs had [data]
-    first_jump: str | None = None  # where the error leaps, in a reduced precision
-    outputs: list[Agreement] = field(default_factory=list)
-    by_value: bool | None = None  # whether any value out of tolerance diverges, or only one that spoils an output
 
 
 def diff(

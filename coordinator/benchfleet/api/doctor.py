@@ -3,15 +3,16 @@
 from collections.abc import Callable
 from dataclasses import replace
 
-from benchfleet_protocol import scratch
-from benchfleet_protocol.files import new_id
+from benchfleet_protocol.util import scratch
+from benchfleet_protocol.util.files import new_id
 
 from .. import engines
-from ..analysis.health import Finding, findings
-from ..client import submission
-from ..client.connection import Connection
+from ..analysis.health import findings
 from ..results import Job
+from ..results.doctor import Finding
 from ..spec import document
+from ..transport.connection import Connection
+from . import submission
 from .client import Client
 
 

@@ -7,24 +7,25 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from benchfleet_protocol import requests, scratch, typed
+from benchfleet_protocol import requests, serde
 from benchfleet_protocol.errors import BadInput
-from benchfleet_protocol.files import new_id
 from benchfleet_protocol.requests import Plan
+from benchfleet_protocol.util import scratch
+from benchfleet_protocol.util.files import new_id
 
 from ..analysis.agreement import Rules
-from ..client.connection import Need
 from ..engines.onnx_source import ORT_MODEL
-from ..engines.ort_providers import CPU
+from ..engines.onnxruntime.providers import CPU
 from ..formats import onnx_quantised
-from ..formats.bodies import Tensors
+from ..journal.readers import Tensors
 from ..results import Progress
 from ..results.explanation import Explanation
 from ..spec.document import Spec, Table
+from ..transport.connection import Need
 from . import outputs, pairing, repair
-from .blame import Finding, Reference, combined
+from .attribution import Finding, Reference, combined
 from .client import Client
-from .exchange import model_of, one_run
+from .importing import model_of, one_run
 from .reruns import Feed, Reruns, collecting, untimed
 from .tensors import Matches, Side
 
@@ -112,7 +113,7 @@ def _explain(reruns: Reruns, a: Side, b: Side, options: Options, timing: Table |
         findings.append(reference.examine(dumped, feed, options.matches, rules, progress))
     found = Explanation(
         id=new_id(),
-        ok=judged[0].ok,
+        outputs_agree=judged[0].ok,
         output_error=combined([check.errors[name] for name in samples or [""]]),
         layers=[each for each in reference.layers(findings) if each.impact],
         a=a.run.id,
@@ -234,6 +235,6 @@ def _saturation(reruns: Reruns, b: Side) -> list[str]:
 
 def _store(client: Client, found: Explanation, job: str) -> None:
     connection = client._connection
-    blob = connection.upload_bytes([json.dumps(typed.dump(found), allow_nan=False).encode()])
+    blob = connection.upload_bytes([json.dumps(serde.dump(found), allow_nan=False).encode()])
     connection.call(requests.SaveExplanation(found.id, job, blob), Need.MEASURE)
     connection.home.remember(found.id, connection.runs_locally)

@@ -9,10 +9,11 @@ import numpy as np
 from benchfleet_protocol.errors import BadInput
 
 from ..analysis import diff_values, ports
-from ..analysis.agreement import Agreement, Check, Rules
+from ..analysis.agreement import OutputCheck, Rules
 from ..analysis.output_kinds import Array
 from ..analysis.sample_error import Outputs, attention_mask
-from ..formats.bodies import read_answers
+from ..journal.readers import read_answers
+from ..results.diff import Agreement
 from .tensors import Match, Matches, Side, check_inputs, ports_of
 
 
@@ -49,14 +50,14 @@ def paired(a: Side, b: Side, first: Outputs, second: Outputs, matches: Matches) 
     return own, {name: b.read(match, second) for name, match in found.items()}
 
 
-def check(a: Side, b: Side, matches: Matches, rules: Rules, any_inputs: bool = False) -> Check:
+def check(a: Side, b: Side, matches: Matches, rules: Rules, any_inputs: bool = False) -> OutputCheck:
     for side in a, b:
         if any(each.code == "speed_only" for each in side.run.warnings):
             raise BadInput(
                 f"run {side.run.id[:8]} had made-up int8 scales, so its outputs mean nothing\n"
                 "Give it Q/DQ nodes or a calibration cache; or pass --times for times per layer."
             )
-    found = Check(rules)
+    found = OutputCheck(rules)
     if have_samples(a, b):
         for sample, first, second, mask in _answers(a, b, any_inputs):
             found.add(sample, *paired(a, b, first, second, matches), mask)
@@ -69,7 +70,7 @@ def check(a: Side, b: Side, matches: Matches, rules: Rules, any_inputs: bool = F
     return found
 
 
-def conclude(found: Check, rules: Rules, with_samples: bool) -> list[Agreement]:
+def conclude(found: OutputCheck, rules: Rules, with_samples: bool) -> list[Agreement]:
     outputs = found.conclude()
     if with_samples and rules.top1 is not None and all(each.top1_percent is None for each in outputs):
         raise BadInput("tolerance.top1 cannot be checked: no output that both runs have is a score for each class")

@@ -11,11 +11,11 @@ from benchfleet_protocol.requests import Plan, Point
 
 from .. import engines
 from ..analysis import ports
-from ..client import submission
-from ..client.connection import Connection
 from ..engines import same_inputs
-from ..engines.sources import Sources, locate
+from ..engines.sources import FileResolver, locate
 from ..spec.document import Source, Spec
+from ..transport.connection import Connection
+from . import submission
 
 
 def _is_stored(source: Source) -> bool:
@@ -38,7 +38,7 @@ def are_stored(a: Source, b: Source | None) -> bool:
 
 
 @contextlib.contextmanager
-def prepared(connection: Connection, a: Spec, b: Spec) -> Iterator[tuple[Plan, Plan, Sources]]:
+def prepared(connection: Connection, a: Spec, b: Spec) -> Iterator[tuple[Plan, Plan, FileResolver]]:
     """What B's spec says of an input by A's name for it holds for B's input too."""
     with contextlib.ExitStack() as stack:
         first, sources = stack.enter_context(submission.prepared(connection, a))
@@ -52,7 +52,7 @@ def prepared(connection: Connection, a: Spec, b: Spec) -> Iterator[tuple[Plan, P
         yield first, second, sources
 
 
-def with_same_inputs(a: Point, b: Point, sources: Sources) -> tuple[Point, Point]:
+def with_same_inputs(a: Point, b: Point, sources: FileResolver) -> tuple[Point, Point]:
     first, second = same_inputs.share(a.task, b.task, sources)
     return replace(a, task=first), replace(b, task=second)
 

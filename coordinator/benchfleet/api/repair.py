@@ -11,16 +11,17 @@ from benchfleet_protocol.errors import BadInput
 
 from ..analysis import diff_times, repair
 from ..analysis.agreement import Rules
-from ..analysis.compare import FIRST_LOOK, Compared
+from ..analysis.compare import FIRST_LOOK
 from ..formats.exports import destination
 from ..formats.onnx_repair import Link, Surgery
-from ..formats.tensors import numpy_type
-from ..results import Gate
+from ..journal.tensors import numpy_type
+from ..results import ComparisonConfig
+from ..results.comparison import CellComparison
 from ..results.explanation import LayerError, Repair
 from ..spec import document
 from ..spec.document import Table
 from . import compare, outputs
-from .blame import Finding, Reference, combined
+from .attribution import Finding, Reference, combined
 from .reruns import Reruns, RunFailed, collecting, untimed
 from .tensors import Matches, Side
 
@@ -136,7 +137,7 @@ class Search:
             self._errors[chosen] = error_now if all(each.ok for each in check.conclude()) else None
         return self._errors[chosen] is not None
 
-    def _latency(self, b_model: Path, timing: Table) -> Compared:
+    def _latency(self, b_model: Path, timing: Table) -> CellComparison:
         """Against B, in pairs."""
         is_own = timing.keys() & {"duration", "iterations"} and timing != untimed({"timing": timing})["timing"]
         timing = timing if is_own else {**{key: each for key, each in timing.items() if key != "iterations"}, **LATENCY}
@@ -144,6 +145,8 @@ class Search:
         table = self.reruns.with_inputs(table, self.dumped.inputs)
         specs = [document.read({**table, "model": str(each)}) for each in (b_model, self._draft)]
         client = self.reruns.client
-        with compare.prepared(client._connection, specs[0], specs[1], Gate(pairs=FIRST_LOOK), False, False) as prepared:
+        with compare.prepared(
+            client._connection, specs[0], specs[1], ComparisonConfig(pairs=FIRST_LOOK), False, False
+        ) as prepared:
             job = self.reruns.finish(*prepared)
         return compare.of_job(client, job).cells[0]

@@ -14,15 +14,15 @@ from benchfleet_protocol.errors import BadInput, BenchfleetError, LabError
 from benchfleet_protocol.messages import Get
 from benchfleet_protocol.requests import Plan
 
-from ..client import submission
 from ..engines import data
 from ..engines.base import Data
 from ..engines.onnx_source import MODEL
-from ..engines.sources import Sources
-from ..formats.bodies import Tensors
+from ..engines.sources import FileResolver
+from ..journal.readers import Tensors
 from ..results import Job, Progress, Run
 from ..spec import document
 from ..spec.document import Table
+from . import submission
 from .client import Client
 from .tensors import Side
 
@@ -78,7 +78,7 @@ class Reruns:
         with submission.prepared(self.client._connection, spec) as (plan, sources):
             return self.sides(self.finish(adjust(plan), sources))
 
-    def finish(self, plan: Plan, sources: Sources) -> Job:
+    def finish(self, plan: Plan, sources: FileResolver) -> Job:
         """Ctrl-C cancels the job."""
         id = submission.submit(self.client._connection, plan, sources)
         try:

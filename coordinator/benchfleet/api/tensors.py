@@ -9,18 +9,18 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from benchfleet_protocol import typed
+from benchfleet_protocol import serde
 from benchfleet_protocol.errors import BadInput
-from benchfleet_protocol.files import read_toml
 from benchfleet_protocol.journal import Journal
-from benchfleet_protocol.words import suggest
+from benchfleet_protocol.util.files import read_toml
+from benchfleet_protocol.util.suggest import suggest
+from benchfleet_protocol.util.units import splits, unquoted
 
 from ..analysis import ports
 from ..analysis.diff_values import aligned
 from ..analysis.matching import Links
-from ..formats.bodies import Tensors, settings_of
+from ..journal.readers import Tensors, settings_of
 from ..results import Run
-from ..units import splits, unquoted
 
 
 @dataclass(frozen=True)
@@ -53,8 +53,8 @@ def read_map(items: list[str]) -> dict[str, Match]:
         for key in described.keys() - {each.name for each in fields(Match)}:
             raise BadInput(f"--map: {name} has the unknown key {key}; quote a name that has dots")
         try:
-            matches[name] = typed.load(Match, described)
-        except typed.Malformed as error:
+            matches[name] = serde.load(Match, described)
+        except serde.Malformed as error:
             raise BadInput(f"--map: {name}: {error}") from None
     return matches
 
@@ -66,7 +66,7 @@ class Side:
         self.run, self.journal, self.settings = run, journal, settings_of(journal)
         self.inputs, self.layers, self.outputs = (Tensors(journal, (role,)) for role in ("input", "layer", "output"))
         self.tensors = Tensors(journal, ("layer", "output"))
-        self.links = typed.load(Links, self.settings)
+        self.links = serde.load(Links, self.settings)
         self.has_samples = bool(journal.find("answers"))
 
     @property

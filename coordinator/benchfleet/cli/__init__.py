@@ -13,9 +13,9 @@ import typer
 from benchfleet_protocol import __version__
 from benchfleet_protocol.errors import BadInput, BenchfleetError, LabError, require_utf8
 from benchfleet_protocol.journal import DamagedRecord
+from benchfleet_protocol.util.text import escape_control_chars
 
-from ..units import plain
-from . import explain, export, fleet, graph, measure, pictures, read, store, trtexec, verdicts
+from . import compare, explain, export, fleet, graph, measure, report, show, store, trtexec
 from .common import CANCELLED
 
 
@@ -30,7 +30,7 @@ def _root(
 
 def make_app(typed: str = "") -> typer.Typer:
     """If `typed` is a command, it alone is there: typer takes a millisecond to read each."""
-    modules = measure, verdicts, explain, graph, trtexec, read, export, pictures, fleet
+    modules = measure, compare, explain, graph, trtexec, show, export, report, fleet
     commands = [each for module in modules for each in module.app.registered_commands]
     app = typer.Typer(rich_markup_mode=None, context_settings={"help_option_names": ["-h", "--help"]})
     app.callback(invoke_without_command=True)(_root)
@@ -44,11 +44,12 @@ def make_app(typed: str = "") -> typer.Typer:
 def _fail(message: str, status: int) -> int:
     if "--json" in sys.argv:
         print(json.dumps({"error": {"message": message}}))
-    print(f"error: {plain(message, keep=chr(10))}", file=sys.stderr)
+    print(f"error: {escape_control_chars(message, keep=chr(10))}", file=sys.stderr)
     return status
 
 
-def _run() -> int:
+def run_command(arguments: list[str]) -> int:
+    sys.argv[1:] = arguments
     try:
         require_utf8(sys.argv[1:])
         return make_app(*sys.argv[1:2])(prog_name="benchfleet", standalone_mode=False) or 0
@@ -74,6 +75,6 @@ def main() -> None:
     with contextlib.suppress(AttributeError):
         sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     gc.set_threshold(100_000)  # collecting while libraries load finds nothing, and slows the start
-    status = _run()
+    status = run_command(sys.argv[1:])
     gc.freeze()  # and so would the last collection
     sys.exit(status)

@@ -9,18 +9,18 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from benchfleet_protocol import typed
+from benchfleet_protocol import serde
 from benchfleet_protocol.errors import BadInput, LabError
-from benchfleet_protocol.files import default_home
 from benchfleet_protocol.messages import Message
-from benchfleet_protocol.words import parse_duration
+from benchfleet_protocol.util.files import default_home
+from benchfleet_protocol.util.text import escape_control_chars
+from benchfleet_protocol.util.units import parse_duration
 
 from ..results import Job, RunError
-from ..units import plain
 
 if TYPE_CHECKING:
     from ..api.client import Client
-    from ..client.connection import Connection
+    from ..transport.connection import Connection
 
 JOB_FAULT, SLOWER, DIFFERENT, INCONCLUSIVE, CANCELLED = 1, 3, 4, 5, 130
 
@@ -30,14 +30,14 @@ Id = Annotated[str, typer.Argument(metavar="ID", help="A job's or run's id, the 
 
 
 def notify(message: str) -> None:
-    print(plain(message, keep="\n"), file=sys.stderr, flush=True)
+    print(escape_control_chars(message, keep="\n"), file=sys.stderr, flush=True)
 
 
 @contextlib.contextmanager
 def connected(local: bool = False, id: str | None = None) -> Iterator[tuple["Client", "Connection"]]:
     from ..api.client import Client
-    from ..client.connection import Connection
-    from ..client.home import Home
+    from ..transport.connection import Connection
+    from ..transport.home import Home
 
     home = Home(default_home())
     last = home.last() if id == "last" else None
@@ -50,7 +50,7 @@ def connected(local: bool = False, id: str | None = None) -> Iterator[tuple["Cli
 
 def emit(as_json: bool, document: Any, view: Callable[[], Iterable[Any]]) -> None:
     if as_json:
-        print(json.dumps(typed.dump(document), indent=2, allow_nan=False))
+        print(json.dumps(serde.dump(document), indent=2, allow_nan=False))
         return
     from ..report.text import console
 
@@ -62,7 +62,7 @@ def emit(as_json: bool, document: Any, view: Callable[[], Iterable[Any]]) -> Non
 
 
 def say(as_json: bool, document: Any, line: str) -> None:
-    print(json.dumps(typed.dump(document), indent=2) if as_json else plain(line, keep="\n"))
+    print(json.dumps(serde.dump(document), indent=2) if as_json else escape_control_chars(line, keep="\n"))
 
 
 def first_status(*statuses: int) -> int:
@@ -107,7 +107,7 @@ def seconds(flag: str, text: str) -> float:
 
 
 def ask(request: Message, writes: bool = True) -> Any:
-    from ..client.connection import SLOW_S, Need
+    from ..transport.connection import SLOW_S, Need
 
     with connected() as (_, connection):
         return connection.call(request, Need.CONTROL if writes else Need.READ, SLOW_S)

@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from benchfleet_protocol.errors import BadInput
-from benchfleet_protocol.words import suggest
+from benchfleet_protocol.util.suggest import suggest
 
 from ..results import Job
 from .common import Id, Json, Local, connected, exit_status, explaining_writes, say, seconds, write
 from .flags import Name, Tag, option, pairs
 from .measure import report
-from .read import named, narrowed
+from .show import named, narrowed
 
 if TYPE_CHECKING:
     from ..api.client import Client
@@ -48,7 +48,7 @@ def import_files(
     as_json: Json = False,
 ) -> int:
     """Store as a job the files of trtexec, a CNTK log, or Collective Knowledge's results."""
-    from ..api import exchange
+    from ..api import importing as exchange
     from ..formats import importing
 
     if spec and warmup:
@@ -104,12 +104,12 @@ def export(
 
 def _write_tensors(client: "Client", id: str, format: str, inputs: bool, output: Path) -> None:
     from ..formats import exports
-    from ..formats.bodies import Tensors
+    from ..journal.readers import Tensors
 
     tensors = client.inputs(id) if inputs else client.tensors(id)
     assert isinstance(tensors, Tensors)
     if inputs and not tensors:
-        from ..api.exchange import why_no_inputs
+        from ..api.importing import why_no_inputs
 
         raise BadInput(why_no_inputs(client, id))
     if not tensors:
@@ -119,9 +119,9 @@ def _write_tensors(client: "Client", id: str, format: str, inputs: bool, output:
 
 
 def _write_files(client: "Client", id: str, output: Path) -> None:
-    from ..api.exchange import one_run
+    from ..api.importing import one_run
     from ..formats import exports
-    from ..formats.bodies import Files
+    from ..journal.readers import Files
 
     if not (files := Files(one_run(client, id, may_have_failed=True)[2])):
         raise BadInput("this run kept no files; the command engine keeps its template and options.outputs")
@@ -130,7 +130,7 @@ def _write_files(client: "Client", id: str, output: Path) -> None:
 
 
 def _write_parquet(client: "Client", id: str, output: Path) -> None:
-    from ..api.exchange import timeline_of
+    from ..api.importing import timeline_of
 
     try:
         from ..formats import parquet
@@ -143,7 +143,7 @@ def _write_parquet(client: "Client", id: str, output: Path) -> None:
 
 
 def _timeline(client: "Client", job: Job) -> Iterable[str]:
-    from ..api.exchange import timeline_of
+    from ..api.importing import timeline_of
     from ..formats import perfetto
     from ..report.text import point
 
@@ -154,9 +154,9 @@ def _timeline(client: "Client", job: Job) -> Iterable[str]:
 
 
 def _ck(client: "Client", id: str) -> str:
-    from ..api.exchange import model_of, one_run
+    from ..api.importing import model_of, one_run
     from ..formats import ck, text
-    from ..formats.bodies import settings_of
+    from ..journal.readers import settings_of
 
     job, run, journal = one_run(client, id)
     if not run.profile:
@@ -169,7 +169,7 @@ def _ck(client: "Client", id: str) -> str:
 
 
 def _engine(client: "Client", id: str) -> bytes:
-    from ..api.exchange import one_run
+    from ..api.importing import one_run
 
     if engine := one_run(client, id)[2].file("engine"):
         return engine
@@ -177,7 +177,7 @@ def _engine(client: "Client", id: str) -> bytes:
 
 
 def _text(client: "Client", id: str, format: str) -> Iterable[str]:
-    from ..api.exchange import one_run
+    from ..api.importing import one_run
     from ..formats import exports
     from ..formats.trtexec import writing as trtexec
 

@@ -9,8 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from benchfleet_protocol.errors import BadInput
-
-from ..units import splits
+from benchfleet_protocol.util.units import splits
 
 
 def option(metavar: str, help: str, *names: str) -> Any:
@@ -101,7 +100,7 @@ def files(items: list[str] | None) -> dict[str, str]:
 
 def read(given: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, list[Any]]]:
     """From a command's parameters, the keys that are set and those that are swept."""
-    from ..client.submission import within_host
+    from ..api.submission import within_host
     from ..spec.keys import join_key, parse_values
 
     if given.get("local") and any(within_host(each) != each.replace(" ", "") for each in given.get("on") or []):

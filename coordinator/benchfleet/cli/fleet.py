@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
-from benchfleet_protocol import requests, typed
+from benchfleet_protocol import requests, serde
 from benchfleet_protocol.errors import BadInput, LabError
-from benchfleet_protocol.files import default_home
+from benchfleet_protocol.util.files import default_home
 
 from ..results import Device, Job
 from .common import Id, Json, Local, ask, connected, emit, explaining_writes, notify, say, seconds
@@ -35,8 +35,8 @@ def serve(
     ] = None,
 ) -> None:
     """Run the coordinator of a fleet."""
-    from ..client import serving
-    from ..client.home import Home
+    from ..transport import serve as serving
+    from ..transport.home import Home
 
     serving.serve(Home(default_home()), listen, advertise)
 
@@ -85,7 +85,7 @@ def login(
     from benchfleet_protocol.enrol import enrol, stored_invitation
     from benchfleet_protocol.keys import LOGIN
 
-    from ..client.home import Home
+    from ..transport.home import Home
 
     if token and token_file:
         raise BadInput("give TOKEN or --token-file, not both")
@@ -136,7 +136,7 @@ def devices(selector: Selector = "all", local: Local = False, as_json: Json = Fa
 
 
 def _change_hold(as_json: bool, change: requests.ChangeHold) -> None:
-    _show_devices(as_json, [typed.load(Device, each) for each in ask(change)])
+    _show_devices(as_json, [serde.load(Device, each) for each in ask(change)])
 
 
 @app.command()
@@ -234,7 +234,7 @@ def pin(
     """Give a job an alias. `store gc` spares jobs that have one."""
     from benchfleet_protocol.enrol import check_name
 
-    from ..client.connection import Need
+    from ..transport.connection import Need
 
     with connected(local, id) as (client, connection):
         job = client.job(id).id

@@ -4,12 +4,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from ..results import Gate, Job, Run
+from ..results import ComparisonConfig, Job, Run
 from .common import CANCELLED, DIFFERENT, INCONCLUSIVE, SLOWER, emit, error_status, first_status, write
 
 if TYPE_CHECKING:
-    from ..analysis.compare import Comparison
     from ..api.client import Client
+    from ..results.comparison import Comparison
 
 
 @dataclass(frozen=True)
@@ -26,9 +26,11 @@ def conclude_comparison(client: "Client", job: Job, as_json: bool, documents: Do
     return report_comparison(comparing.of_job(client, job), job.gate, job.runs, as_json, documents or Documents())
 
 
-def report_comparison(found: "Comparison", gate: Gate, runs: list[Run], as_json: bool, documents: Documents) -> int:
+def report_comparison(
+    found: "Comparison", gate: ComparisonConfig, runs: list[Run], as_json: bool, documents: Documents
+) -> int:
+    from ..report.comparisons import comparison_view
     from ..report.documents import comparison_junit, comparison_markdown
-    from ..report.verdicts import comparison_view
 
     if documents.markdown:
         write(documents.markdown, [comparison_markdown(found)])

@@ -9,16 +9,17 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from benchfleet_protocol.errors import BadInput
+from benchfleet_protocol.util.text import escape_control_chars
+from benchfleet_protocol.util.units import parse_shape
 
 from ..results import Job
-from ..units import parse_shape, plain
+from ..results.graphs import DevicePeaks
 from . import flags
 from .common import Id, Json, Local, connected, emit, exit_status, notify, write
 from .flags import option
 from .measure import follow
 
 if TYPE_CHECKING:
-    from ..graph.cost import Ceilings
     from ..graph.model import Graph, Part
 
 app = typer.Typer()
@@ -70,7 +71,7 @@ def graph(
 ) -> int:
     """Split a graph, estimate what it costs, and measure its parts."""
     values, _ = flags.read({**locals(), "dim": None, "shape": None, "input": None})
-    from ..api import ceilings as profiles
+    from ..api import device_peaks as profiles
     from ..engines.sources import beside, locate
     from ..formats import graph_files
     from ..graph import fusion, split
@@ -101,10 +102,13 @@ def graph(
                 write(Path(about["file"]), [source.write(part, about["name"])])
         if not as_json:
             print(
-                "\n".join(plain(line, keep="\t") for line in _lines(model, parts, document, verbose, estimate or naive))
+                "\n".join(
+                    escape_control_chars(line, keep="\t")
+                    for line in _lines(model, parts, document, verbose, estimate or naive)
+                )
             )
         if measure:
-            from ..api import parts as measuring
+            from ..api import subgraphs as measuring
 
             job = follow(client, measuring.submit(client, source, parts, flags.files(input), values))
             own = {str(run.device): run.engine for run in job.runs if run.device}
@@ -131,7 +135,7 @@ def _tell_of_failures(job: Job) -> None:
         notify(f"{run.case} on {run.device} failed: {run.error and run.error.message}")
 
 
-def _document(model: "Graph", parts: Sequence["Part"], ceilings: "Ceilings", naive: bool) -> dict[str, Any]:
+def _document(model: "Graph", parts: Sequence["Part"], ceilings: "DevicePeaks", naive: bool) -> dict[str, Any]:
     from ..graph.cost import estimate, together
 
     whole, *costs = (estimate(model, part, ceilings, naive) for part in [model.whole, *parts])
@@ -188,7 +192,7 @@ def ceilings(
 ) -> int:
     """Measure devices' bandwidth, compute rates and launch time, and keep them for `graph` and `roofline`."""
     values, _ = flags.read(locals())
-    from ..api import ceilings as profiles
+    from ..api import device_peaks as profiles
     from ..report.graphs import ceilings_view
 
     with connected(local) as (client, _):
@@ -210,8 +214,8 @@ def roofline(
     as_json: Json = False,
 ) -> None:
     """Find the layers of a profiled run that are furthest above their bound."""
-    from ..api import roofs
-    from ..api.exchange import one_run
+    from ..api import roofline as roofs
+    from ..api.importing import one_run
     from ..report.graphs import roofline_view
 
     with connected(local, id) as (client, _):

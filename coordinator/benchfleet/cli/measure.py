@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from benchfleet_protocol.errors import BadInput
-from benchfleet_protocol.files import replacing
+from benchfleet_protocol.util.files import replacing
 
 from ..results import Job
 from . import flags
@@ -16,7 +16,7 @@ from .gate import Documents, conclude_comparison
 
 if TYPE_CHECKING:
     from ..api.client import Client
-    from ..client.connection import Connection
+    from ..transport.connection import Connection
 
 app = typer.Typer()
 
@@ -152,7 +152,7 @@ def run(
 
     with connected(local) as (client, connection):
         if dry_run:
-            from ..client import submission
+            from ..api import submission
 
             with submission.prepared(connection, document.read(source, values, swept)) as prepared:
                 return show_dry_run(submission.dry_run(connection, *prepared), as_json)

@@ -31,7 +31,7 @@ def backup(
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="New, or an earlier backup.")], as_json: Json = False
 ) -> None:
     """Copy the store, while it serves, to a folder that can be used as a home."""
-    from ..client.backup import back_up
+    from ..api.backup import back_up
     from ..report.text import size
 
     with connected() as (_, connection):
@@ -53,11 +53,11 @@ def gc(
     as_json: Json = False,
 ) -> int:
     """Free space. Pinned and unfinished jobs are spared."""
-    from ..client.upkeep import collect
+    from ..api.store import collect
     from ..report.listings import garbage_view
 
     jobs_older_s = None if whole is None else seconds("--older-than", whole)
-    request = requests.Collect(seconds("--dumps-older-than", dumps), jobs_older_s, yes)
+    request = requests.CollectGarbage(seconds("--dumps-older-than", dumps), jobs_older_s, yes)
     with connected() as (_, connection):
         garbage = collect(connection, request)
     emit(as_json, garbage, lambda: garbage_view(garbage))
@@ -67,7 +67,7 @@ def gc(
 @app.command()
 def rebuild(as_json: Json = False) -> int:
     """Bring back, from their journals, the runs of an index that was lost or damaged."""
-    from ..client.upkeep import rebuild_index
+    from ..api.store import rebuild_index
     from ..report.listings import rebuild_view
 
     with connected() as (_, connection):

@@ -74,7 +74,7 @@ def trtexec(
 
     The defaults are those of trtexec 10: transfers on, no spin wait, no CUDA graph.
     """
-    from ..api.exchange import journal_of
+    from ..api.importing import journal_of
     from ..formats.trtexec import flags, log_writer
 
     typed = shlex.join(["benchfleet", *sys.argv[1:]])
@@ -120,9 +120,9 @@ def _check_destinations(command: "Command") -> None:
 
 
 def _report(command: "Command", typed: str, job: Job, run: Run, journal: "Journal") -> "Report":
-    from ..formats.bodies import Tensors, read_trace
     from ..formats.trtexec.log_writer import Report
     from ..formats.trtexec.writing import described_layers
+    from ..journal.readers import Tensors, read_trace
 
     printed = command.printed
     if run.state != "succeeded":
@@ -155,8 +155,8 @@ def _write_files(command: "Command", job: Job, run: Run, journal: "Journal") -> 
 
 
 def _files(command: "Command", job: Job, run: Run, journal: "Journal") -> Iterator[tuple[str, Iterable[str | bytes]]]:
-    from ..formats.bodies import Tensors
     from ..formats.trtexec.writing import export, raw_files
+    from ..journal.readers import Tensors
 
     for what, name in command.files.items():
         if what not in ("engine", "timing_cache"):

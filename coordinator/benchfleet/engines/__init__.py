@@ -5,7 +5,7 @@ from pathlib import PurePath
 from typing import TYPE_CHECKING, cast
 
 from benchfleet_protocol.errors import BadInput
-from benchfleet_protocol.words import suggest
+from benchfleet_protocol.util.suggest import suggest
 
 if TYPE_CHECKING:
     from .base import Engine

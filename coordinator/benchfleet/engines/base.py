@@ -10,11 +10,10 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, FiniteFloat,
 from benchfleet_protocol.errors import BadInput
 from benchfleet_protocol.journal import Journal
 from benchfleet_protocol.messages import Blob
-from benchfleet_protocol.words import parse_duration
+from benchfleet_protocol.util.units import parse_duration, parse_percent, parse_shape, parse_with_unit
 
-from ..results import Result, RunWarning
-from ..units import parse_percent, parse_shape, parse_with_unit
-from .sources import Sources
+from ..results import RunResult, RunWarning
+from .sources import FileResolver
 
 Seconds = Annotated[float, BeforeValidator(parse_duration)]
 Count = Annotated[int, Field(ge=1, lt=2**53)]
@@ -57,7 +56,7 @@ METRICS = """
 """.split()  # noqa: SIM905
 
 
-class Table(BaseModel):
+class SpecModel(BaseModel):
     """A table in a spec. An unknown key is an error, and so is `true` for a number."""
 
     model_config = ConfigDict(extra="forbid", strict=True, frozen=True, defer_build=True)
@@ -74,7 +73,7 @@ def _celsius(value: object) -> float:
 Percent = Annotated[float, BeforeValidator(parse_percent), Field(le=100)]
 
 
-class Timing(Table):
+class Timing(SpecModel):
     warmup: Seconds = 0.2
     duration: Annotated[Seconds, Field(gt=0)] | None = None
     iterations: Count | None = None
@@ -121,13 +120,13 @@ class Timing(Table):
         return [key for key in self.cuda() if getattr(self, key) != Timing.model_fields[key].default]
 
 
-class Input(Table):
+class Input(SpecModel):
     shape: Shape | None = None
     file: str | None = None
     range: Annotated[list[int | FiniteFloat], Field(min_length=2, max_length=2)] | None = None
 
 
-class Collect(Table):
+class Collect(SpecModel):
     profile: bool = False
     inputs: bool = False
     layers: Annotated[
@@ -136,7 +135,7 @@ class Collect(Table):
     ] = []
 
 
-class Tolerance(Table):
+class ToleranceSpec(SpecModel):
     atol: Annotated[FiniteFloat, Field(ge=0)] | None = None
     rtol: Annotated[FiniteFloat, Field(ge=0)] | None = None
     cosine: Annotated[FiniteFloat, Field(ge=-1, le=1)] | None = None
@@ -144,7 +143,7 @@ class Tolerance(Table):
     top1: Percent | None = None
 
 
-class Data(Table):
+class Data(SpecModel):
     files: Annotated[Texts, Field(min_length=1)]
     labels: str | None = None
     label_array: Name | None = None
@@ -161,7 +160,7 @@ class Data(Table):
         return self
 
 
-class Setup(Table):
+class Setup(SpecModel):
     """The keys of a spec that say what to measure, at one point of its sweep."""
 
     model: str = ""
@@ -171,7 +170,7 @@ class Setup(Table):
     inputs: dict[str, Input] = Field(default_factory=dict)
     options: dict[str, Any] = Field(default_factory=dict)
     collect: Collect = Field(default_factory=Collect)
-    tolerance: Tolerance = Field(default_factory=Tolerance)
+    tolerance: ToleranceSpec = Field(default_factory=ToleranceSpec)
     data: Annotated[Data | None, BeforeValidator(lambda value: None if value is False else value)] = None
 
 
@@ -202,15 +201,15 @@ class Engine(Protocol):
     One that needs no model says `MODEL_IS_OPTIONAL`, and has no health check.
     """
 
-    Options: type[Table]
+    Options: type[SpecModel]
 
     def recognises(self, model: PurePath) -> bool: ...
 
     def inspect(self, model: Path) -> dict[str, list[dict[str, Any]]]: ...
 
-    def prepare(self, setup: Setup, options: Any, sources: Sources) -> Prepared: ...
+    def prepare(self, setup: Setup, options: Any, sources: FileResolver) -> Prepared: ...
 
-    def interpret(self, journal: Journal) -> Result: ...
+    def interpret(self, journal: Journal) -> RunResult: ...
 
     def health_check(self, folder: Path, kind: str) -> tuple[dict[str, Any], dict[str, list[float]]]:
         """A short spec for a kind of device, with its files written to `folder`, and its outputs' right values."""

@@ -9,15 +9,15 @@ from typing import Any
 
 from benchfleet_protocol.errors import BadInput
 from benchfleet_protocol.messages import Blob
-from benchfleet_protocol.words import suggest
+from benchfleet_protocol.util.suggest import suggest
+from benchfleet_protocol.util.units import format_shape, shared_batch
 
 from ..formats.dimensions import Dimensions
-from ..formats.dtypes import byte_size, is_extended
-from ..formats.onnx_model import Port
+from ..journal.dtypes import byte_size, is_extended
 from ..results import RunWarning
-from ..units import format_shape, shared_batch
+from ..results.models import TensorSpec
 from .base import Data, Input, Prepared, Setup
-from .sources import Sources
+from .sources import FileResolver
 
 MAX_INPUT = 64 << 30
 _SAMPLES = "the first sample"
@@ -27,7 +27,9 @@ _UNSET = Input.model_construct()
 class Binding:
     """`inputs` has the runner's description of each: a tensor, a list of them, or None for an empty optional."""
 
-    def __init__(self, ports: list[Port], setup: Setup, sources: Sources, outputs: Sequence[str] = ()) -> None:
+    def __init__(
+        self, ports: list[TensorSpec], setup: Setup, sources: FileResolver, outputs: Sequence[str] = ()
+    ) -> None:
         self._sources = sources
         self._sizes = Dimensions(ports)
         for name, size in setup.dims.items():
@@ -42,7 +44,7 @@ class Binding:
                 raise BadInput(f"inputs.{name}: {setup.model} has no such input; {suggest(name, names)}")
 
         # Inputs that bring a shape go first, so that the symbols which they settle hold for the rest.
-        def brings_shape(port: Port) -> bool:
+        def brings_shape(port: TensorSpec) -> bool:
             given = setup.inputs.get(port.name, _UNSET)
             return given.shape is not None or bool(given.file and not is_raw(Path(given.file)))
 
@@ -68,7 +70,7 @@ class Binding:
                 "to time that, give the shapes with --shape"
             )
 
-    def _follow_samples(self, port: Port, data: Data, inputs: int) -> None:
+    def _follow_samples(self, port: TensorSpec, data: Data, inputs: int) -> None:
         """A size that the spec leaves open is timed as the first sample has it, and may differ between samples."""
         from .data import first_shapes
 
@@ -100,7 +102,7 @@ class Binding:
         }
         return Prepared({**files, **self.files}, settings, conditions, kinds, batch, self.warnings, self.symbols, ports)
 
-    def _bind(self, port: Port, given: Input) -> Any:
+    def _bind(self, port: TensorSpec, given: Input) -> Any:
         if port.dtype == "unknown" or port.dtype.startswith(("complex", "float6_")):
             raise BadInput(f"a {port.container} of type {port.dtype} cannot be fed from Python")
         if given.file and given.range:
@@ -116,22 +118,22 @@ class Binding:
             }
         return self._from_file(port, given, path)
 
-    def _shape(self, port: Port, given: Input) -> list[int]:
+    def _shape(self, port: TensorSpec, given: Input) -> list[int]:
         shape = self._default_shape(port) if given.shape is None else self._fit(port, given.shape, "its shape")
         if byte_size(port.dtype, shape) > MAX_INPUT:
             raise BadInput(f"{format_shape(shape)} values of {port.dtype} are past the limit of 64 GiB")
         return shape
 
-    def _from_file(self, port: Port, given: Input, path: Path) -> Any:
+    def _from_file(self, port: TensorSpec, given: Input, path: Path) -> Any:
         from ..formats import input_files  # late, as numpy is: most specs need neither before they are submitted
 
         if is_raw(path):
             shape = self._shape(port, given)
-            raw = self._sources.once(
+            raw = self._sources.memoize(
                 (path, port.dtype, *shape), lambda: self._ship(input_files.read_raw(path, port.dtype, shape))
             )
             return self._described(port, raw, path)
-        shipped = self._sources.once(
+        shipped = self._sources.memoize(
             (path, port.name, port.container, port.dtype, *self._names, *self._outputs),
             lambda: self._ship(
                 input_files.narrowed(input_files.read(path, port, self._names, self._outputs), port.dtype, path)
@@ -147,7 +149,7 @@ class Binding:
 
     def _ship(self, value: Any) -> Any:
         """An array's type, shape and blob."""
-        from ..formats import tensors
+        from ..journal import tensors
 
         if isinstance(value, list):
             return [self._ship(item) for item in value]
@@ -155,7 +157,7 @@ class Binding:
             return None
         return tensors.type_name(value), list(value.shape), self._sources.blob_of(tensors.encode(value))
 
-    def _described(self, port: Port, shipped: tuple[str, list[int], Blob], path: Path) -> dict[str, Any]:
+    def _described(self, port: TensorSpec, shipped: tuple[str, list[int], Blob], path: Path) -> dict[str, Any]:
         dtype, shape, blob = shipped
         if dtype != port.dtype:
             raise BadInput(f"{path} holds {dtype} but the model takes {port.dtype}; convert it with astype")
@@ -163,7 +165,7 @@ class Binding:
         self.files[name] = blob
         return {"dtype": dtype, "shape": shape, "file": name}
 
-    def _fit(self, port: Port, shape: list[int], origin: str) -> list[int]:
+    def _fit(self, port: TensorSpec, shape: list[int], origin: str) -> list[int]:
         declared = [None] * len(shape) if port.shape is None else port.shape
         fixed_differ = any(isinstance(want, int) and want != size for want, size in zip(declared, shape, strict=False))
         if len(declared) != len(shape) or fixed_differ:
@@ -173,7 +175,7 @@ class Binding:
                 self._sizes.give(name, size, f"input {port.name}", origin)
         return shape
 
-    def _default_shape(self, port: Port) -> list[int]:
+    def _default_shape(self, port: TensorSpec) -> list[int]:
         if port.shape is None:
             raise BadInput(f"the model does not declare its shape; give one with --shape {port.name}=...")
         for name in (size for size in port.shape if isinstance(size, str)):

@@ -9,15 +9,15 @@ from pathlib import Path
 from typing import Any
 
 from benchfleet_protocol.errors import BadInput
-from benchfleet_protocol.files import new_id
 from benchfleet_protocol.messages import Blob
-from benchfleet_protocol.words import suggest
+from benchfleet_protocol.util.files import new_id
+from benchfleet_protocol.util.suggest import suggest
 from benchfleet_runner import npy, sample_files
 from benchfleet_runner.recorder import BadData
 
 from ..results import RunWarning
 from .base import Data, Prepared
-from .sources import Sources
+from .sources import FileResolver
 
 ARCHIVE = "samples.tar"
 
@@ -31,22 +31,22 @@ def _on_agent(key: str, reference: str) -> dict[str, str] | None:
     return {"dataset": match[1], "path": match[2] or ""}
 
 
-def _local_labels(data: Data, sources: Sources) -> str | None:
+def _local_labels(data: Data, sources: FileResolver) -> str | None:
     return str(sources.locate(data.labels)) if data.labels and not _on_agent("labels", data.labels) else None
 
 
-def _local_files(data: Data, sources: Sources) -> list[str]:
+def _local_files(data: Data, sources: FileResolver) -> list[str]:
     patterns = [str(sources.folder(each)) for each in data.files if not _on_agent("files", each)]
     if patterns and len(patterns) < len(data.files):
         raise BadInput("data.files: samples are all sent with the job, or all on the agent")
     labels = _local_labels(data, sources)
     try:
-        return sources.once(("samples", labels, *patterns), lambda: sample_files.match(patterns, labels))
+        return sources.memoize(("samples", labels, *patterns), lambda: sample_files.match(patterns, labels))
     except BadData as error:
         raise BadInput(str(error)) from None
 
 
-def first_shapes(data: Data, sources: Sources) -> dict[str, list[int]]:
+def first_shapes(data: Data, sources: FileResolver) -> dict[str, list[int]]:
     """Of the arrays in the first file, by name. A file that cannot be read is reported later."""
     with contextlib.suppress(Exception), contextlib.ExitStack() as stack:
         arrays = npy.open_arrays(_local_files(data, sources)[0], stack)
@@ -54,7 +54,7 @@ def first_shapes(data: Data, sources: Sources) -> dict[str, list[int]]:
     return {}
 
 
-def add(data: Data, prepared: Prepared, sources: Sources) -> None:
+def add(data: Data, prepared: Prepared, sources: FileResolver) -> None:
     paths, labels, ports = _local_files(data, sources), _local_labels(data, sources), _ports(data, prepared)
     settings = data.model_dump(exclude={"files", "labels"})
     named = prepared.outputs or []
@@ -62,7 +62,7 @@ def add(data: Data, prepared: Prepared, sources: Sources) -> None:
         raise BadInput(f"data.output must name the output that has the classes; {suggest(data.output or '', named)}")
     if paths and ports:  # a built engine's inputs are known only on its target
         known = {**settings, "outputs": named}
-        sources.once(("checked", repr(known), repr(data), repr(ports)), lambda: _check(paths, ports, labels, known))
+        sources.memoize(("checked", repr(known), repr(data), repr(ports)), lambda: _check(paths, ports, labels, known))
         prepared.warnings += _renamed(first_shapes(data, sources).keys(), ports.keys(), paths[0])
 
     folder = sample_files.root(paths) if paths else ""
@@ -73,7 +73,7 @@ def add(data: Data, prepared: Prepared, sources: Sources) -> None:
         place = {"dataset": "", "path": f"labels/{Path(labels).name}"}
         sent[place["path"]] = labels
     if sent:
-        prepared.files = {**prepared.files, ARCHIVE: sources.once(repr(sent), lambda: _pack(sent, sources))}
+        prepared.files = {**prepared.files, ARCHIVE: sources.memoize(repr(sent), lambda: _pack(sent, sources))}
     prepared.settings["data"] = {
         **settings,
         "files": files,
@@ -119,9 +119,9 @@ def read_samples(
     data: Data, ports: sample_files.Ports, names: Sequence[str], scratch: Path
 ) -> dict[str, dict[str, Any]]:
     """The arrays of those of these samples that the files still have. The paths in `data` are absolute."""
-    from ..formats.tensors import decode
+    from ..journal.tensors import decode
 
-    paths = _local_files(data, Sources(scratch, scratch, scratch))
+    paths = _local_files(data, FileResolver(scratch, scratch, scratch))
     try:
         return {
             sample.name: {
@@ -134,7 +134,7 @@ def read_samples(
         raise BadInput(str(error)) from None
 
 
-def _pack(files: dict[str, str], sources: Sources) -> Blob:
+def _pack(files: dict[str, str], sources: FileResolver) -> Blob:
     """With no times or owners, so that the same samples are the same blob."""
     packed = sources.scratch / new_id()
     with tarfile.open(packed, "w") as archive:

@@ -4,32 +4,32 @@ import json
 from collections.abc import Sequence
 from dataclasses import replace
 
-from benchfleet_protocol import typed
+from benchfleet_protocol import serde
 from benchfleet_protocol.journal import Journal
+from benchfleet_protocol.util.units import shared_batch
 
 from ..analysis.summary import histogram, summarise
 from ..analysis.warnings import UNSTABLE_ON_ACCELERATOR, timing_warnings
-from ..formats.bodies import Tensors, read_trace
-from ..results import Result, RunWarning, Summary, Trace
-from ..units import shared_batch
-from .passes import check_outputs
+from ..journal.passes import check_outputs
+from ..journal.readers import Tensors, read_trace
+from ..results import RunResult, RunWarning, Summary, Trace
 
 
-def interpret(journal: Journal) -> Result:
-    result, trace = typed.load(Result, json.loads(journal.file("reported") or b"")), read_trace(journal)
+def interpret(journal: Journal) -> RunResult:
+    result, trace = serde.load(RunResult, json.loads(journal.file("reported") or b"")), read_trace(journal)
     if result.error:
-        return Result(error=result.error, conditions=result.conditions, metrics=result.metrics)
+        return RunResult(error=result.error, conditions=result.conditions, metrics=result.metrics)
     if trace:
         told = result.summary and result.summary.warmup_iterations  # from 8.5, trtexec leaves those rows out
         summary = replace(summarise(trace), warmup_iterations=trace.warmup or told or 0)
         bins = histogram(trace, summary.latency_ms)
         if exact := journal.file("summary"):
-            summary = replace(typed.load(Summary, json.loads(exact)), warmup_iterations=summary.warmup_iterations)
+            summary = replace(serde.load(Summary, json.loads(exact)), warmup_iterations=summary.warmup_iterations)
         result = replace(result, summary=summary, histogram=bins)
     return complete(result, trace, check_outputs(Tensors(journal, ("output",))))
 
 
-def complete(result: Result, trace: Trace | None = None, doubts: Sequence[RunWarning] = ()) -> Result:
+def complete(result: RunResult, trace: Trace | None = None, doubts: Sequence[RunWarning] = ()) -> RunResult:
     """Adds what follows from another tool's figures: samples a second, and warnings."""
     summary, conditions, warnings = result.summary, result.conditions, list(doubts)
     if summary:

@@ -5,33 +5,35 @@ import posixpath
 from pathlib import Path
 from typing import Any
 
-from benchfleet_protocol import scratch, typed
+from benchfleet_protocol import serde
 from benchfleet_protocol.errors import BadInput
 from benchfleet_protocol.messages import Blob
+from benchfleet_protocol.util import scratch
 
 from ..formats import composite, model_kinds, onnx_file, onnx_model
-from ..formats.onnx_model import Declared, Port
+from ..formats.onnx_model import Declared
+from ..results.models import TensorSpec
 from .base import Prepared, Setup
 from .binding import Binding, choose_layers, outputs_before
-from .sources import Sources
+from .sources import FileResolver
 
 MODEL = "model/benchfleet-model.onnx"
 ORT_MODEL = "model/benchfleet-model.ort"  # ONNX Runtime goes by the suffix
 
 
-def _path_of(model: str, sources: Sources) -> Path:
+def _path_of(model: str, sources: FileResolver) -> Path:
     path = sources.locate(model)
     if not composite.recognises(path):
         return path
-    return sources.once((path, "lowered"), lambda: sources.paths[sources.blob_of(_lowered(path))])
+    return sources.memoize((path, "lowered"), lambda: sources.paths[sources.blob_of(_lowered(path))])
 
 
-def declared_by(model: str, sources: Sources) -> Declared:
-    return sources.learn(_path_of(model, sources), Declared, onnx_model.declare)
+def declared_by(model: str, sources: FileResolver) -> Declared:
+    return sources.cached_metadata(_path_of(model, sources), Declared, onnx_model.declare)
 
 
 class Model:
-    def __init__(self, setup: Setup, sources: Sources, inputs: list[Port] | None = None) -> None:
+    def __init__(self, setup: Setup, sources: FileResolver, inputs: list[TensorSpec] | None = None) -> None:
         """`inputs` take the place of the model's own, where an engine changes their types."""
         self._setup, path = setup, _path_of(setup.model, sources)
         self.declared = declared = declared_by(setup.model, sources)
@@ -48,7 +50,7 @@ class Model:
         outputs = [port.name for port in declared.outputs]
         kept = outputs + (self.layers() if setup.collect.layers else [])
         self.settings["outputs_before"] = outputs_before(declared.tensors, outputs, kept)
-        self.settings |= typed.dump(declared.links.among(kept))
+        self.settings |= serde.dump(declared.links.among(kept))
         lowered = declared.precisions + ["int8"] * declared.integer_ops
         self.conditions = {"model_sha256": self.sha256, "model_precision": "+".join(dict.fromkeys(lowered)) or "fp32"}
 
@@ -86,16 +88,16 @@ def inspect(model: Path) -> dict[str, list[dict[str, Any]]]:
         return onnx_model.inspect(lowered)
 
 
-def files_of(reference: str, model: Path, sources: Sources) -> dict[str, Blob]:
+def files_of(reference: str, model: Path, sources: FileResolver) -> dict[str, Blob]:
     """The model with its external weights."""
-    declared = sources.learn(model, Declared, onnx_model.declare)
-    return sources.once((reference, "files"), lambda: _model_files(reference, model, declared, sources))
+    declared = sources.cached_metadata(model, Declared, onnx_model.declare)
+    return sources.memoize((reference, "files"), lambda: _model_files(reference, model, declared, sources))
 
 
-def _model_files(reference: str, model: Path, declared: Declared, sources: Sources) -> dict[str, Blob]:
+def _model_files(reference: str, model: Path, declared: Declared, sources: FileResolver) -> dict[str, Blob]:
     files = {ORT_MODEL if model_kinds.of(model) == model_kinds.ORT else MODEL: sources.blob(model)}
     for location, size in declared.weights.items():
-        path = onnx_file.weight_file(reference, location, size, lambda name: sources.beside(reference, name))
+        path = onnx_file.weight_file(reference, location, size, lambda name: sources.sibling(reference, name))
         files[f"model/{posixpath.normpath(location)}"] = sources.blob(path)
     return files
 

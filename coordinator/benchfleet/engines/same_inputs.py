@@ -6,10 +6,10 @@ from typing import Any
 from benchfleet_protocol.messages import Task
 
 from ..analysis.ports import pair
-from .sources import Sources
+from .sources import FileResolver
 
 
-def share(a: Task, b: Task, sources: Sources) -> tuple[Task, Task]:
+def share(a: Task, b: Task, sources: FileResolver) -> tuple[Task, Task]:
     """Both then keep their inputs, whose hashes differ, so that a check can see that the values do not."""
     first, second = (_tensors(task) for task in (a, b))
     paired = pair(*({name: (each["dtype"], each["shape"]) for name, each in side.items()} for side in (first, second)))
@@ -37,10 +37,10 @@ def _tensors(task: Task) -> dict[str, Any]:
     }
 
 
-def _cast(task: Task, name: str, dtype: str, sources: Sources) -> bytes:
+def _cast(task: Task, name: str, dtype: str, sources: FileResolver) -> bytes:
     from benchfleet_runner.inputs import generate
 
-    from ..formats import tensors
+    from ..journal import tensors
 
     given = task.settings["inputs"][name]
     if "file" in given:

@@ -9,10 +9,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
-from benchfleet_protocol import __version__, typed
+from benchfleet_protocol import __version__, serde
 from benchfleet_protocol.errors import BadInput
-from benchfleet_protocol.files import hash_file, replacing
 from benchfleet_protocol.messages import Blob
+from benchfleet_protocol.util.files import hash_file, replacing
 
 from ..formats import hub
 
@@ -37,7 +37,7 @@ def beside(pinned: str) -> Callable[[str], Path]:
     return lambda name: locate(posixpath.join(posixpath.dirname(pinned), name), Path.cwd())[0]
 
 
-class Sources:
+class FileResolver:
     def __init__(
         self, base: Path, cache: Path, scratch: Path, admit: Callable[[int], None] = lambda size: None
     ) -> None:
@@ -48,20 +48,20 @@ class Sources:
         self.paths: dict[Blob, Path] = {}
         self.pinned: dict[str, str] = {}
 
-    def once(self, key: object, compute: Callable[[], T]) -> T:
+    def memoize(self, key: object, compute: Callable[[], T]) -> T:
         """A sweep asks the same of a file at each of its points."""
         if key not in self._memo:
             self._memo[key] = compute()
         return cast(T, self._memo[key])
 
     def locate(self, reference: str) -> Path:
-        path, self.pinned[reference] = self.once(reference, lambda: locate(reference, self._base))
+        path, self.pinned[reference] = self.memoize(reference, lambda: locate(reference, self._base))
         return path
 
     def folder(self, reference: str) -> Path:
         return self._base / os.path.expanduser(reference)
 
-    def beside(self, reference: str, name: str) -> Path:
+    def sibling(self, reference: str, name: str) -> Path:
         return self.locate(posixpath.join(posixpath.dirname(self.pinned.get(reference, reference)), name))
 
     def blob(self, path: Path) -> Blob:
@@ -70,7 +70,7 @@ class Sources:
                 self._admit(size)
             return Blob(hash_file(path), size)
 
-        blob = self.once(path, hashed)
+        blob = self.memoize(path, hashed)
         self.paths[blob] = path
         return blob
 
@@ -81,16 +81,16 @@ class Sources:
             self.paths[blob].write_bytes(data)
         return blob
 
-    def learn(self, path: Path, kind: type[T], read: Callable[[Path], T]) -> T:
+    def cached_metadata(self, path: Path, kind: type[T], read: Callable[[Path], T]) -> T:
         """`read(path)`, kept on disk by the file's hash."""
         cached = self._cache / f"{self.blob(path).sha256}-{kind.__name__}-{__version__}.json"
 
         def recall() -> T:
             with contextlib.suppress(OSError, ValueError):
-                return typed.load(kind, json.loads(cached.read_text()))
+                return serde.load(kind, json.loads(cached.read_text()))
             value = read(path)
             with contextlib.suppress(OSError), replacing(cached) as file:
-                file.write(json.dumps(typed.dump(value)).encode())
+                file.write(json.dumps(serde.dump(value)).encode())
             return value
 
-        return self.once(cached, recall)
+        return self.memoize(cached, recall)

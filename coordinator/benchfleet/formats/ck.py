@@ -6,7 +6,7 @@ import math
 import operator
 from typing import Any
 
-from ..results import LayerTime, Metric, Result, Run, RunWarning
+from ..results import LayerTime, Metric, Run, RunResult, RunWarning
 
 MARK = r'(?s)\A\s*\{.*"per_layer_info"\s*:'
 PROFILE = "profiler.json"
@@ -28,12 +28,12 @@ def _number(value: Any, what: str) -> float:
     return float(value)
 
 
-def parse(text: str) -> Result:
+def parse(text: str) -> RunResult:
     """Either file. Raises ValueError."""
     return of_document(json.loads(text))
 
 
-def of_document(document: Any) -> Result:
+def of_document(document: Any) -> RunResult:
     entries = document.get("per_layer_info") if isinstance(document, dict) else None
     if not isinstance(entries, list) or not entries:
         raise ValueError("its per_layer_info has no layers, so nothing was measured")
@@ -52,7 +52,7 @@ def of_document(document: Any) -> Result:
         metrics["peak_memory_mib"] = Metric(memory / 2**20, "MiB", "lower")
     model = {"model_file": str(document[MODEL_KEY])} if document.get(MODEL_KEY) else {}
     layers = [LayerTime(each["name"], ms, ms, None, 100 * ms / total) for each, ms in zip(entries, times, strict=True)]
-    return Result(metrics=metrics, conditions={"profile_iterations": 1, **model}, warnings=[COLD], profile=layers)
+    return RunResult(metrics=metrics, conditions={"profile_iterations": 1, **model}, warnings=[COLD], profile=layers)
 
 
 def write(run: Run, model: str, original: str | None) -> str:

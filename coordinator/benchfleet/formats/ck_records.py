@@ -5,7 +5,7 @@ import re
 from dataclasses import replace
 from typing import Any
 
-from ..results import Result, RunError
+from ..results import RunError, RunResult
 from . import ck
 from .imported import Imported
 
@@ -45,7 +45,7 @@ def _run(repetition: Any, env: dict[str, Any], settings: list[str]) -> Imported:
     if "no" in (run.get("run_success"), compiled.get("compilation_success")):
         reason = run.get("fail_reason") or compiled.get("fail_reason") or "it gives no reason"
         error = RunError("job", f"CK recorded a failure: {str(reason)[:1500]}")
-        return Imported("tensorrt", Result(error=error, conditions=conditions), settings=settings)
+        return Imported("tensorrt", RunResult(error=error, conditions=conditions), settings=settings)
     if "per_layer_info" not in run:
         raise ValueError("a run in it has no per_layer_info, as tensorrt-time's do; name its figures with --spec")
     result = ck.of_document(run)

@@ -12,8 +12,8 @@ from benchfleet_protocol.errors import BadInput
 
 from ..graph import ops
 from ..graph.model import Graph, Op, Part, Value, building, execution_order
+from ..journal.dtypes import byte_size
 from . import text
-from .dtypes import byte_size
 
 Entry = dict[str, Any]
 

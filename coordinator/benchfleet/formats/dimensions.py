@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator
 
 from benchfleet_protocol.errors import BadInput
 
+from ..results.models import TensorSpec
 from . import expressions
 from .expressions import Expression
-from .onnx_model import Port
 
 DEFAULT = "the default"
 _LARGEST_DEFAULT = 4096
@@ -21,7 +21,7 @@ class Dimensions:
     `past_sequence_length + 1` is that only for one new token. So a size that is given for an expression stands.
     """
 
-    def __init__(self, ports: Iterable[Port]) -> None:
+    def __init__(self, ports: Iterable[TensorSpec]) -> None:
         declared = dict.fromkeys(size for port in ports for size in port.shape or [] if isinstance(size, str))
         parsed = {name: found for name in declared if (found := expressions.parse(name))}
         self._expressions = {name: each for name, each in parsed.items() if not _is_word(name, each, declared)}

@@ -13,13 +13,15 @@ from typing import IO, Any
 import numpy as np
 import tomli_w
 
-from benchfleet_protocol import scratch, typed
 from benchfleet_protocol.errors import BadInput
-from benchfleet_protocol.files import replacing
+from benchfleet_protocol.util import scratch
+from benchfleet_protocol.util.files import replacing
 
+from ..journal.dtypes import is_extended
+from ..journal.readers import Files, Tensors
 from ..results import Answer, Job, Run
-from .bodies import Files, Tensors
-from .dtypes import is_extended
+from ..results.base import columns_of
+from ..results.runs import run_row
 
 
 def destination(path: Path) -> contextlib.AbstractContextManager[IO[bytes]]:
@@ -104,33 +106,12 @@ def _write_tensor(tensors: Tensors, number: int, name: str, folder: Path) -> dic
 
 
 def csv_text(runs: list[Run]) -> str:
-    rows = [{_inert(key): _inert(value) for key, value in _row(run).items()} for run in runs]
+    rows = [{_inert(key): _inert(value) for key, value in run_row(run).items()} for run in runs]
     text = io.StringIO()
-    writer = csv.DictWriter(text, list(dict.fromkeys(key for row in rows for key in row)), lineterminator="\n")
+    writer = csv.DictWriter(text, columns_of(rows), lineterminator="\n")
     writer.writeheader()
     writer.writerows(rows)
     return text.getvalue()
-
-
-def _row(run: Run) -> dict[str, Any]:
-    row: dict[str, Any] = {"job": run.job, "run": run.id, "state": run.state, "case": run.case, "device": run.device}
-    row.update(engine=run.engine, environment=run.environment, repeat=run.repeat)
-    for key, value in run.params.items():
-        row[f"params.{key}" if key in row else key] = json.dumps(value) if isinstance(value, list | dict) else value
-    row.update(_flat(typed.dump(run.summary) or {}))
-    taken = {*row, "failed_checks", "warnings", "error"}
-    row.update({f"metrics.{name}" if name in taken else name: each.value for name, each in run.metrics.items()})
-    row.update({"failed_checks": " ".join(each.metric for each in run.checks if not each.ok)} if run.checks else {})
-    row.update(warnings=" ".join(warning.code for warning in run.warnings), error=run.error and run.error.message)
-    return row
-
-
-def _flat(figures: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in figures.items():
-        if isinstance(value, dict):
-            yield from _flat(value, f"{prefix}{key}.")
-        elif value is not None or prefix:
-            yield prefix + key, value
 
 
 def _inert(value: Any) -> Any:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from statistics import fmean, median
 from typing import Any
 
-from benchfleet_protocol.words import suggest
+from benchfleet_protocol.util.suggest import suggest
 
 SEARCH_S = 3.0
 TAKE: dict[str, Callable[[list[float]], float]] = {

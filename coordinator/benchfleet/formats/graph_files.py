@@ -6,18 +6,18 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any, Protocol
 
-from benchfleet_protocol import typed
+from benchfleet_protocol import serde
 from benchfleet_protocol.errors import BadInput
-from benchfleet_protocol.files import read_toml
-from benchfleet_protocol.words import suggest
+from benchfleet_protocol.util.files import read_toml
+from benchfleet_protocol.util.suggest import suggest
 
-from ..graph.cost import Ceilings
 from ..graph.model import Graph, Part
+from ..results.graphs import DevicePeaks
 from . import composite
 from .onnx_file import Beside
 
 
-class Source(Protocol):
+class GraphSource(Protocol):
     graph: Graph
     suffix: str
 
@@ -27,7 +27,9 @@ class Source(Protocol):
     def to_onnx(self, part: Part) -> Any: ...
 
 
-def read(path: Path, dims: Mapping[str, int], shapes: Mapping[str, list[int]], beside: Beside | None = None) -> Source:
+def read(
+    path: Path, dims: Mapping[str, int], shapes: Mapping[str, list[int]], beside: Beside | None = None
+) -> GraphSource:
     """`beside` finds an ONNX model's weight files, where they may not be in its folder yet."""
     with path.open("rb") as file:
         is_json = file.read(64).lstrip(b"\xef\xbb\xbf\xff\xfe\0 \t\r\n").startswith(b"{")
@@ -40,8 +42,8 @@ def read(path: Path, dims: Mapping[str, int], shapes: Mapping[str, list[int]], b
     return composite.read(path)
 
 
-def read_ceilings(path: Path) -> Ceilings:
-    table, known = read_toml(path), [each.name for each in fields(Ceilings)][1:]
+def read_ceilings(path: Path) -> DevicePeaks:
+    table, known = read_toml(path), [each.name for each in fields(DevicePeaks)][1:]
     for key in table.keys() - set(known):
         raise BadInput(f"{path}: unknown key {key}; {suggest(key, known)}")
     if "vector_gflops" in table:
@@ -50,8 +52,8 @@ def read_ceilings(path: Path) -> Ceilings:
         key: {"float32": each} for key, each in table.items() if key.endswith("gflops") and not isinstance(each, dict)
     }
     try:
-        found = typed.load(Ceilings, {**table, "source": f"the file {path}"})
-    except typed.Malformed as error:
+        found = serde.load(DevicePeaks, {**table, "source": f"the file {path}"})
+    except serde.Malformed as error:
         raise BadInput(f"{path}: {error}") from None
     rates = found.vector_gflops, found.matrix_gflops
     figures = [

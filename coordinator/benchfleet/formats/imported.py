@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from benchfleet_protocol import journal, typed
+from benchfleet_protocol import journal, serde
 
-from ..results import Result, Trace
-from . import tensors
+from ..journal import tensors
+from ..results import RunResult, Trace
 
 PIECE, ROWS_PER_RECORD = 1 << 20, 1 << 15
 
@@ -24,7 +24,7 @@ class Imported:
     """
 
     engine: str
-    reported: Result
+    reported: RunResult
     trace: Trace | None = None
     outputs: dict[str, NDArray[Any]] = field(default_factory=dict)
     files: dict[str, bytes] = field(default_factory=dict)
@@ -41,7 +41,7 @@ def records(run: Imported, attempt: str) -> Iterator[bytes]:
     yield journal.encode({"kind": "attempt", **first} | ({"case": run.case} if run.case else {}))
     for _, piece in _pieces(run.log.encode(errors="replace")):
         yield journal.encode({"kind": "output"}, piece)
-    for name, data in {"reported": json.dumps(typed.dump(run.reported)).encode(), **run.files}.items():
+    for name, data in {"reported": json.dumps(serde.dump(run.reported)).encode(), **run.files}.items():
         for _, piece in _pieces(data):
             yield journal.encode({"kind": "file", "name": name}, piece)
     if run.trace:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from benchfleet_protocol.errors import BadInput
-from benchfleet_protocol.files import UTF_16
+from benchfleet_protocol.util.files import UTF_16
 
 from . import ck, ck_records, import_cases, text
 from .cntk import log as cntk

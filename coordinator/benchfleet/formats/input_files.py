@@ -10,16 +10,16 @@ from typing import Any
 import numpy as np
 
 from benchfleet_protocol.errors import BadInput
-from benchfleet_protocol.words import suggest
+from benchfleet_protocol.util.suggest import suggest
+from benchfleet_protocol.util.units import format_shape
 
-from ..units import format_shape
-from . import tensors
-from .dtypes import byte_size
-from .onnx_model import Port
+from ..journal import tensors
+from ..journal.dtypes import byte_size
+from ..results.models import TensorSpec
 from .text import refuse_placeholder
 
 
-def read(path: Path, port: Port, inputs: Collection[str] = (), outputs: Collection[str] = ()) -> Any:
+def read(path: Path, port: TensorSpec, inputs: Collection[str] = (), outputs: Collection[str] = ()) -> Any:
     """Returns an array; from a .pb file, also a list of them for a sequence, or None for an empty optional.
 
     A file that says that it is for another of the model's `inputs` or `outputs` is refused.
@@ -83,7 +83,7 @@ def _native(value: Any) -> Any:
     return value.astype(value.dtype.newbyteorder("="), "C", copy=False) if isinstance(value, np.ndarray) else value
 
 
-def _read_numpy(path: Path, port: Port) -> tuple[str | None, Any]:
+def _read_numpy(path: Path, port: TensorSpec) -> tuple[str | None, Any]:
     with path.open("rb") as file:
         loaded = np.load(file, allow_pickle=False)
         if isinstance(loaded, np.ndarray):
@@ -94,7 +94,7 @@ def _read_numpy(path: Path, port: Port) -> tuple[str | None, Any]:
         return name, np.asarray(loaded[name])
 
 
-def _read_protobuf(path: Path, port: Port) -> tuple[str | None, Any]:
+def _read_protobuf(path: Path, port: TensorSpec) -> tuple[str | None, Any]:
     import onnx
     from google.protobuf.message import DecodeError
 

@@ -10,15 +10,15 @@ import onnx
 from onnx import helper
 
 from benchfleet_protocol.errors import BadInput
-from benchfleet_protocol.words import suggest
+from benchfleet_protocol.util.suggest import suggest
+from benchfleet_protocol.util.units import format_shape
 
 from ..graph import ops
 from ..graph.model import Graph, Op, Part, Value, execution_order
-from ..units import format_shape
+from ..results.models import TensorSpec
 from . import onnx_dependence, onnx_file, onnx_model, onnx_shapes
 from .dimensions import Dimensions
 from .onnx_file import Beside, Weights
-from .onnx_model import Port
 from .onnx_shapes import element_type, port, run
 
 __all__ = ["Network", "element_type", "port", "read", "run"]
@@ -70,7 +70,7 @@ def read(path: Path, dims: Mapping[str, int], shapes: Mapping[str, list[int]], b
         raise BadInput(f"{path}: {error}") from None
 
 
-def _dimensions(inputs: list[Port], dims: Mapping[str, int], shapes: Mapping[str, list[int]]) -> Dimensions:
+def _dimensions(inputs: list[TensorSpec], dims: Mapping[str, int], shapes: Mapping[str, list[int]]) -> Dimensions:
     sizes = Dimensions(inputs)
     for name, size in dims.items():
         if name not in sizes.names:
@@ -94,7 +94,7 @@ def _dimensions(inputs: list[Port], dims: Mapping[str, int], shapes: Mapping[str
     return sizes
 
 
-def _bind(model: Any, inputs: list[Port], sizes: Dimensions, shapes: Mapping[str, list[int]]) -> None:
+def _bind(model: Any, inputs: list[TensorSpec], sizes: Dimensions, shapes: Mapping[str, list[int]]) -> None:
     del model.graph.input[:], model.graph.value_info[:]
     for each in inputs:
         if each.container != "tensor" or each.dtype in ("unknown", "string"):

@@ -9,24 +9,15 @@ from benchfleet_protocol.errors import BadInput
 from benchfleet_runner.protobuf import sized
 
 from ..analysis.matching import Links
+from ..results.models import TensorSpec
 from . import model_kinds, onnx_file, onnx_quantised
 from .onnx_dependence import RANDOM, subgraphs
 
 
 @dataclass(frozen=True)
-class Port:
-    """An input or output. A size is a number, a symbol or None; `shape` is None if even the rank is unknown."""
-
-    name: str
-    dtype: str
-    shape: list[Any] | None
-    container: str = "tensor"  # or sequence, map, optional, "optional sequence", ...
-
-
-@dataclass(frozen=True)
 class Declared:
-    inputs: list[Port]
-    outputs: list[Port]
+    inputs: list[TensorSpec]
+    outputs: list[TensorSpec]
     tensors: list[str]  # what the nodes compute, in graph order
     nodes: int
     weights: dict[str, int]  # external files, and the size that each must have at least
@@ -47,7 +38,7 @@ def _outline(path: Path) -> Any:
     return ort_file.outline(path)
 
 
-def port_of(value: Any) -> Port:
+def port_of(value: Any) -> TensorSpec:
     import onnx
 
     kind, containers = value.type, []
@@ -55,10 +46,12 @@ def port_of(value: Any) -> Port:
         containers.append(which.removesuffix("_type"))
         kind = getattr(kind, which).elem_type
     if which != "tensor_type" or kind.tensor_type.elem_type not in onnx.helper.get_all_tensor_dtypes():
-        return Port(value.name, "unknown", None, " ".join([*containers, (which or "tensor").removesuffix("_type")]))
+        return TensorSpec(
+            value.name, "unknown", None, " ".join([*containers, (which or "tensor").removesuffix("_type")])
+        )
     dtype = onnx.helper.tensor_dtype_to_np_dtype(kind.tensor_type.elem_type).name
     shape = [_size(dim) for dim in kind.tensor_type.shape.dim] if kind.tensor_type.HasField("shape") else None
-    return Port(value.name, "string" if dtype == "object" else dtype, shape, " ".join(containers) or "tensor")
+    return TensorSpec(value.name, "string" if dtype == "object" else dtype, shape, " ".join(containers) or "tensor")
 
 
 def _size(dim: Any) -> int | str | None:
@@ -67,7 +60,7 @@ def _size(dim: Any) -> int | str | None:
     return None if dim.dim_param in ("", "?", "-1", "None") else str(dim.dim_param)  # exporters' words for "unknown"
 
 
-def _inputs(graph: Any) -> list[Port]:
+def _inputs(graph: Any) -> list[TensorSpec]:
     constant = {tensor.name for tensor in graph.initializer} | {each.values.name for each in graph.sparse_initializer}
     return [port_of(value) for value in graph.input if value.name not in constant]
 
@@ -141,7 +134,7 @@ def inspect(path: Path) -> dict[str, list[dict[str, Any]]]:
         graph = model.graph
     shapes = {value.name: port_of(value).shape for value in [*graph.value_info, *graph.output]}
 
-    def described(port: Port) -> dict[str, Any]:
+    def described(port: TensorSpec) -> dict[str, Any]:
         return {"name": port.name, "dtype": port.dtype, "shape": port.shape, "container": port.container}
 
     def layer(node: Any) -> dict[str, Any]:

@@ -16,8 +16,9 @@ from onnx import helper, numpy_helper
 from benchfleet_protocol.errors import BadInput
 
 from ..graph.model import Value
-from . import onnx_dependence, onnx_model, tensors
-from .dtypes import byte_size
+from ..journal import tensors
+from ..journal.dtypes import byte_size
+from . import onnx_dependence, onnx_model
 from .onnx_dependence import reads
 from .onnx_file import Weights
 

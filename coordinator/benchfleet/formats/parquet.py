@@ -1,22 +1,24 @@
 """A job as tidy Parquet tables. Their columns are the same for every job, so the files of many can be read as one."""
 
 import contextlib
-import json
 from collections.abc import Callable, Iterator
-from dataclasses import asdict, fields
+from dataclasses import fields
 from datetime import datetime
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from benchfleet_protocol.journal import Journal
 
-from ..analysis.figures import PHASES, RATES
+from ..analysis.metrics import PHASES, RATES
+from ..journal.readers import read_sensor_readings, read_trace
 from ..results import Job, Run, Stats, Trace
-from .bodies import lanes_of, read_samples, read_trace
+from ..results.base import Row
+from ..results.runs import run_row
+from ..results.tables import TABLES
+from ..results.traces import trace_columns
 from .exports import destination
 
 TEXT, WHOLE, REAL, FLAG = pa.string(), pa.int64(), pa.float64(), pa.bool_()
@@ -55,7 +57,7 @@ def write(job: Job, journal_of: Callable[[Run], Journal], folder: Path) -> None:
             journal = journal_of(run) if run.state == "succeeded" else None
             if journal and (trace := read_trace(journal)):
                 writers["traces"].write_table(_trace(run, trace, schemas["traces"]))
-            for name, row in _rows(job, run, read_samples(journal) if journal else []):
+            for name, row in _rows(job, run, read_sensor_readings(journal) if journal else []):
                 rows[name].append({"run": run.id, **{key: _encodable(value) for key, value in row.items()}})
             for name, held in rows.items():
                 if len(held) > 100_000 or run is job.runs[-1]:
@@ -67,49 +69,22 @@ def _encodable(value: Any) -> Any:
     return value.encode(errors="replace").decode() if isinstance(value, str) else value
 
 
-def _rows(job: Job, run: Run, samples: list[dict[str, Any]]) -> Iterator[tuple[str, dict[str, Any]]]:
-    summary = asdict(run.summary) if run.summary else {}
-    yield (
-        "runs",
-        {
-            **vars(run),
-            **summary,
-            **{f"{phase}_{name}": value for phase in PHASES for name, value in (summary.get(phase) or {}).items()},
-            "job_name": job.name,
-            "created_at": datetime.fromisoformat(job.created_at.replace("Z", "+00:00")),
-            "case_name": run.case,  # CASE is a word of SQL's
-            "error": run.error and run.error.message,
-            "warnings": " ".join(each.code for each in run.warnings),
-        },
-    )
-    tables: dict[str, Any] = {"param": run.params, "label": run.labels, "tag": job.tags, "condition": run.conditions}
-    for kind, table in tables.items():
-        for name, value in table.items():
-            text, number = value if isinstance(value, str) else json.dumps(value), type(value) in (int, float)
-            yield "attributes", {"kind": kind, "name": name, "value": text, "number": float(value) if number else None}
-    yield from (("metrics", {"name": name, **vars(each)}) for name, each in run.metrics.items())
-    yield from (("checks", {"threshold": each.limit, **vars(each)}) for each in run.checks)
-    yield from (("layers", {"position": at, **vars(each)}) for at, each in enumerate(run.profile or []))
-    for sample in samples:
-        numbers = ((key, value) for key, value in sample.items() if key != "time_ns" and type(value) in (int, float))
-        yield from (
-            ("readings", {"time_s": sample["time_ns"] / 1e9, "name": key, "value": value}) for key, value in numbers
-        )
+def _rows(job: Job, run: Run, readings: list[dict[str, Any]]) -> Iterator[tuple[str, Row]]:
+    """Yields a run's rows, each with its table's name. Columns are spelt so that SQL needs no quotes for them."""
+    row = {column.replace(".", "_"): value for column, value in run_row(run, fixed_columns=True).items()}
+    created_at = datetime.fromisoformat(job.created_at.replace("Z", "+00:00"))
+    yield "runs", {**row, "job_name": job.name, "created_at": created_at, "case_name": run.case}
+    for table, rows_of in TABLES.items():
+        if table != "runs":
+            yield from ((table, row) for row in rows_of(run, job.tags))
+    for reading in readings:
+        for name, value in reading.items():
+            if name != "time_ns" and type(value) in (int, float):
+                yield "readings", {"time_s": reading["time_ns"] / 1e9, "name": name, "value": value}
 
 
 def _trace(run: Run, trace: Trace, schema: Any) -> Any:
-    starts = trace.span_ns[0]
-    numbers = np.arange(len(starts))
-    columns = {
-        "run": pa.repeat(run.id, len(starts)),
-        "iteration": numbers,
-        "warmup": numbers < trace.warmup,
-        "lane": lanes_of(trace),
-        "start_s": starts / 1e9,
-        "latency_ms": Trace(trace.start_ns, trace.duration_ns).latency_ms,
-        **{
-            f"{phase}_ms": trace.duration_ns[phase] / 1e6 if phase in trace.duration_ns else pa.nulls(len(starts), REAL)
-            for phase in TIMED
-        },
-    }
-    return pa.table(columns, schema)
+    columns = trace_columns(trace)
+    count = len(columns["iteration"])
+    absent = {f"{phase}_ms": pa.nulls(count, REAL) for phase in TIMED}
+    return pa.table({"run": pa.repeat(run.id, count), **absent, **columns}, schema)

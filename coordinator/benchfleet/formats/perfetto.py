@@ -8,8 +8,9 @@ import numpy as np
 
 from benchfleet_protocol.journal import Journal
 
+from ..journal.readers import read_sensor_readings, read_trace
 from ..results import Run
-from .bodies import lanes_of, read_samples, read_trace
+from ..results.traces import lane_names
 
 Slice = tuple[int, int, str]  # its start and duration in ns, and its name
 Track = tuple[str, Iterable[Slice]]
@@ -47,7 +48,7 @@ def _events(pid: int, title: str, run: Run, journal: Journal) -> Iterator[dict[s
             # A nanosecond short, or rounding to microseconds could make it overlap the next.
             times = {"ts": (start - zero_ns) / 1000, "dur": max(duration - 1, 0) / 1000}
             yield {"ph": "X", "pid": pid, "tid": row[0], "name": what, **times}
-    for sample in read_samples(journal):
+    for sample in read_sensor_readings(journal):
         for key, value in sample.items():
             if key != "time_ns" and type(value) in (int, float):
                 at = max(sample["time_ns"] - zero_ns, 0) / 1000
@@ -65,7 +66,7 @@ def _tracks(journal: Journal) -> tuple[list[Track], int, int]:
         for row in rows[np.argsort(starts[rows], kind="stable")].tolist():
             yield int(starts[row]), int(durations[row]), "warm-up" if row < trace.warmup else PHASES[phase]
 
-    lanes = lanes_of(trace)
+    lanes = lane_names(trace)
     tracks: list[Track] = [
         (f"{lane} {name}".strip(), slices(phase, np.flatnonzero(lanes == lane)))
         for lane in np.unique(lanes).tolist()

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 from benchfleet_protocol.errors import BadInput
-from benchfleet_protocol.files import BLOCK, decode_text
+from benchfleet_protocol.util.files import BLOCK, decode_text
 
 MAX_FILE = 1 << 30
 _ESCAPE = re.compile(r"\x1b(?:\[[0-?]*[@-~]|\(B)")  # colours and cursor moves; `tput sgr0` adds the second

@@ -10,8 +10,8 @@ from typing import Any
 
 from benchfleet_protocol.errors import BadInput
 
+from ..results.models import TensorSpec
 from . import model_kinds
-from .onnx_model import Port
 from .text import refuse_placeholder
 
 MAX_GRAPH = 1 << 30
@@ -25,15 +25,15 @@ _DTYPES = {
 
 @dataclass(frozen=True)
 class Layer:
-    output: Port
+    output: TensorSpec
     type: str
     module: str  # its path, such as layer1.0.conv2
 
 
 @dataclass(frozen=True)
 class Archive:
-    inputs: list[Port]
-    outputs: list[Port | None]  # None for a constant
+    inputs: list[TensorSpec]
+    outputs: list[TensorSpec | None]  # None for a constant
     layers: list[Layer]
     exported_by: str
     dimension_orders: dict[str, list[int]]  # of each input in memory, as [0, 2, 3, 1] for channels_last
@@ -81,16 +81,16 @@ def _order(strides: list[dict[str, Any]]) -> list[int]:
 def _declared(program: dict[str, Any], path: Path) -> Archive:
     graph, signature = program["graph_module"]["graph"], program["graph_module"]["signature"]
 
-    def tensor(name: str) -> Port:
+    def tensor(name: str) -> TensorSpec:
         meta = graph["tensor_values"][name]
-        return Port(name, _DTYPES.get(meta["dtype"], "unknown"), [_size(size) for size in meta["sizes"]])
+        return TensorSpec(name, _DTYPES.get(meta["dtype"], "unknown"), [_size(size) for size in meta["sizes"]])
 
-    def port(argument: dict[str, Any]) -> Port | None:
+    def port(argument: dict[str, Any]) -> TensorSpec | None:
         ((kind, value),) = argument.items()
         if kind == "as_tensor":
             return tensor(value["name"])
         number = {"as_sym_int": "int64", "as_sym_float": "float32", "as_sym_bool": "bool"}.get(kind)
-        return Port(value["as_name"], number, [], "number") if number and "as_name" in value else None
+        return TensorSpec(value["as_name"], number, [], "number") if number and "as_name" in value else None
 
     inputs = [port(each["user_input"]["arg"]) for each in signature["input_specs"] if "user_input" in each]
     for each in inputs:

@@ -2,42 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
 
+from ..results.graphs import Cost, DevicePeaks
 from .model import Graph, Part
 
-
-@dataclass(frozen=True)
-class Ceilings:
-    """A device's limits. Rates are by type; a type that is not there has float32's."""
-
-    source: str
-    bandwidth_gb_s: float
-    vector_gflops: dict[str, float]
-    matrix_gflops: dict[str, float]
-    lanes: int = 1
-    lanes_per_unit: int = 1024
-    launch_us: float = 0.0
-
-
-NOMINAL = Ceilings(
+NOMINAL = DevicePeaks(
     "nominal: a GPU of about 2018", 900, {"float32": 15_000}, {"float32": 15_000, "float16": 120_000}, 163_840, 1024, 5
 )
-
-
-@dataclass(frozen=True)
-class Cost:
-    macs: int
-    flops: int
-    bytes: int
-    memory_us: float
-    compute_us: float
-    roof_us: float  # the larger of those two; for several parts, the sum of that
-    time_us: float
-    dma_ratio: float
-    saturation: float
-    mix_saturation: float
-    cost_type: str
 
 
 def _cost(
@@ -49,7 +20,7 @@ def _cost(
     return Cost(macs, flops, size, memory, compute, roof, time, dma_ratio, saturation, mix, kind)
 
 
-def estimate(graph: Graph, part: Part, ceilings: Ceilings, naive: bool = False) -> Cost:
+def estimate(graph: Graph, part: Part, ceilings: DevicePeaks, naive: bool = False) -> Cost:
     """As if the part were one kernel."""
     ops, size = [graph.ops[at] for at in part], graph.bytes(part)
     if all(op.kind == "view" for op in ops):

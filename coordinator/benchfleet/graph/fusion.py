@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from .cost import Ceilings, estimate
+from ..results.graphs import DevicePeaks
+from .cost import estimate
 from .model import Graph, Part, building
 from .split import ordered
 
@@ -48,7 +49,7 @@ class _Group:
 
 
 @building()
-def split(graph: Graph, ceilings: Ceilings) -> list[Part]:
+def split(graph: Graph, ceilings: DevicePeaks) -> list[Part]:
     owner = [_Group([at], at, estimate(graph, [at], ceilings).time_us) for at in graph.whole]
     links = []
     for name, writer in graph.writer.items():
@@ -96,7 +97,7 @@ def _is_connected(graph: Graph, part: Part) -> bool:
     return not apart
 
 
-def _merge(graph: Graph, first: _Group, second: _Group, ceilings: Ceilings) -> _Group | None:
+def _merge(graph: Graph, first: _Group, second: _Group, ceilings: DevicePeaks) -> _Group | None:
     ops = sorted(first.ops + second.ops)
     if len(ops) > MAX_OPS or not is_plausible(graph, ops):
         return None

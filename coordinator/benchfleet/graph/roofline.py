@@ -3,33 +3,17 @@
 import re
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 from ..results import LayerTime
-from .cost import Ceilings, estimate
+from ..results.graphs import DevicePeaks, LayerBound
+from .cost import estimate
 from .model import Graph
 
 # What ONNX Runtime puts around the name of a node or a tensor when it rewrites it.
 _DECORATION = r"^fused |(_(bn|mul))?_nchwc$|_token_\d+$|/\w*Fusion\w*/?$"
 
 
-@dataclass(frozen=True)
-class Roof:
-    """The bound and what follows from it are None for a layer whose ops are not known, or have no cost rule."""
-
-    name: str
-    type: str | None
-    measured_ms: float
-    ops: list[str]
-    bound_ms: float | None = None
-    above_ms: float | None = None
-    share_of_roof: float | None = None
-    limit: str | None = None  # memory or compute
-    flops: int = 0
-    bytes: int = 0
-
-
-def by_layer(graph: Graph, layers: Sequence[LayerTime], ceilings: Ceilings) -> list[Roof]:
+def by_layer(graph: Graph, layers: Sequence[LayerTime], ceilings: DevicePeaks) -> list[LayerBound]:
     """The furthest above its bound first."""
     owners = _owners(graph, layers)
     parts, times, names = defaultdict(list), defaultdict(list), defaultdict(list)
@@ -49,13 +33,15 @@ def by_layer(graph: Graph, layers: Sequence[LayerTime], ceilings: Ceilings) -> l
     )
 
 
-def _roof(graph: Graph, name: str, type: str | None, measured_ms: float, part: list[int], ceilings: Ceilings) -> Roof:
+def _roof(
+    graph: Graph, name: str, type: str | None, measured_ms: float, part: list[int], ceilings: DevicePeaks
+) -> LayerBound:
     ops = [graph.ops[at].outputs[0] for at in part]
     if not part or any(graph.ops[at].kind == "unknown" for at in part):
-        return Roof(name, type, measured_ms, ops)
+        return LayerBound(name, type, measured_ms, ops)
     cost = estimate(graph, part, ceilings)
     bound_ms, share = cost.time_us / 1000, cost.roof_us / 1000 / measured_ms if measured_ms else None
-    return Roof(
+    return LayerBound(
         name,
         type,
         measured_ms,

@@ -4,9 +4,9 @@ import re
 from collections.abc import Collection, Iterable
 
 from benchfleet_protocol.errors import BadInput
-from benchfleet_protocol.words import suggest
+from benchfleet_protocol.util.suggest import suggest
+from benchfleet_protocol.util.units import QUOTED, unquoted
 
-from ..units import QUOTED, unquoted
 from .model import Graph, Part, in_order
 
 

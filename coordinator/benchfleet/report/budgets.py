@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from rich.console import RenderableType
 
 from ..analysis.budgets import excess
-from ..analysis.choice import Best
 from ..results import Cell, Check
+from ..results.details import BestConfig
 from . import text as t
 
 KEPT_SHOWN, BROKEN_SHOWN = 5, 40
@@ -69,7 +69,7 @@ def checks_view(cells: list[Cell]) -> Iterator[RenderableType]:
         yield f"... and {len(rows) - len(shown)} more, with more room; --json has them all."
 
 
-def best_view(found: list[Best], metric: str, by: str | None) -> Iterator[RenderableType]:
+def best_view(found: list[BestConfig], metric: str, by: str | None) -> Iterator[RenderableType]:
     rows = [
         (
             each.device,

@@ -2,10 +2,10 @@
 
 from ..analysis.agreement import UNMATCHED
 from ..analysis.diff_values import UNKNOWN_SCALE
-from ..api.diff import Diff
+from ..results.diff import Diff
 from . import text as t
+from .comparisons import changes_table
 from .text import Lines
-from .verdicts import changes_table
 
 ROWS_SHOWN = 10
 

@@ -4,18 +4,19 @@ import re
 from collections.abc import Iterable, Sequence
 from xml.etree import ElementTree
 
-from ..analysis.compare import Comparison
-from ..results import Cell, Gate, Job
-from ..units import plain
+from benchfleet_protocol.util.text import escape_control_chars
+
+from ..results import Cell, ComparisonConfig, Job
+from ..results.comparison import Comparison
 from . import budgets
 from . import text as t
+from .comparisons import answer, changed_conditions, evidence, headline, layer_table, where
 from .results import lost_attempts, metric_columns
-from .verdicts import answer, changed_conditions, evidence, headline, layer_table, where
 
 
 def _inert(text: object) -> str:
     """Names are data. `@` and `#` would mention people and issues."""
-    return re.sub(r"[\\`*_\[\]<>|~&@#$!]|:(?=//)", lambda match: f"&#{ord(match[0])};", plain(str(text)))
+    return re.sub(r"[\\`*_\[\]<>|~&@#$!]|:(?=//)", lambda match: f"&#{ord(match[0])};", escape_control_chars(str(text)))
 
 
 def _table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
@@ -93,7 +94,7 @@ Case = tuple[str, str, float, str | None, str]  # class, name, seconds, failure 
 
 def _junit(name: str, cases: Sequence[Case]) -> str:
     def clean(text: str) -> str:
-        return plain(text, keep="\n").replace("\ufffe", "").replace("\uffff", "")
+        return escape_control_chars(text, keep="\n").replace("\ufffe", "").replace("\uffff", "")
 
     counts = {
         key: str(sum(case[3] == kind for case in cases))
@@ -135,7 +136,7 @@ def job_junit(job: Job) -> str:
     return _junit(job.name, [case(cell) for cell in job.cells])
 
 
-def comparison_junit(comparison: Comparison, gate: Gate) -> str:
+def comparison_junit(comparison: Comparison, gate: ComparisonConfig) -> str:
     """An inconclusive cell fails, as it does the command, unless the comparison lets it pass."""
     cases: list[Case] = []
     for cell in comparison.cells:

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from ..analysis.diff_values import INFINITE
 from ..results.explanation import Explanation, LayerError, Repair
 from . import text as t
+from .comparisons import percent
 from .text import Lines
-from .verdicts import percent
 
 ROWS_SHOWN = 5
 STANDS_OUT = 2  # times the next layer's impact

@@ -3,15 +3,16 @@
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
-from ..graph.cost import NOMINAL, Ceilings, Cost
+from benchfleet_protocol.util.units import format_shape
+
+from ..graph.cost import NOMINAL
 from ..graph.model import Graph, Part
-from ..graph.roofline import Roof
-from ..units import format_shape
+from ..results.graphs import Cost, DevicePeaks, GraphMeasurement, LayerBound, PartTime
 from . import text as t
 from .text import Lines
 
 if TYPE_CHECKING:
-    from ..api.parts import Measured, Timed
+    pass
 
 
 LAYERS_SHOWN = 12
@@ -39,7 +40,7 @@ def _share(share: float | None) -> str:
     return "" if share is None else f"{share:.0%}"
 
 
-def _ceilings_note(ceilings: Ceilings) -> Lines:
+def _ceilings_note(ceilings: DevicePeaks) -> Lines:
     yield t.text(f"ceilings: {ceilings.source}")
     if ceilings is NOMINAL:
         yield t.text(
@@ -47,8 +48,8 @@ def _ceilings_note(ceilings: Ceilings) -> Lines:
         )
 
 
-def measured_view(found: "Measured") -> Lines:
-    def row(name: str, timed: "Timed") -> list[str]:
+def measured_view(found: "GraphMeasurement") -> Lines:
+    def row(name: str, timed: "PartTime") -> list[str]:
         return [name, t.number(timed.bound_ms), t.number(timed.measured_ms), _share(timed.share_of_roof)]
 
     rows = [row("whole", found.whole), *([row("parts together", found.split)] if found.split else [])]
@@ -59,7 +60,7 @@ def measured_view(found: "Measured") -> Lines:
     yield from _ceilings_note(found.ceilings)
 
 
-def ceilings_view(found: Sequence[Ceilings]) -> Lines:
+def ceilings_view(found: Sequence[DevicePeaks]) -> Lines:
     for each in found:
         rows = [("bandwidth", t.number(each.bandwidth_gb_s), "GB/s")]
         for kind, rates in ("vector", each.vector_gflops), ("matrix", each.matrix_gflops):
@@ -70,7 +71,7 @@ def ceilings_view(found: Sequence[Ceilings]) -> Lines:
         )
 
 
-def roofline_view(layers: Sequence[Roof], ceilings: Ceilings, everything: bool) -> Lines:
+def roofline_view(layers: Sequence[LayerBound], ceilings: DevicePeaks, everything: bool) -> Lines:
     known = [each for each in layers if each.bound_ms is not None]
     rows = [
         (

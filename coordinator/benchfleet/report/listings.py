@@ -3,9 +3,10 @@
 from collections import Counter
 from typing import Any
 
-from ..analysis.health import Finding
+from benchfleet_protocol.util.units import format_shape
+
 from ..results import Device, Job
-from ..units import format_shape
+from ..results.doctor import Finding
 from . import text as t
 from .text import Lines
 

@@ -10,7 +10,8 @@ from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from ..units import format_shape, plain
+from benchfleet_protocol.util.text import escape_control_chars
+from benchfleet_protocol.util.units import format_shape
 
 Lines = Iterator[RenderableType]
 STATE_STYLES = {
@@ -28,7 +29,7 @@ def console(stderr: bool = False) -> Console:
 
 
 def text(value: object, style: str = "") -> Text:
-    return Text(plain(str(value)), style)
+    return Text(escape_control_chars(str(value)), style)
 
 
 def state(name: str) -> Text:

@@ -1,12 +1,16 @@
 """What `explain` found. Errors are relative L2, and the largest float stands for a NaN or an infinity."""
 
-from dataclasses import asdict, dataclass, field
-from typing import Any
+from dataclasses import dataclass, field
+
+from benchfleet_protocol import serde
+
+from .base import Result, Row, flat_rows
+from .status import DIFFERENT, INCONCLUSIVE, OK
 
 
 @dataclass(frozen=True)
 class LayerError:
-    """`own_error` is of its `tensor`, with nothing inherited. `impact` is the outputs' error from that alone."""
+    """The error that one layer adds to its `tensor`, and the `impact` of that alone on the outputs."""
 
     name: str
     type: str
@@ -32,11 +36,11 @@ class Repair:
 
 
 @dataclass(frozen=True, repr=False)
-class Explanation:
-    """`ok` is whether the outputs agree, and None if there was nothing to compare."""
+class Explanation(Result):
+    """Which layers cause B's error, with a row for each. It is ok if the outputs agree."""
 
     id: str
-    ok: bool | None
+    outputs_agree: bool | None = field(metadata=serde.key("ok"))
     output_error: float
     layers: list[LayerError]  # the greatest impact first
     a: str  # the runs
@@ -49,20 +53,16 @@ class Explanation:
     repair: Repair | None = None
     notes: list[str] = field(default_factory=list)
 
+    _repr_fields = "id", "ok", "output_error", "layers"
+
+    @property
+    def ok(self) -> bool | None:  # type: ignore[override]
+        """Whether the outputs agree. It is None if there was nothing to compare."""
+        return self.outputs_agree
+
     @property
     def exit_status(self) -> int:
-        return {True: 0, False: 4, None: 5}[self.ok]
+        return {True: OK, False: DIFFERENT, None: INCONCLUSIVE}[self.outputs_agree]
 
-    def to_dict(self) -> dict[str, Any]:
-        """What `--json` prints."""
-        return asdict(self)
-
-    def to_pandas(self) -> Any:
-        """A row for each layer. It needs pandas."""
-        import pandas
-
-        return pandas.DataFrame(map(asdict, self.layers), columns=list(LayerError.__annotations__))
-
-    def __repr__(self) -> str:
-        first = f", first={self.layers[0].name!r}" if self.layers else ""
-        return f"Explanation(id={self.id[:8]!r}, ok={self.ok}, output_error={self.output_error:.3g}{first})"
+    def _rows(self) -> list[Row]:
+        return flat_rows(self.layers)

@@ -11,28 +11,29 @@ from benchfleet_protocol.messages import Message
 from ..store import keys
 from ..store.database import Store
 
-_TRANSFER = {messages.Put, messages.Seal}
+_TRANSFER = {messages.Put, messages.CommitUpload}
 _AGENT = {messages.Ping, messages.Get, messages.Status, *_TRANSFER}
 _VIEWER = {
     messages.Ping,
     messages.Get,
-    requests.Find,
+    requests.ResolveId,
     requests.GetJob,
     requests.GetExplanation,
     requests.ListJobs,
+    requests.QueryRuns,
     requests.Watch,
     requests.GetOverview,
-    requests.Index,
+    requests.GetJournalIndex,
     requests.ListDevices,
 }
 _OPERATOR = (
     _VIEWER
     | _TRANSFER
     | {
-        requests.Claim,
+        requests.ClaimBlobs,
         requests.Submit,
         requests.Import,
-        requests.Again,
+        requests.Rerun,
         requests.SaveExplanation,
         requests.Cancel,
         requests.Retry,
@@ -46,7 +47,7 @@ _ADMIN = _OPERATOR | {
     requests.Revoke,
     requests.CheckStore,
     requests.Backup,
-    requests.Collect,
+    requests.CollectGarbage,
     requests.Rebuild,
 }
 MAY_SEND: dict[str, set[type[Message]]] = {"agent": _AGENT, "viewer": _VIEWER, "operator": _OPERATOR, "admin": _ADMIN}
@@ -78,7 +79,7 @@ def authorise(caller: Caller, message: Message) -> None:
     if isinstance(message, messages.Status) and caller.owner:
         return
     allowed = type(message) in MAY_SEND[caller.role]
-    if isinstance(message, messages.Put | messages.Seal):
+    if isinstance(message, messages.Put | messages.CommitUpload):
         allowed &= caller.owner or (message.kind == "journal") == (caller.role == "agent")
     if isinstance(message, messages.Get):
         wants_model = caller.role == "operator" and message.attempt is not None  # `Transfers.get` checks that it is one
@@ -89,7 +90,7 @@ def authorise(caller: Caller, message: Message) -> None:
         )
         need = f"; it needs the role {able}" if able else ""
         raise AccessRefused(
-            f"{caller.name} has the role {caller.role}, which may not do this ({type(message).__name__}){need}"
+            f"{caller.name} has the role {caller.role}, which may not do this ({message.wire_name}){need}"
         )
 
 

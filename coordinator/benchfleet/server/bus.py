@@ -11,8 +11,8 @@ from zmq.utils import z85
 from benchfleet_protocol import messages
 from benchfleet_protocol.errors import LabError
 from benchfleet_protocol.link import MAX_FRAME
-from benchfleet_protocol.mailbox import Mailbox
 from benchfleet_protocol.messages import Message, Refused
+from benchfleet_protocol.util.mailbox import Mailbox
 
 TICK_S = 0.1
 _NOW, _FIRST_FRAME = int(zmq.DONTWAIT), int(zmq.DONTWAIT | zmq.SNDMORE)  # pyzmq's own flags are slow to combine

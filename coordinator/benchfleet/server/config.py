@@ -4,10 +4,11 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from benchfleet_protocol import typed
+from benchfleet_protocol import serde
 from benchfleet_protocol.errors import BadInput
-from benchfleet_protocol.files import read_toml
-from benchfleet_protocol.words import parse_duration, suggest
+from benchfleet_protocol.util.files import read_toml
+from benchfleet_protocol.util.suggest import suggest
+from benchfleet_protocol.util.units import parse_duration
 
 from .settings import Settings
 
@@ -24,7 +25,7 @@ def read_settings(home: Path) -> Settings:
             raise BadInput(f"{path}: unknown key {key}; {suggest(key, names)}")
         try:
             values[names[key]] = value = parse_duration(value) if names[key] != key else value
-            typed.load(Settings, values)
+            serde.load(Settings, values)
             if value <= 0:
                 raise ValueError("must be above zero")
         except ValueError as error:

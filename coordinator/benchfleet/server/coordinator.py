@@ -11,31 +11,31 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, cast
 
-from benchfleet_protocol import scratch
 from benchfleet_protocol.errors import BadInput, BenchfleetError, LabError
-from benchfleet_protocol.files import write_private
 from benchfleet_protocol.keys import Credential, new_secret, public_key
-from benchfleet_protocol.logs import Log
-from benchfleet_protocol.messages import LOCAL, Enrol, Get, Message, Ping, Put, Refused, Seal, Status, Welcome
+from benchfleet_protocol.messages import LOCAL, CommitUpload, Enrol, Get, Message, Ping, Put, Refused, Status, Welcome
+from benchfleet_protocol.util import scratch
+from benchfleet_protocol.util.files import write_private
+from benchfleet_protocol.util.logs import Log
 
 from ..store import keys
 from ..store.database import INDEX, Store, explain, is_corrupt, to_json
 from . import access
 from .bus import Bus, Route
 from .config import KEY_FILE, read_settings
-from .core import Core
-from .desk import Desk
-from .interpreter import Interpreter
-from .judge import Judge
-from .transfers import Transfers
-from .workers import Workers
+from .handlers import RequestHandler
+from .ingest.ingester import ResultIngester
+from .ingest.pool import WorkerPool
+from .ingest.transfers import Transfers
+from .ingest.worker_process import WorkerProcess
+from .scheduling.durable import DurableScheduler
 
 DEFAULT_PORT = 7733
 REQUESTS_PER_PEER = 64
 
 
 class Coordinator:
-    def __init__(self, home: Path, log: Log, interpreter: Interpreter, fleet: bool = False) -> None:
+    def __init__(self, home: Path, log: Log, interpreter: WorkerProcess, fleet: bool = False) -> None:
         self._log, self._owner, self._fleet = log, access.home_owner(), fleet
         settings = read_settings(home)
         with contextlib.ExitStack() as stack:
@@ -47,21 +47,21 @@ class Coordinator:
             self.endpoint = f"ipc://{stack.enter_context(scratch.folder(Path(parent)))}/bus"
             self._bus = bus = stack.enter_context(contextlib.closing(Bus(self.endpoint)))
             try:
-                self._core = Core(
+                self._core = DurableScheduler(
                     self.store, settings, fleet, lambda send: bus.send(cast(Route, send.route), send.message), log
                 )
             except sqlite3.Error as error:
                 raise LabError(f"cannot open the store in {home}: {explain(error)}") from None
-            workers = Workers(interpreter, settings.interpret_timeout_s, log)
-            judge = Judge(self.store, self._core, workers, log)
-            self._transfers = stack.enter_context(contextlib.closing(Transfers(self.store, settings, judge)))
+            workers = WorkerPool(interpreter, settings.interpret_timeout_s, log)
+            ingester = ResultIngester(self.store, self._core, workers, log)
+            self._transfers = stack.enter_context(contextlib.closing(Transfers(self.store, settings, ingester)))
             self._threads = stack.enter_context(ThreadPoolExecutor(64))
             stack.callback(workers.close)  # before the threads are waited for, which may be waiting for these two
             stack.callback(self._core.close)
-            self._desk = Desk(self.store, self._core, self._transfers, judge)
+            self._handler = RequestHandler(self.store, self._core, self._transfers, ingester)
             if fleet:
                 stack.callback((stop := threading.Event()).set)
-                self._threads.submit(self._desk.caretaker.keep_tidy, stop, log)
+                self._threads.submit(self._handler.maintenance.keep_tidy, stop, log)
             self._resources = stack.pop_all()
         self._pending: dict[Route, int] = {}
         self._known: dict[str, access.Caller] = {}
@@ -83,7 +83,7 @@ class Coordinator:
         host, port = (
             split_address(advertise, port) if advertise else (socket.gethostname() if everywhere else host, port)
         )
-        self._desk.public = Credential(f"tcp://{host}:{port}", public_key(secret))
+        self._handler.public = Credential(f"tcp://{host}:{port}", public_key(secret))
         return f"{host}:{port}"
 
     def serve(self, alive: Callable[[], object] = lambda: None) -> None:
@@ -122,10 +122,10 @@ class Coordinator:
         if self._fleet and self.store.is_deleted():
             self.stop()
         if not self._core.stalled:  # agents get no answers meanwhile, so their silence is no fault of theirs
-            self._core.event(lambda scheduler, now: scheduler.tick(now))
+            self._core.apply(lambda scheduler, now: scheduler.tick(now))
 
     def _unreachable(self, route: Route) -> None:
-        self._core.event(lambda scheduler, _: scheduler.unreachable(route))
+        self._core.apply(lambda scheduler, _: scheduler.unreachable(route))
 
     def _receive(self, route: Route, message: Message, ref: int) -> None:
         try:
@@ -139,13 +139,13 @@ class Coordinator:
         match message:
             case Status():
                 name = self._embedded_name(message) if caller.owner else caller.name
-                self._core.event(lambda scheduler, now: scheduler.status(name, route, message, now, caller.owner))
+                self._core.apply(lambda scheduler, now: scheduler.status(name, route, message, now, caller.owner))
             case Ping():
                 self._bus.send(route, Welcome(caller.name, cast(Any, caller.role)), ref)
             case Put():
                 self._later(transfers.lane(message.id), route, ref, lambda: transfers.put(caller, message))
-            case Seal():
-                self._later(transfers.lane(message.id), route, ref, lambda: transfers.seal(caller, message))
+            case CommitUpload():
+                self._later(transfers.lane(message.id), route, ref, lambda: transfers.commit(caller, message))
             case Get():
                 self._later(transfers.lane(message.id), route, ref, lambda: transfers.get(caller, message))
             case _:
@@ -153,7 +153,7 @@ class Coordinator:
                     self._threads,
                     route,
                     ref,
-                    lambda: transfers.parking.reply(to_json(self._desk.answer(caller, message)) or "null"),
+                    lambda: transfers.large_replies.reply(to_json(self._handler.handle(caller, message)) or "null"),
                 )
 
     def _identify(self, key: str) -> access.Caller:
@@ -195,7 +195,7 @@ class Coordinator:
 
     def _refusal(self, error: BaseException) -> Refused:
         if isinstance(error, BenchfleetError):
-            return Refused.because(type(error)(str(error)[:4000].encode(errors="replace").decode()))
+            return Refused.because(type(error)(str(error)[:4000].encode(errors="replace").decode(), error.code))
         expected = isinstance(error, OSError | sqlite3.OperationalError) or is_corrupt(error)
         self._log.error("request failed", reason=str(error), exc_info=None if expected else error)
         return Refused("lab", f"on the coordinator: {explain(error) if expected else repr(error)}"[:1000])

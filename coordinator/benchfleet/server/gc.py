@@ -8,24 +8,24 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-from benchfleet_protocol import scratch
 from benchfleet_protocol.errors import LabError
-from benchfleet_protocol.requests import Collect
+from benchfleet_protocol.requests import CollectGarbage
+from benchfleet_protocol.util import scratch
 
 from ..store import disk, garbage
 from ..store.database import Store, explain
-from .core import STALL_S, Core, Stalled
+from .scheduling.durable import STALL_S, DurableScheduler, Stalled
 
 
 class Collector:
     """One run of `store gc`. `jobs` is the lock of whatever adds to or revives jobs."""
 
-    def __init__(self, store: Store, core: Core, jobs: threading.Lock) -> None:
+    def __init__(self, store: Store, core: DurableScheduler, jobs: threading.Lock) -> None:
         self._store, self._core, self._jobs = store, core, jobs
         self._now, self._freed = time.time(), 0
         self._files: list[Path] = []
 
-    def collect(self, request: Collect) -> dict[str, Any]:
+    def collect(self, request: CollectGarbage) -> dict[str, Any]:
         store, now = self._store, self._now
         jobs_before = 0.0 if request.jobs_older_s is None else now - request.jobs_older_s
         self._dumps_before = now - request.dumps_older_s

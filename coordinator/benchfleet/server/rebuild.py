@@ -7,20 +7,20 @@ from benchfleet_protocol.errors import LabError
 from benchfleet_protocol.journal import first_header
 from benchfleet_protocol.messages import Blob
 
-from ..store import jobs, journals, queue, rebuild, upkeep
+from ..store import jobs, journals, maintenance, queue, rebuild
 from ..store.database import Store
-from .core import Core
-from .judge import split
-from .workers import Workers
+from .ingest.ingester import split
+from .ingest.pool import WorkerPool
+from .scheduling.durable import DurableScheduler
 
 
-def rebuild_index(store: Store, core: Core, workers: Workers, owner: str) -> dict[str, Any]:
+def rebuild_index(store: Store, core: DurableScheduler, workers: WorkerPool, owner: str) -> dict[str, Any]:
     if store.row("PRAGMA quick_check")[0] != "ok":
         raise LabError("the index is damaged; stop the coordinator, and run `benchfleet store rebuild` on its machine")
     found, problems = [], []
-    for path, attempt in upkeep.unreferenced_journals(store).items():
-        sealed = attempt and attempt["journal"]
-        if journals.exists(store, sealed) if sealed else attempt and queue.is_open(store, attempt["run"]):
+    for path, attempt in maintenance.unreferenced_journals(store).items():
+        committed = attempt and attempt["journal"]
+        if journals.exists(store, committed) if committed else attempt and queue.is_open(store, attempt["run"]):
             continue  # a second copy, or one that is being delivered
         try:
             found.append(_read(path, workers))
@@ -31,7 +31,7 @@ def rebuild_index(store: Store, core: Core, workers: Workers, owner: str) -> dic
     return {"ok": not problems, "journals": len(found), "jobs": named, "problems": problems}
 
 
-def _read(path: Path, workers: Workers) -> rebuild.Found:
+def _read(path: Path, workers: WorkerPool) -> rebuild.Found:
     if problem := journals.damage(path, path.name):
         raise ValueError(problem)
     header, stat = first_header(path), path.stat()

@@ -6,16 +6,16 @@ from typing import Annotated, Any, Literal, TypeVar
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, ValidationError
 
 from benchfleet_protocol.errors import BadInput
-from benchfleet_protocol.words import suggest
+from benchfleet_protocol.util.suggest import suggest
 
-from ..engines.base import ANY_CASE, Count, Seconds, Setup, Table, Text, Texts, as_text
+from ..engines.base import ANY_CASE, Count, Seconds, Setup, SpecModel, Text, Texts, as_text
 from .document import JOB_KEYS
 from .keys import join_key
 
 M = TypeVar("M", bound=BaseModel)
 
 
-class JobKeys(Table):
+class JobKeys(SpecModel):
     spec_version: Literal[1] = 1
     name: Annotated[str, Field(min_length=1, max_length=200), BeforeValidator(as_text)] | None = None
     tags: dict[str, Text] = Field(default_factory=dict)

@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from benchfleet_protocol.errors import BadInput
-from benchfleet_protocol.files import read_toml
 from benchfleet_protocol.requests import MAX_RUNS
+from benchfleet_protocol.util.files import read_toml
 
 from ..formats import hub
 from .keys import Key, assign, join_key, leaves, nested, split_key, with_whole_name

@@ -5,9 +5,9 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from benchfleet_protocol.errors import BadInput
-from benchfleet_protocol.words import suggest
+from benchfleet_protocol.util.suggest import suggest
 
-from ..analysis.figures import OF_SUMMARY
+from ..analysis.metrics import OF_SUMMARY
 from ..results import WARNING_CODES
 from .keys import leaves
 

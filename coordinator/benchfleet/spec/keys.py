@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from benchfleet_protocol.errors import BadInput
-from benchfleet_protocol.files import MAX_DEPTH, parse_toml
+from benchfleet_protocol.util.files import MAX_DEPTH, parse_toml
 
 Key = tuple[str, ...]
 

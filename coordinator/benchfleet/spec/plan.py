@@ -5,15 +5,15 @@ from dataclasses import replace
 from pathlib import PurePath
 from typing import Any
 
-from benchfleet_protocol import typed
+from benchfleet_protocol import serde
 from benchfleet_protocol.errors import BadInput
 from benchfleet_protocol.messages import MAX_MESSAGE, Task
 from benchfleet_protocol.requests import MAX_RUNS, Plan, Point
-from benchfleet_protocol.words import suggest
+from benchfleet_protocol.util.suggest import suggest
 
 from .. import engines
 from ..engines.base import Prepared
-from ..engines.sources import Sources
+from ..engines.sources import FileResolver
 from ..results import RunWarning
 from .checks import JobKeys, PointKeys, check
 from .document import JOB_KEYS, Spec
@@ -23,7 +23,7 @@ from .keys import join_key
 BUILD_TIMEOUT_S, SPARE_TIME_S = 1800.0, 600.0
 
 
-def make_plan(spec: Spec, sources: Sources) -> Plan:
+def make_plan(spec: Spec, sources: FileResolver) -> Plan:
     try:
         return _plan(spec, sources)
     except (BadInput, OSError) as error:
@@ -31,7 +31,7 @@ def make_plan(spec: Spec, sources: Sources) -> Plan:
         raise BadInput(f"{spec.origin}: {cause}" if spec.origin else str(cause)) from None
 
 
-def _plan(spec: Spec, sources: Sources) -> Plan:
+def _plan(spec: Spec, sources: FileResolver) -> Plan:
     job = check(JobKeys, {key: spec.table[key] for key in JOB_KEYS if key in spec.table})
     points, models, runs = [], [], 0
     dims_set: set[str] = set()
@@ -64,7 +64,7 @@ def _refuse_unknown_dims(given: set[str], declared: set[str]) -> None:
         raise BadInput(f"dims.{dim}: the model has no such symbolic dimension; {suggest(dim, sorted(declared))}")
 
 
-def _point(case: str | None, params: dict[str, Any], keys: PointKeys, sources: Sources) -> tuple[Point, Prepared]:
+def _point(case: str | None, params: dict[str, Any], keys: PointKeys, sources: FileResolver) -> tuple[Point, Prepared]:
     if keys.model:
         sources.locate(keys.model)
     elif not (keys.engine and hasattr(engines.load(keys.engine), "MODEL_IS_OPTIONAL")):
@@ -96,7 +96,7 @@ def _point(case: str | None, params: dict[str, Any], keys: PointKeys, sources: S
         "batch": prepared.batch,
         "expect": budgets(keys.expect, prepared.metrics),
         "unstable_above": timing.unstable_above,
-        "warnings": typed.dump(prepared.warnings),
+        "warnings": serde.dump(prepared.warnings),
         "conditions": {**prepared.conditions, "seed": keys.seed, **({"timing": loop} if prepared.loops else {})},
     }
     if tolerance := keys.tolerance.model_dump(exclude_none=True):
@@ -111,7 +111,7 @@ def _point(case: str | None, params: dict[str, Any], keys: PointKeys, sources: S
     if timing.cool_to is not None:
         task = replace(task, cool_to_c=timing.cool_to, cool_timeout_s=timing.cool_timeout)
         settings["conditions"]["cool_to_c"] = timing.cool_to
-    if len(json.dumps(typed.dump(task))) > MAX_MESSAGE // 2:
+    if len(json.dumps(serde.dump(task))) > MAX_MESSAGE // 2:
         raise BadInput(
             f"{keys.model or name} has so many inputs or files that a run's description is past the limit of 512 KiB"
         )

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from benchfleet_protocol.messages import Blob, Offer, Task
+from benchfleet_protocol.messages import Blob, Capabilities, Task
 from benchfleet_protocol.requests import Plan, Point
 
 from ..results import RunError, State
@@ -58,7 +58,7 @@ class Claimed:
 
 
 @dataclass(frozen=True)
-class Standing:
+class DeviceStatus:
     """What the lab has decided about a device."""
 
     drained: Claimed | None = None
@@ -128,13 +128,13 @@ class RunChanged:
 @dataclass(frozen=True)
 class AgentChanged:
     name: str
-    offer: Offer
+    capabilities: Capabilities
 
 
 @dataclass(frozen=True)
 class DeviceChanged:
     name: str
-    standing: Standing
+    standing: DeviceStatus
     blamed: bool = False  # for one more fault
 
 

@@ -14,13 +14,14 @@ from typing import Any
 
 import tenacity
 
-from benchfleet_protocol import scratch, typed
+from benchfleet_protocol import serde
 from benchfleet_protocol.errors import LabError
+from benchfleet_protocol.util import scratch
 
 from . import disk, schema
 
 INDEX, JOURNALS = "store.db", "journals"
-_ENCODER = json.JSONEncoder(separators=(",", ":"), allow_nan=False, default=typed.dump)
+_ENCODER = json.JSONEncoder(separators=(",", ":"), allow_nan=False, default=serde.dump)
 
 
 def to_json(value: Any) -> str | None:

@@ -18,8 +18,8 @@ from benchfleet_protocol.messages import Blob
 from . import disk
 from .database import INDEX, Store
 from .journals import open_sealed, write
+from .maintenance import own_files, unreferenced_journals
 from .queue import OPEN
-from .upkeep import own_files, unreferenced_journals
 
 GRACE_S = 86400  # files that nothing refers to yet may be on their way into a job
 STALLED_S = 3600  # a transfer that has not moved for this long starts again, if at all

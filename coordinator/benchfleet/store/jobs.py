@@ -1,33 +1,46 @@
 """Jobs and runs as clients see them."""
 
+import contextlib
 import re
 from collections import defaultdict
+from dataclasses import dataclass
 from typing import Any
 
+from benchfleet_protocol import serde
 from benchfleet_protocol.errors import BadInput
 from benchfleet_protocol.requests import ListJobs
+from benchfleet_protocol.util.units import timestamp
 
-from ..results import job_state
-from ..units import timestamp
-from .database import Store, from_json
+from ..results import RunError, job_state
+from ..results.status import SLOWER
+from .database import Store, from_json, to_json
 
 Json = dict[str, Any]
 
 
-def find(store: Store, wanted: str) -> Json:
-    """The job, and perhaps the run or the explanation, that an alias or the start of an id names."""
+@dataclass(frozen=True)
+class ResolvedId:
+    """What an id names: a job, and perhaps one of its runs or explanations."""
+
+    job: str
+    run: str | None = None
+    explanation: str | None = None
+
+
+def find(store: Store, wanted: str) -> ResolvedId:
+    """Resolves an alias, or the start of an id."""
     if pinned := store.row("SELECT job FROM aliases WHERE alias = ?", wanted):
-        return {"job": pinned["job"], "run": None, "explanation": None}
+        return ResolvedId(pinned["job"])
     query = """SELECT id AS job, NULL AS run, NULL AS explanation FROM jobs WHERE id >= ? AND id < ? || 'g'
                UNION ALL SELECT job, id, NULL FROM runs WHERE id >= ? AND id < ? || 'g'
                UNION ALL SELECT job, NULL, id FROM explanations WHERE id >= ? AND id < ? || 'g' LIMIT 4"""
     found = store.rows(query, *[wanted.lower()] * 6) if re.fullmatch("[0-9a-f]+", wanted.lower()) else []
     if not found:
-        raise BadInput(f"there is no job, run or alias {wanted}; `benchfleet jobs` lists the jobs")
+        raise BadInput(f"there is no job, run or alias {wanted}; `benchfleet jobs` lists the jobs", "not_found")
     if len(found) > 1:
         ids = ", ".join(row["run"] or row["explanation"] or row["job"] for row in found)
-        raise BadInput(f"{wanted} begins several ids ({ids}); give more of it")
-    return dict(found[0])
+        raise BadInput(f"{wanted} begins several ids ({ids}); give more of it", "ambiguous")
+    return ResolvedId(*found[0])
 
 
 def exists(store: Store, job: str) -> bool:
@@ -88,7 +101,34 @@ def recent(store: Store, wanted: ListJobs) -> list[Json]:
     where, values = " AND ".join(term[0] for term in terms) or "1", [value for term in terms for value in term[1:]]
     with store.transaction(write=False):
         rows = store.rows(f"SELECT id FROM jobs WHERE {where} ORDER BY number DESC LIMIT ?", *values, wanted.limit)
-        return [head(store, row["id"]) for row in rows]
+        heads = [head(store, row["id"]) for row in rows]
+        return [{**job, "run_statuses": _run_statuses(store, job)} for job in heads]
+
+
+def _run_statuses(store: Store, job: Json) -> list[int]:
+    """Returns the exit statuses of a job's failed and over-budget runs. Results are read only if it has budgets."""
+    statuses = set()
+    if job["counts"].get("failed"):
+        errors = store.rows("SELECT DISTINCT error FROM runs WHERE job = ? AND state = 'failed'", job["id"])
+        statuses = {serde.load(RunError, from_json(row["error"])).exit_status for row in errors if row["error"]}
+    broken = (
+        "SELECT 1 FROM runs, json_each(result, '$.checks') WHERE job = ? AND NOT json_extract(value, '$.ok') LIMIT 1"
+    )
+    if '"expect' in str(to_json(job["spec"])) or not job["spec"]:  # a rebuilt job may have lost its spec
+        statuses |= {SLOWER} if store.row(broken, job["id"]) else set()
+    return sorted(statuses)
+
+
+def named(store: Store, name: str, limit: int) -> list[Json]:
+    """Returns the newest jobs of a name with their runs, without the bulky parts of each result."""
+    ids = store.rows("SELECT id FROM jobs WHERE name = ? ORDER BY number DESC LIMIT ?", name, limit)
+    jobs = []
+    for row in ids:
+        with contextlib.suppress(BadInput):  # it was collected meanwhile
+            jobs.append(job := whole(store, row["id"]))
+            for run in job["runs"]:
+                run.update(profile=None, histogram=None, course=None)
+    return jobs
 
 
 def gate(store: Store, job: str) -> Json | None:

@@ -5,10 +5,10 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
-from benchfleet_protocol import scratch
-from benchfleet_protocol.files import hash_file, sync
 from benchfleet_protocol.journal import DamagedRecord, Entry, Journal
 from benchfleet_protocol.messages import Blob
+from benchfleet_protocol.util import scratch
+from benchfleet_protocol.util.files import hash_file, sync
 
 from .database import JOURNALS, Store
 

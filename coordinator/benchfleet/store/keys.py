@@ -5,9 +5,9 @@ from typing import Any
 from benchfleet_protocol.errors import AccessRefused, BadInput
 from benchfleet_protocol.messages import LOCAL, Enrol, Welcome
 from benchfleet_protocol.requests import Invite
-from benchfleet_protocol.words import suggest
+from benchfleet_protocol.util.suggest import suggest
+from benchfleet_protocol.util.units import timestamp
 
-from ..units import timestamp
 from .database import Store, from_json
 
 

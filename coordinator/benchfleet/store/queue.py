@@ -3,14 +3,14 @@
 from collections.abc import Iterator
 from typing import Any
 
-from benchfleet_protocol import typed
+from benchfleet_protocol import serde
 from benchfleet_protocol.errors import BadInput
-from benchfleet_protocol.messages import Offer
+from benchfleet_protocol.messages import Capabilities
 from benchfleet_protocol.requests import Point
 
 from ..results import RunError
 from . import changes
-from .changes import Change, OpenJob, OpenRun, Placed, Standing
+from .changes import Change, DeviceStatus, OpenJob, OpenRun, Placed
 from .database import Store, from_json, to_json
 from .origin import JobOrigin, RunOrigin, if_small
 
@@ -33,9 +33,9 @@ def apply(store: Store, change: Change) -> None:
             update = "UPDATE runs SET state = 'running', attempt = ?, device = ?, tries = tries + 1 WHERE id = ?"
             store.rows(update, attempt, device, run)
         case changes.AttemptChanged(attempt, state, error, journal):
-            sealed = (journal.sha256, journal.size) if journal else (None, None)
+            committed = (journal.sha256, journal.size) if journal else (None, None)
             update = "UPDATE attempts SET state = ?, error = ?, journal = ?, size = ? WHERE id = ?"
-            store.rows(update, state, to_json(error), *sealed, attempt)
+            store.rows(update, state, to_json(error), *committed, attempt)
         case changes.JournalKept(sha256, data):
             store.rows("INSERT OR REPLACE INTO small_journals VALUES (?, ?)", sha256, data)
         case changes.JournalUnread(attempt):
@@ -43,8 +43,8 @@ def apply(store: Store, change: Change) -> None:
         case changes.RunChanged(run, _, state, error, result):
             update = "UPDATE runs SET state = ?, error = ?, result = ? WHERE id = ?"
             store.rows(update, state, to_json(error), to_json(result), run)
-        case changes.AgentChanged(name, offer):
-            store.rows("INSERT OR REPLACE INTO agents VALUES (?, ?)", name, to_json(offer))
+        case changes.AgentChanged(name, capabilities):
+            store.rows("INSERT OR REPLACE INTO agents VALUES (?, ?)", name, to_json(capabilities))
         case changes.DeviceChanged(name, standing):
             store.rows("INSERT OR REPLACE INTO devices VALUES (?, ?)", name, to_json(standing))
 
@@ -116,7 +116,7 @@ def job_and_points(store: Store, job: str) -> tuple[OpenJob, list[Point]]:
     tags, spec, gate = (from_json(row[key]) for key in ("tags", "spec", "gate"))
     origin = JobOrigin(job, row["name"], row["owner"], row["created"], count, tags, if_small(spec), gate, attached)
     about = OpenJob(job, row["owner"], row["priority"], bool(row["health_check"]), attached, origin)
-    return about, [typed.load(Point, from_json(each[0])) for each in stored]
+    return about, [serde.load(Point, from_json(each[0])) for each in stored]
 
 
 def open_job(store: Store, job: str) -> tuple[OpenJob, list[OpenRun]]:
@@ -168,14 +168,14 @@ def settle_unread(store: Store, attempt: str, error: RunError | None, result: di
     return bool(row) and not error
 
 
-def agents(store: Store) -> Iterator[tuple[str, Offer]]:
+def agents(store: Store) -> Iterator[tuple[str, Capabilities]]:
     for row in store.rows("SELECT * FROM agents"):
-        yield row["name"], typed.load(Offer, from_json(row["offer"]))
+        yield row["name"], serde.load(Capabilities, from_json(row["offer"]))
 
 
-def standings(store: Store) -> dict[str, Standing]:
+def standings(store: Store) -> dict[str, DeviceStatus]:
     return {
-        row["name"]: typed.load(Standing, from_json(row["standing"])) for row in store.rows("SELECT * FROM devices")
+        row["name"]: serde.load(DeviceStatus, from_json(row["standing"])) for row in store.rows("SELECT * FROM devices")
     }
 
 

@@ -12,11 +12,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from benchfleet_protocol import typed
+from benchfleet_protocol import serde
 from benchfleet_protocol.errors import LabError
-from benchfleet_protocol.files import new_id
 from benchfleet_protocol.messages import Blob, Task
 from benchfleet_protocol.requests import MAX_RUNS, Point
+from benchfleet_protocol.util.files import new_id
 
 from ..results import RunError
 from . import journals
@@ -42,12 +42,12 @@ class Found:
 
     @cached_property
     def task(self) -> Task:
-        return typed.load(Task, {"files": {}, "timeout_s": 0, "build_timeout_s": 0, **self.header["task"]})
+        return serde.load(Task, {"files": {}, "timeout_s": 0, "build_timeout_s": 0, **self.header["task"]})
 
     @cached_property
     def origin(self) -> Origin | None:
-        with contextlib.suppress(typed.Malformed):
-            origin = typed.load(Origin, self.header.get("origin"))
+        with contextlib.suppress(serde.Malformed):
+            origin = serde.load(Origin, self.header.get("origin"))
             return origin if 0 <= origin.run.point < MAX_RUNS else None
         return None
 
@@ -78,7 +78,7 @@ def _invent_origins(store: Store, found: list[Found], owner: str) -> list[Origin
     repeats, origins = Counter(map(tuple, store.rows(query, job.id))), []
     for each in found:
         task, attempt = each.task, each.header["attempt"]
-        identity = attempt if each.header.get("imported") else json.dumps(typed.dump(task), sort_keys=True)
+        identity = attempt if each.header.get("imported") else json.dumps(serde.dump(task), sort_keys=True)
         model = next((Path(name).name for name in task.files if name.startswith("model/")), task.engine)
         case = f"{model} {hashlib.sha256(identity.encode()).hexdigest()[:8]}"
         point, device = cases.setdefault(case, len(cases)), _device(each.header)

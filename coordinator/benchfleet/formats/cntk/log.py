@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
-from ...results import Metric, Result, RunError, RunWarning
+from ...results import Metric, RunError, RunResult, RunWarning
 
 MARK = r"Epoch\[ *\d+ of \d+\]|\bCNTK \d[\w.+]* \(|EXCEPTION occurred"
 EPOCHS_LISTED = 10
@@ -34,13 +34,13 @@ class Span:
         return self.epoch <= 1 and self.minibatch <= 1
 
 
-def parse(text: str) -> Result:
+def parse(text: str) -> RunResult:
     """Raises ValueError."""
     lines = [line[:MAX_LINE] for line in text.split("\n")]
     conditions = _conditions(lines)
     if failure := next((line for line in lines if "EXCEPTION occurred" in line), None):
         message = failure[failure.index("EXCEPTION") :].strip()
-        return Result(error=RunError("job", f"CNTK failed: {message}"), conditions=conditions)
+        return RunResult(error=RunError("job", f"CNTK failed: {message}"), conditions=conditions)
 
     lines = _one_rank(lines)
     windows, epochs, criteria = _spans(lines)
@@ -71,7 +71,7 @@ def parse(text: str) -> Result:
             metrics[f"epoch_{number}_s"] = Metric(epoch.seconds, "s", "lower")
     final = next((line for line in reversed(lines) if "Final Results:" in line), "")
     metrics |= _criteria("train", criteria) | _criteria("final", final)
-    return Result(metrics=metrics, conditions=conditions, warnings=warnings)
+    return RunResult(metrics=metrics, conditions=conditions, warnings=warnings)
 
 
 def _conditions(lines: list[str]) -> dict[str, Any]:

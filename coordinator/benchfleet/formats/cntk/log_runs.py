@@ -3,11 +3,11 @@
 import re
 from dataclasses import replace
 
-from ...results import Result, RunError, RunWarning
+from ...results import RunError, RunResult, RunWarning
 from . import log
 
 
-def parse(text: str) -> list[tuple[str, Result]]:
+def parse(text: str) -> list[tuple[str, RunResult]]:
     """Reads each run's text. Of several, one that stops before its end has failed. Raises ValueError."""
     parts = _split(text)
     if not parts[1:]:
@@ -17,7 +17,7 @@ def parse(text: str) -> list[tuple[str, Result]]:
         if not (re.search(log.END, part) or "EXCEPTION occurred" in part):
             last = part.strip().rpartition("\n")[2][:300]
             crash = RunError("job", f"CNTK crashed or was killed, or its log is cut short; the last line is: {last}")
-            found.append((part, Result(error=crash)))
+            found.append((part, RunResult(error=crash)))
         elif not ("Epoch[" in part or "EXCEPTION occurred" in part):
             untrained += 1
         else:

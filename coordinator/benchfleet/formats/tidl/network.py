@@ -8,7 +8,7 @@ from typing import Any
 
 from benchfleet_protocol.errors import BadInput
 
-from ..dtypes import byte_size
+from ...journal.dtypes import byte_size
 from ..text import refuse_placeholder
 
 LAYOUTS = {484384: (32, 1892), 483364: (36, 1888)}  # from 1.3, and before: by file size, those of header and layer

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from benchfleet_protocol.errors import BadInput
-from benchfleet_protocol.words import suggest
+from benchfleet_protocol.util.suggest import suggest
 
 from . import known, options
 from .values import Given, by_name, number, whole

@@ -6,8 +6,9 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from ...results import LayerTime, Metric, Result, RunError, RunWarning, Stats, Summary
-from ...units import parse_shape
+from benchfleet_protocol.util.units import parse_shape
+
+from ...results import LayerTime, Metric, RunError, RunResult, RunWarning, Stats, Summary
 from . import labels, outputs
 from .layers import Layers
 
@@ -28,7 +29,7 @@ class Entry:
 @dataclass
 class Log:
     engine: str
-    reported: Result
+    reported: RunResult
     layers: Layers | None
     outputs: dict[str, NDArray[Any]]
     states: list[str]  # of its banners: RUNNING, then PASSED or FAILED, unless it was cut
@@ -51,7 +52,9 @@ def parse(text: str) -> Log:
         conditions["engine_version"] = other[2]
     found = {name: _find(rf"{label} {N} sec", said) for label, name in labels.METRICS.items() if label in said}
     metrics = {name: Metric(seconds, "s", "lower") for name, seconds in found.items() if seconds is not None}
-    log = Log(other[1] if other else "tensorrt", Result(conditions=conditions, metrics=metrics), None, {}, states, {})
+    log = Log(
+        other[1] if other else "tensorrt", RunResult(conditions=conditions, metrics=metrics), None, {}, states, {}
+    )
     if "FAILED" in states:
         return replace(log, reported=replace(log.reported, error=RunError("job", _failure(entries))))
 

@@ -8,9 +8,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from benchfleet_protocol.util.text import escape_control_chars
+from benchfleet_protocol.util.units import format_shape
+
 from ...analysis.summary import percentile_rank
 from ...results import LayerTime, Run, Stats, Summary, Trace
-from ...units import format_shape, plain
 from . import labels, outputs, times
 from .layers import Layers
 
@@ -58,7 +60,7 @@ def banner(state: str, command: str | None, version: str | None = None) -> str:
     if parts := re.match(r"(\d+)\.(\d+)\.(\d+)", version or ""):
         major, minor, patch = map(int, parts.groups())
         tag = f" [TensorRT v{major}{minor:0{1 + (major > 9)}}{patch:02}]"
-    return plain(f"&&&& {state} TensorRT.trtexec{tag}" + (f" # {command}" if command else "")) + "\n"
+    return escape_control_chars(f"&&&& {state} TensorRT.trtexec{tag}" + (f" # {command}" if command else "")) + "\n"
 
 
 def write(run: Run, report: Report) -> Lines:
@@ -68,7 +70,7 @@ def write(run: Run, report: Report) -> Lines:
     yield banner("RUNNING", command, version)
     for line in _body(run, report):
         prefix = "" if line.startswith("[+] ") else f"[{stamp}] {line[:4]}"  # [+] goes on from the line before
-        yield prefix + plain(line[4:]) + "\n"
+        yield prefix + escape_control_chars(line[4:]) + "\n"
     yield banner("PASSED" if run.state == "succeeded" else "FAILED", command, version)
 
 

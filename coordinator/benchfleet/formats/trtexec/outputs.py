@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ...units import parse_shape
+from benchfleet_protocol.util.units import parse_shape
+
 from .profile import loads
 
 

@@ -7,11 +7,11 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from benchfleet_protocol import typed
+from benchfleet_protocol import serde
 from benchfleet_protocol.errors import BadInput
 
 from ...analysis.summary import summarise
-from ...results import Result, Trace
+from ...results import RunResult, Trace
 from ..imported import Imported
 from . import exact, layers, log_runs, one_run, outputs, profile, times
 from .log_reader import Log
@@ -110,7 +110,7 @@ def _owner(groups: list[_Files], path: Path, kind: str, value: Any, warmup_s: fl
 
 def _joined(files: _Files, warmup_s: float | None) -> Imported:
     found, doubts = files.found, one_run.check(files.found, files.origins, warmup_s)
-    log: Log = found.get("log") or Log("tensorrt", Result(), None, {}, [], {})
+    log: Log = found.get("log") or Log("tensorrt", RunResult(), None, {}, [], {})
     run = Imported(log.engine, log.reported, outputs=found.get("output", log.outputs), log=files.log)
     run.source, run.settings, run.circumstances = str(next(iter(files.origins.values()))), *_settings(log)
     conditions, times_per_layer = dict(log.reported.conditions), log.reported.profile
@@ -146,7 +146,7 @@ def _summary(chosen: Trace, logged: Trace, log: Log) -> bytes:
         summary = exact.summary(computed, printed, log.reported.conditions.get("implicit_batch", 1))
     else:
         summary = exact.without_blurred(summarise(chosen), computed, printed)
-    return json.dumps(typed.dump(summary)).encode()
+    return json.dumps(serde.dump(summary)).encode()
 
 
 def _settings(log: Log) -> tuple[list[str] | None, list[str]]:

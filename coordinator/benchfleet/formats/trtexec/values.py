@@ -6,8 +6,7 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 from benchfleet_protocol.errors import BadInput
-
-from ...units import QUOTED, parse_shape, splits, unquoted
+from benchfleet_protocol.util.units import QUOTED, parse_shape, splits, unquoted
 
 Given = dict[str, str]
 

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Iterator
 from benchfleet_protocol.errors import BadInput
 from benchfleet_protocol.journal import Journal
 
+from ...journal.readers import Tensors, read_trace
 from ...results import Run
-from ..bodies import Tensors, read_trace
 from . import layers, log_writer, outputs, profile, times
 
 

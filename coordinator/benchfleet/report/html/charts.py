@@ -6,19 +6,19 @@ from collections.abc import Iterable, Sequence
 from itertools import pairwise
 from typing import Any
 
-from ...analysis.compare import Comparison
-from ...analysis.diff_times import LayerChange
-from ...analysis.diff_values import INFINITE, ValueDiff
-from ...analysis.history import Series
-from ...analysis.outline import Outline
-from ...graph.cost import Ceilings
-from ...graph.roofline import Roof
+from benchfleet_protocol.util.text import escape_control_chars
+
+from ...analysis.diff_values import INFINITE
+from ...analysis.downsample import DownsampledTrace
 from ...results import Cell, LayerTime, Spread, Stats
+from ...results.comparison import Comparison, LayerChange
+from ...results.diff import ValueDiff
 from ...results.explanation import LayerError
-from ...units import plain
+from ...results.graphs import DevicePeaks, LayerBound
+from ...results.history import Series
 from .. import text as t
+from ..comparisons import answer, percent, where
 from ..explanations import error
-from ..verdicts import answer, percent, where
 from .parts import Chart
 
 # Each can be read on white and on the dark background, and told apart by the colour-blind.
@@ -28,7 +28,7 @@ Json = dict[str, Any]
 
 def label(text: object, most: int = 200) -> str:
     """Plotly takes some tags in its texts for markup."""
-    safe = plain(str(text))
+    safe = escape_control_chars(str(text))
     return html.escape(safe if len(safe) <= most else "…" + safe[1 - most :], quote=False)
 
 
@@ -104,7 +104,7 @@ def heat_map(figures: Sequence[tuple[Cell, Spread]], unit: str, higher_is_better
     return _chart("Devices by points", [trace], len(down), xaxis=columns, yaxis=_rows(down))
 
 
-def boxes(named: Sequence[tuple[str, Stats, Outline]]) -> Chart:
+def boxes(named: Sequence[tuple[str, Stats, DownsampledTrace]]) -> Chart:
     at, stats = list(range(len(named))), [each for _, each, _ in named]
     box = {
         "type": "box",
@@ -160,7 +160,7 @@ def trade_off(cells: Sequence[Cell]) -> Chart:
     )
 
 
-def histogram(found: Outline) -> Chart:
+def histogram(found: DownsampledTrace) -> Chart:
     edges = found.edges_ms
     middles = [float(f"{(low + high) / 2:.7g}") for low, high in pairwise(edges)]
     bars = {"type": "bar", "x": middles, "y": found.counts, "marker": {"color": BLUE}, "hoverinfo": "x+y"}
@@ -169,7 +169,7 @@ def histogram(found: Outline) -> Chart:
     )
 
 
-def over_time(found: Outline) -> Chart:
+def over_time(found: DownsampledTrace) -> Chart:
     times, slowest = [round(each, 5) for each in found.time_s], _short(found.max_ms)
     data = [_line(times, slowest, "slowest" if found.max_ms != found.median_ms else "latency", ORANGE)]
     if found.response_ms:
@@ -210,7 +210,7 @@ def layers(slowest: Sequence[LayerTime]) -> Chart:
 
 def layer_changes(changes: Sequence[LayerChange]) -> Chart:
     notes = [f"{t.number(each.a_ms)} to {t.number(each.b_ms)} ms" for each in changes]
-    colours = [GREY if not each.is_clear else RED if each.delta_ms > 0 else GREEN for each in changes]
+    colours = [GREY if not each.is_significant else RED if each.delta_ms > 0 else GREEN for each in changes]
     names, deltas = [each.name for each in changes], [each.delta_ms for each in changes]
     chart = _bars("Layer time changes", names, deltas, notes, colours, "B less A, ms")
     widths = _short(0 if each.high_ms is None else each.high_ms - each.delta_ms for each in changes)
@@ -236,7 +236,7 @@ def impacts(layers: Sequence[LayerError]) -> Chart:
     )
 
 
-def roofline(roofs: Sequence[Roof], ceilings: Ceilings) -> Chart | None:
+def roofline(roofs: Sequence[LayerBound], ceilings: DevicePeaks) -> Chart | None:
     known = [(each, each.flops, each.bytes) for each in roofs if each.flops and each.bytes and each.measured_ms]
     if not known:
         return None

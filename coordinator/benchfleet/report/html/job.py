@@ -9,20 +9,20 @@ import tomli_w
 
 from benchfleet_protocol import __version__
 
-from ...analysis.compare import Compared
-from ...analysis.figures import figure, lead
-from ...api.evidence import Evidence
+from ...analysis.metrics import primary_metric, select_metric
+from ...api.report import ReportData
 from ...graph.cost import NOMINAL
 from ...results import Cell, Job, Run, Spread
-from .. import budgets, results, verdicts
+from ...results.comparison import CellComparison
+from .. import budgets, comparisons, results
 from .. import text as t
 from . import charts
-from .parts import TONES, Code, Section, Table, Word, packed, render, state, table
+from .parts import TONES, Badge, Code, HtmlTable, Section, packed, render, state, table
 
 ROWS, BOXES, LAYERS, HEAT = 2000, 40, 15, 2500
 
 
-def page(evidence: Evidence, root: str | None = None) -> str:
+def page(evidence: ReportData, root: str | None = None) -> str:
     """One file; or with `root`, a page of the dashboard that is served there."""
     job, runs = evidence.job, evidence.detailed
     views = [render("sections.html", sections=list(_of_run(evidence, run)), level=3) for run in runs]
@@ -46,26 +46,26 @@ def _where(each: Run | Cell) -> str:
     return " ".join(filter(None, [t.point(each.case, each.params), each.device]))
 
 
-def _tone(verdict: str, cells: list[Compared]) -> str:
+def _tone(verdict: str, cells: list[CellComparison]) -> str:
     if verdict == "slower" or any(cell.outputs_agree is False for cell in cells):
         return "bad"
     return "warn" if any(cell.outputs_inconclusive for cell in cells) else TONES[verdict]
 
 
-def _answer(evidence: Evidence) -> Word:
+def _answer(evidence: ReportData) -> Badge:
     job, comparison = evidence.job, evidence.comparison
     if comparison:
-        return Word(verdicts.headline(comparison), _tone(comparison.verdict, comparison.cells))
+        return Badge(comparisons.headline(comparison), _tone(comparison.verdict, comparison.cells))
     counts = ", ".join(f"{t.count(count, 'run')} {name}" for name, count in job.counts.items())
     if any(cell.checks for cell in job.cells):
         broken = any(not check.ok for cell in job.cells for check in cell.checks)
-        return Word(f"{budgets.headline(job.cells)}. {counts}", "bad" if broken else TONES[job.state])
-    return Word(counts, TONES[job.state])
+        return Badge(f"{budgets.headline(job.cells)}. {counts}", "bad" if broken else TONES[job.state])
+    return Badge(counts, TONES[job.state])
 
 
 def _led(job: Job) -> tuple[str, list[tuple[Cell, Spread]]]:
     """The figure that the job goes by, and the cells that have it."""
-    name = lead(job.runs)
+    name = primary_metric(job.runs)
     found = ((cell, cell.latency_ms if name == "median" else cell.metrics.get(name)) for cell in job.cells)
     return name, [(cell, each) for cell, each in found if each]
 
@@ -73,10 +73,10 @@ def _led(job: Job) -> tuple[str, list[tuple[Cell, Spread]]]:
 def _highlights(job: Job) -> Iterator[tuple[str, str, str, str]]:
     """Each is a title, a figure, its unit and where it was had."""
     name, led = _led(job)
-    chosen, several = figure(name, job.runs), len(led) > 1
+    chosen, several = select_metric(name, job.runs), len(led) > 1
     if led:
         cell, best = (max if chosen.higher_is_better else min)(led, key=lambda each: each[1].median)
-        title = ("Fastest median" if several else "Median") if name == "median" else f"{'Best ' * several}{name}"
+        title = ("Fastest median" if several else "Median") if name == "median" else f"{'BestConfig ' * several}{name}"
         yield title, t.number(best.median), chosen.unit, _where(cell)
         if cell.p99_ms:
             yield "Its p99" if several else "p99", t.number(cell.p99_ms.median), "ms", _where(cell)
@@ -102,8 +102,8 @@ def _doubts(job: Job, damaged: dict[str, str]) -> Iterator[Section]:
     def which(runs: list[Run]) -> str:
         return _where(runs[0]) + (f" and {t.count(len(runs) - 1, 'other run')}" if runs[1:] else "")
 
-    failed = [(Word(f"{error.fault} fault", "bad"), which(runs), error.message) for error, runs in failures.items()]
-    failed += [(Word("attempt", "warn"), _where(run), said) for run, said in results.lost_attempts(job.runs)]
+    failed = [(Badge(f"{error.fault} fault", "bad"), which(runs), error.message) for error, runs in failures.items()]
+    failed += [(Badge("attempt", "warn"), _where(run), said) for run, said in results.lost_attempts(job.runs)]
     yield Section("Failures", [table(["", "Where", "Cause"], failed[:ROWS])])
     lacking = [(_where(run), damaged[run.id]) for run in job.runs if run.id in damaged]
     note = "Their figures are shown, from the index. Their charts may be missing."
@@ -116,44 +116,46 @@ def _doubts(job: Job, damaged: dict[str, str]) -> Iterator[Section]:
     yield Section("Budgets", [table(headings, checks[:shown])], "The worst first.")
     yield Section("Budgets with more room", [table(headings, checks[shown:])], folded=True)
     warned = [
-        (Word(code, "warn"), f"{which([run for run, _ in found])}: {found[0][1]}" if job.runs[1:] else found[0][1])
+        (Badge(code, "warn"), f"{which([run for run, _ in found])}: {found[0][1]}" if job.runs[1:] else found[0][1])
         for code, found in warnings.items()
     ]
     yield Section("Warnings", [table(["", ""], warned)])
 
 
-def _of_comparison(evidence: Evidence) -> Iterator[Section]:
+def _of_comparison(evidence: ReportData) -> Iterator[Section]:
     if not (comparison := evidence.comparison):
         return
     rows = [
         (
-            Word(verdicts.answer(cell), _tone(cell.verdict, [cell])),
-            verdicts.where(cell),
-            verdicts.evidence(cell),
+            Badge(comparisons.answer(cell), _tone(cell.verdict, [cell])),
+            comparisons.where(cell),
+            comparisons.evidence(cell),
             cell.note,
         )
         for cell in comparison.cells[:ROWS]
     ]
     parts = [charts.intervals(comparison, BOXES), table(["Change", "Where", "Evidence", "Note"], rows)]
     yield Section("Intervals against the margin", parts, "A cell passes if its whole interval is under the margin.")
-    yield Section("What differs", [table(["Condition", "A", "B", "On"], verdicts.changed_conditions(comparison))])
+    yield Section("What differs", [table(["Condition", "A", "B", "On"], comparisons.changed_conditions(comparison))])
     worst = comparison.cells[0]
     if worst.layers:
-        parts = [charts.layer_changes(worst.layers[:LAYERS]), table(*verdicts.layer_table(worst, LAYERS))]
-        note = f"On {verdicts.where(worst)}. A grey bar's interval over the pairs includes 0, so it may be noise."
+        parts = [charts.layer_changes(worst.layers[:LAYERS]), table(*comparisons.layer_table(worst, LAYERS))]
+        note = f"On {comparisons.where(worst)}. A grey bar's interval over the pairs includes 0, so it may be noise."
         yield Section("Layer time changes", parts, note)
     if (diff := evidence.diff) and diff.values[1:] and diff.first_changed:
-        note = f"From one pair on {verdicts.where(worst)}. Red is out of tolerance. Errors add up, so the first such "
+        note = (
+            f"From one pair on {comparisons.where(worst)}. Red is out of tolerance. Errors add up, so the first such "
+        )
         note += "tensor need not be the cause: `benchfleet explain` finds that."
         yield Section("Error by depth", [charts.error_by_depth(diff.values)], note)
 
 
-def _of_cells(evidence: Evidence) -> Iterator[Section]:
+def _of_cells(evidence: ReportData) -> Iterator[Section]:
     job, runs = evidence.job, {run.id: run for run in evidence.job.runs}
     name, led = _led(job)
     if 1 < len(led) <= HEAT and not job.gate:
         chosen, among = (
-            figure(name, job.runs),
+            select_metric(name, job.runs),
             "device at that point" if len({cell.device for cell, _ in led}) > 1 else "point",
         )
         note = f"{name.replace('median', 'Median')}, {chosen.unit}. The warmer, the further behind the best {among}."
@@ -182,14 +184,14 @@ def _of_cells(evidence: Evidence) -> Iterator[Section]:
         yield Section("Latency against throughput", [charts.trade_off(rated[:HEAT])], note)
 
 
-def _results(job: Job) -> Table | None:
+def _results(job: Job) -> HtmlTable | None:
     names = [name for name in [*results.metric_columns(job.cells), "top1_percent"] if name != "samples_per_s"]
     counted = job.counts.get("succeeded") != len(job.cells) or len(job.runs) != len(job.cells)
     rows = [
         (
             t.point(cell.case, cell.params),
             cell.device,
-            Word(f"{cell.succeeded} of {len(cell.runs)}", "" if cell.succeeded == len(cell.runs) else "bad")
+            Badge(f"{cell.succeeded} of {len(cell.runs)}", "" if cell.succeeded == len(cell.runs) else "bad")
             if counted
             else "",
             *(
@@ -210,7 +212,7 @@ def _results(job: Job) -> Table | None:
     return table(["Point", "Device", *(f">{each}" for each in figures)], rows)
 
 
-def _of_run(evidence: Evidence, run: Run) -> Iterator[Section]:
+def _of_run(evidence: ReportData, run: Run) -> Iterator[Section]:
     if summary := run.summary:
         headings = ["ms", *(f">{each}" for each in ("min", "median", "mean", "p90", "p95", "p99", "max"))]
         yield Section("Summary", [table(headings, results.phase_rows(summary))], results.totals(summary))
@@ -230,7 +232,7 @@ def _of_run(evidence: Evidence, run: Run) -> Iterator[Section]:
         )
     if run.id in evidence.rooflines:
         roofs, ceilings = evidence.rooflines[run.id]
-        nominal = Word("These ceilings are not this device's. Run `benchfleet ceilings` first.", "warn")
+        nominal = Badge("These ceilings are not this device's. Run `benchfleet ceilings` first.", "warn")
         chart = charts.roofline(roofs, ceilings)
         yield Section(
             "Roofline", [nominal if chart and ceilings is NOMINAL else None, chart], f"Ceilings: {ceilings.source}."
@@ -243,7 +245,7 @@ def _of_run(evidence: Evidence, run: Run) -> Iterator[Section]:
         yield Section("This run's conditions", [_conditions([run])], folded=True)
 
 
-def _conditions(runs: list[Run]) -> Table | None:
+def _conditions(runs: list[Run]) -> HtmlTable | None:
     first = runs[0].conditions if runs else {}
     shared = {key: value for key, value in first.items() if all(run.conditions.get(key) == value for run in runs)}
     return table(["", ""], results.condition_rows(shared))

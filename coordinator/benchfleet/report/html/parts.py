@@ -13,7 +13,7 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
-from ...units import plain
+from benchfleet_protocol.util.text import escape_control_chars
 
 TONES = {
     **dict.fromkeys(("succeeded", "idle", "pass", "ok"), "good"),
@@ -25,7 +25,7 @@ TONES = {
 
 
 @dataclass(frozen=True)
-class Word:
+class Badge:
     """Text with a tone (good, bad, warn, live or quiet), a link, or a share done to draw beside it."""
 
     text: str
@@ -34,14 +34,14 @@ class Word:
     share: float | None = None
 
 
-def state(name: str) -> Word:
-    return Word(name, TONES.get(name, ""))
+def state(name: str) -> Badge:
+    return Badge(name, TONES.get(name, ""))
 
 
 @dataclass(frozen=True)
-class Table:
+class HtmlTable:
     headings: list[str]  # one that starts with ">" is of figures
-    rows: list[list[Word]]
+    rows: list[list[Badge]]
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class Code:
     folded_as: str = ""
 
 
-Part = str | Word | Table | Chart | Code
+Part = str | Badge | HtmlTable | Chart | Code
 
 
 @dataclass
@@ -69,13 +69,13 @@ class Section:
     folded: bool = False
 
 
-def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> Table | None:
+def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> HtmlTable | None:
     """Empty columns are left out."""
     words = [
-        [each if isinstance(each, Word) else Word("" if each is None else str(each)) for each in row] for row in rows
+        [each if isinstance(each, Badge) else Badge("" if each is None else str(each)) for each in row] for row in rows
     ]
     used = [index for index in range(len(headings)) if any(row[index].text for row in words)]
-    return Table([headings[at] for at in used], [[row[at] for at in used] for row in words]) if words else None
+    return HtmlTable([headings[at] for at in used], [[row[at] for at in used] for row in words]) if words else None
 
 
 @functools.cache
@@ -97,14 +97,14 @@ def _digest(name: str) -> str:
 def _environment() -> jinja2.Environment:
     environment = jinja2.Environment(
         loader=jinja2.ChoiceLoader(
-            [jinja2.PackageLoader(f"benchfleet.report.{each}") for each in ("html", "dashboard")]
+            [jinja2.PackageLoader("benchfleet.report.html"), jinja2.PackageLoader("benchfleet", "dashboard/templates")]
         ),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
         lstrip_blocks=True,
         auto_reload=False,
-        finalize=lambda value: plain(value, keep="\n") if type(value) is str else value,
+        finalize=lambda value: escape_control_chars(value, keep="\n") if type(value) is str else value,
     )
     environment.globals.update(asset=lambda name: Markup(asset(name)), digest=_digest)
     environment.filters["kind"] = lambda part: type(part).__name__

@@ -1,0 +1,162 @@
+"""The dashboard's routes. Each request has a connection of its own, so an outage leaves nothing stale."""
+
+import contextlib
+import hmac
+import ipaddress
+import logging
+import socket
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+from urllib.parse import urlsplit
+
+import flask
+import waitress
+from flask import Response, request
+
+from benchfleet_protocol import requests, serde
+from benchfleet_protocol.errors import BadInput, BenchfleetError, LabError
+from benchfleet_protocol.journal import DamagedRecord
+
+from ..api import compare as comparing
+from ..api import report as evidence
+from ..api.client import Client
+from ..report.html import job as job_report
+from ..report.html.parts import Badge, Section, asset, render
+from ..results import Overview
+from ..transport.connection import Connection
+from ..transport.home import Home
+from . import prometheus, views
+
+ANSWER_S, SHORTEST_TOKEN = 5.0, 16
+ASSETS = {"page.css": "text/css", "page.js": "text/javascript", "plotly.js": "text/javascript"}
+HEADERS = {
+    "Content-Security-Policy": "default-src 'self'; style-src 'self' 'unsafe-inline'; img-src data: blob:; "
+    "frame-ancestors 'none'; base-uri 'none'",
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "no-referrer",
+}
+UNSERVED = Badge("The coordinator is away: nothing serves this home. This shows only what is stored.", "warn")
+
+
+def is_loopback(host: str) -> bool:
+    with contextlib.suppress(ValueError):
+        return ipaddress.ip_address(host).is_loopback
+    return host == "localhost"
+
+
+def _refusal(token: str | None) -> Response | None:
+    if token is None:  # another site's page could reach us under its own name, by making that resolve to loopback
+        with contextlib.suppress(ValueError):
+            if is_loopback(urlsplit(f"//{request.headers.get('Host', '')}").hostname or ""):
+                return None
+        return Response("Use http://localhost, or give the dashboard a token.\n", 403, mimetype="text/plain")
+    given = request.authorization
+    if given and hmac.compare_digest((given.token or given.password or "").encode(), token.encode()):
+        return None
+    challenge = {"WWW-Authenticate": 'Basic realm="benchfleet"'}
+    return Response("Give the dashboard's token as the password.\n", 401, challenge, mimetype="text/plain")
+
+
+def _page(
+    title: str, sections: Sequence[Section], banner: Badge | None = None, live: str = "", charts: bool = False
+) -> str:
+    return render("page.html", root="/", title=title, sections=sections, banner=banner, live=live, charts=charts)
+
+
+def _away(error: Exception) -> Badge:
+    return Badge(f"The coordinator is away: {error}", "bad")
+
+
+def make(home: Home, local: bool, token: str | None) -> flask.Flask:
+    app = flask.Flask(__name__, static_folder=None)
+    app.before_request(lambda: _refusal(token))
+
+    @contextlib.contextmanager
+    def connected() -> Iterator[tuple[Client, Connection]]:
+        with contextlib.closing(Connection(home, local, lambda _: None, patience_s=0)) as connection:
+            yield Client(connection), connection
+
+    def overview(connection: Connection) -> Overview | None:
+        found = connection.call(requests.GetOverview(), timeout_s=ANSWER_S)
+        return found and serde.load(Overview, found)
+
+    def fleet() -> dict[str, Any]:
+        try:
+            with connected() as (client, connection):
+                if found := overview(connection):
+                    return {"sections": list(views.fleet(found, client.jobs(15))), "banner": None}
+                return {"sections": [Section("Jobs", [views.jobs_table(client.jobs(15))])], "banner": UNSERVED}
+        except LabError as error:
+            return {"sections": [], "banner": _away(error)}
+
+    @app.after_request
+    def guard(response: Response) -> Response:
+        response.headers.update(HEADERS)
+        response.headers.setdefault("Cache-Control", "no-store")
+        return response
+
+    @app.errorhandler(BenchfleetError)
+    @app.errorhandler(DamagedRecord)
+    def explain(error: Exception) -> tuple[str, int]:
+        if isinstance(error, LabError):
+            return _page("Not available", [], _away(error)), 503
+        return _page("Not found", [], Badge(str(error), "warn")), 404
+
+    @app.get("/")
+    def front() -> str:
+        return _page("Fleet", live="/live", **fleet())
+
+    @app.get("/live")
+    def live() -> str:
+        return render("content.html", **fleet())
+
+    @app.get("/jobs")
+    def jobs() -> str:
+        with connected() as (client, _):
+            return _page("Jobs", [Section("The newest", [views.jobs_table(client.jobs(500)) or "No jobs yet."])])
+
+    @app.get("/jobs/<id>")
+    def report(id: str) -> Response:
+        with connected() as (client, _):
+            found = evidence.gather(client, client.job(id))
+        if "file" not in request.args:
+            return Response(job_report.page(found, root="/"))
+        return Response(job_report.page(found), headers={"Content-Disposition": "attachment"})
+
+    @app.get("/history")
+    def history() -> str:
+        with connected() as (client, _):
+            metric, found = comparing.history(client, request.args.get("name", ""), request.args.get("metric"))
+        return _page(f"{request.args['name']}: {metric}", list(views.history(found)), charts=True)
+
+    @app.get("/metrics")
+    def scrape() -> Response:
+        found = None
+        with contextlib.suppress(LabError), connected() as (_, connection):
+            found = overview(connection)
+        return Response(prometheus.text(found), content_type="text/plain; version=0.0.4; charset=utf-8")
+
+    @app.get("/static/<name>")
+    def static(name: str) -> Any:
+        response = Response(asset(name), mimetype=ASSETS[name]) if name in ASSETS else flask.abort(404)
+        response.add_etag()
+        response.headers["Cache-Control"] = "private, no-cache"
+        return response.make_conditional(request)
+
+    return app
+
+
+def serve(home: Home, local: bool, host: str, port: int, token: str | None, ready: Callable[[str], None]) -> None:
+    if token is None and not is_loopback(host):
+        raise BadInput("beyond loopback the dashboard needs a token: --token-file FILE, or BENCHFLEET_DASHBOARD_TOKEN")
+    if token is not None and len(token) < SHORTEST_TOKEN:
+        raise BadInput(f"the token needs {SHORTEST_TOKEN} characters or more; `openssl rand -hex 16` makes one")
+    try:
+        listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+    except OSError as error:
+        raise LabError(f"cannot listen on {host}:{port}: {error.strerror}; choose another with --listen") from None
+    logging.getLogger("waitress.queue").setLevel(logging.ERROR)
+    ready(f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}/")
+    waitress.serve(
+        make(home, local, token), sockets=[listener], threads=8, max_request_body_size=1024, ident="benchfleet"
+    )

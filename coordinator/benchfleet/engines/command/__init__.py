@@ -1,0 +1,236 @@
+"""Any program that an agent lists, started once for each run."""
+
+import glob
+import json
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path, PurePath
+from typing import Any
+
+from benchfleet_protocol import serde
+from benchfleet_protocol.errors import BadInput
+from benchfleet_protocol.journal import Journal
+from benchfleet_protocol.messages import Blob
+from benchfleet_protocol.util.files import UTF_16
+from benchfleet_protocol.util.suggest import suggest
+from benchfleet_protocol.util.text import escape_control_chars
+
+from ...formats import ck, model_kinds, templates, text
+from ...formats.templates import Late, Pieces
+from ...results import Metric, RunError, RunResult
+from .. import onnx_source
+from ..base import Prepared, Setup
+from ..sources import FileResolver
+from .options import Options, Reading, Template
+
+MODEL_IS_OPTIONAL = True
+PIECES = ".benchfleet-template.json"
+MAX_TEMPLATE, MAX_PARSED = 1 << 20, 64 << 20
+OWN_METRICS = "wall_s", "cpu_s", "peak_memory_mib", "peak_gpu_memory_mib", "power_w", "energy_j"
+PARSED = {
+    "cntk": ("startup_samples_per_s", "epoch_s", "epoch_[0-9]*_s", "train_*", "final_*"),
+    "trtexec": ("latency_median_ms", "load_s", "build_s"),
+    "tensorrt-time": ("time_fw_ms",),
+}
+LEADS = {"cntk": "samples_per_s", "trtexec": "median", "tensorrt-time": "time_fw_ms"}
+
+
+def recognises(model: PurePath) -> bool:
+    return False
+
+
+def inspect(model: Path) -> dict[str, list[dict[str, Any]]]:
+    raise BadInput("the command engine does not read models; `benchfleet run SPEC --dry-run` shows what it would do")
+
+
+class _Placeholders:
+    def __init__(self, setup: Setup, options: Options) -> None:
+        self.known: dict[str, Any] = {
+            **{f"dims.{name}": size for name, size in setup.dims.items()},
+            **{f"vars.{name}": value for name, value in options.vars.items()},
+            **dict.fromkeys(("folder", "device.name", "device.kind"), Late()),
+            "device.index": Late(is_number=True),
+            "seed": setup.seed,
+        }
+        self.used: set[str] = set()
+
+    def __call__(self, name: str) -> Any:
+        self.used.add(name)
+        if name not in self.known and not name.startswith("datasets."):
+            hint = suggest(name, [*self.known, "datasets.NAME"], 0.7)
+            raise ValueError(f"there is no placeholder {{{name}}}; {hint}\nWrite {{{{{name}}}}} for that very text.")
+        return self.known.get(name, Late())
+
+    def of(self, table: str) -> list[str]:
+        return sorted(name.partition(".")[2] for name in self.used if name.startswith(f"{table}."))
+
+    def expand(self, key: str, value: str) -> Pieces:
+        try:
+            templates.ARGUMENT.apply(value)
+            return templates.expand(value, self)
+        except ValueError as error:
+            raise BadInput(f"options.{key}: {error}") from None
+
+
+def prepare(setup: Setup, options: Options, sources: FileResolver) -> Prepared:
+    _refuse_what_has_no_effect(setup, options)
+    placeholders, template = _Placeholders(setup, options), options.template
+    path = sources.locate(template.file) if template else None
+    files = sources.memoize((path, options.folder, *options.files), lambda: _shipped(options, path, sources)).copy()
+    conditions: dict[str, Any] = options.model_dump(include={"program", "args", "env", "vars"}) | {"dims": setup.dims}
+    if files:
+        conditions["files_sha256"] = onnx_source.identity(files)
+    if setup.model:
+        placeholders.known["model"], own = _model(setup.model, sources)
+        files |= own
+        conditions["model_sha256"] = onnx_source.identity(own)
+
+    prepared = Prepared(files, {}, conditions, ["cpu", "cuda"], loops=False, programs=[options.program])
+    if template and path:
+        placeholders.known["template"] = path.name
+        _add_template(prepared, template, path, placeholders, sources)
+    read = [each.file for each in options.figures.values() if each.file]
+    variables = dict(options.env)
+    if options.parser == "tensorrt-time":
+        read.append(ck.PROFILE)
+        variables.setdefault("CK_TENSORRT_CJSON_PATH", ck.PROFILE)
+    for name in files.keys() & set(read):
+        raise BadInput(f"options.files ships {name}, whose old figures could be taken for the run's; leave it out")
+    prepared.settings |= {
+        "program": options.program,
+        "args": serde.dump([placeholders.expand("args", each) for each in options.args]),
+        "env": serde.dump({name: placeholders.expand(f"env.{name}", each) for name, each in variables.items()}),
+        "outputs": list(dict.fromkeys([*options.outputs, *map(glob.escape, read)])),
+        "reading": options.model_dump(include=set(Reading.model_fields)),
+        "lead": LEADS.get(options.parser or "") or next(iter(options.figures), "wall_s"),
+    }
+    for name in placeholders.known.keys() - placeholders.used:
+        if name.startswith("vars.") or name in setup.model_fields_set:
+            key = f"options.{name}" if "." in name else name
+            raise BadInput(f"{key} would have no effect: no argument, variable or template has {{{name}}}")
+    prepared.metrics = [*OWN_METRICS, *options.figures, *PARSED.get(options.parser or "", ())]
+    prepared.settings["metrics"] = prepared.metrics
+    return replace(prepared, dims=placeholders.of("dims"), datasets=placeholders.of("datasets"))
+
+
+def _refuse_what_has_no_effect(setup: Setup, options: Options) -> None:
+    timing = setup.timing.model_fields_set - {"timeout", "cool_to", "cool_timeout"}
+    collect = [key for key, value in setup.collect if value]
+    given = [*(f"timing.{key}" for key in sorted(timing)), *(f"collect.{key}" for key in collect)]
+    for key in [*given, *sorted(setup.model_fields_set & {"inputs", "tolerance"}), *["data"] * bool(setup.data)]:
+        raise BadInput(f"{key} would have no effect on the command engine, which starts a program once for each repeat")
+    for name in options.figures.keys() & set(OWN_METRICS):
+        raise BadInput(f"options.figures.{name}: benchfleet measures a figure of that name; choose another")
+    if "" in options.fail_on:
+        raise BadInput("options.fail_on: an empty text would fail every run")
+
+
+def _shipped(options: Options, template: Path | None, sources: FileResolver) -> dict[str, Blob]:
+    folder, files = template.parent if template and not options.folder else sources.folder(options.folder or "."), {}
+    for pattern in options.files:
+        names = [name for name in glob.glob(pattern, root_dir=folder, recursive=True) if (folder / name).is_file()]
+        if not names:
+            raise BadInput(f"options.files: {pattern} matches no file in {folder}")
+        for name in sorted(names):
+            if not (folder / name).resolve().is_relative_to(folder.resolve()):
+                raise BadInput(f"options.files: {name} is a link that leads outside {folder}; copy the file in")
+            if escape_control_chars(name) != name:
+                raise BadInput(f"options.files: {name!r} has a control character, or is not UTF-8; rename it")
+            if folder / name != template:
+                files[name] = sources.blob(folder / name)
+    return files
+
+
+def _model(reference: str, sources: FileResolver) -> tuple[str, dict[str, Blob]]:
+    """Its name in the folder, and its files."""
+    name = f"model/{PurePath(reference).name}"
+    if name.lower().endswith(".onnx"):
+        model_kinds.refuse_others(sources.locate(reference), model_kinds.ONNX)
+        return onnx_source.MODEL, onnx_source.files_of(reference, sources.locate(reference), sources)
+    return name, {name: sources.blob(sources.locate(reference))}
+
+
+def _add_template(
+    prepared: Prepared, template: Template, path: Path, placeholders: _Placeholders, sources: FileResolver
+) -> None:
+    if path.stat().st_size > MAX_TEMPLATE:
+        raise BadInput(f"{path} is past the limit of 1 MiB for a template")
+    data = path.read_bytes()
+    if data[:2] in UTF_16 or b"\0" in data:
+        raise BadInput(f"{path} is UTF-16, or no text, which a program would misread; save it as UTF-8")
+    original, values = data.decode(errors="surrogateescape"), dict(_dotted(template.set))
+    try:
+        if path.suffix.lower() == ".cntk":
+            pieces, prepared.warnings = templates.edit_brainscript(original, values, placeholders)
+        elif values:
+            raise ValueError("only a .cntk file is edited by key; write {vars.NAME} in it, and set options.vars.NAME")
+        else:
+            pieces = templates.expand_file(path.name, original, placeholders)
+    except ValueError as error:
+        raise BadInput(f"options.template: {path.name}: {error}") from None
+    prepared.files[PIECES] = sources.blob_of(json.dumps(serde.dump(pieces)).encode())
+    prepared.settings["template"] = {"name": path.name, "pieces": PIECES}
+    prepared.conditions |= {"template_sha256": sources.blob(path).sha256, "template": values}
+    prepared.edit = templates.diff(path.name, original, pieces)
+
+
+def _dotted(table: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in table.items():
+        yield from _dotted(value, f"{prefix}{key}.") if isinstance(value, dict) else [(prefix + key, value)]
+
+
+def interpret(journal: Journal) -> RunResult:
+    from ...analysis import telemetry
+    from ...journal import passes
+    from ...journal.readers import Files, read_sensor_readings, settings_of
+    from .. import imported
+    from . import metrics
+
+    settings, (ended,), files = settings_of(journal), journal.headers("program"), Files(journal)
+    output, reading = text.decode(journal.output().encode()), Reading.model_validate(settings["reading"])
+
+    def read(name: str) -> str:
+        if name not in files or files.size(name) > MAX_PARSED:
+            raise ValueError(f"{name} is past the limit of 64 MiB" if name in files else f"no {name} was written")
+        return text.decode(b"".join(files[name]))
+
+    try:
+        found, unread = metrics.read(reading, output, read), None
+    except ValueError as error:
+        found, unread = RunResult(), str(error)
+    if failure := _failure(journal, ended, found, unread, output):
+        return RunResult(error=RunError("job", failure), conditions=found.conditions)
+
+    wall_s = ended["duration_ns"] / 1e9
+    sensed = telemetry.assess(read_sensor_readings(journal), (0, ended["duration_ns"]))
+    if power := sensed.metrics.get("power_w"):
+        sensed.metrics["energy_j"] = Metric(power.value * wall_s, "J", "lower")
+    found = imported.complete(found)
+    return replace(
+        found,
+        metrics={**found.metrics, "wall_s": Metric(wall_s, "s", "lower"), **passes.metrics(journal), **sensed.metrics},
+        conditions={**found.conditions, **passes.conditions(journal), **sensed.conditions},
+        warnings=[*passes.warnings(journal), *found.warnings, *sensed.warnings],
+    )
+
+
+def _failure(journal: Journal, ended: dict[str, Any], found: RunResult, unread: str | None, output: str) -> str | None:
+    attempt = journal.entries[0].header
+    program, on_gpu = attempt["task"]["settings"]["program"], attempt["device"] != "cpu"
+    if found.error or ended["failure"]:
+        last = " | ".join(line.strip() for line in output[-2000:].splitlines()[-3:] if line.strip())[-500:]
+        told = f"{program} {ended['failure']}; " + (f"its last output: {last}" if last else "it printed nothing")
+        blind = not on_gpu and any(word in (found.error.message if found.error else last).lower() for word in _GPU)
+        return (
+            found.error.message if found.error else told
+        ) + blind * "\nA run on a cpu sees no GPU: try --on kind=cuda."
+    if any(each.get("cut") for each in journal.headers("output")):
+        return f"{program} printed more than the agent's output_size, so its output was cut; quieten it, or raise that"
+    if ended["missing"]:
+        return f"{program} wrote no file that matches {', '.join(ended['missing'])}"
+    if on_gpu and found.conditions.get("computed_on") == "CPU":
+        return f'{program} computed on the CPU, not on {attempt["device"]}; set deviceId to "{{device.index}}"'
+    return unread
+
+
+_GPU = "cuda", "gpu"

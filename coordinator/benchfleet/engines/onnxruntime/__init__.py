@@ -1,0 +1,152 @@
+"""ONNX Runtime, on any execution provider."""
+
+import re
+from dataclasses import replace
+from pathlib import Path, PurePath
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, BeforeValidator, Field
+
+from benchfleet_protocol.errors import BadInput
+from benchfleet_protocol.journal import Journal
+
+from ...formats import composite, model_kinds, onnx_model
+from ...formats.tidl import artifacts
+from ...results import RunError, RunResult, RunWarning
+from .. import onnx_source
+from ..base import Prepared, Setup, SpecModel, Text, Threads, Timing
+from ..onnx_source import inspect
+from ..sources import FileResolver
+from . import providers
+from .providers import CPU, TIDL
+
+__all__ = ["Options", "health_check", "inspect", "interpret", "prepare", "recognises"]
+
+
+def _level(value: object) -> object:
+    level = str(value).lower().removeprefix("ort_").removeprefix("enable_")
+    return "none" if level in ("disable", "disabled", "disable_all") else level
+
+
+class Options(SpecModel):
+    provider: Annotated[str, AfterValidator(providers.full_name)] | None = None
+    provider_options: dict[str, Text | bool] = Field(default_factory=dict)
+    artifacts: str | None = None
+    threads: Threads | None = None
+    optimization: Annotated[Literal["none", "basic", "extended", "all"], BeforeValidator(_level)] = "all"
+
+
+def recognises(model: PurePath) -> bool:
+    return model.suffix.lower() in (".onnx", ".ort") or composite.recognises(model)
+
+
+def prepare(setup: Setup, options: Options, sources: FileResolver) -> Prepared:
+    if options.artifacts and options.provider is None:
+        options = options.model_copy(update={"provider": TIDL})
+    _refuse_what_has_no_effect(setup.timing, options)
+    is_ort = model_kinds.of(sources.locate(setup.model)) == model_kinds.ORT
+    if is_ort:
+        _refuse_for_ort_format(setup, options)
+    model = onnx_source.Model(setup, sources)
+    declared, files = model.declared, dict(model.files)
+    chosen: dict[str, Any] = {
+        **options.model_dump(exclude={"artifacts"}),
+        "provider_options": {key: str(value) for key, value in options.provider_options.items()},
+    }
+    settings = {**chosen, **model.settings, "nodes": declared.nodes, "random": declared.random}
+    settings |= {"repeats_nodes": True} if declared.repeats_nodes else {}
+    conditions = {**chosen, **model.conditions}
+    if options.artifacts:
+        folder = sources.folder(options.artifacts)
+        shipped = {f"artifacts/{path.name}": sources.blob(path) for path in artifacts.files(folder)}
+        files |= shipped
+        settings["provider_options"] = {**chosen["provider_options"], "artifacts_folder": "artifacts"}
+        # TI compiles to either or to a mixture, and only its own tools can tell which from the artifacts.
+        conditions |= {"artifacts_sha256": onnx_source.identity(shipped), "model_precision": "int8 or int16"}
+        if setup.collect.layers:
+            everything = "*" in setup.collect.layers
+            settings["dump"] = {
+                "names": artifacts.tensor_names(folder),
+                "chosen": None if everything else model.layers(),
+                "expected": model.layers(),
+            }
+    elif setup.collect.layers:
+        files["dump.pb"] = sources.blob_of(onnx_model.extra_outputs(model.layers()))
+        settings["dump"] = {"outputs": "dump.pb", "first": len(declared.outputs)}
+    prepared = model.prepared(files, settings, conditions, _kinds(options.provider))
+    prepared.features += ["ort_format"] * (is_ort and setup.collect.profile)  # an older agent would read it as ONNX
+    return prepared
+
+
+def _refuse_for_ort_format(setup: Setup, options: Options) -> None:
+    fixed = f"{setup.model} is in ORT format, whose graph is already optimised and fixed"
+    for asked, told in (
+        (setup.collect.layers, "layers cannot be dumped"),
+        (options.optimization != "all", "options.optimization cannot be chosen"),
+        (options.artifacts, "TI's artifacts cannot be used"),
+    ):
+        if asked:
+            raise BadInput(f"{told}: {fixed}; give the .onnx file that it came from")
+
+
+def _kinds(provider: str | None) -> list[str]:
+    """With no provider named, the device decides."""
+    if provider is None:
+        return ["cpu", "cuda"]
+    return [providers.kind(provider)]
+
+
+def interpret(journal: Journal) -> RunResult:
+    from ...journal import passes
+
+    if error := _printed_by_ti(journal):
+        return RunResult(error=error)
+    result, known = passes.interpret(journal), passes.conditions(journal)
+    result = _with_cut_profile(result, journal)
+    if result.profile is None or known.get("gpu_profile") or not providers.only_launches(known["provider"]):
+        return result
+    # An older agent sends the launches' times as if they were the layers'.
+    told = (
+        "There is no profile: this ONNX Runtime times only each node's launch, not its work on the GPU. Use "
+        "--engine tensorrt, or a build made with --enable_cuda_profiling and an up-to-date agent."
+    )
+    metrics = {name: each for name, each in result.metrics.items() if not name.startswith("profile_")}
+    warnings = [*result.warnings, RunWarning("no_gpu_profile", told)]
+    return replace(result, profile=None, metrics=metrics, warnings=warnings)
+
+
+def _with_cut_profile(result: RunResult, journal: Journal) -> RunResult:
+    """Flags a profile that met the profiler's cap, which an older agent only logs. Its inferences are whole ones."""
+    if result.profile is None:
+        return result
+    if any(each.code == "profile_truncated" for each in result.warnings):
+        return replace(result, profile=result.profile or None)
+    if "Maximum number of events reached" not in journal.output():
+        return result
+    told = "ONNX Runtime's profiler filled up, so the profile is of only the inferences that ended before then."
+    return replace(result, warnings=[*result.warnings, RunWarning("profile_truncated", told)])
+
+
+def _printed_by_ti(journal: Journal) -> RunError | None:
+    """Finds an error that TI's runtime only printed, after which a call may return without having computed."""
+    on_c7x = journal.entries[0].header["device"] == "tidl"
+    if match := on_c7x and re.search("TIDL_RT_OVX: ERROR: *(.{0,200})", journal.output()):
+        advice = "Compile the artifacts with the tools of this board's SDK; if they are, reboot the board"
+        return RunError("job", f"TI's runtime reported: {match[1].strip()}. {advice}")
+    return None
+
+
+def _refuse_what_has_no_effect(timing: Timing, options: Options) -> None:
+    for key in timing.needs_cuda():
+        raise BadInput(f"timing.{key} would have no effect on the onnxruntime engine; remove it")
+    if (options.provider == TIDL) != bool(options.artifacts):
+        raise BadInput("TI's provider and options.artifacts, the folder that its compiler wrote, each need the other")
+    for key, value in options.provider_options.items():
+        providers.check_option(options.provider or CPU, key, str(value))
+
+
+def health_check(folder: Path, kind: str) -> tuple[dict[str, Any], dict[str, list[float]]]:
+    spec, expected = onnx_source.health_check(folder)
+    if kind == "tidl":  # nothing can be offloaded without artifacts that were compiled for this board's SDK
+        return {**spec, "options": {"threads": 1, "provider": "cpu"}}, {}
+    return {**spec, "options": {"threads": 1}}, expected

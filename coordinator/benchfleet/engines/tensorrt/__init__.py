@@ -1,0 +1,217 @@
+"""TensorRT: builds an engine from ONNX on the target, or loads one that is built."""
+
+import json
+from dataclasses import replace
+from pathlib import Path, PurePath
+from typing import Any
+
+from benchfleet_protocol.errors import BadInput
+from benchfleet_protocol.journal import Journal
+from benchfleet_protocol.messages import Blob
+from benchfleet_protocol.util.units import format_shape
+
+from ...formats import model_kinds, text
+from ...formats.onnx_model import Declared
+from ...formats.text import refuse_placeholder
+from ...results import RunResult, RunWarning
+from ...results.models import TensorSpec
+from .. import onnx_source
+from ..base import Prepared, Setup
+from ..binding import is_raw
+from ..sources import FileResolver
+from . import options as tensorrt_options
+from . import shapes
+from .options import FEATURE, FIRST_BUILD, FIRST_LOADING, Loading, Options
+
+__all__ = ["Options", "health_check", "inspect", "interpret", "prepare", "recognises"]
+
+ENGINE = "model.engine"
+
+
+def recognises(model: PurePath) -> bool:
+    return model.suffix.lower() in (".engine", ".plan", ".trt")
+
+
+def _is_built(path: Path) -> bool:
+    """Tells by its first bytes, where its name does not say. Raises for a file that is neither that nor ONNX."""
+    with path.open("rb") as file:
+        is_built = recognises(path) or file.read(4)[1:] == b"trt"
+    model_kinds.refuse_others(path, model_kinds.TENSORRT if is_built else model_kinds.ONNX)
+    return is_built
+
+
+def inspect(model: Path) -> dict[str, list[dict[str, Any]]]:
+    if _is_built(model):
+        raise BadInput(
+            f"only the TensorRT and GPU that built {model} can read it; "
+            "run it, then `benchfleet export last --format trtexec-layers`"
+        )
+    return onnx_source.inspect(model)
+
+
+def prepare(setup: Setup, options: Options, sources: FileResolver) -> Prepared:
+    for name in options.plugins:
+        if "/" in name or ".so" in name:
+            raise BadInput(
+                f"options.plugins: {name} is a path, which a spec cannot name on an agent. "
+                "Give it a name under [plugins] in agent.toml, and use that"
+            )
+    loading, build = tensorrt_options.split(options)
+    settings = {**loading, "cuda": setup.timing.cuda(options.driver)}
+    if _is_built(sources.locate(setup.model)):
+        prepared = _prepare_built(setup, options, sources, settings)
+    else:
+        prepared = _prepare_onnx(setup, options, sources, settings, build)
+    later = {key: value for key, value in loading.items() if key not in FIRST_LOADING}
+    sent = prepared.settings.get("build", {}).keys() - {"shapes", "model_sha256", "model_precisions"}
+    prepared.conditions |= later
+    prepared.features += [FEATURE] * bool(later or sent - FIRST_BUILD or "int4" in options.precision)
+    return prepared
+
+
+def _prepare_onnx(
+    setup: Setup, options: Options, sources: FileResolver, settings: dict[str, Any], build: dict[str, Any]
+) -> Prepared:
+    if options.optimization_profile >= (len(options.profiles) or 1):
+        raise BadInput("options.optimization_profile is for a built engine, or for one of options.profiles")
+    declared = onnx_source.declared_by(setup.model, sources)
+    for port in declared.inputs:
+        if port.container != "tensor" or port.dtype == "string":
+            raise BadInput(f"input {port.name} of {setup.model}: TensorRT takes only tensors of numbers")
+    ports = shapes.in_formats(declared.inputs, options.input_formats)
+    setup, values = shapes.with_inputs(setup, ports, sources)
+    model = onnx_source.Model(setup, sources, ports)
+    files = dict(model.files)
+    if options.calibration_cache or "int8" in declared.precisions:  # which have the real ones
+        build.pop("dummy_scales", None)
+    _check_precision(setup.model, options, declared.precisions)
+    _check_raw_files(setup, options, ports)
+
+    runs = {name: each["shape"] for name, each in model.binding.inputs.items()} | values
+    profiles = enumerate(options.profiles or [options])
+    ranges = [shapes.ranges(ports, runs, each, at == options.optimization_profile) for at, each in profiles]
+    build |= {"precision": sorted(set(options.precision)), "shapes": ranges[options.optimization_profile]}
+    build |= {"profiles": ranges} if ranges[1:] else {}
+    if options.calibration_shapes:
+        key = "calibration_shapes"
+        build[key] = shapes.expanded(options.calibration_shapes, ports, f"options.{key}")
+    for key in "calibration_cache", "timing_cache":
+        if isinstance(build[key], str):
+            blob = sources.blob(sources.locate(build[key]))
+            build[key] = f"{key}/{blob.sha256}"  # so that its content is part of the engine's key in the cache
+            files[build[key]] = blob
+    if options.calibration_cache:
+        _check_calibration(sources.locate(options.calibration_cache), setup.model, declared)
+    conditions = {**model.conditions, "build": build, "plugins": options.plugins}
+    files["nodes.json"] = sources.blob_of(json.dumps(declared.node_names).encode())
+    settings |= {**model.settings, "nodes": "nodes.json", "cache": options.cache}
+    settings["build"] = {**build, "model_sha256": model.sha256, "model_precisions": declared.precisions}
+    if setup.collect.layers:
+        settings["dump"] = model.layers()
+    prepared = model.prepared(files, settings, conditions, ["dla"] if options.gpu_fallback else ["cuda", "dla"])
+    if values.keys() & build["shapes"].keys():  # an older agent would build for the one value alone
+        prepared.features.append(FEATURE)
+    if "dummy_scales" in build:
+        told = (
+            "int8 had no scales, so they were made up, as trtexec does. The times hold, and the outputs mean nothing."
+        )
+        prepared.warnings.append(RunWarning("speed_only", told))
+    return replace(prepared, ports=model.binding.inputs)  # its buffers have one shape, so no axis is free
+
+
+def _check_raw_files(setup: Setup, options: Options, ports: list[TensorSpec]) -> None:
+    for port, layout in zip(ports, options.input_formats * len(ports), strict=False):
+        file = setup.inputs[port.name].file if port.name in setup.inputs else None
+        if file and is_raw(Path(file)) and not layout.endswith(":linear"):
+            raise BadInput(f"input {port.name} has the format {layout}, so a raw file is ambiguous; give a .npy file")
+
+
+def _check_precision(model: str, options: Options, in_model: list[str]) -> None:
+    """What no version of TensorRT could honour. The runner knows the rest."""
+    wanted, quantised = set(options.precision), {"int8", "fp8"}.intersection(in_model)
+    if "fp32" in wanted and (len(wanted) > 1 or quantised):
+        other = f"{model} is quantised" if quantised else "any layer may stay in fp32 anyway"
+        raise BadInput(f"options.precision: fp32 means fp32 alone, and {other}; leave it out")
+    if options.calibration_cache and (quantised or "int8" not in wanted):
+        why = f"{model} has Q/DQ nodes, whose scales win" if quantised else "options.precision does not have int8"
+        raise BadInput(f"options.calibration_cache would have no effect: {why}")
+    if options.dummy_scales and not any(
+        "int8" in each for each in [*wanted, *options.input_formats, *options.output_formats]
+    ):
+        raise BadInput("options.dummy_scales would have no effect without int8")
+    if "int8" in wanted and "int8" not in quantised and not (options.calibration_cache or options.dummy_scales):
+        raise BadInput(
+            f"int8 needs scales, and {model} has no Q/DQ nodes. Quantise it (python -m modelopt.onnx.quantization), "
+            "or up to TensorRT 10 give a calibration cache in options.calibration_cache, "
+            "or set options.dummy_scales to measure speed alone"
+        )
+    if options.best and not wanted >= {"fp16", "int8"}:
+        raise BadInput("options.best adds bf16 where the GPU has it, to a precision of int8+fp16")
+    if "fp8" in wanted and "fp8" not in quantised:
+        raise BadInput(
+            f"fp8 needs Q/DQ nodes, and {model} has none; quantise it (python -m modelopt.onnx.quantization)"
+        )
+
+
+def _check_calibration(path: Path, model: str, declared: Declared) -> None:
+    """Checks that it is a cache, whose lines are `TENSOR: SCALE`, and not another model's."""
+    with path.open("rb") as file:
+        if not file.read(4) == b"TRT-":
+            raise BadInput(f"{path} is not a TensorRT calibration cache, which starts with TRT-")
+    names = [name for line in text.read(path).splitlines()[1:] if (name := line.rpartition(":")[0])]
+    if names and {*declared.tensors, *(port.name for port in declared.inputs)}.isdisjoint(names):
+        raise BadInput(f"{path} was calibrated for another model: {model} has none of its tensors, such as {names[0]}")
+
+
+def _prepare_built(setup: Setup, options: Options, sources: FileResolver, settings: dict[str, Any]) -> Prepared:
+    """Only the target can read it, so the runner fits the inputs."""
+    for key in options.model_dump(exclude_defaults=True).keys() - Loading.model_fields.keys():
+        raise BadInput(f"options.{key} would have no effect, since {setup.model} is already built")
+    if setup.collect.layers:
+        raise BadInput(f"layers cannot be dumped from {setup.model}, which is already built; run its ONNX model")
+    if setup.dims:
+        raise BadInput(f"dims: {setup.model} is built, and has no named dimensions; use --shape")
+    path = sources.locate(setup.model)
+    refuse_placeholder(path)
+    files = {ENGINE: sources.blob(path)}
+    if not files[ENGINE].size:
+        raise BadInput(f"{path} is empty; build or copy it again")
+    inputs = {name: _built_input(name, setup, sources, files) for name in setup.inputs}
+    conditions = {"model_sha256": files[ENGINE].sha256, "plugins": options.plugins}
+    return Prepared(files, {**settings, "model": ENGINE, "inputs": inputs}, conditions, ["cuda", "dla"])
+
+
+def _built_input(name: str, setup: Setup, sources: FileResolver, files: dict[str, Blob]) -> dict[str, Any]:
+    given = setup.inputs[name]
+    described = given.model_dump(exclude_none=True)
+    if given.file is None:
+        return described
+    if given.range:
+        raise BadInput(f"input {name} has both a file and a range, and the range would have no effect")
+    path = sources.locate(given.file)
+    if is_raw(path):
+        blob = sources.blob(path)
+    else:
+        from ...formats import input_files
+        from ...journal import tensors
+
+        array = input_files.read(path, TensorSpec(name, "numbers", None), setup.inputs)
+        if given.shape not in (None, list(array.shape)):
+            raise BadInput(f"{path} has the shape {format_shape(array.shape)}, not {format_shape(given.shape)}")
+        blob = sources.blob_of(tensors.encode(array))
+        described |= {"dtype": tensors.type_name(array), "shape": list(array.shape)}
+    files[f"inputs/{blob.sha256[:16]}.bin"] = blob
+    return {**described, "file": f"inputs/{blob.sha256[:16]}.bin"}
+
+
+def interpret(journal: Journal) -> RunResult:
+    from . import results
+
+    return results.interpret(journal)
+
+
+def health_check(folder: Path, kind: str) -> tuple[dict[str, Any], dict[str, list[float]]]:
+    if kind != "dla":
+        return onnx_source.health_check(folder)
+    spec, expected = onnx_source.health_check(folder, for_dla=True)
+    return {**spec, "options": {"precision": "fp16", "gpu_fallback": True}}, expected

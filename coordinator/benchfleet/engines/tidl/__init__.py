@@ -1,0 +1,268 @@
+"""TIDL, on the EVEs and DSPs of TI's AM57x. A model is one of TI's configuration files."""
+
+import hashlib
+import re
+from pathlib import Path, PurePath
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field
+
+from benchfleet_protocol.errors import BadInput
+from benchfleet_protocol.journal import Journal
+from benchfleet_protocol.util.units import format_shape, parse_size
+
+from ...formats.text import refuse_placeholder
+from ...formats.tidl import config as configs
+from ...formats.tidl import network as networks
+from ...formats.tidl.config import GROUPS, Config
+from ...formats.tidl.network import Buffer, Network
+from ...results import RunError, RunResult, RunWarning
+from ..base import ANY_CASE, Collect, Prepared, Setup, SpecModel
+from ..binding import choose_layers
+from ..sources import FileResolver
+from . import faults
+from . import frames as tidl_frames
+
+HEALTH_CHECK = "benchfleet-tidl-health-check"  # a file that stands for TI's example on the board
+
+
+def _cores(value: object) -> object:
+    if value != "all" and not (type(value) is int and 0 <= value <= 4):
+        raise ValueError(f"expected 0 to 4, or all, got {value!r}")
+    return value
+
+
+def _layer_indices(value: object) -> object:
+    """From a list, an index, `12-14`, `3+12-14` or `none`."""
+    if not isinstance(value, str):
+        return [value] if type(value) is int else value
+    spans = [
+        re.fullmatch(r"(\d{1,3})(?:-(\d{1,3}))?", each) for each in re.split(r"[+, ]+", value.strip()) if each != "none"
+    ]
+    if not all(span and int(span[1]) <= int(span[2] or span[1]) for span in spans):
+        raise ValueError(f"expected layers such as 12-14, or none, got {value!r}")
+    return [index for span in spans if span for index in range(int(span[1]), int(span[2] or span[1]) + 1)]
+
+
+Cores = Annotated[int | Literal["all"], BeforeValidator(_cores), ANY_CASE]
+Heap = Annotated[int, BeforeValidator(parse_size), Field(gt=0, lt=2**31)]
+Percent = Annotated[int, Field(ge=0, le=100)]
+
+
+class Options(SpecModel):
+    eves: Cores | None = None
+    dsps: Cores | None = None
+    dsp_layers: Annotated[list[int], BeforeValidator(_layer_indices), ANY_CASE] | None = None
+    double_buffer: bool | None = None
+    network_heap: Heap | None = None
+    param_heap: Heap | None = None
+    quant_history_1: Percent | None = None
+    quant_history_2: Percent | None = None
+    quant_margin: Percent | None = None
+    file_channels: Annotated[int, Field(ge=1)] | None = None
+
+
+def recognises(model: PurePath) -> bool:
+    return model.suffix.lower() in (".txt", ".cfg") or _is_network(model)
+
+
+def _is_network(model: PurePath) -> bool:
+    return model.suffix.lower() == ".bin"
+
+
+def inspect(model: Path) -> dict[str, list[dict[str, Any]]]:
+    config = Config(model) if _is_network(model) else configs.read(model)
+    network = networks.read(model if _is_network(model) else config.find("netBinFile"))
+    groups = _groups(config, network)
+    layers: list[dict[str, Any]] = []
+    for layer in network.layers:
+        about = {"name": str(layer.index), "type": layer.type, "group": groups.get(layer.index, 0)}
+        written: list[dict[str, Any]] = [
+            {"output": each.name, "dtype": each.dtype, "shape": each.shape} for each in layer.outputs
+        ]
+        layers += [about | each for each in written or [dict.fromkeys(("output", "dtype", "shape"))]]
+    inputs, outputs = (
+        [
+            {key: each[key] for key in ("name", "dtype", "shape")} | {"container": "tensor"}
+            for each in _ports(role, buffers)
+        ]
+        for role, buffers in (("input", network.inputs), ("output", network.outputs))
+    )
+    return {"inputs": inputs, "outputs": outputs, "layers": layers}
+
+
+def _ports(role: str, buffers: list[Buffer]) -> list[dict[str, Any]]:
+    return [{**each.described(), "name": f"{role}_{at}" if at else role} for at, each in enumerate(buffers)]
+
+
+def _groups(config: Config, network: Network) -> dict[int, int]:
+    """Of the layers that compute: the network's own, with the configuration's laid over them."""
+    groups = {layer.index: layer.group for layer in network.computing}
+    for index, group in config.values.get(GROUPS, {}).items():
+        if index >= len(network.layers):
+            raise config.error(GROUPS, f"names layer {index}, but the network ends at {len(network.layers) - 1}")
+        if index in groups:
+            groups[index] = group
+    return groups
+
+
+def _dsp_layers(config: Config, network: Network, options: Options) -> list[int]:
+    """Group 2 of a network that is split in two; none if it is not."""
+    groups = _groups(config, network)
+    if options.dsp_layers is not None:
+        for index in sorted(set(options.dsp_layers) - groups.keys()):
+            raise BadInput(
+                f"options.dsp_layers: layer {index} does not compute, or is not there; see `benchfleet inspect`"
+            )
+        if set(options.dsp_layers) == groups.keys():
+            raise BadInput("options.dsp_layers has every layer; for a DSP alone, set options.eves = 0")
+        groups = {index: 2 if index in options.dsp_layers else 1 for index in groups}
+    if len(set(groups.values())) == 1:
+        return []
+    if set(groups.values()) != {1, 2}:
+        raise BadInput(
+            f"{config.path}: the layers are in groups {sorted(set(groups.values()))}; use 1 for EVE and 2 for DSP"
+        )
+    writers = {buffer.id: layer.index for layer in network.computing for buffer in layer.outputs}
+    for layer in network.computing:
+        for source in (writers[id] for id in layer.inputs if id in writers):
+            if groups[source] > groups[layer.index]:
+                raise BadInput(
+                    f"{config.path}: layer {layer.index} is in group 1 but reads layer {source} of group 2, "
+                    "which runs later"
+                )
+    return [index for index, group in groups.items() if group == 2]
+
+
+def _refuse_what_has_no_effect(setup: Setup, options: Options) -> None:
+    if setup.collect.profile:
+        raise BadInput(
+            "AM57x has no per-layer timing: TIDL times only whole frames. Drop --profile; --dump-layers works"
+        )
+    for key in setup.timing.needs_cuda():
+        raise BadInput(
+            f"timing.{key} would have no effect on the tidl engine; see options.eves and options.double_buffer"
+        )
+    if options.eves == 0 == options.dsps:
+        raise BadInput("options.eves and options.dsps are both 0")
+
+
+def _checked_input(config: Config, network: Network) -> Buffer:
+    port, *others = network.inputs
+    if others or any(each.batch != 1 for each in (port, *network.outputs)):
+        raise config.error("netBinFile", "names a network with several inputs or a batch; benchfleet feeds one frame")
+    return port
+
+
+def _ignored_sizes(config: Config, port: Buffer) -> list[RunWarning]:
+    """TIDL takes the sizes from the network, and asks only that the file's are above zero."""
+    warnings = []
+    for key, size in zip(configs.SIZES, port.shape, strict=True):
+        if config.values.get(key, size) != size:
+            takes = f"{format_shape(port.shape)} (channels, height, width)"
+            error = config.error(key, f"is {config.values[key]}, but the network takes {takes}")
+            if not config.values[key]:
+                raise error
+            warnings.append(RunWarning("size_ignored", f"{error}. Frames are read at the network's size."))
+    return warnings
+
+
+def _checked_parameters(config: Config, network: Network) -> Path:
+    path, least = config.find("paramsBinFile"), sum(layer.weight_bytes for layer in network.layers)
+    refuse_placeholder(path)
+    if (size := path.stat().st_size) < max(least, 1) or path == config.find("netBinFile"):
+        raise config.error(
+            "paramsBinFile",
+            f"names {path}, of {size:,} bytes, which is cut short or not this network's: its weights take {least:,}",
+        )
+    return path
+
+
+def prepare(setup: Setup, options: Options, sources: FileResolver) -> Prepared:
+    _refuse_what_has_no_effect(setup, options)
+    path = sources.locate(setup.model)
+    settings = options.model_dump(include={"eves", "dsps", "double_buffer", "network_heap", "param_heap"})
+    settings["must_split"] = bool(options.dsp_layers)
+    if path.name == HEALTH_CHECK:
+        return Prepared({}, {**settings, "health_check": True, "dsp_layers": [], "quantisation": {}}, {}, ["tidl"])
+    if _is_network(path):
+        raise BadInput(f"{path} has no weights or frames; run the configuration file that names it")
+    config = sources.memoize((path, Config), lambda: configs.read(path))
+    network = sources.memoize((path, Network), lambda: networks.read(config.find("netBinFile")))
+    port, dsp_layers = _checked_input(config, network), _dsp_layers(config, network, options)
+    warnings = _ignored_sizes(config, port)
+    frames = sources.memoize(
+        (path, setup.seed, repr(setup.inputs), options.file_channels),
+        lambda: sources.blob_of(tidl_frames.read(setup, config, port, options.file_channels, sources)),
+    )
+    named = {"network": config.find("netBinFile"), "parameters": _checked_parameters(config, network)}
+    files = {**{f"{role}.bin": sources.blob(each) for role, each in named.items()}, "frames.y": frames}
+
+    chosen = options.quant_history_1, options.quant_history_2, options.quant_margin
+    quantisation = {key: config.values[key] for key in configs.QUANTISATION if key in config.values}
+    quantisation |= {key: value for key, value in zip(configs.QUANTISATION, chosen, strict=True) if value is not None}
+    settings |= {
+        **{role: f"{role}.bin" for role in named},
+        "frames": {"file": "frames.y", "dtype": port.dtype, "shape": [frames.size // port.size, *port.shape]},
+        "outputs": _ports("output", network.outputs),
+        "layers": [layer.index for layer in network.computing],
+        "dsp_layers": dsp_layers,
+        "quantisation": quantisation,
+    }
+    if setup.collect.layers or (config.values.get("enableTrace") and "layers" not in setup.collect.model_fields_set):
+        settings["dump"] = _dump(
+            setup if setup.collect.layers else setup.model_copy(update={"collect": Collect(layers=["*"])}), network
+        )
+    conditions = {
+        "model_sha256": hashlib.sha256(
+            (files["network.bin"].sha256 + files["parameters.bin"].sha256).encode()
+        ).hexdigest(),
+        "model_precision": "int8",
+        "inputs_sha256": frames.sha256,
+        **{f"{role}_file": str(each) for role, each in named.items()},
+        "frames": frames.size // port.size,
+        "shapes": {tidl_frames.NAME: [1, *port.shape]},
+        "quantisation": dict(zip(configs.QUANTISATION, (20, 5, 0), strict=True)) | quantisation,
+    }
+    frame = {
+        "dtype": port.dtype,
+        "shape": [1, *port.shape],
+        "raw_size": tidl_frames.raw_size(port, options.file_channels),
+    }
+    return Prepared(
+        files,
+        settings,
+        conditions,
+        ["tidl"],
+        batch=1,
+        warnings=warnings,
+        ports={tidl_frames.NAME: frame},
+        outputs=[each["name"] for each in settings["outputs"]],
+    )
+
+
+def _dump(setup: Setup, network: Network) -> dict[str, Any]:
+    aliases = {buffer.name: str(layer.index) for layer in network.computing for buffer in layer.outputs}
+    tensors = [
+        {**each.described(), "id": each.id, "height": each.shape[1], "width": each.shape[2]}
+        for each in network.buffers.values()
+    ]
+    return {"names": choose_layers(setup, aliases, []), "tensors": tensors}
+
+
+def interpret(journal: Journal) -> RunResult:
+    from ...journal import passes
+
+    if journal.entries[0].header["task"]["settings"].get("health_check") and not journal.find("trace"):
+        return RunResult(warnings=[RunWarning(each["code"], each["message"]) for each in journal.headers("warning")])
+    return passes.interpret(journal)
+
+
+def explain(error: RunError, journal: Journal) -> RunError:
+    return faults.explain(error, journal.output(), any(each["name"] == "dump" for each in journal.headers("pass")))
+
+
+def health_check(folder: Path, kind: str) -> tuple[dict[str, Any], dict[str, list[float]]]:
+    """The known output is on the board too, so the runner compares."""
+    (folder / HEALTH_CHECK).touch()
+    return {"model": str(folder / HEALTH_CHECK)}, {}

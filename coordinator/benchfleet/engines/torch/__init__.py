@@ -1,0 +1,97 @@
+"""PyTorch, for `torch.export` archives, on a CPU or a GPU."""
+
+from dataclasses import asdict, replace
+from pathlib import Path, PurePath
+from typing import Any
+
+from benchfleet_protocol.journal import Journal
+
+from ...formats import torch_archive
+from ...formats.torch_archive import Archive
+from ...results import RunResult
+from ...results.models import TensorSpec
+from ..base import BackEnd, Prepared, Setup, SpecModel, Threads
+from ..binding import Binding, choose_layers, outputs_before
+from ..sources import FileResolver
+
+MODEL = "model.pt2"
+HEALTH_CHECK = "benchfleet-health-check"  # a file that stands for a program which the runner exports itself
+
+
+class Options(SpecModel):
+    threads: Threads | None = None
+    driver: BackEnd | None = None
+    tf32: bool | None = None
+
+
+def recognises(model: PurePath) -> bool:
+    return model.suffix.lower() in (".pt2", ".pt", ".pth")  # the last two get an error that says how to export
+
+
+def inspect(model: Path) -> dict[str, list[dict[str, Any]]]:
+    archive = torch_archive.declare(model)
+    return {
+        "inputs": [asdict(port) for port in archive.inputs],
+        "outputs": [asdict(port) for port in archive.outputs if port],
+        "layers": [
+            {
+                "name": each.module or each.output.name,
+                "type": each.type,
+                "shape": each.output.shape,
+                "output": each.output.name,
+            }
+            for each in archive.layers
+        ],
+    }
+
+
+def prepare(setup: Setup, options: Options, sources: FileResolver) -> Prepared:
+    path = sources.locate(setup.model)
+    archive = (
+        _HEALTH_ARCHIVE if path.name == HEALTH_CHECK else sources.cached_metadata(path, Archive, torch_archive.declare)
+    )
+    binding, model = Binding(archive.inputs, setup, sources), sources.blob(path)
+    outputs = [port and port.name for port in archive.outputs]
+    settings: dict[str, Any] = {
+        **options.model_dump(),
+        "model": None if archive is _HEALTH_ARCHIVE else MODEL,
+        "exported_by": archive.exported_by,
+        "inputs": binding.inputs,
+        "dimension_orders": archive.dimension_orders,
+        "outputs": outputs,
+        "cuda": setup.timing.cuda(options.driver),
+    }
+    if setup.collect.layers:
+        modules = {layer.output.name: layer.module for layer in archive.layers}
+        settings["dump"] = choose_layers(setup, modules, [port.name for port in archive.outputs if port])
+    named = [name for name in outputs if name]
+    order = [layer.output.name for layer in archive.layers]
+    settings["outputs_before"] = outputs_before(order, named, named + settings.get("dump", []))
+    types = {layer.output.dtype for layer in archive.layers}
+    lowered = [name for name, dtype in (("fp16", "float16"), ("bf16", "bfloat16"), ("int8", "int8")) if dtype in types]
+    conditions = {"model_sha256": model.sha256, "model_precision": "+".join(lowered) or "fp32"}
+    on_gpu_only = setup.timing.needs_cuda() or options.driver or options.tf32 is not None
+    prepared = binding.prepared({MODEL: model}, settings, conditions, ["cuda"] if on_gpu_only else ["cpu", "cuda"])
+    return replace(prepared, outputs=named)
+
+
+def interpret(journal: Journal) -> RunResult:
+    from ...journal import passes
+
+    return passes.interpret(journal)
+
+
+_HEALTH_ARCHIVE = Archive(
+    [TensorSpec("x", "float32", [8, 8])], [TensorSpec("y", "float32", [8, 8])], [], "the runner", {"x": [0, 1]}
+)
+
+
+def health_check(folder: Path, kind: str) -> tuple[dict[str, Any], dict[str, list[float]]]:
+    """An archive can be written only by torch, and for its own version. So the runner squares a matrix of its own."""
+    import numpy as np
+
+    x = (np.arange(64).reshape(8, 8) % 7 - 3).astype(np.float32)
+    np.save(folder / "square.npy", x)
+    (folder / HEALTH_CHECK).touch()
+    spec = {"model": str(folder / HEALTH_CHECK), "inputs": {"x": {"file": str(folder / "square.npy")}}}
+    return {**spec, "options": {"threads": 1}}, {"y": (x @ x).ravel().tolist()}

@@ -1,0 +1,152 @@
+"""The traces, profiles and tensors in a journal."""
+
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from benchfleet_protocol import serde
+from benchfleet_protocol.journal import Entry, Journal
+
+from ..results import Answer, Pace, Trace
+from . import tensors
+
+
+def settings_of(journal: Journal) -> dict[str, Any]:
+    settings: dict[str, Any] = journal.entries[0].header.get("task", {}).get("settings", {})
+    return settings
+
+
+def read_trace(journal: Journal) -> Trace | None:
+    entries = journal.find("trace")
+    if not entries:
+        return None
+    phases, cores, row = entries[0].header["phases"], entries[0].header.get("cores"), 0
+    streams = entries[0].header.get("streams")
+    columns = np.empty(
+        (2 * len(phases) + bool(cores or streams), sum(entry.header["rows"] for entry in entries)), np.int64
+    )
+    for header, body, _ in journal.records(entries):
+        columns[:, row : row + header["rows"]] = np.frombuffer(body, "<i8").reshape(len(columns), -1)
+        row += header["rows"]
+    return Trace(
+        start_ns=dict(zip(phases, columns[0 : 2 * len(phases) : 2], strict=True)),
+        duration_ns=dict(zip(phases, columns[1::2], strict=True)),
+        warmup=sum(entry.header["rows"] for entry in entries if entry.header["warmup"]),
+        gaps=[(entry.header["gap"][0], entry.header["gap"][1]) for entry in entries],
+        cores=np.array(cores)[columns[-1]] if cores else None,
+        streams=columns[-1] if streams else None,
+        pace=serde.load(Pace, entries[0].header["pace"]) if "pace" in entries[0].header else None,
+    )
+
+
+def read_sensor_readings(journal: Journal) -> list[dict[str, Any]]:
+    """The sensors' readings, with `time_ns` on the trace's clock, or from a program's start."""
+    first = next(iter(journal.headers("trace") + journal.headers("program")), {})
+    origin_ns = first.get("origin_ns", first.get("start_ns", 0))
+    samples = (sample for record in journal.records(journal.find("samples")) for sample in json.loads(record.body))
+    return [{**sample, "time_ns": sample["time_ns"] - origin_ns} for sample in samples]
+
+
+def read_profile(journal: Journal) -> tuple[list[dict[str, Any]], NDArray[np.int64]] | None:
+    """The layers, and their times in nanoseconds with a column to each iteration."""
+    layers, rows = [], []
+    for header, body, _ in journal.records(journal.find("profile")):
+        layers += header["layers"]
+        rows.append(np.frombuffer(body, "<i8").reshape(-1, header["rows"]))
+    return (layers, np.concatenate(rows)) if rows else None
+
+
+def read_answers(journal: Journal) -> Iterator[Answer]:
+    """One at a time. Each is a line of JSON and then its outputs' bytes, in a stream that records cut anywhere."""
+    data, header = bytearray(), None
+    for entry in journal.find("answers"):  # singly, since two journals may be read by turns over one link
+        for record in list(journal.records([entry])):
+            data += record.body
+        while True:
+            if header is None and (end := data.find(b"\n")) >= 0:
+                header = json.loads(data[:end])
+                del data[: end + 1]
+            if header is None or len(data) < sum(each["size"] for each in header["outputs"]):
+                break
+            outputs = {}
+            for each in header["outputs"]:
+                outputs[each["name"]] = tensors.decode(each["dtype"], each["shape"], data[: each["size"]])
+                del data[: each["size"]]
+            yield Answer(header["name"], header["label"], header["inputs"], outputs, header.get("attention_mask"))
+            header = None
+
+
+class Files(Mapping[str, Iterator[bytes]]):
+    """The files that were kept of a program's folder, each in pieces."""
+
+    def __init__(self, journal: Journal) -> None:
+        self._journal = journal
+        self._pieces: dict[str, list[Entry]] = {}
+        for entry in journal.find("file"):
+            if entry.header["name"].startswith("folder/"):
+                self._pieces.setdefault(entry.header["name"].removeprefix("folder/"), []).append(entry)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._pieces)
+
+    def __len__(self) -> int:
+        return len(self._pieces)
+
+    def __getitem__(self, name: str) -> Iterator[bytes]:
+        return (record.body for record in self._journal.records(self._pieces[name]))
+
+    def size(self, name: str) -> int:
+        return int(self._pieces[name][0].header["size"])
+
+
+class Tensors(Mapping[str, NDArray[Any]]):
+    """A run's tensors by name. Each is read when asked for, so together they may exceed memory."""
+
+    def __init__(self, journal: Journal, roles: tuple[str, ...]) -> None:
+        self._journal = journal
+        self._pieces: dict[str, list[Entry]] = {}
+        for role in roles:
+            for entry in journal.find("tensor"):
+                if entry.header["role"] == role:
+                    pieces = self._pieces.setdefault(entry.header["name"], [])
+                    if not pieces or pieces[0].header["role"] == role:  # an input can be an output too
+                        pieces.append(entry)
+
+    def in_graph_order(self) -> list[str]:
+        """With each output in its place among the layers, rather than after them as the model declares it."""
+        order = list(self._pieces)
+        for name, after in reversed(settings_of(self._journal).get("outputs_before", {}).items()):
+            if name in self._pieces and after in self._pieces:
+                order.remove(name)
+                order.insert(order.index(after), name)
+        return order
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._pieces)
+
+    def __len__(self) -> int:
+        return len(self._pieces)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._pieces
+
+    def __getitem__(self, name: str) -> NDArray[Any]:
+        data = bytearray()
+        for piece in self.pieces(name):
+            data += piece
+        described = self.describe(name)
+        stored = tensors.decode(described["dtype"], described["shape"], data)
+        return (stored * described["scale"]).astype(np.float32) if "scale" in described else stored
+
+    def describe(self, name: str) -> dict[str, Any]:
+        """As it is stored. With a `scale`, that is integers, and reading the tensor gives the real values."""
+        header = self._pieces[name][0].header
+        return {
+            key: header[key] for key in ("name", "role", "dtype", "shape", "scale", "file", "info") if key in header
+        }
+
+    def pieces(self, name: str) -> Iterator[bytes]:
+        return (record.body for record in self._journal.records(self._pieces[name]))

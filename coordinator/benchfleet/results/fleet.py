@@ -1,0 +1,97 @@
+"""A fleet's devices, keys and invitations."""
+
+from dataclasses import dataclass, field
+
+from benchfleet_protocol import serde
+
+from .base import Result, Row
+from .jobs import Activity, Job
+
+_OPTIONAL = serde.key(omit_none=True)
+
+
+@dataclass(frozen=True)
+class Hold:
+    """A drain, reservation or quarantine of a device."""
+
+    by: str
+    reason: str
+    until: str | None = None
+
+
+@dataclass(frozen=True)
+class Device:
+    """A device that an agent offers. Selectors match its `labels`, which a lab sets, and its `facts`."""
+
+    name: str
+    state: str
+    engines: dict[str, dict[str, str]]  # engine -> environment -> version
+    labels: dict[str, str]
+    facts: dict[str, str]
+    hold: Hold | None = None
+    problems: list[str] = field(default_factory=list)
+    clock_offset_s: float | None = None
+    notes: list[str] = field(default_factory=list)  # why its agent offers no GPU, or lacks an engine
+    programs: list[str] = field(default_factory=list)
+    datasets: list[str] = field(default_factory=list)
+    features: list[str] = field(default_factory=list)  # what its agent understands beyond the first release
+
+
+@dataclass(frozen=True)
+class Overview:
+    """A fleet at one moment. The counters are since its coordinator started."""
+
+    devices: list[Device]
+    active: list[Activity]
+    queue: list[Job]  # the first of the open jobs, without their runs
+    waiting: dict[str, list[str]]  # by job
+    queued_runs: int
+    faults: dict[str, int]
+    moved_bytes: dict[str, int]
+
+
+@dataclass(frozen=True)
+class Key:
+    """An enrolled key, or an open invitation. Only an invitation has `uses` and `expires_at`."""
+
+    name: str
+    role: str
+    state: str  # active, revoked or open
+    key: str | None = field(default=None, metadata=_OPTIONAL)
+    created_at: str | None = field(default=None, metadata=_OPTIONAL)
+    uses: int | None = field(default=None, metadata=_OPTIONAL)
+    expires_at: str | None = field(default=None, metadata=_OPTIONAL)
+
+
+@dataclass(frozen=True, repr=False)
+class Invitation(Result):
+    """A token with which an agent or a person joins. It is a secret, so neither its `repr` nor Jupyter shows it."""
+
+    token: str
+
+    def _repr_html_(self) -> str:
+        return f"<code>{self!r}</code>"
+
+
+@dataclass(frozen=True, repr=False)
+class Login(Result):
+    """Who a person has joined a fleet as. `login` is the secret for BENCHFLEET_LOGIN, if it was not saved."""
+
+    name: str
+    role: str
+    address: str
+    login: str | None = field(default=None, metadata=_OPTIONAL)
+
+    _repr_fields = "name", "role", "address"
+
+    def _rows(self) -> list[Row]:
+        return [{"name": self.name, "role": self.role, "address": self.address}]
+
+
+@dataclass(frozen=True, repr=False)
+class Revocation(Result):
+    """The name of a key or an invitation that was revoked."""
+
+    revoked: str
+
+    _repr_fields = ("revoked",)

@@ -1,0 +1,1 @@
+"""Receives journals, parses them in worker processes, and commits their results."""

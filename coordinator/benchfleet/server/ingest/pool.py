@@ -1,0 +1,119 @@
+"""Shares journals out among worker processes, so that a slow or fatal one holds up no other.
+
+One worker takes all journals in batches. A journal that keeps others waiting, or under which the worker dies, is read
+again by a worker of its own.
+"""
+
+import threading
+from collections import deque
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Any
+
+from benchfleet_protocol.errors import LabError
+from benchfleet_protocol.util.logs import Log
+
+from .worker_process import JournalSource, WorkerDied, WorkerProcess
+
+BATCH, EXTRA_WORKERS = 16, 4
+GIVE_WAY_S = 2.0
+PAUSES_S = 0.0, 0.5, 1.0, 2.0  # before each new worker for a journal
+
+
+def unread(why: str) -> dict[str, Any]:
+    """Makes the result of a journal that the coordinator, through its own fault, could not read."""
+    message = f"the coordinator could not read the journal: {why}. It is kept, and `benchfleet retry` reads it again"
+    return {"error": {"fault": "lab", "message": message}, "unread": why}
+
+
+@dataclass
+class _Request:
+    source: JournalSource
+    attempt: str
+    result: "Future[dict[str, Any]]" = field(default_factory=Future)
+
+
+class WorkerPool:
+    def __init__(self, first: WorkerProcess, timeout_s: float, log: Log) -> None:
+        self._first, self._timeout_s, self._log = first, timeout_s, log
+        self._waiting: deque[_Request] = deque()
+        self._thread, self._extra_threads = ThreadPoolExecutor(1), ThreadPoolExecutor(EXTRA_WORKERS)
+        self._live = {first}
+        self._closing = threading.Event()
+
+    def read(self, source: JournalSource, attempt: str) -> "Future[dict[str, Any]]":
+        """Interprets a journal. The future fails only if the coordinator shuts down."""
+        self._waiting.append(request := _Request(source, attempt))
+        self._thread.submit(self._read_waiting)
+        return request.result
+
+    def close(self) -> None:
+        self._closing.set()
+        for worker in list(self._live):
+            worker.kill()
+        self._thread.shutdown()
+        self._extra_threads.shutdown()
+        self._first.close()
+
+    def _read_waiting(self) -> None:
+        while self._waiting:
+            self._read_batch(deque(self._waiting.popleft() for _ in range(min(len(self._waiting), BATCH))))
+
+    def _read_batch(self, batch: deque[_Request]) -> None:
+        gave_way = False
+
+        def give_way(seconds: float) -> bool:
+            nonlocal gave_way
+            gave_way = seconds > GIVE_WAY_S and (len(batch) > 1 or bool(self._waiting))
+            return gave_way
+
+        try:
+            for result in self._first.interpret(
+                [(each.source, each.attempt) for each in batch], self._timeout_s, give_way
+            ):
+                self._answer(batch.popleft(), result)
+        except (TimeoutError, WorkerDied) as error:
+            request = batch.popleft()
+            self._waiting.extendleft(reversed(batch))
+            if isinstance(error, TimeoutError) and not gave_way:
+                self._answer(request, self._failure(request, error))
+            else:
+                if not gave_way:
+                    self._failure(request, error)
+                self._extra_threads.submit(self._read_alone, request)
+        self._log_stderr(self._first)
+
+    def _read_alone(self, request: _Request) -> None:
+        self._live.add(worker := WorkerProcess())
+        result: dict[str, Any] = {}
+        for pause_s in PAUSES_S:
+            if self._closing.wait(pause_s):
+                break
+            try:
+                (result,) = worker.interpret([(request.source, request.attempt)], self._timeout_s, lambda _: False)
+                break
+            except (TimeoutError, WorkerDied) as error:
+                result = self._failure(request, error)
+                if isinstance(error, TimeoutError):
+                    break
+        self._log_stderr(worker)
+        worker.close()
+        self._live.remove(worker)
+        self._answer(request, result)
+
+    def _failure(self, request: _Request, error: Exception) -> dict[str, Any]:
+        late = f"it took over {self._timeout_s:g} s, its interpret_timeout"
+        why = late if isinstance(error, TimeoutError) else f"its worker died ({error}); its log has more"
+        if not self._closing.is_set():
+            self._log.error("worker failed", attempt=request.attempt, reason=why)
+        return unread(why)
+
+    def _answer(self, request: _Request, result: dict[str, Any]) -> None:
+        if self._closing.is_set():  # the agent keeps the journal, and brings it again
+            request.result.set_exception(LabError("the coordinator is shutting down"))
+        else:
+            request.result.set_result(unread(result["bug"]) if "bug" in result else result)
+
+    def _log_stderr(self, worker: WorkerProcess) -> None:
+        if printed := worker.take_stderr():
+            self._log.warning("worker printed", stderr=printed)

@@ -1,0 +1,117 @@
+"""Keeps a worker process that interprets journals, so that a crash or an endless loop spares the coordinator."""
+
+import contextlib
+import json
+import os
+import select
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+POLL_MS, STDERR_TAIL = 100, 4000
+
+JournalSource = Path | bytes
+
+
+class WorkerDied(Exception):
+    """The worker ended, or could not be started."""
+
+
+class WorkerProcess:
+    """A worker process, started on demand. For one thread, but for `close`."""
+
+    def __init__(self) -> None:
+        self._process: subprocess.Popen[bytes] | None = None
+        self._closed = self._ready = False
+        self._stdout = self._stderr = b""
+
+    def start(self) -> "subprocess.Popen[bytes]":
+        if self._closed:
+            raise OSError("the coordinator is shutting down")
+        if self._process is None or self._process.poll() is not None:
+            self._end()
+            # Its own session keeps Ctrl-C away. It ends when its stdin closes, however we do.
+            self._process = subprocess.Popen(
+                [sys.executable, "-m", "benchfleet.server.ingest.worker"],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                cwd="/",
+                env={
+                    **os.environ,
+                    "OPENBLAS_NUM_THREADS": "1",
+                    "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path[1:])),
+                },
+                start_new_session=True,
+            )
+        return self._process
+
+    def interpret(
+        self, journals: Sequence[tuple[JournalSource, str]], timeout_s: float, give_up: Callable[[float], bool]
+    ) -> Iterator[dict[str, Any]]:
+        """Yields the result of each journal, which is given with its attempt's id.
+
+        Raises TimeoutError if one takes `timeout_s`, or once `give_up` returns true for the seconds that it has taken.
+        """
+        try:
+            process = self.start()
+            assert process.stdin
+            if not self._ready:
+                self._line(process, lambda seconds: seconds > max(timeout_s, 60))
+                self._ready = True
+            listed = [[len(each) if isinstance(each, bytes) else str(each), attempt] for each, attempt in journals]
+            small = (each for each, _ in journals if isinstance(each, bytes))
+            process.stdin.write(b"".join([json.dumps(listed).encode(), b"\n", *small]))
+            process.stdin.flush()
+            for _ in journals:
+                yield json.loads(self._line(process, lambda seconds: seconds > timeout_s or give_up(seconds)))
+        except TimeoutError:
+            self._end()
+            raise
+        except (OSError, ValueError) as error:
+            self._end()
+            raise WorkerDied(str(error)) from None
+
+    def _line(self, process: "subprocess.Popen[bytes]", too_late: Callable[[float], bool]) -> bytes:
+        assert process.stdout and process.stderr
+        pipes, started, stdout = select.poll(), time.monotonic(), process.stdout.fileno()
+        for pipe in process.stdout, process.stderr:
+            pipes.register(pipe, select.POLLIN)
+        while b"\n" not in self._stdout:
+            ready = dict(pipes.poll(POLL_MS))
+            if ready.keys() - {stdout}:
+                self._stderr = (self._stderr + os.read(process.stderr.fileno(), 1 << 16))[-STDERR_TAIL:]
+            if stdout in ready:
+                if not (more := os.read(stdout, 1 << 20)):
+                    status = process.wait()
+                    raise OSError(f"it was killed by signal {-status}" if status < 0 else f"it exited with {status}")
+                self._stdout += more
+            elif too_late(time.monotonic() - started):
+                raise TimeoutError
+        line, _, self._stdout = self._stdout.partition(b"\n")
+        return line
+
+    def take_stderr(self) -> str:
+        """Returns the end of what workers have printed since the last call."""
+        printed, self._stderr = self._stderr, b""
+        return printed.decode(errors="replace").strip()
+
+    def _end(self) -> None:
+        process, self._process = self._process, None
+        self._ready, self._stdout = False, b""
+        if process:
+            with contextlib.suppress(OSError), process:
+                process.kill()
+
+    def kill(self) -> None:
+        """Ends the worker for good. Safe from any thread."""
+        self._closed = True
+        if process := self._process:
+            process.kill()
+
+    def close(self) -> None:
+        self.kill()
+        self._end()

@@ -1,0 +1,1 @@
+"""Decides which run goes to which device, and commits those decisions."""

@@ -1,0 +1,205 @@
+"""Joins the scheduler to the store: one thread commits its changes in order, and only then lets its messages go."""
+
+import contextlib
+import queue
+import sqlite3
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from benchfleet_protocol.errors import LabError
+from benchfleet_protocol.util.files import new_id
+from benchfleet_protocol.util.logs import Log
+
+from ...store import queue as stored
+from ...store.changes import (
+    AttemptChanged,
+    AttemptStarted,
+    Change,
+    DeviceChanged,
+    JobCancelled,
+    JobSubmitted,
+    RunChanged,
+)
+from ...store.database import Store, explain
+from ..settings import Settings
+from .scheduler import Action, Scheduler
+from .state import Send
+
+T = TypeVar("T")
+_DONE: "Future[None]" = Future()
+_DONE.set_result(None)
+
+STALL_S = 5.0
+
+
+class Stalled(LabError):
+    """The writer is waiting for room on the disk."""
+
+
+@dataclass
+class _Work:
+    actions: list[Action] = field(default_factory=list)
+    write: Callable[[], Any] | None = None
+    transaction: bool = True
+    done: "Future[Any]" = field(default_factory=Future)
+
+
+def _uptime() -> float:
+    return time.clock_gettime(getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC))
+
+
+class DurableScheduler:
+    def __init__(self, store: Store, settings: Settings, fleet: bool, send: Callable[[Send], None], log: Log) -> None:
+        """With `fleet`, takes up the enrolled agents and their open jobs. An embedded coordinator leaves those be."""
+        self._store, self._send, self._log = store, send, log
+        self._epoch = time.time() - _uptime()
+        agents = dict(stored.agents(store)) if fleet else {}
+        self._scheduler = Scheduler(settings, new_id, agents, stored.standings(store), self.now())
+        for job in stored.open_job_ids(store, attached=False) if fleet else []:
+            self._scheduler.add(*stored.open_job(store, job), self.now())
+        self._lock = threading.Lock()
+        self._queue: queue.SimpleQueue[_Work | None] = queue.SimpleQueue()
+        self._unwritten = 0
+        self._closing = threading.Event()
+        self._changed = threading.Condition()
+        self._versions: Counter[str] = Counter()
+        self.writes = 0  # direct ones, counted once they are committed
+        self.faults = {"job": 0, "lab": 0}
+        self.failure: BaseException | None = None
+        self.stalled: str | None = None  # why a commit is waiting
+        self._writer = threading.Thread(target=self._write_all, daemon=True)
+        self._writer.start()
+
+    def now(self) -> float:
+        """Unix time that never steps."""
+        return self._epoch + _uptime()
+
+    def apply(self, happen: Callable[[Scheduler, float], list[Action]]) -> "Future[None]":
+        """The future is done once the event's changes are durable."""
+        with self._lock:
+            actions = happen(self._scheduler, self.now())
+            if not self._unwritten and all(isinstance(action, Send) for action in actions):
+                self._release(actions)  # a heartbeat does not wait for the disk
+                return _DONE
+            self._enqueue(work := _Work(actions))
+        return work.done
+
+    def query(self, question: Callable[[Scheduler, float], T]) -> T:
+        with self._lock:
+            return question(self._scheduler, self.now())
+
+    def write(self, write: Callable[[], T], transaction: bool = True) -> T:
+        """Runs `write` on the writing thread. It is given up if that is stuck on a full disk."""
+        if self._store.read_only:
+            raise LabError(f"{self._store.home} is read-only")
+        work = _Work(write=write, transaction=transaction)
+        with self._lock:
+            self._enqueue(work)
+        while not wait([work.done], STALL_S).done:
+            if (stalled := self.stalled) and work.done.cancel():
+                raise Stalled(stalled)
+        result: T = work.done.result()
+        return result
+
+    def watch(self, job: str) -> Callable[[float], None]:
+        """Returns a function that waits until one of the job's runs has ended since this call."""
+        version = self._versions[job]
+
+        def wait_for_change(timeout_s: float) -> None:
+            with self._changed:
+                self._changed.wait_for(lambda: self._versions[job] != version or self._closing.is_set(), timeout_s)
+
+        return wait_for_change
+
+    def close(self) -> None:
+        with self._lock:
+            self._closing.set()
+            self._queue.put(None)
+        with self._changed:
+            self._changed.notify_all()
+        self._writer.join()
+
+    def _enqueue(self, work: _Work) -> None:
+        self._unwritten += 1
+        if self._closing.is_set():
+            work.done.set_exception(LabError("the coordinator is shutting down"))
+        else:
+            self._queue.put(work)
+
+    def _write_all(self) -> None:
+        while True:
+            batch = [self._queue.get()]
+            # Events that queued up share a commit. A direct write may fail, so it gets one of its own.
+            while batch[-1] and not batch[-1].write and not self._queue.empty():
+                batch.append(self._queue.get())
+            works = [work for work in batch if work]
+            self._commit([action for work in works for action in work.actions if not isinstance(action, Send)])
+            for work in (each for each in works if each.done.set_running_or_notify_cancel()):
+                try:
+                    self._finish(work)
+                except Exception as error:
+                    work.done.set_exception(error)
+            with self._lock:
+                self._unwritten -= len(works)
+            if batch[-1] is None:
+                return
+
+    def _finish(self, work: _Work) -> None:
+        if self.failure:
+            raise LabError(f"the coordinator cannot write to its store: {explain(self.failure)}")
+        if work.write:
+            with self._store.transaction() if work.transaction else contextlib.nullcontext():
+                result = work.write()
+            self.writes += 1
+            work.done.set_result(result)
+        else:
+            self._release(work.actions)
+            work.done.set_result(None)
+
+    def _commit(self, changes: list[Change]) -> None:
+        """The scheduler has moved on, so this must succeed: a full disk is waited out, and anything else is fatal."""
+        while changes and not self.failure:
+            try:
+                with self._store.transaction():
+                    for change in changes:
+                        stored.apply(self._store, change)
+                self.stalled = None
+                return self._announce(changes)
+            except sqlite3.OperationalError as error:
+                if not self.stalled:
+                    self._log.error("cannot write to the store; waiting for room", reason=str(error))
+                self.stalled = f"the coordinator cannot write to its store: {explain(error)}"
+                if self._closing.wait(0.5) or self._store.read_only:
+                    self.failure = error
+            except Exception as error:
+                self._log.exception("cannot write to the store")
+                self.failure = error
+
+    def _announce(self, changes: list[Change]) -> None:
+        with self._changed:
+            for change in changes:
+                if isinstance(change, JobSubmitted):
+                    self._log.info("job submitted", job=change.job.id, owner=change.job.owner, runs=len(change.runs))
+                elif isinstance(change, AttemptStarted):
+                    self._log.info("attempt started", attempt=change.id, run=change.run, device=change.device)
+                elif isinstance(change, AttemptChanged):
+                    if change.error and change.state != "superseded":
+                        self.faults[change.error.fault] += 1
+                    self._log.info(
+                        f"attempt {change.state}", attempt=change.id, error=change.error and change.error.message
+                    )
+                elif isinstance(change, DeviceChanged) and change.blamed:
+                    self._log.warning("fault counted", device=change.name, in_a_row=len(change.standing.faults))
+                elif isinstance(change, RunChanged | JobCancelled):
+                    self._versions[change.job if isinstance(change, RunChanged) else change.id] += 1
+                    self._changed.notify_all()
+
+    def _release(self, actions: list[Action]) -> None:
+        for action in actions:
+            if isinstance(action, Send):
+                self._send(action)

@@ -1,0 +1,164 @@
+"""TIDL's configurations and networks, and all that is checked before a board sees them."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import boards
+from benchfleet import BadInput
+from benchfleet.engines import tidl
+from benchfleet.engines.sources import FileResolver
+from benchfleet.formats.tidl import config, network
+from benchfleet.spec import document, plan
+from helpers import cli
+
+
+def prepared(model, values=()):
+    """The settings, and the content of each file."""
+    sources = FileResolver(Path.cwd(), Path.cwd(), Path.cwd())
+    (point,) = plan.make_plan(document.read(model, dict(values)), sources).points
+    return point.task.settings, {name: sources.paths[blob].read_bytes() for name, blob in point.task.files.items()}
+
+
+def test_every_real_file_is_read(samples):
+    folder = samples / "tidl"
+    configs = {path.stem: config.read(path) for path in [*folder.rglob("*.txt"), *folder.rglob("*.cfg")]}
+    networks = [network.read(path) for path in sorted(folder.rglob("tidl_net_*.bin"))]
+    assert len(configs) == 22 and [len(each.layers) for each in networks] == [16, 16, 30, 45, 8, 41]
+    assert (
+        configs["tidl_config_mobileNet2"].values["inNumChannels"] == 3 and configs["j11_v2_trace"].values["enableTrace"]
+    )
+
+    shapes = "3x224x224 3x224x224 32x112x112 32x56x56 64x56x56 64x28x28 128x28x28 128x14x14 256x14x14 256x7x7 512x7x7"
+    shapes += " 512x7x7 1x1x512 1x1x1000 1x1x1000"
+    expected = [(id, "int8" if id in (1, 13) else "uint8", shape) for id, shape in enumerate(shapes.split())]
+    for either_layout in networks[:2]:
+        assert [
+            (id, each.dtype, "x".join(map(str, each.shape))) for id, each in either_layout.buffers.items()
+        ] == expected
+    # From the examples' root, with a board's absolute paths, and with the groups that the network itself has.
+    for name in "tidl_config_j11_v2_lg2", "stream_config_j11_v2":
+        assert [layer["group"] for layer in tidl.inspect(configs[name].path)["layers"]] == [0, *[1] * 11, 2, 2, 2, 0]
+    ssd = tidl.inspect(configs["tidl_config_jdetnet"].path)
+    assert (ssd["outputs"][0]["shape"], ssd["outputs"][0]["dtype"], ssd["layers"][-2]["group"]) == (
+        [20, 7],
+        "float32",
+        2,
+    )
+    assert tidl._dsp_layers(configs["tidl_config_jdetnet"], networks[3], tidl.Options())[-3:] == [41, 42, 43]
+
+
+def test_the_real_mnist_digits_go_into_the_first_of_two_channels(samples):
+    folder = samples / "tidl/test/testvecs"
+    path, digits = folder / "config/infer/tidl_config_mnist_lenet.txt", folder / "input/digits10_images_28x28.y"
+    assert prepared(path)[1]["frames.y"] == digits.read_bytes()[:784] + bytes(784)
+    settings, files = prepared(path, {"inputs.input.file": digits})
+    assert (
+        settings["frames"]["shape"] == [10, 2, 28, 28] and files["frames.y"][-1568:-784] == digits.read_bytes()[-784:]
+    )
+
+
+@pytest.mark.parametrize("old", [False, True])
+def test_inspect_lists_layers_shapes_and_groups(old):
+    shown = cli("inspect", boards.model("layerIndex2LayerGroupId = { {4, 2}, {5,2}, {4, 1} }", old)).stdout
+    assert "7 layers" in shown and re.search(r"2  slice_3 +Slice +2x4x6 +uint8 +1\n", shown)
+    assert re.search(r"4  innerproduct_6 +InnerProduct +1x1x10 +int8 +2\n", shown)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_saved_on_windows_means_the_same(encoding):
+    plain = prepared(boards.model("numFrames = 2"))
+    text = "# Größe\n" + boards.CONFIG.replace("= frames.y", "= .\\frames.y   # three") + "\tnumFrames=2 # of them\n\n"
+    Path("tidl_config.txt").write_bytes(text.replace("\n", "\r\n").encode(encoding))
+    assert prepared("tidl_config.txt") == plain and plain[1]["frames.y"] == b"".join(boards.frames()[:2])
+
+
+@pytest.mark.parametrize(
+    "written", ["../test/vectors/net.bin", "/usr/share/ti/examples//test/vectors/net.bin", "test/vectors/net.bin"]
+)
+def test_files_are_found_from_a_parent_as_in_tis_examples(written):
+    boards.model(config=boards.CONFIG.replace("net.bin", written))
+    Path("examples/test/vectors/infer").mkdir(parents=True)
+    Path("net.bin").rename("examples/test/vectors/net.bin")
+    Path("net.bin").write_text("a namesake in the working folder")
+    settings, files = prepared(Path("tidl_config.txt").rename("examples/test/vectors/infer/config.txt"))
+    assert files["network.bin"] == boards.network() and settings["network"] == "network.bin"
+
+
+def test_frames_can_be_arrays_or_generated():
+    model = boards.model(config="netBinFile = net.bin\nparamsBinFile = param.bin")
+    first, again, other = (prepared(model, {"seed": seed})[1]["frames.y"] for seed in (0, 0, 1))
+    assert first == again != other and len(first) == boards.FRAME_BYTES
+    np.save("x.npy", x := np.arange(144, dtype=np.uint8).reshape(2, 3, 4, 6))
+    assert prepared(model, {"inputs.input.file": "x.npy"})[1]["frames.y"] == x.tobytes()
+
+
+@pytest.mark.parametrize(
+    ("line", "values", "cause"),
+    [
+        ("inwidth = 6", {}, "line 7: unknown key inwidth; did you mean inWidth?"),
+        ("inWidth 6", {}, "line 7: expected KEY = VALUE"),
+        ("\ninWidth = 6x", {}, "line 8: inWidth must be a whole number"),
+        ("numFrames = -1", {}, "line 7: numFrames must be a whole number"),
+        ("enableTrace = 1", {}, "line 7: enableTrace must be true or false"),
+        ("inData =", {}, "line 7: inData must be a file's name"),
+        ("inScaleF2Q = high", {}, "line 7: inScaleF2Q must be numbers"),
+        ("layerIndex2LayerGroupId = { {4, 2}, }", {}, "line 7: layerIndex2LayerGroupId must be pairs"),
+        (
+            "layerIndex2LayerGroupId = { {7, 2} }",
+            {},
+            "line 7: layerIndex2LayerGroupId names layer 7, but the network ends at 6",
+        ),
+        ("layerIndex2LayerGroupId = { {5, 3} }", {}, "groups [1, 3]; use 1 for EVE"),
+        ("layerIndex2LayerGroupId = { {4, 2} }", {}, "layer 5 is in group 1 but reads layer 4 of group 2"),
+        ("inWidth = 0", {}, "line 7: inWidth is 0, but the network takes 3x4x6"),
+        ("inData = absent.y", {}, "line 7: inData names absent.y, which is not beside"),
+        ("inData = net.bin", {}, "no whole number of 3x4x6 frames of 72"),
+        ("netBinFile = param.bin", {}, "has 720 bytes, but a TIDL network"),
+        ("paramsBinFile = frames.y", {}, "cut short or not this network's: its weights take 720"),
+        ("", {"options.dsp_layers": "6"}, "layer 6 does not compute"),
+        ("", {"options.dsp_layers": "1-5"}, "has every layer"),
+        ("", {"options.dsp_layers": "5-4"}, "expected layers such as 12-14"),
+        ("", {"options.eves": 5}, "options.eves: expected 0 to 4, or all"),
+        ("", {"options.eves": 0, "options.dsps": 0}, "both 0"),
+        ("", {"options.network_heap": "4GiB"}, "options.network_heap"),
+        ("", {"options.file_channels": 4}, "the network takes 3"),
+        ("", {"collect.profile": True}, "AM57x has no per-layer timing"),
+        ("", {"collect.layers": "conv*"}, "no tensor"),
+        ("", {"timing.streams": 2}, "no effect on the tidl engine"),
+        ("", {"inputs.input.shape": "3x8x8"}, "the network fixes it at 3x4x6"),
+        ("", {"inputs.image.file": "frames.y"}, "one input, called input"),
+    ],
+)
+def test_what_would_abort_a_board_or_be_ignored_is_refused_with_its_line(line, values, cause):
+    with pytest.raises(BadInput, match=re.escape(cause)):
+        prepared(boards.model(line), values)
+
+
+def test_sizes_that_are_not_the_networks_give_way_to_it_as_in_tidl():
+    Path("wider.y").write_bytes(bytes(range(3 * 4 * 8)))
+    settings, files = prepared(boards.model("inWidth = 8\ninData = wider.y"))
+    assert settings["frames"]["shape"] == [1, 3, 4, 6] and files["frames.y"] == bytes(range(boards.FRAME_BYTES))
+    (warning,) = settings["warnings"]
+    assert warning["code"] == "size_ignored" and "line 7: inWidth is 8, but the network takes" in warning["message"]
+
+
+def test_a_damaged_network_is_refused_or_read_but_never_crashes_the_reader():
+    random, whole, causes = np.random.RandomState(0), boards.network(), set()
+    words = [at for at in range(0, 32 + 7 * 1892, 4) if whole[at : at + 4] != bytes(4)]
+    for _ in range(300):
+        data = bytearray(whole)
+        data[random.choice(words) + random.choice([0, 3])] = random.choice([0, 20, 255])
+        boards.model()
+        Path("net.bin").write_bytes(data)
+        try:
+            tidl.inspect(Path("net.bin")), prepared("tidl_config.txt", {"collect.layers": True})
+        except BadInput as error:
+            causes.add(re.sub(r".*: |-?\d+", "", str(error)))
+    assert {
+        "it claims  layers",
+        "layer  reads what no earlier layer writes",
+        "layer  has an impossible type or shape",
+    } <= causes

@@ -1,0 +1,289 @@
+"""The scheduler's policies, and selectors. No sockets and no clock."""
+
+import itertools
+
+import pytest
+
+from benchfleet import BadInput, Device, LabError
+from benchfleet.analysis.selector import select
+from benchfleet.results import RunError
+from benchfleet.server.scheduling.placement import place
+from benchfleet.server.scheduling.scheduler import Scheduler
+from benchfleet.server.scheduling.state import FinishedAttempt
+from benchfleet.server.settings import Settings
+from benchfleet.store.changes import AttemptStarted, OpenJob, OpenRun, RunChanged
+from benchfleet_protocol.errors import AccessRefused
+from benchfleet_protocol.messages import AttemptStatus, Blob, Capabilities, DeviceCapabilities, Status, Task
+from benchfleet_protocol.requests import ChangeHold, Plan, Point
+
+TASK = Task("engine", {}, {}, 1, 1)
+LAB = RunError("lab", "disk full")
+
+
+class AgentContext:
+    """A scheduler whose agents do as they are told."""
+
+    def __init__(self, *names):
+        self.count, self.now = itertools.count(1), 0
+        self.scheduler = Scheduler(Settings(), lambda: f"{next(self.count):08x}", {}, {}, 0)
+        self.running, self.started, self.runs, self.talking = {}, [], {}, set(names)
+        self.wait(1)
+
+    def note(self, actions):
+        for action in actions:
+            if isinstance(action, AttemptStarted):
+                self.running[action.device[0]] = action
+                self.started.append(f"{action.run}@{action.device[0]}")
+            elif isinstance(action, RunChanged):
+                self.runs[action.id] = action
+
+    def report(self, name):
+        held = [AttemptStatus(self.running[name].id, "cpu")] if name in self.running else []
+        self.note(
+            self.scheduler.status(
+                name,
+                name,
+                Status("f" * 8, next(self.count), held, Capabilities([DeviceCapabilities("cpu", {})])),
+                self.now,
+            )
+        )
+
+    def submit(self, job, runs=1, on="a", wait_s=60, owner="ann", **keys):
+        pool = frozenset(f"{name}/cpu" for name in on)
+        self.note(
+            self.scheduler.add(
+                OpenJob(job, owner, **keys), [OpenRun(f"{job}{n}", TASK, pool, wait_s) for n in range(runs)], self.now
+            )
+        )
+
+    def finish(self, name="a", error=None, rebooted=False, **blame):
+        attempt = self.running.pop(name)
+        self.note(
+            self.scheduler.committed(
+                FinishedAttempt(attempt.id, attempt.run[0], attempt.device, Blob("", 0), error, {}, rebooted, **blame),
+                self.now,
+            )
+        )
+        self.report(name)
+
+    def wait(self, seconds):
+        for _ in range(seconds):
+            self.now += 1
+            for name in sorted(self.talking):
+                self.report(name)
+            self.note(self.scheduler.tick(self.now))
+
+    def hold(self, action, by="ann", admin=False, **keys):
+        self.note(self.scheduler.hold(["a/cpu"], ChangeHold("a", action, **keys), by, admin, self.now))
+
+    def states(self):
+        return [device.state for device in self.scheduler.fleet.devices(self.now)]
+
+
+def test_jobs_take_turns_and_priority_goes_first():
+    bench = AgentContext("a")
+    bench.submit("s", runs=5000)
+    bench.submit("t", runs=2)
+    bench.submit("u", runs=2, priority=1)
+    for _ in range(7):
+        bench.finish()
+    assert " ".join(bench.started).replace("@a", "") == "s0 u0 u1 t0 s1 t1 s2 s3"
+
+
+def test_a_jobs_fault_is_final_and_a_labs_is_tried_three_times_then_quarantines():
+    bench = AgentContext("a")
+    bench.submit("j", runs=3)
+    bench.finish(error=RunError("job", "bad model"))
+    for _ in range(3):
+        bench.finish(error=LAB)
+    assert bench.started == ["j0@a", "j1@a", "j1@a", "j1@a"]
+    assert bench.runs["j1"].error == RunError("lab", "disk full (attempt 3 of 3)") and bench.states() == ["quarantined"]
+    bench.submit("h", runs=2, health_check=True)
+    bench.finish(error=RunError("job", "wrong output"))
+    assert bench.states() == ["quarantined"]
+    bench.finish()
+    assert bench.started[-1] == "j2@a"
+
+
+@pytest.mark.parametrize(("blame", "tries"), [({"device_at_fault": False}, 3), ({"final": True}, 1)])
+def test_a_fault_that_is_not_the_devices_neither_counts_against_it_nor_clears_it(blame, tries):
+    bench = AgentContext("a")
+    bench.submit("k")
+    bench.finish(error=LAB)
+    bench.note(bench.scheduler.cancel("k", bench.now))
+    bench.finish()
+    bench.submit("j")
+    for _ in range(tries):
+        bench.finish(error=LAB, **blame)
+    assert (bench.runs["j0"].state, bench.scheduler.fleet.standing("a/cpu").faults) == ("failed", ["k"])
+
+
+@pytest.mark.parametrize("comes_back", [True, False])
+def test_an_order_that_the_coordinators_restart_lost_is_not_the_devices_fault(comes_back):
+    bench = AgentContext()
+    bench.scheduler = Scheduler(
+        Settings(), lambda: "b" * 8, {"a": Capabilities([DeviceCapabilities("cpu", {})])}, {}, bench.now
+    )
+    run = OpenRun("j0", TASK, frozenset(["a/cpu"]), 600, 1, "a" * 8, "a/cpu", running=True)
+    bench.scheduler.add(OpenJob("j", "ann"), [run], bench.now)
+    bench.report("a") if comes_back else bench.wait(40)
+    assert (bench.runs["j0"].state, bench.scheduler.fleet.standing("a/cpu").faults) == ("queued", [])
+
+
+def test_an_attempt_that_an_agent_held_and_dropped_is_its_fault():
+    bench = AgentContext("a")
+    bench.submit("j")
+    bench.report("a")
+    del bench.running["a"]
+    bench.report("a")
+    assert bench.scheduler.fleet.standing("a/cpu").faults == ["j"]
+
+
+def test_a_retry_prefers_another_device_but_does_not_insist():
+    bench = AgentContext("a", "b")
+    bench.submit("x", on="b")
+    bench.submit("j", on="ab", wait_s=5)
+    bench.finish("a", LAB)
+    assert "a" not in bench.running
+    bench.talking.remove("b")
+    bench.wait(40)
+    assert bench.started == ["x0@b", "j0@a", "j0@a"]
+
+
+def test_an_offline_device_is_waited_for_but_a_busy_one_for_ever():
+    bench = AgentContext("a", "b")
+    bench.talking.remove("b")
+    bench.wait(31)
+    bench.submit("j", runs=2, on="a", wait_s=10)
+    bench.submit("k", runs=2, on="b", wait_s=10)
+    bench.wait(10)
+    assert not bench.runs and bench.scheduler.waiting("k", bench.now) == ["b/cpu is offline"]
+    bench.wait(1)
+    assert {id: run.error.fault for id, run in bench.runs.items()} == {"k0": "lab", "k1": "lab"}
+
+
+def test_a_lost_attempt_that_turns_up_is_taken_back_unless_a_newer_has_started():
+    bench = AgentContext("a", "b", "c")
+    bench.submit("j", on="a")
+    bench.submit("k", on="bc")
+    bench.talking = {"c"}
+    bench.wait(31)
+    assert (bench.runs["j0"].state, bench.started[-1]) == ("queued", "k0@c")
+    bench.finish("a")
+    bench.finish("b")
+    assert (bench.runs["j0"].state, bench.started.count("j0@a")) == ("succeeded", 1)
+    assert bench.runs["k0"].state != "succeeded"
+
+
+def test_a_coordinator_that_stalled_extends_every_lease():
+    bench = AgentContext("a")
+    bench.submit("j")
+    bench.talking.clear()
+    bench.now += 3600
+    bench.wait(25)
+    assert not bench.runs
+
+
+def test_a_job_under_which_two_hosts_reboot_is_stopped_and_they_are_not_blamed():
+    bench = AgentContext("a", "b", "c")
+    bench.submit("j", runs=5, on="abc")
+    bench.finish("a", LAB, rebooted=True)
+    assert not any(run.error for run in bench.runs.values())
+    bench.finish("b", LAB, rebooted=True)
+    assert [run.error for run in bench.runs.values()] == [
+        RunError("job", "the job was stopped because a and b rebooted under it")
+    ] * 5
+    assert not any(standing.faults for standing in bench.scheduler.fleet.standings.values())
+
+
+def test_a_reservation_serves_its_holder_until_it_runs_out():
+    bench = AgentContext("a")
+    bench.hold("reserve", seconds=10)
+    bench.submit("b", owner="bob")
+    bench.submit("j")
+    bench.finish()
+    assert (bench.started, bench.states()) == (["j0@a"], ["reserved"])
+    for action in "reserve", "release":
+        with pytest.raises(AccessRefused, match="reserved by ann"):
+            bench.hold(action, by="bob", seconds=1)
+    bench.wait(10)
+    assert bench.started == ["j0@a", "b0@a"]
+
+
+def test_a_drain_lets_a_run_finish_and_starts_no_other():
+    bench = AgentContext("a")
+    bench.submit("j", runs=2)
+    bench.hold("drain", reason="new fan")
+    bench.finish()
+    assert bench.scheduler.waiting("j", bench.now) == ["a/cpu is drained by ann (new fan)"]
+    bench.hold("resume")
+    assert bench.started == ["j0@a", "j1@a"]
+
+
+def device(name, environments=("default",), **labels):
+    return Device(
+        name, "idle", {"engine": dict.fromkeys(environments, "1")}, labels, {"kind": name.split("/")[1].split(":")[0]}
+    )
+
+
+DEVICES = [
+    device("orin-1/cuda:0", rack="x"),
+    device("orin-1/dla:0", rack="x"),
+    device("orin-2/cuda:0", ("old", "new"), rack="y"),
+    device("big/cuda:0", ("vendor",), rack="x"),
+]
+
+
+@pytest.mark.parametrize(
+    ("selector", "chosen"),
+    [
+        ("all", [0, 2, 3]),
+        ("orin-*", [0, 2]),
+        ("Orin-1", [0]),
+        ("orin-1/*", [0, 1]),
+        ("kind=dla", [1]),
+        ("rack=x, orin*", [0]),
+        ("rack != x", [2]),
+        ("fan!=on", [0, 2, 3]),
+    ],
+)
+def test_selectors(selector, chosen):
+    assert select(selector, DEVICES, "cuda") == [DEVICES[index] for index in chosen]
+
+
+def test_a_selector_that_matches_nothing_says_which_term_excluded_what():
+    with pytest.raises(
+        LabError, match=r"orin-2 excluded orin-1/cuda:0, orin-1/dla:0, big/cuda:0; rack=x excluded orin-2/cuda:0 \(y\)"
+    ):
+        select("orin-2,rack=x", DEVICES)
+    with pytest.raises(BadInput):
+        select("a,,b", DEVICES)
+
+
+def test_pick_and_environments():
+    def pools(pick, environment=None):
+        point = Point(Task("engine", {}, {}, 1, 1, environment), ["orin-*", "big"], "cuda", pick)
+        runs, notes = place(Plan("job", [point], {}), DEVICES, str)
+        return [sorted(name.split("/")[0] for name in run.pool) for run in runs], notes
+
+    assert (
+        pools("all")[0] == [["orin-1"], ["big"]]
+        and "orin-2/cuda:0 has engine in the environments old, new" in pools("all")[1][0]
+    )
+    assert pools("any")[0] == pools("one-per:rack")[0] == [["big", "orin-1"]]
+    assert pools("all", "new")[0] == [["orin-2"]]
+    with pytest.raises(LabError, match="not in newest"):
+        pools("all", "newest")
+
+
+def test_a_version_is_that_of_the_runs_own_environment():
+    versions = {"engine": {"default": "8.6.1", "new": "10.3.0"}}
+    devices = [Device("a/cpu", "idle", versions, {}, {"kind": "cpu", "engine": "8.6.1"})]
+
+    def placed(environment, selector):
+        point = Point(Task("engine", {}, {}, 1, 1, environment), [selector], "cpu")
+        return place(Plan("job", [point], {}), devices, lambda: "id")[0]
+
+    assert placed("new", "engine=10.*") and placed(None, "engine=8.*")
+    with pytest.raises(LabError, match=r"excluded a/cpu \(10\.3\.0\)"):
+        placed("new", "engine=8.*")
