@@ -20,7 +20,6 @@ import numpy as np
 
 import benchfleet
 import corpus
-from benchfleet.api.diff import diff
 from common import BIN, ROOT, Row, in_turns, launch_s, mebibytes, ratio
 from corpus import answers, faults
 from helpers import descendants
@@ -81,7 +80,7 @@ class Subject:
                 for a, b in zip(self.outputs, outputs, strict=True)
             ]
         error = float(np.nan_to_num(np.sqrt(np.mean(np.square(errors))), nan=np.inf, posinf=np.inf))
-        passes = all(each.ok for each in diff(self.client, (self.run, run), {}, {}).outputs)
+        passes = all(each.ok for each in self.client.diff(self.run, run).outputs)
         return Outcome(run, error, passes, *answers.changed(self.name, self.outputs, outputs))
 
     def plant(self, form: str, kind: str, node: str, strength: float = 1) -> str:
@@ -97,9 +96,7 @@ class Subject:
             inputs = {"inputs": {name: {"file": path} for name in np.load(path)}}
             self._dumps[sample] = self.client.run(self.model, {**ONCE, **inputs, "collect.layers": True}).id
         own = {self.products[node], *(each.tensor for each in found.layers if node in each.nodes)}
-        outside = [
-            each.name for each in diff(self.client, (self._dumps[sample], dumped), {}, {}).values if each.ok is False
-        ]
+        outside = [each.name for each in self.client.diff(self._dumps[sample], dumped).values if each.ok is False]
         outcome.first_rank = next((at for at, name in enumerate(outside, 1) if name in own), None)
 
 

@@ -26,7 +26,7 @@ import typer
 import benchfleet
 import models
 from benchfleet.cli import export, make_app
-from benchfleet.dashboard.app import make
+from benchfleet.dashboard import app as dashboard
 from benchfleet.server.settings import Settings
 from benchfleet.spec.schema import generate
 from benchfleet.transport.home import Home
@@ -97,7 +97,9 @@ def surface():
     """A line to each thing that a program may rely on. The JSON's keys are held by the recorded answers."""
     agent = subprocess.run([BIN / "benchfleet-agent", "--help"], capture_output=True, text=True, check=True).stdout
     with tempfile.TemporaryDirectory() as home:
-        routes = [f"route {each.rule}" for each in make(Home(Path(home)), False, None).url_map.iter_rules()]
+        routes = [
+            f"route {each.rule}" for each in dashboard.make_app(Home(Path(home)), False, None).url_map.iter_rules()
+        ]
     wire = [
         each for each in messages.Message.__subclasses__() if each.__module__ in (messages.__name__, requests.__name__)
     ]
@@ -153,7 +155,7 @@ def record(folder):
             ),
         }
         for alias, job in jobs.items():
-            client._connection.call(requests.Pin(job.id, alias))
+            client.pin(job, alias)
         client.jobs(), client.devices(), client.trace("long"), client.cancel("float")
     brief = "--iterations", "3", "--warmup", "0"
     for alias, *words in (

@@ -1,50 +1,186 @@
 """Benchmark neural networks on real devices.
 
-    with benchfleet.connect() as fleet:
-        job = fleet.run("model.onnx", sweep={"dims.batch": [1, 8]})
-        latencies = fleet.trace(job.runs[0].id).latency_ms
+    with benchfleet.connect() as client:
+        job = client.run("model.onnx", sweep={"dims.batch": [1, 8]})
+        verdict = client.compare("model.onnx", "faster.onnx", check_outputs=True)
 
 The names in `__all__` are the public API. Everything in the subpackages may change.
 """
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
 from benchfleet_protocol import __version__
-from benchfleet_protocol.errors import BadInput, BenchfleetError, LabError
-
-from .results import Answer, Cell, Check, Device, Job, Progress, Run, Stats, Summary, Trace
-from .results.explanation import Explanation, LayerError, Repair
+from benchfleet_protocol.errors import BadInput, BenchfleetError, LabError, RunFailed, WaitTimeout
 
 if TYPE_CHECKING:
     from .api.client import Client, connect
+    from .results.base import Result, ResultList
+    from .results.comparison import CellComparison, Comparison, LayerChange
+    from .results.conditions import Difference
+    from .results.details import BestConfig, Export, GroupCell, JobDetails, Pin, RunLog
+    from .results.diff import Agreement, Diff, TimeDiff, Tolerance, ValueDiff, WorstSample
+    from .results.doctor import DeviceHealth, Finding, HealthReport
+    from .results.explanation import Explanation, LayerError, Repair
+    from .results.fleet import Device, Hold, Invitation, Key, Login, Revocation
+    from .results.graphs import (
+        Cost,
+        DevicePeaks,
+        GraphEstimate,
+        GraphMeasurement,
+        GraphReport,
+        LayerBound,
+        MeasuredPeaks,
+        PartTime,
+        PeaksReport,
+        Roofline,
+        Subgraph,
+        UnpricedOp,
+    )
+    from .results.history import History, HistoryEntry, Series, Step
+    from .results.jobs import Activity, Cell, ComparisonConfig, DryRun, Job, JobList, PlannedRun, Progress, Spread
+    from .results.models import LayerSpec, ModelInfo, TensorSpec
+    from .results.outliers import DeviceGroup, Outlier, Outliers, PeerDifference
+    from .results.runs import (
+        Attempt,
+        Check,
+        CoreSummary,
+        Histogram,
+        LayerTime,
+        Metric,
+        Run,
+        RunError,
+        RunWarning,
+        Stats,
+        Summary,
+        Window,
+    )
+    from .results.store import CollectedJob, GarbageReport, RecoveredJob, StoreBackup, StoreCheck, StoreRebuild
+    from .results.traces import Answer, Pace, Trace
 
 __all__ = [
+    "Activity",
+    "Agreement",
     "Answer",
+    "Attempt",
     "BadInput",
     "BenchfleetError",
+    "BestConfig",
     "Cell",
+    "CellComparison",
     "Check",
     "Client",
+    "CollectedJob",
+    "Comparison",
+    "ComparisonConfig",
+    "CoreSummary",
+    "Cost",
     "Device",
+    "DeviceGroup",
+    "DeviceHealth",
+    "DevicePeaks",
+    "Diff",
+    "Difference",
+    "DryRun",
     "Explanation",
+    "Export",
+    "Finding",
+    "GarbageReport",
+    "GraphEstimate",
+    "GraphMeasurement",
+    "GraphReport",
+    "GroupCell",
+    "HealthReport",
+    "Histogram",
+    "History",
+    "HistoryEntry",
+    "Hold",
+    "Invitation",
     "Job",
+    "JobDetails",
+    "JobList",
+    "Key",
     "LabError",
+    "LayerBound",
+    "LayerChange",
     "LayerError",
+    "LayerSpec",
+    "LayerTime",
+    "Login",
+    "MeasuredPeaks",
+    "Metric",
+    "ModelInfo",
+    "Outlier",
+    "Outliers",
+    "Pace",
+    "PartTime",
+    "PeaksReport",
+    "PeerDifference",
+    "Pin",
+    "PlannedRun",
     "Progress",
+    "RecoveredJob",
     "Repair",
+    "Result",
+    "ResultList",
+    "Revocation",
+    "Roofline",
     "Run",
+    "RunError",
+    "RunFailed",
+    "RunLog",
+    "RunWarning",
+    "Series",
+    "Spread",
     "Stats",
+    "Step",
+    "StoreBackup",
+    "StoreCheck",
+    "StoreRebuild",
+    "Subgraph",
     "Summary",
+    "TensorSpec",
+    "TimeDiff",
+    "Tolerance",
     "Trace",
+    "UnpricedOp",
+    "ValueDiff",
+    "WaitTimeout",
+    "Window",
+    "WorstSample",
     "__version__",
     "connect",
 ]
 
+# Where the names are defined.
+_MODULES = [
+    "results.base",
+    "results.runs",
+    "results.jobs",
+    "results.traces",
+    "results.fleet",
+    "results.comparison",
+    "results.conditions",
+    "results.diff",
+    "results.explanation",
+    "results.history",
+    "results.outliers",
+    "results.doctor",
+    "results.details",
+    "results.models",
+    "results.graphs",
+    "results.store",
+]
+
 if not TYPE_CHECKING:
 
-    def __getattr__(name: str) -> Any:  # so that `--help` and the worker do not pay for ZeroMQ
-        if name in ("Client", "connect"):
-            from .api import client
-
-            return getattr(client, name)
+    def __getattr__(name: str) -> Any:
+        """Imports a public name when it is first used, so that `--help` and the worker start quickly."""
+        for module in () if name not in __all__ else ["api.client"] if name in ("Client", "connect") else _MODULES:
+            if value := getattr(importlib.import_module(f".{module}", __name__), name, None):
+                globals()[name] = value
+                return value
         raise AttributeError(f"module 'benchfleet' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return __all__

@@ -174,7 +174,6 @@ def test_diff_judges_by_the_samples(client):
 
 @pytest.mark.extended
 def test_memory_does_not_grow_with_the_samples(client):
-    from benchfleet.api import diff as diffing
 
     model, peaks = models.relu(shape=(1, 16384)), []
     gpus.configure(f'[environments.default.env]\nPYTHONPATH = "{Path.cwd()}"')
@@ -185,7 +184,7 @@ def test_memory_does_not_grow_with_the_samples(client):
         np.savez("many.npz", x=np.ones((count, 16384), np.float32))
         run = succeeded(client.run(model, {**QUICK, "data.files": "many.npz"}))
         tracemalloc.start()
-        assert diffing.diff(client, (run.id, run.id), {}, {}).samples[0].count == count
+        assert client.diff(run, run).samples[0].count == count
         peaks.append(
             (tracemalloc.get_traced_memory()[1], 1024 * int(re.search(r"VmHWM:\s*(\d+)", client.logs(run.id))[1]))
         )

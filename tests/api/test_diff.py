@@ -13,8 +13,6 @@ import models
 import networks
 from benchfleet import BadInput
 from benchfleet.analysis import diff_times, diff_values
-from benchfleet.api import diff as diffing
-from benchfleet.api.tensors import read_map
 from benchfleet.formats import squeezenet
 from benchfleet.results import LayerTime
 from corpus import faults
@@ -27,7 +25,7 @@ FP32 = diff_values.DEFAULTS["fp32"]
 
 
 def diff(client, a, b, maps=(), **options):
-    return diffing.diff(client, (a.id, b.id), read_map(list(maps)), options.pop("tolerances", {}), **options)
+    return client.diff(a, b, maps=maps, **options.pop("tolerances", {}), **options)
 
 
 @pytest.mark.extended

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 import corpus
-from benchfleet.api.diff import diff
 from corpus import answers, faults
 from gpus import succeeded
 from helpers import QUICK, cli_json, needed_package
@@ -38,7 +37,7 @@ def test_a_form_passes_unless_its_answers_change(client, name, broken):
         for run in (a, *others)
     ]
     changes = [answers.changed(name, outputs[0], each)[0] > 0 for each in outputs[1:]]
-    fails = [bool(diff(client, (a.id, b.id), {}, {}).first_diverging) for b in others]
+    fails = [bool(client.diff(a, b).first_diverging) for b in others]
     assert fails == changes == [form == broken for form in corpus.FORMS]
 
 
@@ -46,7 +45,7 @@ def test_a_form_passes_unless_its_answers_change(client, name, broken):
 def test_a_sound_int8_model_does_not_diverge_and_its_times_match(client, name, form):
     models = corpus.model(name), corpus.model(name, form)
     a, b = run_all(client, name, models, collect={"layers": True, "profile": True}, **one_sample(name))
-    found = diff(client, (a.id, b.id), {}, {})
+    found = client.diff(a, b)
     assert found.first_diverging is found.first_jump is None and len(found.values) >= 32
     assert [each.name for each in found.times if not (each.matched or each.conversion)] == []
     assert name == "minilm" or max(len(each.nodes) for each in found.times) <= 4

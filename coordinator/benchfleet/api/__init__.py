@@ -1,1 +1,1 @@
-"""The Python API: `Client`, and a module for each operation that takes more than one request."""
+"""The Python API: `Client`, and a module for each group of operations. The CLI and the dashboard are built on it."""

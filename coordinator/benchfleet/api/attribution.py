@@ -1,4 +1,4 @@
-"""Holds dumps of B against A's model, which runs on this machine."""
+"""Attributes the error in dumps of B to the layers of A's model, which runs on this machine."""
 
 import math
 import os
@@ -28,12 +28,13 @@ from .tensors import Match, Matches, Side, check_map
 
 MOST_THREADS = 8  # each holds a set of tensors
 # A layer is named for its last product, and not for an activation.
-_PRODUCTS, _ACTIVATIONS = ("Conv", "ConvTranspose", "Gemm", "MatMul", "Einsum", "Attention"), ("Relu", "Clip")
+_PRODUCTS = "Conv", "ConvTranspose", "Gemm", "MatMul", "Einsum", "Attention"
+_ACTIVATIONS = "Relu", "Clip"
 
 
 @dataclass(frozen=True)
-class Finding:
-    """Of one dump. The errors are of B's outputs against those of A's model."""
+class DumpAnalysis:
+    """What one dump shows. The errors are of B's outputs against those of A's model."""
 
     segments: list[Segment]
     matches: dict[str, Match]
@@ -44,32 +45,34 @@ class Finding:
 
 
 class Reference:
+    """A's model, run a node at a time."""
+
     def __init__(self, path: Path) -> None:
         self.model = onnx_steps.Model(path)
         self._links = onnx_quantised.links(self.model.proto.graph)
-        self._ports = {name: onnx_model.port_of(each) for name, each in self.model.inputs.items()}
+        self._inputs = {name: onnx_model.port_of(value) for name, value in self.model.inputs.items()}
         self.types: dict[str, np.dtype[Any]] = {}  # of the tensors that it has met
 
     def input_names(self, feed: Feed) -> dict[str, str]:
-        """The name in `feed` of each of the model's inputs."""
-        own = {
-            name: (port.dtype, [size if isinstance(size, int) else None for size in port.shape or []])
-            for name, port in self._ports.items()
-        }
-        paired = ports.pair(own, {name: (each.dtype.name, each.shape) for name, each in feed.items()})
-        for name in own.keys() - paired.keys():
-            raise BadInput(f"no input of B is A's {name}; run A with --set collect.inputs=true, or explain the models")
+        """Returns the name in `feed` of each of the model's inputs."""
+        declared = {name: (tensor.dtype, tensor.known_sizes()) for name, tensor in self._inputs.items()}
+        paired = ports.pair(declared, {name: (array.dtype.name, array.shape) for name, array in feed.items()})
+        if missing := sorted(declared.keys() - paired.keys()):
+            message = f"no input of B is A's {missing[0]}; run A with `collect.inputs=True`, or explain the models"
+            raise BadInput(message, "not_comparable")
         return paired
 
-    def examine(self, b: Side, feed: Feed, given: Matches, rules: Rules, progress: Callable[[float], None]) -> Finding:
+    def examine(
+        self, b: Side, feed: Feed, given: Matches, rules: Rules, progress: Callable[[float], None]
+    ) -> DumpAnalysis:
         inputs = {
-            name: feed[key].astype(numpy_type(self._ports[name].dtype)) for name, key in self.input_names(feed).items()
+            name: feed[key].astype(numpy_type(self._inputs[name].dtype)) for name, key in self.input_names(feed).items()
         }
         threads = min(len(os.sched_getaffinity(0)), MOST_THREADS)
         try:
             attribution = Attribution(self.model.steps, self.model.outputs, inputs, threads)
         except StepFailed as error:
-            raise BadInput(f"A's model cannot be run on this machine's CPU, at {error}") from None
+            raise BadInput(f"A's model cannot be run on this machine's CPU, at {error}", "unsupported") from None
         self.types, expected = attribution.types, attribution.reference
         matches = self._matches(b, expected, given)
         dumped = Tensors(b.journal, ("layer", "dump_output", "output"))
@@ -77,15 +80,19 @@ class Reference:
         def read(name: str, tensors: Tensors = dumped) -> NDArray[Any] | None:
             return b.read(matches[name], tensors) if name in matches and matches[name].name in tensors else None
 
-        sides = [{name: read(name, each) for name in expected} for each in (b.tensors, dumped)]
-        checks = [self._check(expected, each, attention_mask(inputs), rules) for each in sides]
-        timed_error, dumped_error = (each.errors[""] for each in checks)
+        outputs_b = [{name: read(name, tensors) for name in expected} for tensors in (b.tensors, dumped)]
+        checks = [self._check(expected, outputs, attention_mask(inputs), rules) for outputs in outputs_b]
+        timed_error, dumped_error = (check.errors[""] for check in checks)
         segments, rescaled = attribution.segments(read, dumped_error, progress)
-        if not rescaled and all(each.tensor in expected for each in segments) and len(self.model.steps) > len(expected):
-            raise BadInput(_unmatched(self.model, b))
+        if (
+            not rescaled
+            and all(segment.tensor in expected for segment in segments)
+            and len(self.model.steps) > len(expected)
+        ):
+            raise BadInput(_unmatched(self.model, b), "not_comparable")
         is_known = bool(Tensors(b.journal, ("dump_output",)))
-        is_right = is_known and all(each.ok for each in checks[1].conclude())
-        return Finding(segments, matches, rescaled, timed_error, dumped_error if is_known else None, is_right)
+        is_right = is_known and all(output.ok for output in checks[1].conclude())
+        return DumpAnalysis(segments, matches, rescaled, timed_error, dumped_error if is_known else None, is_right)
 
     def _matches(self, b: Side, expected: Outputs, given: Matches) -> dict[str, Match]:
         names = dict.fromkeys(name for step in self.model.steps for name in step.outputs)
@@ -94,33 +101,35 @@ class Reference:
         return {**named, **match_outputs(expected, dict(b.outputs), given), **given}
 
     def _check(
-        self, expected: Outputs, found: Mapping[str, NDArray[Any] | None], mask: NDArray[Any] | None, rules: Rules
+        self, expected: Outputs, actual: Mapping[str, NDArray[Any] | None], mask: NDArray[Any] | None, rules: Rules
     ) -> OutputCheck:
         check = OutputCheck(replace(rules, samples=None, top1=None))
         scales = self._links.scales
         real = {
-            name: (each - scales[name][1]) * scales[name][0] if name in scales else each
-            for name, each in expected.items()
+            name: (array - scales[name][1]) * scales[name][0] if name in scales else array
+            for name, array in expected.items()
         }
-        check.add("", real, {name: each for name, each in found.items() if each is not None}, mask)
+        check.add("", real, {name: array for name, array in actual.items() if array is not None}, mask)
         return check
 
-    def layers(self, findings: Sequence[Finding]) -> list[LayerError]:
-        """Over all the dumps. The greatest impact first, and of equal ones the earliest."""
+    def layers(self, analyses: Sequence[DumpAnalysis]) -> list[LayerError]:
+        """Returns each layer's error over all the dumps: the greatest impact first, and of equal ones the earliest."""
         by_tensor = defaultdict(list)
-        for segment in (each for finding in findings for each in finding.segments):
-            by_tensor[segment.tensor].append(segment)
-        found = []
-        for tensor, own in by_tensor.items():
-            steps = [self.model.steps[at] for at in own[0].steps]
+        for analysis in analyses:
+            for segment in analysis.segments:
+                by_tensor[segment.tensor].append(segment)
+        layers = []
+        for tensor, segments in by_tensor.items():
+            steps = [self.model.steps[index] for index in segments[0].steps]
             main = max(reversed(steps), key=lambda step: (step.type in _PRODUCTS, step.type not in _ACTIVATIONS))
-            errors = combined([each.own_error for each in own]), combined([each.impact for each in own])
-            found.append(LayerError(main.name, main.type, [step.name for step in steps], tensor, *errors))
-        return sorted(found, key=lambda each: -each.impact)
+            own_error = combined([segment.own_error for segment in segments])
+            impact = combined([segment.impact for segment in segments])
+            layers.append(LayerError(main.name, main.type, [step.name for step in steps], tensor, own_error, impact))
+        return sorted(layers, key=lambda layer: -layer.impact)
 
 
 def combined(errors: Sequence[float]) -> float:
-    """The root mean square of several samples' errors."""
+    """Returns the root mean square of several samples' errors."""
     return INFINITE if INFINITE in errors else min(math.hypot(*errors) / math.sqrt(len(errors)), INFINITE)
 
 
@@ -128,6 +137,6 @@ def _unmatched(model: onnx_steps.Model, b: Side) -> str:
     some = ", ".join([name for step in model.steps for name in step.outputs][:2]), ", ".join(list(b.layers)[:2])
     return (
         f"no layer of B matches one of A (A has {some[0]}, ...; B has {some[1] or 'none'}, ...)\n"
-        "Name the matches with --map A=B, or explain B against the very ONNX file that it was made from. "
+        'Name the matches with `maps="A=B"`, or explain B against the very ONNX file that it was made from. '
         "`benchfleet compare A B --check-outputs` judges the outputs alone."
     )

@@ -13,14 +13,20 @@ from typing import Any
 
 from benchfleet_protocol import __version__, serde
 from benchfleet_protocol.keys import INVITATION, LOGIN
+from benchfleet_protocol.requests import ListJobs
 from benchfleet_protocol.util.files import read_toml
 
 from ..formats.exports import destination
-from ..results import Job, Run
+from ..results import Run
 from ..transport import embedded
-from .client import Client
+from ..transport.connection import Connection
+from .fleet import list_devices
+from .jobs import get_job, list_jobs
+from .journals import runner_output
 
-LOG_BYTES, RECENT_JOBS, FAILED_RUNS = 256 << 10, 20, 10
+LOG_BYTES = 256 << 10
+RECENT_JOBS = 20
+FAILED_RUNS = 10
 REMOVED = "[removed]"
 _SECRET_NAME = r"(?i:[\w.-]*(?:token|secret|pass(?:word|wd)?|key(?:_id)?|signature|credentials?))"
 _VALUE = r"""(?:"[^"]*"|'[^']*'|[^\s,&]+)"""
@@ -33,15 +39,15 @@ _SECRETS = (
 
 
 def scrubbed(value: Any, key: str = "") -> Any:
-    """Text or a JSON value, without what may be a secret. Variables and a program's arguments may hold anything."""
+    """Returns text or a JSON value without what may be a secret. Variables and a program's arguments go whole."""
     if key == "env" and isinstance(value, dict):
         return sorted(value)
     if key in ("env", "args") or re.fullmatch(_SECRET_NAME, key):
         return REMOVED
     if isinstance(value, dict):
         return {
-            name: scrubbed(each, name.rpartition(".")[2] if ".env." not in name else "env")
-            for name, each in value.items()
+            name: scrubbed(item, name.rpartition(".")[2] if ".env." not in name else "env")
+            for name, item in value.items()
         }
     if isinstance(value, list):
         return list(map(scrubbed, value))
@@ -51,7 +57,7 @@ def scrubbed(value: Any, key: str = "") -> Any:
 
 
 class Bundle:
-    """A part that cannot be had leaves a line in problems.txt, since a bundle is wanted most when things are broken."""
+    """The archive's files. One that cannot be had leaves a line in problems.txt, since things may well be broken."""
 
     def __init__(self) -> None:
         self._files: dict[str, str] = {}
@@ -59,8 +65,8 @@ class Bundle:
 
     def add(self, name: str, gather: Callable[[], Any]) -> None:
         try:
-            found = scrubbed(serde.dump(gather()))
-            self._files[name] = found if isinstance(found, str) else json.dumps(found, indent=1)
+            content = scrubbed(serde.dump(gather()))
+            self._files[name] = content if isinstance(content, str) else json.dumps(content, indent=1)
         except Exception as error:
             self.note(name, error)
 
@@ -76,19 +82,20 @@ class Bundle:
             "nvidia-smi.txt", lambda: subprocess.run(["nvidia-smi"], capture_output=True, text=True, timeout=20).stdout
         )
 
-    def add_devices(self, client: Client, selector: str, checks: Job | None) -> None:
-        """With the logs of the doctor's own runs, and of the last that failed on these devices."""
-        devices = client.devices(selector)
+    def add_devices(self, connection: Connection, selector: str, checks: list[Run]) -> None:
+        """Adds the devices, with the results and logs of the `checks` and of the last runs that failed on them."""
+        devices = list_devices(connection, selector)
         self.add("devices.json", lambda: devices)
-        names = {each.name for each in devices}
-        jobs = (client.job(each.id) for each in client.jobs(RECENT_JOBS) if each.counts.get("failed"))
+        names = {device.name for device in devices}
+        recent = list_jobs(connection, ListJobs(RECENT_JOBS))
+        jobs = (get_job(connection, job.id) for job in recent if job.counts.get("failed"))
         failed = [run for job in jobs for run in job.runs if run.error and run.device in names][:FAILED_RUNS]
-        for run in [*(checks.runs if checks else []), *failed]:
-            self._add_run(client, run)
+        for run in [*checks, *failed]:
+            self._add_run(connection, run)
 
-    def _add_run(self, client: Client, run: Run) -> None:
+    def _add_run(self, connection: Connection, run: Run) -> None:
         self.add(f"runs/{run.id}.json", lambda: run)
-        self.add(f"runs/{run.id}.log", lambda: client.logs(run.id)[-LOG_BYTES:])
+        self.add(f"runs/{run.id}.log", lambda: runner_output(connection, run.id)[-LOG_BYTES:])
 
     def write(self, path: Path) -> None:
         with destination(path) as file, zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as archive:
@@ -97,7 +104,7 @@ class Bundle:
 
 
 def _versions() -> dict[str, Any]:
-    packages = sorted(f"{each.name}=={each.version}" for each in importlib.metadata.distributions())
+    packages = sorted(f"{package.name}=={package.version}" for package in importlib.metadata.distributions())
     return {"benchfleet": __version__, "python": sys.version, "platform": platform.platform(), "packages": packages}
 
 

@@ -1,48 +1,96 @@
-"""A short real run with a known output on each engine of each device."""
+"""Checks devices' health by a short real run, with a known output, on each of their engines."""
 
-from collections.abc import Callable
+import contextlib
+from collections import defaultdict
+from collections.abc import Iterator
 from dataclasses import replace
+from pathlib import Path
 
+from benchfleet_protocol.messages import DeviceId
+from benchfleet_protocol.requests import Point
 from benchfleet_protocol.util import scratch
 from benchfleet_protocol.util.files import new_id
 
 from .. import engines
 from ..analysis.health import findings
-from ..results import Job
-from ..results.doctor import Finding
+from ..journal.settings import TaskSettings
+from ..results import Device, Run
+from ..results.doctor import DeviceHealth, HealthReport
 from ..spec import document
 from ..transport.connection import Connection
 from . import submission
-from .client import Client
+from .bundle import Bundle
+from .files import writing
+from .fleet import list_devices
+from .jobs import Waiter
 
 
-def examine(connection: Connection, selector: str, wait: Callable[[str], Job]) -> dict[str, list[Finding]]:
-    devices = Client(connection).devices(selector)
-    able: dict[tuple[str, str, str], list[str]] = {}
+def doctor(waiter: Waiter, on: str | None, bundle_path: Path | None) -> HealthReport:
+    """Checks the devices that `on` selects, or else this machine's."""
+    with _bundling(waiter.connection, bundle_path, of_this_machine=on is None) as bundle:
+        devices = list_devices(waiter.connection, on or "all")
+        runs = _run_checks(waiter, devices)
+        useful_hosts = {DeviceId.parse(device.name).agent for device in devices if device.engines}
+        health = []
+        for device in devices:
+            device_runs = [run for run in runs if run.device == device.name]
+            host_is_useful = DeviceId.parse(device.name).agent in useful_hosts
+            health.append(DeviceHealth(device.name, findings(device, device_runs, host_is_useful)))
+        report = HealthReport(health)
+        if bundle:
+            bundle.add("findings.json", report.to_dict)
+            bundle.add_devices(waiter.connection, on or "all", runs)
+    return report
+
+
+def _run_checks(waiter: Waiter, devices: list[Device]) -> list[Run]:
+    """Runs one job, with a case for each engine, environment and kind of device."""
     checkable = [name for name in engines.NAMES if hasattr(engines.load(name), "health_check")]
+    device_names = defaultdict(list)
     for device in devices:
         for engine in checkable if device.state != "offline" else []:
             for environment in device.engines.get(engine, {}):
-                able.setdefault((engine, environment, device.facts["kind"]), []).append(device.name)
-    expected, cases = {}, []
+                device_names[engine, environment, device.facts["kind"]].append(device.name)
+    if not device_names:
+        return []
+    known_outputs, cases = {}, []
     with scratch.folder() as folder:
-        for (engine, environment, kind), on in able.items():
+        for (engine, environment, kind), on in device_names.items():
             case = f"{engine} in {environment}" + ("" if kind == "cpu" else f" on {kind}")
-            spec, expected[case] = engines.load(engine).health_check(folder, kind)
+            spec, known_outputs[case] = engines.load(engine).health_check(folder, kind)
             cases.append({**spec, "case": case, "engine": engine, "environment": environment, "on": on})
-        runs = []
-        if cases:
-            table = {"name": "doctor", "priority": 100, "wait": "2s", "timing": {"duration": "500ms"}, "case": cases}
-            with submission.prepared(connection, document.read(table)) as (plan, sources):
-                for point in plan.points:
-                    point.task.settings["expected"] = expected[str(point.case)]
-                points = [replace(point, kinds=[]) for point in plan.points]  # each case names its devices
-                submission.send(connection, job := new_id(), replace(plan, points=points, health_check=True), sources)
-            runs = wait(job).runs
-    useful = {device.name.partition("/")[0] for device in devices if device.engines}
-    return {
-        device.name: findings(
-            device, [run for run in runs if run.device == device.name], device.name.partition("/")[0] in useful
-        )
-        for device in devices
-    }
+        table = {"name": "doctor", "priority": 100, "wait": "2s", "timing": {"duration": "500ms"}, "case": cases}
+        with submission.prepared(waiter.connection, document.read(table)) as (plan, files):
+            points = [_as_check(point, known_outputs[str(point.case)]) for point in plan.points]
+            submission.send(waiter.connection, id := new_id(), replace(plan, points=points, health_check=True), files)
+    job = waiter.wait_or_cancel(id)
+    if job.counts.get("cancelled"):  # which says nothing of the devices
+        raise KeyboardInterrupt
+    return job.runs
+
+
+def _as_check(point: Point, known_outputs: dict[str, list[float]]) -> Point:
+    """Gives a point the outputs that it must produce. It may run on any kind of device, since its case names them."""
+    settings = TaskSettings.from_wire(point.task.settings)
+    settings = replace(settings, analysis=replace(settings.analysis, known_outputs=known_outputs))
+    return replace(point, task=replace(point.task, settings=settings.to_wire()), kinds=[])
+
+
+@contextlib.contextmanager
+def _bundling(connection: Connection, path: Path | None, of_this_machine: bool) -> Iterator[Bundle | None]:
+    """Writes the bundle however the checks end, with the error if they fail."""
+    if path is None:
+        yield None
+        return
+    bundle = Bundle()
+    try:
+        yield bundle
+    except Exception as error:
+        bundle.note("doctor", error)
+        raise
+    finally:
+        if of_this_machine:
+            bundle.add_this_machine(connection.home.path)
+        with writing(path):
+            bundle.write(path)
+        connection.notify(f"Wrote {path}")

@@ -1,4 +1,4 @@
-"""The two sides of a comparison or an explanation, A and B, as their user names them."""
+"""Reads and prepares the two sides, A and B, of a comparison or an explanation."""
 
 import contextlib
 import os
@@ -12,61 +12,77 @@ from benchfleet_protocol.requests import Plan, Point
 from .. import engines
 from ..analysis import ports
 from ..engines import same_inputs
-from ..engines.sources import FileResolver, locate
+from ..engines.sources import FileResolver
+from ..spec import document
 from ..spec.document import Source, Spec
 from ..transport.connection import Connection
 from . import submission
+from .arguments import Sweep, Values
+from .inspection import inspect_model
 
 
 def _is_stored(source: Source) -> bool:
-    """An id or alias has no folder and no suffix of a model or spec."""
+    """Tells an id or alias from a file. It has no folder, and no suffix of a model or spec."""
     if not isinstance(source, str):
         return False
     is_file = "/" in source or (os.path.exists(source) and not os.path.isdir(source)) or source.endswith(".toml")
-    return not (is_file or any(engines.load(each).recognises(Path(source)) for each in engines.NAMES))
+    return not (is_file or any(engines.load(name).recognises(Path(source)) for name in engines.NAMES))
 
 
 def are_stored(a: Source, b: Source | None) -> bool:
-    """Whether they are ids, rather than models or specs."""
+    """Tells whether both sides are ids, rather than models or specs. One of each is refused."""
     stored = _is_stored(a)
     if b is not None and _is_stored(b) != stored:
-        known, other = (b, a) if stored else (a, b)
-        raise BadInput(
-            f"{other}: no such file; and {known} is a model or spec, which cannot be paired with a stored job"
-        )
+        file, id = (b, a) if stored else (a, b)
+        message = f"{id}: no such file; and {file} is a model or spec, which cannot be paired with a stored job"
+        raise BadInput(message, "not_found")
     return stored
+
+
+def read_sides(
+    a: Source,
+    b: Source | None,
+    values: Values | None,
+    set_a: Values | None,
+    set_b: Values | None,
+    sweep: Sweep | None = None,
+) -> tuple[Spec, Spec]:
+    """Returns the spec of each side. Without `b`, B is A with its own settings."""
+    if b is None and not (set_a or set_b):
+        raise BadInput("name a second model or run, or say how B differs with `set_b`", "missing_argument")
+    return (
+        document.read(a, {**(values or {}), **(set_a or {})}, sweep),
+        document.read(b or a, {**(values or {}), **(set_b or {})}, sweep),
+    )
 
 
 @contextlib.contextmanager
 def prepared(connection: Connection, a: Spec, b: Spec) -> Iterator[tuple[Plan, Plan, FileResolver]]:
-    """What B's spec says of an input by A's name for it holds for B's input too."""
+    """Yields both plans, and the files of both. B's spec may call an input by A's name for it."""
     with contextlib.ExitStack() as stack:
-        first, sources = stack.enter_context(submission.prepared(connection, a))
+        plan_a, files = stack.enter_context(submission.prepared(connection, a))
         try:
-            second, more = stack.enter_context(submission.prepared(connection, b))
+            plan_b, files_b = stack.enter_context(submission.prepared(connection, b))
         except BadInput as error:
-            if "has no such input" not in str(error) or not all("model" in each.table for each in (a, b)):
+            if "has no such input" not in str(error) or not all("model" in spec.table for spec in (a, b)):
                 raise
-            second, more = stack.enter_context(submission.prepared(connection, _renamed(a, b)))
-        sources.paths.update(more.paths)
-        yield first, second, sources
+            plan_b, files_b = stack.enter_context(submission.prepared(connection, _with_own_input_names(a, b)))
+        files.paths.update(files_b.paths)
+        yield plan_a, plan_b, files
 
 
-def with_same_inputs(a: Point, b: Point, sources: FileResolver) -> tuple[Point, Point]:
-    first, second = same_inputs.share(a.task, b.task, sources)
-    return replace(a, task=first), replace(b, task=second)
+def with_same_inputs(a: Point, b: Point, files: FileResolver) -> tuple[Point, Point]:
+    task_a, task_b = same_inputs.share(a.task, b.task, files)
+    return replace(a, task=task_a), replace(b, task=task_b)
 
 
-def _renamed(a: Spec, b: Spec) -> Spec:
-    names, given = ports.pair(_inputs(a), _inputs(b)), b.table.get("inputs", {})
-    inputs = {names.get(name, name): each for name, each in given.items()}
+def _with_own_input_names(a: Spec, b: Spec) -> Spec:
+    """Returns B's spec with A's names of inputs replaced by B's."""
+    names, given = ports.pair(_declared_inputs(a), _declared_inputs(b)), b.table.get("inputs", {})
+    inputs = {names.get(name, name): settings for name, settings in given.items()}
     return replace(b, table={**b.table, "inputs": inputs | {name: given[name] for name in inputs if name in given}})
 
 
-def _inputs(spec: Spec) -> dict[str, ports.Port]:
-    model = spec.table["model"]
-    declared = engines.load(spec.table.get("engine") or engines.for_model(model)).inspect(locate(model, spec.base)[0])
-    return {
-        each["name"]: (each["dtype"], [size if isinstance(size, int) else None for size in each["shape"] or []])
-        for each in declared["inputs"]
-    }
+def _declared_inputs(spec: Spec) -> dict[str, ports.Port]:
+    model = inspect_model(spec.table["model"], spec.table.get("engine"), spec.base)
+    return {tensor.name: (tensor.dtype, tensor.known_sizes()) for tensor in model.inputs}

@@ -1,71 +1,74 @@
-"""Gathers all that a report shows of a job."""
+"""Fetches what an HTML report shows, and writes the report."""
 
 import contextlib
-from dataclasses import dataclass, field
+from pathlib import Path
 
 from benchfleet_protocol.errors import BadInput, BenchfleetError
 from benchfleet_protocol.journal import DamagedRecord
 
 from ..analysis import conditions
 from ..analysis.compare import whole_pairs
-from ..analysis.downsample import DownsampledTrace, downsample
+from ..analysis.downsample import downsample
 from ..journal.readers import read_sensor_readings, read_trace
-from ..results import Job, Run
+from ..report.data import ReportData
+from ..report.html import explanation as explanation_html
+from ..report.html import job as job_html
+from ..results import Job
 from ..results.comparison import Comparison
 from ..results.conditions import Difference
+from ..results.details import Export
 from ..results.diff import Diff
-from ..results.graphs import DevicePeaks, LayerBound
-from . import compare, diff, roofline
-from .client import Client, DamagedJournal
-from .importing import timeline_of
+from ..transport.connection import Connection
+from . import diff, jobs, roofline, verdicts
+from .files import write_file
+from .journals import DamagedJournal, timeline_journal
 
-RUNS_IN_DETAIL, ROOFLINES = 2000, 6
-POINTS = 150_000  # of all the runs' latencies together
-
-
-@dataclass
-class ReportData:
-    job: Job
-    detailed: list[Run]
-    outlines: dict[str, DownsampledTrace] = field(default_factory=dict)  # by run
-    rooflines: dict[str, tuple[list[LayerBound], DevicePeaks]] = field(default_factory=dict)
-    damaged: dict[str, str] = field(default_factory=dict)  # by run: what is wrong with its journal
-    comparison: Comparison | None = None
-    diff: Diff | None = None  # of a pair in the comparison's worst cell
+RUNS_IN_DETAIL = 2000
+ROOFLINES = 6
+TRACE_POINTS = 150_000  # of all the runs' latencies together
 
 
-def gather(client: Client, job: Job) -> ReportData:
-    found = ReportData(job, [run for run in job.runs if run.state == "succeeded"][:RUNS_IN_DETAIL])
-    stretches = min(POINTS // max(len(found.detailed), 1), 500)
-    for run in (each for each in found.detailed if each.summary):
-        assert run.summary
-        journal, problem = timeline_of(client, run.id)
+def write_report(connection: Connection, id: str, path: Path) -> Export:
+    if explanation := jobs.get_explanation(connection, id):
+        differences = _differences(connection, explanation.a, explanation.b)
+        page = explanation_html.page(explanation, jobs.get_job(connection, id), differences)
+    else:
+        page = job_html.page(load(connection, jobs.get_selection(connection, id)))
+    write_file(path, [page])
+    return Export("html", str(path))
+
+
+def load(connection: Connection, job: Job) -> ReportData:
+    """Fetches the traces, rooflines and verdict of a job."""
+    data = ReportData(job, [run for run in job.runs if run.state == "succeeded"][:RUNS_IN_DETAIL])
+    points = min(TRACE_POINTS // max(len(data.detailed), 1), 500)
+    for run in data.detailed:
+        if not run.summary:
+            continue
+        journal, problem = timeline_journal(connection, run.id)
         if problem:
-            found.damaged[run.id] = problem
+            data.damaged[run.id] = problem
         if trace := read_trace(journal):
-            top = run.summary.latency_ms.p99 or run.summary.latency_ms.max
-            found.outlines[run.id] = downsample(trace, read_sensor_readings(journal), top, stretches)
-    for run in [each for each in found.detailed if roofline.can_have(each) and not each.repeat][:ROOFLINES]:
+            p99_ms = run.summary.latency_ms.p99 or run.summary.latency_ms.max
+            data.traces[run.id] = downsample(trace, read_sensor_readings(journal), p99_ms, points)
+    for run in [run for run in data.detailed if roofline.is_possible(run) and not run.repeat][:ROOFLINES]:
         with contextlib.suppress(BenchfleetError, OSError):  # the model may be on another machine
-            found.rooflines[run.id] = roofline.of_run(client, job, run)
+            data.rooflines[run.id] = roofline.roofline(connection, job, run)
     if job.gate:
-        found.comparison = compare.of_job(client, job)
-        found.diff = _diff(client, job, found.comparison)
-    return found
+        data.comparison = verdicts.paired_verdict(connection, job)
+        data.diff = _diff_of_worst_cell(connection, job, data.comparison)
+    return data
 
 
-def changes(client: Client, a: str, b: str) -> list[Difference]:
-    """What differs in two runs' conditions; nothing, if A's job has been collected."""
+def _differences(connection: Connection, a: str, b: str) -> list[Difference]:
+    """Returns what differs in two runs' conditions; or nothing, if A's job has been collected."""
     with contextlib.suppress(BadInput):
-        first, second = (next(run for run in client.job(id).runs if run.id == id) for id in (a, b))
-        return conditions.between(first, second)
+        return conditions.between(jobs.get_single_run(connection, a)[1], jobs.get_single_run(connection, b)[1])
     return []
 
 
-def _diff(client: Client, job: Job, comparison: Comparison) -> Diff | None:
-    for a, b in whole_pairs([run for run in job.runs if run.id in comparison.cells[0].runs])[:1]:
-        with contextlib.suppress(
-            BadInput, DamagedJournal, DamagedRecord
-        ):  # they may have no inputs or tensors in common
-            return diff.diff(client, (a.id, b.id), {}, {})
+def _diff_of_worst_cell(connection: Connection, job: Job, comparison: Comparison) -> Diff | None:
+    if pairs := whole_pairs([run for run in job.runs if run.id in comparison.cells[0].runs]):
+        with contextlib.suppress(BadInput, DamagedJournal, DamagedRecord):  # they may have no tensors in common
+            return diff.diff(connection, pairs[0][0].id, pairs[0][1].id, {}, {})
     return None

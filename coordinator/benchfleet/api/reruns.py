@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from benchfleet_protocol.errors import BadInput, BenchfleetError, LabError
+from benchfleet_protocol.errors import BadInput, LabError, RunFailed
 from benchfleet_protocol.messages import Get
 from benchfleet_protocol.requests import Plan
 
@@ -19,28 +19,23 @@ from ..engines.base import Data
 from ..engines.onnx_source import MODEL
 from ..engines.sources import FileResolver
 from ..journal.readers import Tensors
-from ..results import Job, Progress, Run
+from ..journal.settings import TaskSettings
+from ..results import Job, Run
 from ..spec import document
 from ..spec.document import Table
 from . import submission
-from .client import Client
-from .tensors import Side
+from .jobs import Waiter, get_job, spec_of
+from .tensors import Side, load_side
 
 Feed = Mapping[str, NDArray[Any]]
 
 _FOR_TIMING = "warmup", "duration", "iterations", "idle", "rate", "deadline", "cool_to", "cool_timeout"
 
 
-class RunFailed(BenchfleetError):
-    """A run that an operation needs has failed by the job's fault."""
-
-    exit_status = 1
-
-
 def untimed(table: Table) -> Table:
-    """The spec of one point as one launch of one inference, with no budget."""
-    timing = {key: each for key, each in table.get("timing", {}).items() if key not in _FOR_TIMING}
-    kept = {key: each for key, each in table.items() if key not in ("expect", "repeats")}
+    """Returns the spec of one point as one run of one inference, with no budget."""
+    timing = {key: value for key, value in table.get("timing", {}).items() if key not in _FOR_TIMING}
+    kept = {key: value for key, value in table.items() if key not in ("expect", "repeats")}
     return {**kept, "pick": "any", "timing": {**timing, "warmup": "0", "iterations": 1}}
 
 
@@ -49,76 +44,77 @@ def collecting(table: Table, **collect: Any) -> Table:
 
 
 class Reruns:
-    def __init__(self, client: Client, scratch: Path, on_progress: Callable[[Progress], None] | None) -> None:
-        self.client, self.scratch, self._on_progress = client, scratch, on_progress
+    """Submits the further jobs of one explanation. Their files go in `scratch`."""
 
-    def table_of(self, side: Side) -> Table:
-        """The run's own point of its job's spec, on its device."""
-        job, run = self.client.job(side.run.id), side.run
+    def __init__(self, waiter: Waiter, scratch: Path) -> None:
+        self._waiter = waiter
+        self.connection = waiter.connection
+        self.scratch = scratch
+
+    def spec_of(self, side: Side) -> Table:
+        """Returns the spec of the run's own sweep point, on its device."""
+        job, run = get_job(self.connection, side.run.id), side.run
         if "imported" in job.spec:
-            raise BadInput(f"run {run.id[:8]} was imported, so it cannot be run again; give its model instead")
-        spec = document.Spec(job.spec.get(str(run.params.get("side")).lower(), job.spec), Path.cwd())
-        swept = {key: each for key, each in run.params.items() if not (job.gate and key == "side")}
+            raise BadInput(
+                f"run {run.id[:8]} was imported, so it cannot be run again; give its model instead", "unsupported"
+            )
+        spec = document.Spec(spec_of(job, run), Path.cwd())
+        swept = {key: value for key, value in run.params.items() if not (job.gate and key == "side")}
         table = next(table for case, params, table in spec.points() if (case, params) == (run.case, swept))
         return {**table, "on": [run.device]}
 
     def with_inputs(self, table: Table, feed: Feed) -> Table:
-        """It then runs on these values, and on no samples."""
+        """Returns the spec with these values as its inputs, and without samples."""
         folder, inputs = Path(tempfile.mkdtemp(dir=self.scratch)), {}
-        for at, (name, values) in enumerate(feed.items()):
-            np.save(path := folder / f"{at}.npy", values.astype(str) if values.dtype.kind == "O" else values)
+        for number, (name, values) in enumerate(feed.items()):
+            np.save(path := folder / f"{number}.npy", values.astype(str) if values.dtype.kind == "O" else values)
             inputs[name] = {"file": str(path)}
-        return {**{key: each for key, each in table.items() if key != "data"}, "inputs": inputs}
+        return {**{key: value for key, value in table.items() if key != "data"}, "inputs": inputs}
 
     def run(
         self, name: str, tables: Mapping[str, Table], adjust: Callable[[Plan], Plan] = lambda plan: plan
     ) -> list[Side]:
-        """As the cases of one job."""
-        spec = document.read({"name": name[:200], "case": [{**each, "case": case} for case, each in tables.items()]})
-        with submission.prepared(self.client._connection, spec) as (plan, sources):
-            return self.sides(self.finish(adjust(plan), sources))
+        """Runs the specs as the cases of one job. Every run must succeed."""
+        spec = document.read({"name": name[:200], "case": [{**table, "case": case} for case, table in tables.items()]})
+        with submission.prepared(self.connection, spec) as (plan, files):
+            return self.sides(self.finish(adjust(plan), files))
 
-    def finish(self, plan: Plan, sources: FileResolver) -> Job:
-        """Ctrl-C cancels the job."""
-        id = submission.submit(self.client._connection, plan, sources)
-        try:
-            return self.client.wait(id, self._on_progress)
-        except KeyboardInterrupt:
-            self.client.cancel(id)
-            raise
+    def finish(self, plan: Plan, files: FileResolver) -> Job:
+        return self._waiter.wait_or_cancel(submission.submit(self.connection, plan, files))
 
     def sides(self, job: Job) -> list[Side]:
         for run in job.runs:
             _require_success(run)
-        return [Side(run, self.client._result(run.id)) for run in job.runs]
+        return [load_side(self.connection, run) for run in job.runs]
 
-    def model_of(self, side: Side) -> Path | None:
-        """The run's ONNX model with its weights, from the coordinator. None if it ran another kind."""
-        attempt = side.journal.entries[0].header
-        files, folder = attempt.get("task", {}).get("files", {}), self.scratch / side.run.id
-        if MODEL not in files:
+    def fetch_model(self, side: Side) -> Path | None:
+        """Fetches the run's ONNX model with its weights. Returns None if it ran another kind of model."""
+        attempt, folder = side.journal.attempt, self.scratch / side.run.id
+        if MODEL not in attempt.files:
             return None
-        for name, blob in files.items():
+        for name, blob in attempt.files.items():
             if name.startswith("model/") and not (path := folder / name).exists():
                 path.parent.mkdir(parents=True, exist_ok=True)
-                get = Get("blob", blob["sha256"], 0, blob["size"], attempt["attempt"])
+                get = Get("blob", blob.sha256, 0, blob.size, attempt.id)
                 with path.open("wb") as file:
-                    file.writelines(self.client._connection.download(get))
+                    file.writelines(self.connection.download(get))
         return folder / MODEL
 
     def samples_of(self, side: Side, names: Sequence[str]) -> dict[str, Feed]:
-        """Each as a whole query, with the sample in every row of the batch."""
-        table, described = self.table_of(side), side.settings["data"]
-        if described["files"]:
-            found = self._from_dataset(table, names)
+        """Returns the named samples, each as a whole query with the sample in every row of the batch."""
+        table, data_settings = self.spec_of(side), side.settings["data"]
+        if data_settings["files"]:
+            samples = self._from_dataset(table, names)
         else:
-            ports = described["ports"] or {}
-            found = data.read_samples(Data.model_validate(table["data"]), ports, names, self.scratch)
-        for name in set(names) - found.keys():
-            raise BadInput(f"the sample {name} is no longer in data.files, or its agent is too old to send it")
-        rows = None if described["whole"] else side.settings["batch"]
+            ports = data_settings["ports"] or {}
+            samples = data.read_samples(Data.model_validate(table["data"]), ports, names, self.scratch)
+        if missing := sorted(set(names) - samples.keys()):
+            raise BadInput(
+                f"the sample {missing[0]} is no longer in data.files, or its agent is too old to send it", "not_found"
+            )
+        rows = None if data_settings["whole"] else TaskSettings.from_wire(side.settings).analysis.batch
         return {
-            name: {key: np.stack([each] * rows) if rows else each for key, each in found[name].items()}
+            name: {key: np.stack([array] * rows) if rows else array for key, array in samples[name].items()}
             for name in names
         }
 
@@ -128,21 +124,21 @@ class Reruns:
             settings = {**point.task.settings, "data": {**point.task.settings["data"], "keep": list(names)}}
             return replace(plan, points=[replace(point, task=replace(point.task, settings=settings))])
 
-        unlabelled = {key: each for key, each in table["data"].items() if key not in ("labels", "output")}
+        unlabelled = {key: value for key, value in table["data"].items() if key not in ("labels", "output")}
         (side,) = self.run(
             "samples to explain", {"samples": untimed(collecting({**table, "data": unlabelled}))}, keeping
         )
-        found: dict[str, dict[str, NDArray[Any]]] = {}
+        samples: dict[str, dict[str, NDArray[Any]]] = {}
         for key, values in Tensors(side.journal, ("sample",)).items():
             sample, name = json.loads(key)
-            found.setdefault(sample, {})[name] = values
-        return found
+            samples.setdefault(sample, {})[name] = values
+        return samples
 
 
 def _require_success(run: Run) -> None:
     if run.state != "succeeded":
-        error, told = run.error, f"the run of {run.case} ({run.id[:8]})"
+        error, which = run.error, f"the run of {run.case} ({run.id[:8]})"
         if not error:
-            raise LabError(f"{told} was {run.state}")
+            raise LabError(f"{which} was {run.state}")
         kind = BadInput if error.bad_input else RunFailed if error.fault == "job" else LabError
-        raise kind(f"{told} failed: {error.message}")
+        raise kind(f"{which} failed: {error.message}")

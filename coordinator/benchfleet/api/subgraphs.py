@@ -18,93 +18,98 @@ from ..graph.cost import estimate
 from ..graph.model import Graph, Part
 from ..journal import tensors
 from ..results import Job
-from ..results.graphs import DevicePeaks, GraphMeasurement, PartTime
+from ..results.graphs import Cost, DevicePeaks, GraphMeasurement, PartTime
 from ..results.models import TensorSpec
-from .client import Client
+from ..transport.connection import Connection
+from .arguments import Values
+from .submission import submit_spec
 
 WHOLE = "whole"
 
 
 def feed(graph: Graph, files: Mapping[str, str]) -> dict[str, Any]:
-    """Floats are from 0.1 to 1, so that roots, logarithms and quotients are finite. Integers are valid indices."""
-    inputs = [name for name in graph.reads(graph.whole) if name not in graph.weights]
-    for name in files.keys() - set(inputs):
-        raise BadInput(f"--input {name}: there is no such input; {suggest(name, inputs)}")
-    random, found = np.random.RandomState(0), {}
-    for value in (graph.values[name] for name in inputs):
+    """Returns the graph's inputs, from `files` or else generated.
+
+    Generated floats are from 0.1 to 1, so that roots, logarithms and quotients are finite. Integers are valid indices.
+    """
+    names = [name for name in graph.reads(graph.whole) if name not in graph.weights]
+    if unknown := sorted(files.keys() - set(names)):
+        message = f"`inputs.{unknown[0]}.file`: there is no such input; {suggest(unknown[0], names)}"
+        raise BadInput(message, "unknown_name")
+    random, inputs = np.random.RandomState(0), {}
+    for value in (graph.values[name] for name in names):
         if value.name not in files:
             drawn = random.uniform(0.1, 1, value.shape) if "float" in value.dtype else random.randint(0, 2, value.shape)
-            found[value.name] = np.asarray(drawn).astype(tensors.numpy_type(value.dtype))
+            inputs[value.name] = np.asarray(drawn).astype(tensors.numpy_type(value.dtype))
         elif is_raw(path := Path(files[value.name])):
-            found[value.name] = input_files.read_raw(path, value.dtype, list(value.shape))
+            inputs[value.name] = input_files.read_raw(path, value.dtype, list(value.shape))
         else:
-            found[value.name] = array = input_files.read(path, TensorSpec(value.name, value.dtype, None), inputs)
+            inputs[value.name] = array = input_files.read(path, TensorSpec(value.name, value.dtype, None), names)
             if (array.dtype.name, array.shape) != (value.dtype, value.shape):
-                raise BadInput(
-                    f"{path} does not hold {format_shape(value.shape)} of {value.dtype}, as {value.name} must"
-                )
-    return found
+                wanted = f"{format_shape(value.shape)} of {value.dtype}"
+                raise BadInput(f"{path} does not hold {wanted}, as {value.name} must", "invalid_file")
+    return inputs
 
 
 def chain(
     source: GraphSource, parts: Sequence[Part], inputs: Mapping[str, Any]
 ) -> Iterator[tuple[Any, dict[str, Any], dict[str, Any]]]:
-    """Runs the parts in turn on this machine. Gives each one's model, inputs and outputs."""
+    """Runs the parts in turn on this machine, and yields each one's model, inputs and outputs."""
     graph, live = source.graph, dict(inputs)
     last_use = {name: number for number, part in enumerate(parts) for name in graph.reads(part)}
     for number, part in enumerate(parts):
-        model, reads = (
-            source.to_onnx(part),
-            {name: live[name] for name in graph.reads(part) if name not in graph.weights},
-        )
-        outputs = onnx_graph.run(model, reads, f"part {number}")
-        yield model, reads, outputs
-        live = {name: each for name, each in (live | outputs).items() if last_use.get(name, 0) > number}
+        model = source.to_onnx(part)
+        part_inputs = {name: live[name] for name in graph.reads(part) if name not in graph.weights}
+        outputs = onnx_graph.run(model, part_inputs, f"part {number}")
+        yield model, part_inputs, outputs
+        live = {name: array for name, array in (live | outputs).items() if last_use.get(name, 0) > number}
 
 
 def submit(
-    client: Client, source: GraphSource, parts: Sequence[Part], files: Mapping[str, str], values: Mapping[str, Any]
+    connection: Connection, source: GraphSource, parts: Sequence[Part], files: Mapping[str, str], values: Values
 ) -> str:
+    """Submits a job with a case for the whole graph and one for each part."""
     whole = source.to_onnx(source.graph.whole)  # first, since it names an op that cannot be lowered
     inputs = feed(source.graph, files)
     with scratch.folder() as folder:
-
-        def case(name: str, model: Any, reads: Mapping[str, Any]) -> dict[str, Any]:
-            Path(folder, f"{name}.onnx").write_bytes(model.SerializeToString())
-            paths = {each: f"{folder}/{name}.{at}.bin" for at, each in enumerate(reads)}
-            for each, path in paths.items():
-                Path(path).write_bytes(tensors.encode(reads[each]))
-            return {
-                "case": name,
-                "model": f"{folder}/{name}.onnx",
-                "inputs": {each: {"file": path} for each, path in paths.items()},
-            }
-
-        cases = [case(WHOLE, whole, inputs)]
-        cases += [
-            case(str(number), model, reads) for number, (model, reads, _) in enumerate(chain(source, parts, inputs))
-        ]
-        return client.submit({"name": f"{source.graph.name[:190]}, in parts", "case": cases}, values)
+        cases = [_write_case(folder, WHOLE, whole, inputs)]
+        for number, (model, part_inputs, _) in enumerate(chain(source, parts, inputs)):
+            cases.append(_write_case(folder, str(number), model, part_inputs))
+        return submit_spec(connection, {"name": f"{source.graph.name[:190]}, in parts", "case": cases}, values)
 
 
-def results(
-    job: Job, device: str, graph: Graph, parts: Sequence[Part], ceilings: DevicePeaks, naive: bool
+def _write_case(folder: Path, case: str, model: Any, inputs: Mapping[str, Any]) -> dict[str, Any]:
+    (model_path := folder / f"{case}.onnx").write_bytes(model.SerializeToString())
+    files = {}
+    for number, (name, array) in enumerate(inputs.items()):
+        (path := folder / f"{case}.{number}.bin").write_bytes(tensors.encode(array))
+        files[name] = {"file": str(path)}
+    return {"case": case, "model": str(model_path), "inputs": files}
+
+
+def measurement(
+    job: Job, device: str, graph: Graph, parts: Sequence[Part], peaks: DevicePeaks, naive: bool
 ) -> GraphMeasurement:
-    def timed(roof_us: float, bound_us: float, measured_ms: float | None) -> PartTime:
-        return PartTime(bound_us / 1000, measured_ms, roof_us / 1000 / measured_ms if measured_ms else None)
+    """Holds the job's times on one device against the estimates."""
 
     def median_ms(case: str) -> float | None:
-        own = [run.summary for run in job.runs if (run.device, run.case, run.state) == (device, case, "succeeded")]
-        return float(np.median([(each.compute_ms or each.latency_ms).median for each in own if each])) if own else None
+        runs = [run for run in job.runs if (run.device, run.case, run.state) == (device, case, "succeeded")]
+        medians = [(run.summary.compute_ms or run.summary.latency_ms).median for run in runs if run.summary]
+        return float(np.median(medians)) if medians else None
 
-    whole_cost, *costs = (estimate(graph, part, ceilings, naive) for part in [graph.whole, *parts])
-    whole, times = (
-        timed(whole_cost.roof_us, whole_cost.time_us, median_ms(WHOLE)),
-        [median_ms(str(at)) for at in range(len(parts))],
-    )
-    total = sum(filter(None, times)) if parts and None not in times else None
-    split = timed(sum(each.roof_us for each in costs), sum(each.time_us for each in costs), total) if parts else None
-    each_part = [timed(cost.roof_us, cost.time_us, ms) for cost, ms in zip(costs, times, strict=True)]
+    whole_cost, *costs = (estimate(graph, part, peaks, naive) for part in [graph.whole, *parts])
+    whole_ms, times_ms = median_ms(WHOLE), [median_ms(str(number)) for number in range(len(parts))]
+    total_ms = sum(filter(None, times_ms)) if parts and None not in times_ms else None
     return GraphMeasurement(
-        device, ceilings, whole, split, each_part, total - whole.measured_ms if total and whole.measured_ms else None
+        device=device,
+        ceilings=peaks,
+        whole=_part_time([whole_cost], whole_ms),
+        split=_part_time(costs, total_ms) if parts else None,
+        parts=[_part_time([cost], time_ms) for cost, time_ms in zip(costs, times_ms, strict=True)],
+        cuts_ms=total_ms - whole_ms if total_ms and whole_ms else None,
     )
+
+
+def _part_time(costs: Sequence[Cost], measured_ms: float | None) -> PartTime:
+    share_of_roof = sum(cost.roof_us for cost in costs) / 1000 / measured_ms if measured_ms else None
+    return PartTime(sum(cost.time_us for cost in costs) / 1000, measured_ms, share_of_roof)

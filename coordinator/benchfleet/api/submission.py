@@ -1,4 +1,4 @@
-"""Preparing a spec on the client, and handing it to the coordinator."""
+"""Prepares a spec on the client, and hands it to the coordinator."""
 
 import contextlib
 import json
@@ -6,99 +6,99 @@ import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import Any
 
 from benchfleet_protocol import serde
-from benchfleet_protocol.errors import BadInput, LabError
+from benchfleet_protocol.errors import BadInput, LabError, WaitTimeout
 from benchfleet_protocol.requests import Cancel, ClaimBlobs, Plan, Point, Submit
 from benchfleet_protocol.util import scratch
 from benchfleet_protocol.util.files import new_id
 
 from ..engines.sources import FileResolver
-from ..spec.document import Spec
+from ..journal.settings import TaskSettings
+from ..results.jobs import DryRun, PlannedRun
+from ..server.replies import Submitted
+from ..spec import document
+from ..spec.document import Source, Spec
 from ..spec.plan import make_plan
 from ..transport.connection import Connection, Need
+from .arguments import Sweep, Values
 
-LAUNCH_S = 0.5  # to start a runner and load a small model
+STARTUP_S = 0.5  # to start a runner and load a small model
+BLOBS_PER_CLAIM = 10_000
 
 
 def within_host(selector: str) -> str:
-    """What a selector says of which of a host's devices, such as `kind=cuda` or `*/cuda:1`."""
+    """Returns the terms of a selector that choose among a host's devices, such as `kind=cuda` or `*/cuda:1`."""
     terms = [re.sub(r"^[^=/]*/", "*/", term.strip()) for term in selector.split(",")]
     return ",".join(term for term in terms if re.match(r"kind *!?=|\*/", term)) or "all"
 
 
 @contextlib.contextmanager
 def prepared(connection: Connection, spec: Spec) -> Iterator[tuple[Plan, FileResolver]]:
+    """Yields a spec's plan and its files. Files that were made for it last until the block ends."""
     connection.expect_to_measure()
     with scratch.folder() as folder:
-        sources = FileResolver(spec.base, connection.home.path / "cache", folder, connection.admit)
-        plan = make_plan(spec, sources)
+        files = FileResolver(spec.base, connection.home.path / "cache", folder, connection.admit)
+        plan = make_plan(spec, files)
         if connection.local:  # in place of the spec's hosts, which stay in the spec
-            points = [replace(point, on=[within_host(each) for each in point.on]) for point in plan.points]
-            plan = replace(plan, points=points)
+            plan = replace(plan, points=[replace(point, on=list(map(within_host, point.on))) for point in plan.points])
         if not connection.runs_locally and not all(point.on for point in plan.points):
-            raise BadInput(
-                "with a fleet, say where to run: --on SELECTOR (or the key `on`), or --local for this machine"
-            )
-        yield plan, sources
+            message = "with a fleet, say where to run: `on=SELECTOR`, or `local=True` for this machine"
+            raise BadInput(message, "missing_argument")
+        yield plan, files
 
 
-def send(connection: Connection, job: str, plan: Plan, sources: FileResolver, dry_run: bool = False) -> Any:
-    """Uploads the blobs that the coordinator lacks, and submits."""
-    plan_blob = sources.blob_of(json.dumps(serde.dump(plan)).encode())
-    files = {} if dry_run else {blob: None for point in plan.points for blob in point.task.files.values()}
-    blobs = [*files, plan_blob]
-    for first in range(0, len(blobs), 10_000):
-        connection.call(ClaimBlobs(job, [blob.sha256 for blob in blobs[first : first + 10_000]]), Need.MEASURE)
+def send(connection: Connection, job: str, plan: Plan, files: FileResolver, dry_run: bool = False) -> Submitted:
+    """Uploads the blobs that the coordinator lacks, and submits the plan under the id `job`."""
+    plan_blob = files.blob_of(json.dumps(serde.dump(plan)).encode())
+    inputs = {} if dry_run else {blob: None for point in plan.points for blob in point.task.files.values()}
+    blobs = [*inputs, plan_blob]
+    for first in range(0, len(blobs), BLOBS_PER_CLAIM):
+        hashes = [blob.sha256 for blob in blobs[first : first + BLOBS_PER_CLAIM]]
+        connection.call(ClaimBlobs(job, hashes), Need.MEASURE)
     for blob in blobs:
-        connection.upload(blob, sources.paths[blob])
-    answer = connection.call(Submit(job, plan_blob, connection.runs_locally, dry_run), Need.MEASURE, timeout_s=300)
-    for note in answer["notes"]:
+        connection.upload(blob, files.paths[blob])
+    request = Submit(job, plan_blob, connection.runs_locally, dry_run)
+    submitted = connection.fetch(request, Submitted, Need.MEASURE, timeout_s=300)
+    for note in submitted.notes:
         connection.notify(note)
-    return answer
+    return submitted
 
 
-def submit(connection: Connection, plan: Plan, sources: FileResolver) -> str:
-    """Returns the job's id. Ctrl-C leaves no job behind."""
+def submit(connection: Connection, plan: Plan, files: FileResolver) -> str:
+    """Submits a plan, and returns the job's id. Ctrl-C leaves no job behind."""
     job = new_id()
     try:
-        send(connection, job, plan, sources)
+        send(connection, job, plan, files)
         connection.home.remember(job, connection.runs_locally)
     except KeyboardInterrupt:
         connection.try_once(Cancel(job))
         raise
-    except LabError:
+    except (LabError, WaitTimeout):
         connection.home.remember(None, connection.runs_locally)
         raise
     return job
 
 
-def dry_run(connection: Connection, plan: Plan, sources: FileResolver) -> dict[str, Any]:
-    """The runs that a plan comes to, and the least time that they take on idle devices."""
-    placed = send(connection, new_id(), plan, sources, dry_run=True)["runs"]
+def submit_spec(connection: Connection, spec: Source, values: Values | None, sweep: Sweep | None = None) -> str:
+    with prepared(connection, document.read(spec, values, sweep)) as (plan, files):
+        return submit(connection, plan, files)
+
+
+def dry_run(connection: Connection, plan: Plan, files: FileResolver) -> DryRun:
+    """Returns the runs that a plan comes to, and the least time that they take on idle devices."""
     runs = []
-    load: Counter[str] = Counter()
-    for run in placed:
-        point, devices = plan.points[run["point"]], run["devices"]
-        runs.append(
-            {
-                "case": point.case,
-                "params": point.params,
-                "engine": point.task.engine,
-                "devices": devices,
-                "repeat": run["repeat"],
-                "edit": point.edit,
-            }
-        )
-        load[min(devices, key=lambda device: load[device])] += _least_ms(point)
-    return {"name": plan.name, "runs": runs, "estimate_s": max(load.values()) / 1000}
+    busy_ms: Counter[str] = Counter()
+    for run in send(connection, new_id(), plan, files, dry_run=True).runs:
+        point = plan.points[run.point]
+        runs.append(PlannedRun(point.case, point.params, point.task.engine, run.devices, run.repeat, point.edit))
+        busy_ms[min(run.devices, key=lambda device: busy_ms[device])] += _least_ms(point)
+    return DryRun(plan.name, runs, estimate_s=max(busy_ms.values()) / 1000)
 
 
 def _least_ms(point: Point) -> int:
-    timing = point.task.settings["timing"]
-    measured = max(
-        timing["duration_s"], timing["iterations"] * (1 / timing["rate"] if "rate" in timing else timing["idle_s"])
-    )
-    profiled = LAUNCH_S + min(measured, 1) if point.task.settings["profile"] else 0
-    return round(1000 * float(LAUNCH_S + timing["warmup_s"] + measured + profiled))
+    settings = TaskSettings.from_wire(point.task.settings)
+    timing = settings.timing
+    measured_s = max(timing.duration_s, timing.iterations * (1 / timing.rate if timing.rate else timing.idle_s))
+    profiled_s = STARTUP_S + min(measured_s, 1) if settings.collect.profile else 0
+    return round(1000 * (STARTUP_S + timing.warmup_s + measured_s + profiled_s))

@@ -1,4 +1,7 @@
-"""The `benchfleet` command. Its modules import what they need late, so that `--help` is quick."""
+"""The `benchfleet` command. It turns flags into a call of the API, and the result into text and an exit status.
+
+The API and the views are imported when a command runs, so that `--help` is quick.
+"""
 
 import contextlib
 import gc
@@ -12,11 +15,12 @@ import typer
 
 from benchfleet_protocol import __version__
 from benchfleet_protocol.errors import BadInput, BenchfleetError, LabError, require_utf8
-from benchfleet_protocol.journal import DamagedRecord
 from benchfleet_protocol.util.text import escape_control_chars
 
-from . import compare, explain, export, fleet, graph, measure, report, show, store, trtexec
-from .common import CANCELLED
+from . import compare, export, fleet, graph, measure, report, show, store, trtexec
+from .errors import flags_of, with_flags
+
+INTERRUPTED = 128 + signal.SIGINT
 
 
 def _root(
@@ -28,45 +32,43 @@ def _root(
         raise typer.Exit
 
 
-def make_app(typed: str = "") -> typer.Typer:
-    """If `typed` is a command, it alone is there: typer takes a millisecond to read each."""
-    modules = measure, compare, explain, graph, trtexec, show, export, report, fleet
-    commands = [each for module in modules for each in module.app.registered_commands]
+def make_app(only: str = "") -> typer.Typer:
+    """Returns the CLI. If `only` is a command, the others are left out: typer takes a millisecond to read each."""
+    modules = measure, compare, graph, trtexec, show, export, report, fleet
+    commands = [command for module in modules for command in module.app.registered_commands]
     app = typer.Typer(rich_markup_mode=None, context_settings={"help_option_names": ["-h", "--help"]})
     app.callback(invoke_without_command=True)(_root)
     app.registered_commands = [
-        each for each in commands if (each.name or getattr(each.callback, "__name__", "")) == typed
+        command for command in commands if (command.name or getattr(command.callback, "__name__", "")) == only
     ] or commands
     app.add_typer(store.app, name="store")
     return app
 
 
-def _fail(message: str, status: int) -> int:
-    if "--json" in sys.argv:
-        print(json.dumps({"error": {"message": message}}))
-    print(f"error: {escape_control_chars(message, keep=chr(10))}", file=sys.stderr)
-    return status
-
-
 def run_command(arguments: list[str]) -> int:
-    sys.argv[1:] = arguments
+    """Runs a command line, prints any error, and returns the exit status."""
+    app = make_app(*arguments[:1])
     try:
-        require_utf8(sys.argv[1:])
-        return make_app(*sys.argv[1:2])(prog_name="benchfleet", standalone_mode=False) or 0
+        require_utf8(arguments)
+        return app(arguments, prog_name="benchfleet", standalone_mode=False, obj=arguments) or 0
     except BenchfleetError as error:
-        return _fail(str(error), error.exit_status)
+        message, code, status = with_flags(str(error), flags_of(app, arguments)), str(error.code), error.exit_status
     except typer.TyperException as error:
-        return _fail(f"{error.format_message()}\nSee --help.", BadInput.exit_status)
-    except DamagedRecord as error:
-        return _fail(f"a stored journal cannot be read: {error}\nRun `benchfleet store check`.", LabError.exit_status)
+        message, code, status = f"{error.format_message()}\nSee --help.", BadInput.code, BadInput.exit_status
     except (KeyboardInterrupt, typer.Abort):
-        return _fail("interrupted", CANCELLED)
+        message, code, status = "interrupted", "interrupted", INTERRUPTED
     except OSError as error:
-        return _fail(f"{error.filename}: {error.strerror}" if error.filename else str(error), LabError.exit_status)
+        message = f"{error.filename}: {error.strerror}" if error.filename else str(error)
+        code, status = LabError.code, LabError.exit_status
     except Exception as error:
         if os.environ.get("BENCHFLEET_DEBUG"):
             raise
-        return _fail(f"a bug in benchfleet: {error!r}\nSet BENCHFLEET_DEBUG=1 for the traceback.", LabError.exit_status)
+        message = f"a bug in benchfleet: {error!r}\nSet BENCHFLEET_DEBUG=1 for the traceback."
+        code, status = "bug", LabError.exit_status
+    if "--json" in arguments:
+        print(json.dumps({"error": {"message": message, "code": code}}))
+    print("error:", escape_control_chars(message, keep="\n"), file=sys.stderr)
+    return int(status)
 
 
 def main() -> None:

@@ -1,4 +1,4 @@
-"""What the commands share: options, the connection, printing and exit statuses."""
+"""What the commands share: options, the client, progress and printing."""
 
 import contextlib
 import json
@@ -9,20 +9,15 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from benchfleet_protocol import serde
-from benchfleet_protocol.errors import BadInput, LabError
-from benchfleet_protocol.messages import Message
-from benchfleet_protocol.util.files import default_home
+from benchfleet_protocol.errors import BadInput
 from benchfleet_protocol.util.text import escape_control_chars
-from benchfleet_protocol.util.units import parse_duration
-
-from ..results import Job, RunError
 
 if TYPE_CHECKING:
-    from ..api.client import Client
-    from ..transport.connection import Connection
-
-JOB_FAULT, SLOWER, DIFFERENT, INCONCLUSIVE, CANCELLED = 1, 3, 4, 5, 130
+    from ..api.commands import CommandClient
+    from ..results import Job, Progress
+    from ..results.base import Result
+    from ..results.comparison import Comparison
+    from ..results.jobs import DryRun
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
 Local = Annotated[bool, typer.Option("--local", help="Use this machine, even when there is a fleet.")]
@@ -34,80 +29,87 @@ def notify(message: str) -> None:
 
 
 @contextlib.contextmanager
-def connected(local: bool = False, id: str | None = None) -> Iterator[tuple["Client", "Connection"]]:
-    from ..api.client import Client
-    from ..transport.connection import Connection
-    from ..transport.home import Home
+def connected(local: bool = False, arguments: list[str] | None = None) -> Iterator["CommandClient"]:
+    from ..api.commands import connect_command
 
-    home = Home(default_home())
-    last = home.last() if id == "last" else None
-    with contextlib.closing(Connection(home, local or bool(last and last[1]), notify)) as connection:
-        try:
-            yield Client(connection), connection
-        except KeyboardInterrupt:
-            raise typer.Abort from None  # typer would exit without a word, and --json promises a document
-
-
-def emit(as_json: bool, document: Any, view: Callable[[], Iterable[Any]]) -> None:
-    if as_json:
-        print(json.dumps(serde.dump(document), indent=2, allow_nan=False))
-        return
-    from ..report.text import console
-
-    terminal = console()
-    with terminal.capture() as captured:
-        for each in view():
-            terminal.print(each)
-    print("\n".join(line.rstrip() for line in captured.get().splitlines()))
-
-
-def say(as_json: bool, document: Any, line: str) -> None:
-    print(json.dumps(serde.dump(document), indent=2) if as_json else escape_control_chars(line, keep="\n"))
-
-
-def first_status(*statuses: int) -> int:
-    order = BadInput.exit_status, JOB_FAULT, DIFFERENT, SLOWER, LabError.exit_status, INCONCLUSIVE, CANCELLED
-    return next((status for status in order if status in statuses), 0)
-
-
-def error_status(error: RunError) -> int:
-    return BadInput.exit_status if error.bad_input else JOB_FAULT if error.fault == "job" else LabError.exit_status
-
-
-def fault_status(job: Job) -> int:
-    faults = (error_status(run.error) for run in job.runs if run.error)
-    return first_status(*faults, CANCELLED * (job.state == "cancelled"))
-
-
-def exit_status(job: Job) -> int:
-    over_budget = any(not check.ok for run in job.runs for check in run.checks)
-    return first_status(fault_status(job), SLOWER * over_budget)
+    try:
+        with connect_command(local, notify, arguments or []) as client:
+            yield client
+    except KeyboardInterrupt:
+        raise typer.Abort from None  # typer would exit without a word, and --json promises a document
 
 
 @contextlib.contextmanager
-def explaining_writes(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise BadInput(f"cannot write {path}: {error.strerror}") from None
+def progress_display() -> Iterator[Callable[["Progress"], None]]:
+    """Yields an `on_progress` that shows each job on stderr until it ends. It loads while the first runner starts."""
+    with contextlib.ExitStack() as display:
+        show: Callable[[Progress], None] | None = None
+
+        def on_progress(progress: "Progress") -> None:
+            nonlocal show
+            from ..report.progress import open_display
+            from ..results import OPEN_STATES
+
+            show = show or display.enter_context(open_display())
+            show(progress)
+            if progress.state not in OPEN_STATES:
+                show = None
+                display.close()
+
+        yield on_progress
 
 
-def write(path: Path, pieces: Iterable[str | bytes]) -> None:
-    from ..formats.exports import destination
+def emit(result: "Result", as_json: bool, text: str | Callable[[], Iterable[Any]]) -> int:
+    """Prints a result as JSON or as `text`, which is plain or gives rich's renderables. Returns its exit status."""
+    if as_json:
+        print(json.dumps(result.to_dict(), indent=2, allow_nan=False))
+    elif isinstance(text, str):
+        print(escape_control_chars(text, keep="\n\t"))
+    else:
+        from ..report.text import render
 
-    with explaining_writes(path), destination(path) as file:
-        file.writelines(each.encode(errors="backslashreplace") if isinstance(each, str) else each for each in pieces)
+        print(render(text()))
+    return result.exit_status
 
 
-def seconds(flag: str, text: str) -> float:
-    try:
-        return parse_duration(text)
-    except ValueError as error:
-        raise BadInput(f"{flag}: {error}") from None
+def emit_measured(
+    client: "CommandClient",
+    result: "Job | Comparison",
+    as_json: bool,
+    markdown: Path | None = None,
+    junit: Path | None = None,
+) -> int:
+    """Writes the documents that were asked for, and prints a job or a comparison."""
+    from ..report.jobs import job_view
+    from ..results import Job
+
+    if markdown:
+        client.export(result, "markdown", markdown)
+    if junit:
+        client.export(result, "junit", junit)
+    if isinstance(result, Job):
+        return emit(result, as_json, lambda: job_view(result))
+    from ..report.comparisons import comparison_view
+
+    return emit(result, as_json, lambda: comparison_view(result))
 
 
-def ask(request: Message, writes: bool = True) -> Any:
-    from ..transport.connection import SLOW_S, Need
+def emit_dry_run(plan: "DryRun", as_json: bool) -> int:
+    from ..report.listings import dry_run_view
 
-    with connected() as (_, connection):
-        return connection.call(request, Need.CONTROL if writes else Need.READ, SLOW_S)
+    return emit(plan, as_json, lambda: dry_run_view(plan))
+
+
+def emit_detached(client: "CommandClient", id: str, as_json: bool) -> int:
+    """Prints a job that is left to the fleet. Nothing is known of its outcome, so the status is 0."""
+    if as_json:
+        emit(client.job(id), as_json, id)
+    else:
+        print(id)
+    return 0
+
+
+def refuse_documents(has_no_result: bool, *paths: Path | None) -> None:
+    if has_no_result and any(paths):
+        message = "--markdown and --junit need the result; after --detach, give them to `benchfleet watch`"
+        raise BadInput(message, "no_effect")

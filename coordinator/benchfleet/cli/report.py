@@ -1,17 +1,15 @@
 """The commands `report` and `dashboard`."""
 
 import os
-import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from benchfleet_protocol.util.files import default_home, read_secret
+from benchfleet_protocol.util.files import read_secret
 
-from .common import Id, Json, Local, connected, say, write
+from .common import Id, Json, Local, connected, emit
 from .flags import option
-from .show import named, narrowed
 
 app = typer.Typer()
 
@@ -19,21 +17,13 @@ app = typer.Typer()
 @app.command()
 def report(
     id: Id,
-    output: Annotated[Path, option("FILE", "Where to write it.", "-o", "--output")] = Path("report.html"),
+    path: Annotated[Path, option("FILE", "Where to write it.", "-o", "--output")] = Path("report.html"),
     local: Local = False,
     as_json: Json = False,
-) -> None:
+) -> int:
     """Write the report of a job or an explanation: one HTML file, which needs nothing else to be read."""
-    from ..api import report as evidence
-    from ..report.html import explanation, job
-
-    with connected(local, id) as (client, _):
-        if found := client._explanation(id):
-            page = explanation.page(found, client.job(id), evidence.changes(client, found.a, found.b))
-        else:
-            page = job.page(evidence.gather(client, narrowed(*named(client, id))))
-    write(output, [page])
-    say(as_json, {"format": "html", "path": str(output)}, f"Wrote {output}")
+    with connected(local) as client:
+        return emit(client.report(id, path), as_json, f"Wrote {path}")
 
 
 @app.command()
@@ -43,13 +33,8 @@ def dashboard(
     local: Local = False,
 ) -> None:
     """Serve a read-only web page of the fleet, and /metrics for Prometheus."""
-    from benchfleet_protocol.util.logs import logger
-
     from ..dashboard.app import serve
-    from ..server.coordinator import split_address
-    from ..transport.home import Home
 
-    host, port = split_address(listen, 7734)
-    token = read_secret(token_file) if token_file else os.environ.get("BENCHFLEET_DASHBOARD_TOKEN") or None
-    log = logger(sys.stderr)
-    serve(Home(default_home()), local, host.strip("[]"), port, token, lambda url: log.info("serving", url=url))
+    serve(
+        listen, read_secret(token_file) if token_file else os.environ.get("BENCHFLEET_DASHBOARD_TOKEN") or None, local
+    )

@@ -5,10 +5,8 @@ from typing import Annotated
 
 import typer
 
-from benchfleet_protocol import requests
-from benchfleet_protocol.errors import LabError
-
-from .common import Json, ask, connected, emit, say, seconds
+from .common import Json, connected, emit
+from .flags import option, switch
 
 app = typer.Typer(help="Check, back up, clean and rebuild the coordinator's store.")
 
@@ -16,61 +14,45 @@ app = typer.Typer(help="Check, back up, clean and rebuild the coordinator's stor
 @app.command()
 def check(as_json: Json = False) -> int:
     """Verify the index, and the hash of every journal and blob."""
-    found = ask(requests.CheckStore(), writes=False)
-    verdict = "no problems" if found["ok"] else f"{len(found['problems'])} problems"
-    say(
-        as_json,
-        found,
-        "\n".join([*found["problems"], f"Checked {found['journals']} journals and {found['blobs']} blobs: {verdict}."]),
-    )
-    return 0 if found["ok"] else LabError.exit_status
+    from ..report.store import check_text
+
+    with connected() as client:
+        checked = client.store_check()
+    return emit(checked, as_json, check_text(checked))
 
 
 @app.command()
 def backup(
     folder: Annotated[Path, typer.Argument(metavar="DIR", help="New, or an earlier backup.")], as_json: Json = False
-) -> None:
+) -> int:
     """Copy the store, while it serves, to a folder that can be used as a home."""
-    from ..api.backup import back_up
-    from ..report.text import size
+    from ..report.store import backup_text
 
-    with connected() as (_, connection):
-        done = back_up(connection, folder)
-    say(
-        as_json,
-        done,
-        f"Backed up the index and {done['files']} files to {folder}; {size(done['copied_bytes'])} were copied.",
-    )
+    with connected() as client:
+        copied = client.store_backup(folder)
+    return emit(copied, as_json, backup_text(copied))
 
 
 @app.command()
 def gc(
-    dumps: Annotated[
-        str, typer.Option("--dumps-older-than", metavar="AGE", help="Jobs this old lose their layer dumps.")
-    ] = "30d",
-    whole: Annotated[str | None, typer.Option("--older-than", metavar="AGE", help="Jobs this old go whole.")] = None,
-    yes: Annotated[bool, typer.Option("--yes", help="Delete. Without it, only say what would go.")] = False,
+    dumps_older_than: Annotated[str, option("AGE", "Jobs this old lose their layer dumps.")] = "30d",
+    older_than: Annotated[str | None, option("AGE", "Jobs this old go whole.")] = None,
+    delete: Annotated[bool, switch("Delete. Without it, only say what would go.", "--yes")] = False,
     as_json: Json = False,
 ) -> int:
     """Free space. Pinned and unfinished jobs are spared."""
-    from ..api.store import collect
-    from ..report.listings import garbage_view
+    from ..report.store import garbage_view
 
-    jobs_older_s = None if whole is None else seconds("--older-than", whole)
-    request = requests.CollectGarbage(seconds("--dumps-older-than", dumps), jobs_older_s, yes)
-    with connected() as (_, connection):
-        garbage = collect(connection, request)
-    emit(as_json, garbage, lambda: garbage_view(garbage))
-    return LabError.exit_status if garbage.get("problems") else 0
+    with connected() as client:
+        garbage = client.store_gc(dumps_older_than=dumps_older_than, older_than=older_than, delete=delete)
+    return emit(garbage, as_json, lambda: garbage_view(garbage))
 
 
 @app.command()
 def rebuild(as_json: Json = False) -> int:
     """Bring back, from their journals, the runs of an index that was lost or damaged."""
-    from ..api.store import rebuild_index
-    from ..report.listings import rebuild_view
+    from ..report.store import rebuild_view
 
-    with connected() as (_, connection):
-        rebuilt = rebuild_index(connection)
-    emit(as_json, rebuilt, lambda: rebuild_view(rebuilt))
-    return 0 if rebuilt["ok"] else LabError.exit_status
+    with connected() as client:
+        rebuilt = client.store_rebuild()
+    return emit(rebuilt, as_json, lambda: rebuild_view(rebuilt))

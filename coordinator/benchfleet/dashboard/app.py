@@ -5,7 +5,8 @@ import hmac
 import ipaddress
 import logging
 import socket
-from collections.abc import Callable, Iterator, Sequence
+import sys
+from collections.abc import Iterator, Sequence
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -13,21 +14,26 @@ import flask
 import waitress
 from flask import Response, request
 
-from benchfleet_protocol import requests, serde
 from benchfleet_protocol.errors import BadInput, BenchfleetError, LabError
 from benchfleet_protocol.journal import DamagedRecord
+from benchfleet_protocol.requests import ListJobs
+from benchfleet_protocol.util.files import default_home
+from benchfleet_protocol.util.logs import logger
 
-from ..api import compare as comparing
-from ..api import report as evidence
-from ..api.client import Client
+from ..api.fleet import overview
+from ..api.history import history
+from ..api.jobs import get_job, list_jobs
+from ..api.report import load
 from ..report.html import job as job_report
 from ..report.html.parts import Badge, Section, asset, render
-from ..results import Overview
+from ..server.coordinator import split_address
 from ..transport.connection import Connection
 from ..transport.home import Home
 from . import prometheus, views
 
-ANSWER_S, SHORTEST_TOKEN = 5.0, 16
+REPLY_S = 5.0
+SHORTEST_TOKEN = 16
+DEFAULT_PORT = 7734
 ASSETS = {"page.css": "text/css", "page.js": "text/javascript", "plotly.js": "text/javascript"}
 HEADERS = {
     "Content-Security-Policy": "default-src 'self'; style-src 'self' 'unsafe-inline'; img-src data: blob:; "
@@ -45,6 +51,7 @@ def is_loopback(host: str) -> bool:
 
 
 def _refusal(token: str | None) -> Response | None:
+    """Returns the response that turns the current request away, or None to let it in."""
     if token is None:  # another site's page could reach us under its own name, by making that resolve to loopback
         with contextlib.suppress(ValueError):
             if is_loopback(urlsplit(f"//{request.headers.get('Host', '')}").hostname or ""):
@@ -67,25 +74,27 @@ def _away(error: Exception) -> Badge:
     return Badge(f"The coordinator is away: {error}", "bad")
 
 
-def make(home: Home, local: bool, token: str | None) -> flask.Flask:
+def make_app(home: Home, local: bool, token: str | None) -> flask.Flask:
     app = flask.Flask(__name__, static_folder=None)
     app.before_request(lambda: _refusal(token))
 
     @contextlib.contextmanager
-    def connected() -> Iterator[tuple[Client, Connection]]:
-        with contextlib.closing(Connection(home, local, lambda _: None, patience_s=0)) as connection:
-            yield Client(connection), connection
-
-    def overview(connection: Connection) -> Overview | None:
-        found = connection.call(requests.GetOverview(), timeout_s=ANSWER_S)
-        return found and serde.load(Overview, found)
+    def connected() -> Iterator[Connection]:
+        with (
+            contextlib.closing(Connection(home, local, lambda _: None, patience_s=0)) as connection,
+            connection.in_use(),
+        ):
+            yield connection
 
     def fleet() -> dict[str, Any]:
         try:
-            with connected() as (client, connection):
-                if found := overview(connection):
-                    return {"sections": list(views.fleet(found, client.jobs(15))), "banner": None}
-                return {"sections": [Section("Jobs", [views.jobs_table(client.jobs(15))])], "banner": UNSERVED}
+            with connected() as connection:
+                if state := overview(connection, REPLY_S):
+                    return {"sections": list(views.fleet(state, list_jobs(connection, ListJobs(15)))), "banner": None}
+                return {
+                    "sections": [Section("Jobs", [views.jobs_table(list_jobs(connection, ListJobs(15)))])],
+                    "banner": UNSERVED,
+                }
         except LabError as error:
             return {"sections": [], "banner": _away(error)}
 
@@ -112,29 +121,32 @@ def make(home: Home, local: bool, token: str | None) -> flask.Flask:
 
     @app.get("/jobs")
     def jobs() -> str:
-        with connected() as (client, _):
-            return _page("Jobs", [Section("The newest", [views.jobs_table(client.jobs(500)) or "No jobs yet."])])
+        with connected() as connection:
+            return _page(
+                "Jobs",
+                [Section("The newest", [views.jobs_table(list_jobs(connection, ListJobs(500))) or "No jobs yet."])],
+            )
 
     @app.get("/jobs/<id>")
     def report(id: str) -> Response:
-        with connected() as (client, _):
-            found = evidence.gather(client, client.job(id))
+        with connected() as connection:
+            data = load(connection, get_job(connection, id))
         if "file" not in request.args:
-            return Response(job_report.page(found, root="/"))
-        return Response(job_report.page(found), headers={"Content-Disposition": "attachment"})
+            return Response(job_report.page(data, root="/"))
+        return Response(job_report.page(data), headers={"Content-Disposition": "attachment"})
 
     @app.get("/history")
-    def history() -> str:
-        with connected() as (client, _):
-            metric, found = comparing.history(client, request.args.get("name", ""), request.args.get("metric"))
-        return _page(f"{request.args['name']}: {metric}", list(views.history(found)), charts=True)
+    def history_page() -> str:
+        with connected() as connection:
+            result = history(connection, request.args.get("name", ""), request.args.get("metric"))
+        return _page(f"{result.name}: {result.metric}", list(views.history(result.series)), charts=True)
 
     @app.get("/metrics")
     def scrape() -> Response:
-        found = None
-        with contextlib.suppress(LabError), connected() as (_, connection):
-            found = overview(connection)
-        return Response(prometheus.text(found), content_type="text/plain; version=0.0.4; charset=utf-8")
+        state = None
+        with contextlib.suppress(LabError), connected() as connection:
+            state = overview(connection, REPLY_S)
+        return Response(prometheus.text(state), content_type="text/plain; version=0.0.4; charset=utf-8")
 
     @app.get("/static/<name>")
     def static(name: str) -> Any:
@@ -146,17 +158,27 @@ def make(home: Home, local: bool, token: str | None) -> flask.Flask:
     return app
 
 
-def serve(home: Home, local: bool, host: str, port: int, token: str | None, ready: Callable[[str], None]) -> None:
+def serve(listen: str, token: str | None, local: bool) -> None:
+    """Serves the dashboard at HOST:PORT until it is interrupted."""
+    host, port = split_address(listen, DEFAULT_PORT)
+    host, home = host.strip("[]"), Home(default_home())
     if token is None and not is_loopback(host):
-        raise BadInput("beyond loopback the dashboard needs a token: --token-file FILE, or BENCHFLEET_DASHBOARD_TOKEN")
+        raise BadInput(
+            "beyond loopback the dashboard needs a token: `token_file=FILE`, or BENCHFLEET_DASHBOARD_TOKEN",
+            "missing_argument",
+        )
     if token is not None and len(token) < SHORTEST_TOKEN:
-        raise BadInput(f"the token needs {SHORTEST_TOKEN} characters or more; `openssl rand -hex 16` makes one")
+        raise BadInput(
+            f"the token needs {SHORTEST_TOKEN} characters or more; `openssl rand -hex 16` makes one", "invalid_value"
+        )
     try:
         listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     except OSError as error:
-        raise LabError(f"cannot listen on {host}:{port}: {error.strerror}; choose another with --listen") from None
+        raise LabError(f"cannot listen on {host}:{port}: {error.strerror}; choose another with `listen`") from None
     logging.getLogger("waitress.queue").setLevel(logging.ERROR)
-    ready(f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}/")
+    logger(sys.stderr).info(
+        "serving", url=f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}/"
+    )
     waitress.serve(
-        make(home, local, token), sockets=[listener], threads=8, max_request_body_size=1024, ident="benchfleet"
+        make_app(home, local, token), sockets=[listener], threads=8, max_request_body_size=1024, ident="benchfleet"
     )

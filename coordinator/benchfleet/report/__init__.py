@@ -1,1 +1,1 @@
-"""Results as people read them."""
+"""Renders results as terminal text, Markdown, JUnit XML and HTML."""

@@ -6,12 +6,22 @@ from xml.etree import ElementTree
 
 from benchfleet_protocol.util.text import escape_control_chars
 
-from ..results import Cell, ComparisonConfig, Job
+from ..results import Cell, Job
 from ..results.comparison import Comparison
+from ..results.runs import lost_attempts
+from ..results.status import OK
 from . import budgets
 from . import text as t
 from .comparisons import answer, changed_conditions, evidence, headline, layer_table, where
-from .results import lost_attempts, metric_columns
+from .jobs import metric_columns
+
+
+def markdown(result: Job | Comparison) -> str:
+    return _job_markdown(result) if isinstance(result, Job) else _comparison_markdown(result)
+
+
+def junit(result: Job | Comparison) -> str:
+    return _job_junit(result) if isinstance(result, Job) else _comparison_junit(result)
 
 
 def _inert(text: object) -> str:
@@ -31,7 +41,7 @@ def _table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     return "".join(f"| {' | '.join(line[index] for index in used)} |\n" for line in lines) + "\n" if cells else ""
 
 
-def job_markdown(job: Job) -> str:
+def _job_markdown(job: Job) -> str:
     runs, names = {run.id: run for run in job.runs}, metric_columns(job.cells)
     names = [name for name in names if name not in ("samples_per_s", "throughput_qps")]
     rows = [
@@ -51,7 +61,9 @@ def job_markdown(job: Job) -> str:
     headings = ["Point", "Device", ">Succeeded", ">Median ms", ">p99 ms", ">Queries/s", ">Samples/s"]
     headings += [*(f">{_inert(name)}" for name in names), "Warnings"]
     failures = dict.fromkeys((run.device, run.error.fault, run.error.message) for run in job.runs if run.error)
-    failures |= dict.fromkeys((run.device, "lab", f"an attempt was {said}") for run, said in lost_attempts(job.runs))
+    failures |= dict.fromkeys(
+        (run.device, "lab", f"an attempt was {said}") for run in job.runs for said in lost_attempts(run)
+    )
     title = f"### {_inert(job.name)}: {job.state}\n\nJob `{job.id[:8]}`, {job.created_at}\n\n"
     checks = [
         (
@@ -73,7 +85,7 @@ def job_markdown(job: Job) -> str:
     )
 
 
-def comparison_markdown(comparison: Comparison) -> str:
+def _comparison_markdown(comparison: Comparison) -> str:
     rows = [(where(cell), answer(cell), evidence(cell), cell.note) for cell in comparison.cells]
     rows += [(name, "not compared", "", "in only one of the jobs") for name in comparison.unmatched]
     title = f"### {_inert(headline(comparison))}\n\n" + (f"Job `{comparison.id[:8]}`\n\n" if comparison.id else "")
@@ -113,7 +125,7 @@ def _junit(name: str, cases: Sequence[Case]) -> str:
     return '<?xml version="1.0" encoding="UTF-8"?>\n' + ElementTree.tostring(root, encoding="unicode") + "\n"
 
 
-def job_junit(job: Job) -> str:
+def _job_junit(job: Job) -> str:
     """A cell is a test. A broken budget or a fault of the job is a failure, and a fault of the lab an error."""
     runs = {run.id: run for run in job.runs}
 
@@ -123,7 +135,7 @@ def job_junit(job: Job) -> str:
         lines = [f"{budgets.budget(each)}: {budgets.outcome(each)}" for each in cell.checks]
         broken = [line for line, check in zip(lines, cell.checks, strict=True) if not check.ok]
         unfinished = [str(run.state) for run in own if run.state not in ("succeeded", "failed")][:1]
-        lost = dict.fromkeys(f"an attempt was {said}" for _, said in lost_attempts(own))
+        lost = dict.fromkeys(f"an attempt was {said}" for run in own for said in lost_attempts(run))
         failed = broken or any(fault == "job" for fault, _ in errors)
         outcome = "failure" if failed else "error" if errors else "skipped" if unfinished else None
         text = ["; ".join(broken), *(message for _, message in errors), *lost, *unfinished, *lines[len(broken) :]]
@@ -136,15 +148,11 @@ def job_junit(job: Job) -> str:
     return _junit(job.name, [case(cell) for cell in job.cells])
 
 
-def comparison_junit(comparison: Comparison, gate: ComparisonConfig) -> str:
-    """An inconclusive cell fails, as it does the command, unless the comparison lets it pass."""
+def _comparison_junit(comparison: Comparison) -> str:
+    """Makes a test of each cell. It fails if it would fail the command."""
     cases: list[Case] = []
     for cell in comparison.cells:
-        passes = cell.verdict == "pass" or (
-            cell.verdict == "inconclusive" and gate.inconclusive == "pass" and cell.complete
-        )
-        passes &= cell.outputs_agree is not False and not cell.outputs_inconclusive
-        outcome = "error" if cell.failed else None if passes else "failure"
+        outcome = "error" if cell.failed else None if comparison.cell_status(cell) == OK else "failure"
         title = f"{comparison.metric} {t.point(cell.case, cell.params)}".rstrip()
         cases.append(
             (str(cell.device), title, 0, outcome, "\n".join(filter(None, [answer(cell), evidence(cell), cell.note])))

@@ -30,7 +30,8 @@ def activity(run: Activity) -> list[str]:
 
 
 @contextlib.contextmanager
-def display() -> Iterator[Callable[[Progress], None]]:
+def open_display() -> Iterator[Callable[[Progress], None]]:
+    """Yields the function that shows each update of one job."""
     with (_live if sys.stderr.isatty() else _plain)() as show:
         yield show
 

@@ -28,6 +28,15 @@ def console(stderr: bool = False) -> Console:
     return Console(stderr=stderr, markup=False, highlight=False, emoji=False)
 
 
+def render(lines: Iterable[RenderableType]) -> str:
+    """Returns a view as the text that stdout's terminal would show, without trailing spaces."""
+    terminal = console()
+    with terminal.capture() as captured:
+        for line in lines:
+            terminal.print(line)
+    return "\n".join(line.rstrip() for line in captured.get().splitlines())
+
+
 def text(value: object, style: str = "") -> Text:
     return Text(escape_control_chars(str(value)), style)
 

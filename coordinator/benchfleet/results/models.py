@@ -17,6 +17,10 @@ class TensorSpec:
     shape: list[Any] | None
     container: str = "tensor"  # or sequence, map, optional, "optional sequence", ...
 
+    def known_sizes(self) -> list[int | None]:
+        """Returns the shape with None in place of each symbol."""
+        return [size if isinstance(size, int) else None for size in self.shape or []]
+
 
 @dataclass(frozen=True)
 class LayerSpec:

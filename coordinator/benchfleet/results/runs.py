@@ -1,5 +1,6 @@
 """A run, and what was measured in it."""
 
+import json
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
@@ -223,3 +224,19 @@ def run_row(run: Run, fixed_columns: bool = False) -> Row:
         row["failed_checks"] = " ".join(check.metric for check in run.checks if not check.ok)
     row.update(warnings=" ".join(warning.code for warning in run.warnings), error=run.error and run.error.message)
     return row
+
+
+def group_name(run: Run, key: str) -> str:
+    """Returns the run's label or condition `key` as text, to group by."""
+    value = run.labels.get(key, run.conditions.get(key))
+    return "(none)" if value is None else value if isinstance(value, str) else json.dumps(value)
+
+
+def lost_attempts(run: Run) -> list[str]:
+    """Tells what became of a failed run's attempts, where its own error does not."""
+    lines = (
+        f"{attempt.state} on {attempt.device}: {attempt.error.message}"
+        for attempt in run.attempt_log
+        if run.error and attempt.error and attempt.error.message not in run.error.message
+    )
+    return list(dict.fromkeys(lines))

@@ -1,1 +1,1 @@
-"""The connection to a coordinator, the embedded one, and the home."""
+"""How a client reaches a coordinator or a store: the connection, the embedded coordinator and the home."""

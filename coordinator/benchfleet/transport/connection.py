@@ -4,13 +4,16 @@ import contextlib
 import enum
 import json
 import os
+import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
-from benchfleet_protocol.errors import BadInput, BenchfleetError, Unreachable
+from benchfleet_protocol import serde
+from benchfleet_protocol.errors import BadInput, BenchfleetError, LabError, Unreachable, WaitTimeout
 from benchfleet_protocol.keys import Credential
 from benchfleet_protocol.link import ANSWER_S, Link
 from benchfleet_protocol.messages import Blob, CommitUpload, Get, Message, Put, UploadAck
@@ -24,9 +27,15 @@ from ..server.ingest.worker_process import WorkerProcess
 from . import embedded
 from .home import Home
 
+if TYPE_CHECKING:
+    from .direct import DirectReader
+
 T = TypeVar("T")
 
+REPLY_S = 3 * ANSWER_S
 SLOW_S = 6 * 3600.0  # for requests that read the whole store
+IDLE_S = 0.4  # unused for this long, an embedded coordinator ends. Calls in a row share one
+SLICE_BYTES = 8 << 20
 
 
 class Need(enum.IntEnum):
@@ -38,39 +47,84 @@ class Need(enum.IntEnum):
 
 
 class Connection:
+    """A client's way to a fleet's coordinator, to an embedded one, or straight to the store."""
+
     def __init__(self, home: Home, local: bool, notify: Callable[[str], None], patience_s: float | None = None) -> None:
+        """`patience_s` is how long a lost coordinator is waited for."""
         self.home, self.local, self.notify = home, local, notify
-        self._login = None if local else home.login()
         self.served = False  # by `benchfleet serve` on this home: once seen, there is no falling back from it
-        self._need: Need | None = None
-        self._borrowed = False  # another command's embedded coordinator, which may end at any time
+        self._login = None if local else home.login()
+        self._need: Need | None = None  # what the open link is good for
+        self._borrowed = False  # the link is to another command's embedded coordinator, which may end at any time
         self._credential = Credential("")
         self._link: Link | None = None
-        self._reached = self._told_of_wait = False
+        self._reader: DirectReader | None = None
+        self._reached = False
+        self._waiting_since: float | None = None
         self._embedded = contextlib.ExitStack()
-        self._interpreter = WorkerProcess()  # for the next embedded coordinator
+        self._worker = WorkerProcess()  # for the next embedded coordinator
+        self._lock = threading.RLock()  # held during each operation, to keep the idle timer away
+        self._depth = 0
+        self._needed_at = 0.0  # when a request last needed more than the store
+        self._deadline: float | None = None
         try:
-            usual_s = parse_duration(os.environ.get("BENCHFLEET_PATIENCE") or "5m")
+            default_s = parse_duration(os.environ.get("BENCHFLEET_PATIENCE") or "5m")
         except ValueError as error:
-            raise BadInput(f"BENCHFLEET_PATIENCE: {error}") from None
-        self._patience_s = usual_s if patience_s is None else patience_s
+            raise BadInput(f"BENCHFLEET_PATIENCE: {error}", "invalid_value") from None
+        self._patience_s = default_s if patience_s is None else patience_s
 
     @property
     def runs_locally(self) -> bool:
         """Whether jobs go to this machine, rather than to a fleet."""
+        return not self._has_fleet() or self.local
+
+    @property
+    def reads_directly(self) -> bool:
+        """Whether no coordinator is in use, so that requests that only read go straight to the store."""
+        return self._need is None and not self._has_fleet()
+
+    def _has_fleet(self) -> bool:
         if not (self._login or self.served) and (self._need is None or self._borrowed):
             self.served = bool((serving := self.home.serving()) and serving.fleet)
-        return self.local or not (self._login or self.served)
+        return bool(self._login or self.served)
+
+    @contextlib.contextmanager
+    def in_use(self, timeout_s: float | None = None) -> Iterator[None]:
+        """Marks an operation. An embedded coordinator lasts through it, and its waits end after `timeout_s`."""
+        with self._lock:
+            outer_deadline = self._deadline
+            if timeout_s is not None:
+                self._deadline = time.monotonic() + timeout_s
+            self._depth += 1
+            try:
+                yield
+            finally:
+                self._depth -= 1
+                self._deadline = outer_deadline
+                if not self._depth:
+                    self._close_reader()
+
+    def check_deadline(self, waiting_for: str) -> None:
+        if self._deadline is not None and time.monotonic() >= self._deadline:
+            raise WaitTimeout(f"`timeout` ran out while waiting for {waiting_for}")
 
     def expect_to_measure(self) -> None:
         """Lets an embedded coordinator's worker load while the spec is prepared, not while it is measured."""
         if self._need != Need.MEASURE and self.runs_locally and not self.served:
-            self._interpreter.start()
+            self._worker.start()
+
+    def use_saved_login(self) -> None:
+        """Sends later requests to the fleet that the home has just logged in to."""
+        if not self.local:
+            self.close()
+            self._login = self.home.login()
 
     def close(self) -> None:
-        self._disconnect()
-        self._interpreter.close()
-        self._interpreter = WorkerProcess()
+        with self._lock:
+            self._disconnect()
+            self._close_reader()
+            self._worker.close()
+            self._worker = WorkerProcess()
 
     def _disconnect(self) -> None:
         self._drop_link()
@@ -82,14 +136,36 @@ class Connection:
             self._link.close()
         self._link = None
 
-    def _waiting(self) -> None:
-        if not self._told_of_wait:
+    def _open_reader(self) -> "DirectReader":
+        from .direct import DirectReader
+
+        self._reader = self._reader or DirectReader(self.home.path)
+        return self._reader
+
+    def _close_reader(self) -> None:
+        if self._reader:
+            self._reader.close()
+        self._reader = None
+
+    def _wait_for_machine(self) -> None:
+        """Pauses while another client has this machine. An idle one lets go before the user is told."""
+        self.check_deadline("another benchfleet command that is measuring on this machine")
+        if self._waiting_since is None:
+            self._waiting_since = time.monotonic()
+        elif time.monotonic() - self._waiting_since > 3 * IDLE_S:
             self.notify("Another benchfleet command is measuring on this machine; waiting for it to end.")
-        self._told_of_wait = True
+            self._waiting_since = float("inf")
+        time.sleep(0.1)
 
     def _open(self, need: Need) -> None:
         self._disconnect()
-        self._credential = self._login or Credential(self._endpoint(need))
+        self._close_reader()
+        self._waiting_since = None
+        try:
+            self._credential = self._login or Credential(self._endpoint(need))
+        except BaseException:
+            self._embedded.close()
+            raise
         self._need = need
 
     def _endpoint(self, need: Need) -> str:
@@ -100,56 +176,93 @@ class Connection:
                 self.served, endpoint = True, serving.endpoint
             elif self.served:
                 raise Unreachable(f"the coordinator that served {self.home.path} has stopped")
-            elif need == Need.READ or (need == Need.CONTROL and self.home.read_only):
+            elif need < Need.MEASURE and self.home.read_only:
                 return self._embedded.enter_context(embedded.coordinator(self.home, None, WorkerProcess()))
-            elif serving and need == Need.CONTROL:
+            elif need < Need.MEASURE and serving:
                 self._borrowed = True
                 return serving.endpoint
             elif lock := self.home.lock():
-                endpoint = self._embedded.enter_context(embedded.coordinator(self.home, lock, self._interpreter))
-                self._interpreter = WorkerProcess()
+                endpoint = self._embedded.enter_context(embedded.coordinator(self.home, lock, self._worker))
+                self._worker = WorkerProcess()
             else:
-                self._waiting()
-                time.sleep(0.1)
+                self._wait_for_machine()
                 continue
             if not self.served or (self.local and need == Need.MEASURE):
-                self._embedded.enter_context(embedded.agent(self.home, endpoint, self._waiting))
+                self._embedded.enter_context(embedded.agent(self.home, endpoint, self._wait_for_machine))
+                self._embedded.callback((closed := threading.Event()).set)
+                threading.Thread(target=self._release_when_idle, args=(closed,), daemon=True).start()
             return endpoint
 
-    def _persist(self, need: Need, work: Callable[[Link], T]) -> T:
-        """Does `work`, which must be safe to repeat. A coordinator that was never reached is not waited for."""
-        lost: float | None = None
-        while True:
-            try:
-                if self._need is None or self._need < need:
-                    self._open(need)
-                self._link = self._link or Link(self._credential)
-                self._reached = True
-                return work(self._link)
-            except Unreachable as error:
-                if self._link and self._link.answered:
-                    lost = None  # this is a new outage
-                self._drop_link()
-                if lost is None and self._reached and not self._borrowed:
-                    self.notify(f"{error}; trying again for {self._patience_s:g} s")
-                lost = lost or time.monotonic()
-                if not (self._reached or self._borrowed) or time.monotonic() - lost > self._patience_s:
-                    raise
-                if self.served or self._borrowed:
-                    self._need = None  # the endpoint changes with each start
-                time.sleep(min(0.05 + (time.monotonic() - lost) / 4, 3))
+    def _release_when_idle(self, closed: threading.Event) -> None:
+        """Ends the embedded coordinator and agent once they have no work, so that others can use the machine."""
+        while not closed.wait(IDLE_S / 2):
+            if time.monotonic() - self._needed_at > IDLE_S and self._lock.acquire(blocking=False):
+                try:
+                    with contextlib.suppress(LabError), self.in_use():
+                        if not (closed.is_set() or self._open_reader().has_open_local_jobs()):
+                            self._close_reader()
+                            self._disconnect()
+                    self._needed_at = time.monotonic()
+                finally:
+                    self._lock.release()
 
-    def call(self, request: Message, need: Need = Need.READ, timeout_s: float = 3 * ANSWER_S) -> Any:
-        def ask(link: Link) -> Any:
+    def _persist(
+        self, need: Need, work: Callable[[Link], T], read_directly: "Callable[[DirectReader], T] | None" = None
+    ) -> T:
+        """Does `work` until it gets through, so it must be safe to repeat.
+
+        A coordinator that was never reached is not waited for.
+        """
+        lost_at: float | None = None
+        with self.in_use():
+            while True:
+                if read_directly and need == Need.READ and self.reads_directly:
+                    return read_directly(self._open_reader())
+                try:
+                    if self._need is None or self._need < need:
+                        self._open(need)
+                    self._link = self._link or Link(self._credential)
+                    self._reached = True
+                    return work(self._link)
+                except Unreachable as error:
+                    lost_at = self._pause_in_outage(error, lost_at)
+                finally:
+                    if need > Need.READ:
+                        self._needed_at = time.monotonic()
+
+    def _pause_in_outage(self, error: Unreachable, lost_at: float | None) -> float:
+        """Waits before the next try, or raises once patience has run out. Returns when the outage began."""
+        if self._link and self._link.answered:
+            lost_at = None  # this is a new outage
+        self._drop_link()
+        if lost_at is None and self._reached and not self._borrowed:
+            self.notify(f"{error}; trying again for {self._patience_s:g} s")
+        lost_at = lost_at or time.monotonic()
+        if not (self._reached or self._borrowed) or time.monotonic() - lost_at > self._patience_s:
+            raise error
+        if self.served or self._borrowed:
+            self._need = None  # the endpoint changes with each start
+        self.check_deadline(f"the coordinator ({error})")
+        time.sleep(min(0.05 + (time.monotonic() - lost_at) / 4, 3))
+        return lost_at
+
+    def call(self, request: Message, need: Need = Need.READ, timeout_s: float = REPLY_S) -> Any:
+        """Sends a request, and returns its reply as plain JSON values."""
+
+        def over_link(link: Link) -> str | bytes:
             reply = link.call(request, Reply, timeout_s)
-            return json.loads(
-                b"".join(download(link, Get("parked", reply.spool_id, 0, reply.size))) if reply.spool_id else reply.json
-            )
+            if reply.spool_id:
+                return b"".join(download(link, Get("parked", reply.spool_id, 0, reply.size)))
+            return reply.json
 
-        return self._persist(need, ask)
+        return json.loads(self._persist(need, over_link, lambda reader: reader.reply(request)))
+
+    def fetch(self, request: Message, kind: type[T], need: Need = Need.READ, timeout_s: float = REPLY_S) -> T:
+        """Sends a request, and returns its reply as a `kind`."""
+        return serde.load(kind, self.call(request, need, timeout_s))
 
     def try_once(self, request: Message) -> None:
-        """On the way out, when there is no time to reconnect."""
+        """Sends a request if the link is open, and ignores failure. It is for cleaning up on the way out."""
         if self._link:
             with contextlib.suppress(BenchfleetError):
                 self._link.call(request, Reply, timeout_s=5)
@@ -159,12 +272,12 @@ class Connection:
         self._persist(Need.MEASURE, lambda link: link.call(Put("blob", "0" * 64, size, b""), UploadAck))
 
     def upload(self, blob: Blob, path: Path) -> None:
+        delivery = Delivery(CommitUpload("blob", blob.sha256, blob.size, blob.sha256), path)
         try:
-            self._persist(
-                Need.MEASURE, Delivery(CommitUpload("blob", blob.sha256, blob.size, blob.sha256), path).complete
-            )
+            self._persist(Need.MEASURE, delivery.complete)
         except DamagedInTransfer:
-            raise BadInput(f"{path} changed while it was being sent; submit again once it is written") from None
+            message = f"{path} changed while it was being sent; submit again once it is written"
+            raise BadInput(message, "damaged") from None
 
     def upload_bytes(self, pieces: Iterable[bytes]) -> Blob:
         with scratch.folder() as folder:
@@ -174,7 +287,19 @@ class Connection:
         return blob
 
     def download(self, get: Get) -> Iterator[bytes]:
-        """In slices, so that memory stays flat, a broken link resumes, and callers may interleave other requests."""
-        for start in range(get.offset, get.offset + get.length, 8 << 20):
-            part = replace(get, offset=start, length=min(8 << 20, get.offset + get.length - start))
-            yield from self._persist(Need.READ, lambda link, part=part: list(download(link, part)))  # type: ignore[misc]
+        """Yields a range of a stored file.
+
+        It goes in slices, so that memory stays flat, a broken link resumes, and other requests can come between.
+        """
+        end = get.offset + get.length
+        for start in range(get.offset, end, SLICE_BYTES):
+            part = replace(get, offset=start, length=min(SLICE_BYTES, end - start))
+            yield from self._persist(Need.READ, partial(_download_slice, part), partial(_read_slice, part))
+
+
+def _download_slice(get: Get, link: Link) -> list[bytes]:
+    return list(download(link, get))
+
+
+def _read_slice(get: Get, reader: "DirectReader") -> list[bytes]:
+    return [reader.read(get)]

@@ -1,9 +1,8 @@
-"""A coordinator and an agent of a command's own: the same code as a fleet's, in threads, talking over ipc://."""
+"""Runs a coordinator and an agent in the client's own process. They are a fleet's code, in threads, over ipc://."""
 
 import contextlib
 import os
 import threading
-import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, TYPE_CHECKING, Any
@@ -51,19 +50,19 @@ def _in_thread(serve: Callable[[], None], stop: Callable[[], None]) -> Iterator[
 
 
 @contextlib.contextmanager
-def coordinator(home: Home, lock: IO[bytes] | None, interpreter: WorkerProcess) -> Iterator[str]:
-    """Gives its endpoint. Without the home's lock it is good only for reading."""
+def coordinator(home: Home, lock: IO[bytes] | None, worker: WorkerProcess) -> Iterator[str]:
+    """Runs a coordinator, and yields its endpoint. Without the home's lock it can only read."""
     with contextlib.ExitStack() as stack:
-        stack.callback(interpreter.close)
+        stack.callback(worker.close)
         if lock:
             stack.enter_context(lock)
-            interpreter.start()
+            worker.start()
         from ..server.coordinator import Coordinator
         from ..server.maintenance import tidy
         from ..store.queue import cancel_attached
 
         server = stack.enter_context(
-            contextlib.closing(Coordinator(home.path, stack.enter_context(_log(home)), interpreter))
+            contextlib.closing(Coordinator(home.path, stack.enter_context(_log(home)), worker))
         )
         if lock:
             cancel_attached(server.store)
@@ -75,28 +74,28 @@ def coordinator(home: Home, lock: IO[bytes] | None, interpreter: WorkerProcess) 
 
 
 def probes(home: Path) -> dict[str, Any]:
-    """What a runner says in each of this machine's environments. It needs no coordinator."""
+    """Probes each of this machine's environments for engines and devices. It needs no coordinator."""
     from benchfleet_agent.config import read_config
     from benchfleet_agent.probe import probe
 
     with scratch.folder() as folder:
-        return {name: probe(each, folder) for name, each in read_config(home).environments.items()}
+        return {name: probe(environment, folder) for name, environment in read_config(home).environments.items()}
 
 
 @contextlib.contextmanager
-def agent(home: Home, endpoint: str, waiting: Callable[[], None]) -> Iterator[None]:
+def agent(home: Home, endpoint: str, wait: Callable[[], None]) -> Iterator[None]:
+    """Runs this machine's agent. It calls `wait` for as long as another client has that."""
     from benchfleet_agent.config import read_config
     from benchfleet_agent.daemon import Agent
 
     folder = home.path / "embedded-agent"
     while not (lock := try_lock(folder / "lock")):
-        waiting()
-        time.sleep(0.1)
+        wait()
     with lock, _log(home) as log:
-        own = Agent(
+        daemon = Agent(
             folder, read_config(home.path), Credential(endpoint), log, embedded=True, inbox=home.path / "incoming"
         )
-        with _in_thread(own.run, own.stop):
-            if not own.joined.wait(JOIN_S):
+        with _in_thread(daemon.run, daemon.stop):
+            if not daemon.joined.wait(JOIN_S):
                 raise LabError(f"this machine's agent did not start; see {home.path / 'embedded.log'}")
             yield

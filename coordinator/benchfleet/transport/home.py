@@ -1,4 +1,4 @@
-"""What a home's files say about its coordinator: who has the lock, where they serve, and whom we are logged in to."""
+"""The files of a home that a client reads: the lock, the coordinator's endpoint, the login and the last job."""
 
 import contextlib
 import json
@@ -29,7 +29,9 @@ class Home:
         try:
             path.mkdir(mode=0o700, parents=True, exist_ok=True)
         except OSError as error:
-            raise LabError(f"cannot use {path} as benchfleet's home: {error.strerror}; set BENCHFLEET_HOME") from None
+            raise LabError(
+                f"cannot use {path} as benchfleet's home: {error.strerror}; set BENCHFLEET_HOME", "cannot_write"
+            ) from None
         self.read_only = not os.access(path, os.W_OK)
 
     def login(self) -> Credential | None:
@@ -38,13 +40,14 @@ class Home:
         return saved_credential(self.login_file)
 
     def announced(self) -> Serving | None:
-        """Who last said that they serve this home. They may have died since."""
+        """Returns the coordinator that last announced itself here. It may have died since."""
         try:
             return Serving(**json.loads(self._serving.read_text()))
         except (OSError, ValueError, TypeError):
             return None
 
     def serving(self) -> Serving | None:
+        """Returns the coordinator that is running on this home, if any."""
         if self.read_only:  # a copy of a home that was being served
             return None
         if self.announced() and (lock := self.lock()):
@@ -54,7 +57,9 @@ class Home:
     def lock(self) -> IO[bytes] | None:
         """Takes the lock if it is free, and clears up after a last holder that was killed."""
         if self.read_only:
-            raise LabError(f"the home {self.path} is read-only, so it can only be read; set another BENCHFLEET_HOME")
+            raise LabError(
+                f"the home {self.path} is read-only, so it can only be read; set another BENCHFLEET_HOME", "read_only"
+            )
         lock = try_lock(self.path / "lock")
         if lock and (dead := self.announced()):
             import sqlite3
@@ -81,7 +86,7 @@ class Home:
             self._serving.unlink(missing_ok=True)
 
     def remember(self, job: str | None, local: bool) -> None:
-        """None for a job that the lab could not take, so that an older one does not pass for it."""
+        """Saves the id that `last` means. None is for a refused job, so that an older one does not pass for it."""
         try:
             with replacing(self._last) as file:
                 file.write(json.dumps([job, local]).encode())
@@ -89,7 +94,7 @@ class Home:
             scratch.remove(self._last)
 
     def last(self) -> tuple[str | None, bool] | None:
-        """This client's last job, and whether it ran on this machine."""
+        """Returns the id of this client's last job, and whether it ran on this machine."""
         try:
             job, local = json.loads(self._last.read_text())
         except (OSError, ValueError, TypeError):

@@ -1,4 +1,4 @@
-"""`benchfleet serve`: a coordinator for a fleet."""
+"""Runs a fleet's coordinator on a home, until a signal stops it."""
 
 import contextlib
 import os
@@ -19,11 +19,12 @@ from .home import Home, Serving
 
 
 def serve(home: Home, listen: str, advertise: str | None) -> None:
-    deadline = time.monotonic() + 1  # a command that only reads may have the lock for a moment
+    deadline = time.monotonic() + 2  # a client that only reads, or is idle, soon lets go of the lock
     while not (lock := home.lock()):
         if time.monotonic() > deadline:
             raise LabError(
-                f"another coordinator is running on the home {home.path}; stop it, or set another BENCHFLEET_HOME"
+                f"another coordinator is running on the home {home.path}; stop it, or set another BENCHFLEET_HOME",
+                "conflict",
             )
         time.sleep(0.05)
     with contextlib.suppress(ValueError):  # each agent takes a descriptor or two, and ZeroMQ spins when they run out

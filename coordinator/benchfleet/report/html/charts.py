@@ -148,7 +148,7 @@ def trade_off(cells: Sequence[Cell]) -> Chart:
         trace["hovertext"].append(name := label(t.point(cell.case, cell.params)))
         trace["text"].append(name if len(names) <= 8 and not names[name] else "")  # each once, or they would overlap
         names[name] = True
-        trace["marker"]["symbol"].append("circle" if cell.unbeaten else "circle-open")
+        trace["marker"]["symbol"].append("circle" if cell.pareto_optimal else "circle-open")
     data = list(traces.values())
     x, y = ([value for trace in data for value in trace[side]] for side in "xy")
     axes = (

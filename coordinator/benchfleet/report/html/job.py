@@ -10,30 +10,31 @@ import tomli_w
 from benchfleet_protocol import __version__
 
 from ...analysis.metrics import primary_metric, select_metric
-from ...api.report import ReportData
 from ...graph.cost import NOMINAL
 from ...results import Cell, Job, Run, Spread
 from ...results.comparison import CellComparison
-from .. import budgets, comparisons, results
+from ...results.runs import lost_attempts
+from .. import budgets, comparisons, jobs
 from .. import text as t
+from ..data import ReportData
 from . import charts
 from .parts import TONES, Badge, Code, HtmlTable, Section, packed, render, state, table
 
 ROWS, BOXES, LAYERS, HEAT = 2000, 40, 15, 2500
 
 
-def page(evidence: ReportData, root: str | None = None) -> str:
+def page(data: ReportData, root: str | None = None) -> str:
     """One file; or with `root`, a page of the dashboard that is served there."""
-    job, runs = evidence.job, evidence.detailed
-    views = [render("sections.html", sections=list(_of_run(evidence, run)), level=3) for run in runs]
+    job, runs = data.job, data.detailed
+    views = [render("sections.html", sections=list(_of_run(data, run)), level=3) for run in runs]
     return render(
         "report.html",
         root=root,
         job=job,
         version=__version__,
-        answer=_answer(evidence),
+        answer=_answer(data),
         highlights=list(_highlights(job)) if not job.gate else [],
-        before=[*_doubts(job, evidence.damaged), *_of_comparison(evidence), *_of_cells(evidence)],
+        before=[*_doubts(job, data.damaged), *_of_comparison(data), *_of_cells(data)],
         runs=[f"{_where(run)} · {run.id[:8]}" for run in runs],
         left_out=job.counts.get("succeeded", 0) - len(runs),
         first=views[0] if views else "",
@@ -52,8 +53,8 @@ def _tone(verdict: str, cells: list[CellComparison]) -> str:
     return "warn" if any(cell.outputs_inconclusive for cell in cells) else TONES[verdict]
 
 
-def _answer(evidence: ReportData) -> Badge:
-    job, comparison = evidence.job, evidence.comparison
+def _answer(data: ReportData) -> Badge:
+    job, comparison = data.job, data.comparison
     if comparison:
         return Badge(comparisons.headline(comparison), _tone(comparison.verdict, comparison.cells))
     counts = ", ".join(f"{t.count(count, 'run')} {name}" for name, count in job.counts.items())
@@ -76,7 +77,7 @@ def _highlights(job: Job) -> Iterator[tuple[str, str, str, str]]:
     chosen, several = select_metric(name, job.runs), len(led) > 1
     if led:
         cell, best = (max if chosen.higher_is_better else min)(led, key=lambda each: each[1].median)
-        title = ("Fastest median" if several else "Median") if name == "median" else f"{'BestConfig ' * several}{name}"
+        title = ("Fastest median" if several else "Median") if name == "median" else f"{'Best ' * several}{name}"
         yield title, t.number(best.median), chosen.unit, _where(cell)
         if cell.p99_ms:
             yield "Its p99" if several else "p99", t.number(cell.p99_ms.median), "ms", _where(cell)
@@ -103,7 +104,7 @@ def _doubts(job: Job, damaged: dict[str, str]) -> Iterator[Section]:
         return _where(runs[0]) + (f" and {t.count(len(runs) - 1, 'other run')}" if runs[1:] else "")
 
     failed = [(Badge(f"{error.fault} fault", "bad"), which(runs), error.message) for error, runs in failures.items()]
-    failed += [(Badge("attempt", "warn"), _where(run), said) for run, said in results.lost_attempts(job.runs)]
+    failed += [(Badge("attempt", "warn"), _where(run), said) for run in job.runs for said in lost_attempts(run)]
     yield Section("Failures", [table(["", "Where", "Cause"], failed[:ROWS])])
     lacking = [(_where(run), damaged[run.id]) for run in job.runs if run.id in damaged]
     note = "Their figures are shown, from the index. Their charts may be missing."
@@ -122,8 +123,8 @@ def _doubts(job: Job, damaged: dict[str, str]) -> Iterator[Section]:
     yield Section("Warnings", [table(["", ""], warned)])
 
 
-def _of_comparison(evidence: ReportData) -> Iterator[Section]:
-    if not (comparison := evidence.comparison):
+def _of_comparison(data: ReportData) -> Iterator[Section]:
+    if not (comparison := data.comparison):
         return
     rows = [
         (
@@ -142,7 +143,7 @@ def _of_comparison(evidence: ReportData) -> Iterator[Section]:
         parts = [charts.layer_changes(worst.layers[:LAYERS]), table(*comparisons.layer_table(worst, LAYERS))]
         note = f"On {comparisons.where(worst)}. A grey bar's interval over the pairs includes 0, so it may be noise."
         yield Section("Layer time changes", parts, note)
-    if (diff := evidence.diff) and diff.values[1:] and diff.first_changed:
+    if (diff := data.diff) and diff.values[1:] and diff.first_changed:
         note = (
             f"From one pair on {comparisons.where(worst)}. Red is out of tolerance. Errors add up, so the first such "
         )
@@ -150,8 +151,8 @@ def _of_comparison(evidence: ReportData) -> Iterator[Section]:
         yield Section("Error by depth", [charts.error_by_depth(diff.values)], note)
 
 
-def _of_cells(evidence: ReportData) -> Iterator[Section]:
-    job, runs = evidence.job, {run.id: run for run in evidence.job.runs}
+def _of_cells(data: ReportData) -> Iterator[Section]:
+    job, runs = data.job, {run.id: run for run in data.job.runs}
     name, led = _led(job)
     if 1 < len(led) <= HEAT and not job.gate:
         chosen, among = (
@@ -166,26 +167,24 @@ def _of_cells(evidence: ReportData) -> Iterator[Section]:
 
     typical = []
     for cell in job.cells:
-        own = [
-            (summary.latency_ms, id) for id in cell.runs if id in evidence.outlines and (summary := runs[id].summary)
-        ]
+        own = [(summary.latency_ms, id) for id in cell.runs if id in data.traces and (summary := runs[id].summary)]
         if own:
             stats, id = sorted(own, key=lambda each: each[0].median)[len(own) // 2]
-            typical.append((_where(cell), stats, evidence.outlines[id]))
+            typical.append((_where(cell), stats, data.traces[id]))
     if typical[1:]:
         note = "Each cell's middle run. The box holds half, the whisker ends at p99, and the dot is the slowest."
         if typical[BOXES:]:
             typical = sorted(typical, key=lambda each: -each[1].max / (each[1].median or 1))[:BOXES]
             note += f" These are the {BOXES} cells with the longest tails."
         yield Section("Latency distributions", [charts.boxes(typical)], note)
-    rated = [cell for cell in job.cells if cell.unbeaten is not None]
+    rated = [cell for cell in job.cells if cell.pareto_optimal is not None]
     if len({t.point(cell.case, cell.params) for cell in rated}) > 1 and not job.gate:
         note = "Up and to the left is better. No other point of its device beats a filled one in both."
         yield Section("Latency against throughput", [charts.trade_off(rated[:HEAT])], note)
 
 
 def _results(job: Job) -> HtmlTable | None:
-    names = [name for name in [*results.metric_columns(job.cells), "top1_percent"] if name != "samples_per_s"]
+    names = [name for name in [*jobs.metric_columns(job.cells), "top1_percent"] if name != "samples_per_s"]
     counted = job.counts.get("succeeded") != len(job.cells) or len(job.runs) != len(job.cells)
     rows = [
         (
@@ -204,7 +203,7 @@ def _results(job: Job) -> HtmlTable | None:
                     *map(cell.metrics.get, names),
                 )
             ),
-            results.spread(cell.latency_ms),
+            jobs.spread(cell.latency_ms),
         )
         for cell in job.cells[:ROWS]
     ]
@@ -212,11 +211,11 @@ def _results(job: Job) -> HtmlTable | None:
     return table(["Point", "Device", *(f">{each}" for each in figures)], rows)
 
 
-def _of_run(evidence: ReportData, run: Run) -> Iterator[Section]:
+def _of_run(data: ReportData, run: Run) -> Iterator[Section]:
     if summary := run.summary:
         headings = ["ms", *(f">{each}" for each in ("min", "median", "mean", "p90", "p95", "p99", "max"))]
-        yield Section("Summary", [table(headings, results.phase_rows(summary))], results.totals(summary))
-    if outline := evidence.outlines.get(run.id):
+        yield Section("Summary", [table(headings, jobs.phase_rows(summary))], jobs.totals(summary))
+    if outline := data.traces.get(run.id):
         beyond = f"{t.count(outline.above, 'iteration')} beyond p99 left out." if outline.above else ""
         yield Section("Distribution", [charts.histogram(outline)], beyond)
         folded = "Each stretch of the run shows its median and its slowest iteration." * (
@@ -230,10 +229,10 @@ def _of_run(evidence: ReportData, run: Run) -> Iterator[Section]:
         yield Section(
             "Slowest layers", [charts.layers(slowest)], f"{note} Profiling slows them, so their sum is not the latency."
         )
-    if run.id in evidence.rooflines:
-        roofs, ceilings = evidence.rooflines[run.id]
+    if roofline := data.rooflines.get(run.id):
+        ceilings = roofline.ceilings
         nominal = Badge("These ceilings are not this device's. Run `benchfleet ceilings` first.", "warn")
-        chart = charts.roofline(roofs, ceilings)
+        chart = charts.roofline(roofline.layers, ceilings)
         yield Section(
             "Roofline", [nominal if chart and ceilings is NOMINAL else None, chart], f"Ceilings: {ceilings.source}."
         )
@@ -241,14 +240,14 @@ def _of_run(evidence: ReportData, run: Run) -> Iterator[Section]:
         "Metrics",
         [table(["", ">", ""], [(name, t.number(each.value), each.unit) for name, each in run.metrics.items()])],
     )
-    if evidence.detailed[1:]:
+    if data.detailed[1:]:
         yield Section("This run's conditions", [_conditions([run])], folded=True)
 
 
 def _conditions(runs: list[Run]) -> HtmlTable | None:
     first = runs[0].conditions if runs else {}
     shared = {key: value for key, value in first.items() if all(run.conditions.get(key) == value for run in runs)}
-    return table(["", ""], results.condition_rows(shared))
+    return table(["", ""], jobs.condition_rows(shared))
 
 
 def _repeating(job: Job) -> Section:

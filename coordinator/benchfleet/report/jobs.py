@@ -2,7 +2,6 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
 from typing import Any
 
 from rich.console import RenderableType
@@ -10,6 +9,7 @@ from rich.text import Text
 
 from ..analysis.cells import cells
 from ..results import Cell, CoreSummary, Histogram, Job, Metric, Run, Spread, Summary, Window
+from ..results.runs import group_name, lost_attempts
 from . import text as t
 from .budgets import checks_view
 from .text import Lines
@@ -31,17 +31,17 @@ def job_view(job: Job, by: str | None = None, each_run: bool = False, brief: boo
     if each_run:
         folded = [cell for run in job.runs for cell in cells([run])]
     else:
-        folded = cells(job.runs, lambda run: group(run, by)) if by else job.cells
+        folded = cells(job.runs, lambda run: group_name(run, by)) if by else job.cells
     heads = [(cell, _head(cell, [runs[id] for id in cell.runs], bool(by) or len(devices) > 1)) for cell in folded]
     headings, names = ["point", by or "device", "run"], metric_columns(folded)
     timed = [(cell, head) for cell, head in heads if cell.latency_ms or not (names or cell.metrics)]
     if timed:
         rows = _trim([[*head, *_times(cell, runs[cell.runs[0]])] for cell, head in timed])
         choice = (brief or any(cell.params for cell in folded)) and not (each_run or job.gate)
-        marks = choice and any(cell.unbeaten is False for cell in folded)
+        marks = choice and any(cell.pareto_optimal is False for cell in folded)
         for row, (cell, _) in zip(rows, timed, strict=True):
             accuracy = cell.metrics.get("top1_percent")
-            row += [accuracy and f"{accuracy.median:.4g}%", "*" if marks and cell.unbeaten else ""]
+            row += [accuracy and f"{accuracy.median:.4g}%", "*" if marks and cell.pareto_optimal else ""]
         yield t.table([*headings, ">median ms", ">spread", ">p99 ms", ">queries/s", ">samples/s", ">top-1", ""], rows)
         yield from [f"* No other point of its {by or 'device'} is better in both latency and throughput."] * marks
     if names:
@@ -55,11 +55,6 @@ def job_view(job: Job, by: str | None = None, each_run: bool = False, brief: boo
         yield ""
         yield from run_view(first)
     yield from checks_view(job.cells)
-
-
-def group(run: Run, by: str) -> str:
-    value = run.labels.get(by, run.conditions.get(by))
-    return "(none)" if value is None else t.value(value)
 
 
 def metric_columns(folded: list[Cell]) -> list[str]:
@@ -118,23 +113,15 @@ def notes(runs: list[Run]) -> Lines:
     if len(failures) > NOTES_SHOWN:
         rows.append((Text(), f"... and {len(failures) - NOTES_SHOWN} other causes; --json has them all"))
     lost = defaultdict(list)
-    for run, said in lost_attempts(runs):
-        lost[said].append(run)
+    for run in runs:
+        for line in lost_attempts(run):
+            lost[line].append(run)
     rows += [(t.text("attempt", "yellow"), _about(some, runs) + said) for said, some in lost.items()][:NOTES_SHOWN]
     for (code, _), found in list(warnings.items())[:NOTES_SHOWN]:
         rows.append((t.text(code, "yellow"), _about([run for run, _ in found], runs) + found[0][1]))
     if rows:
         yield ""
         yield t.table(["", ""], rows)
-
-
-def lost_attempts(runs: list[Run]) -> Iterator[tuple[Run, str]]:
-    """Tells what became of a failed run's attempts, where its own error does not."""
-    for run in runs:
-        errors = {(each.state, each.device, each.error.message): None for each in run.attempt_log if each.error}
-        for state, device, message in errors if run.error else ():
-            if run.error and message not in run.error.message:
-                yield run, f"{state} on {device}: {message}"
 
 
 def _about(some: list[Run], runs: list[Run]) -> str:
@@ -188,9 +175,9 @@ def run_view(run: Run) -> Lines:
     if run.histogram and sum(run.histogram.counts) >= 10:
         yield ""
         yield _histogram(run.histogram)
-    if run.course:
+    if run.time_windows:
         yield ""
-        yield _course(run.course)
+        yield _course(run.time_windows)
     if run.profile:
         yield ""
         yield from _layers(run)

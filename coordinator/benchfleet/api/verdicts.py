@@ -1,0 +1,153 @@
+"""Gives the verdict on measured runs, with what their profiles and outputs add to it."""
+
+import json
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from benchfleet_protocol.errors import BadInput, LabError
+from benchfleet_protocol.journal import DamagedRecord
+
+from ..analysis import compare, conditions, diff_times, unpaired
+from ..analysis.agreement import UNMATCHED
+from ..analysis.selector import select
+from ..results import ComparisonConfig, Device, Job, Run
+from ..results.comparison import CellComparison, Comparison
+from ..transport.connection import Connection
+from . import outputs
+from .journals import DamagedJournal
+from .metrics import choose_metric
+from .tensors import Side, load_side
+
+
+def paired_verdict(connection: Connection, job: Job, check_metric: bool = False) -> Comparison:
+    """Judges a job that was submitted as a comparison, by the pairs that it has so far."""
+    assert job.gate
+    if check_metric:
+        choose_metric(job.gate.metric, job.runs)
+    comparison = compare.paired(job.id, job.runs, job.gate)
+    return _with_details(connection, comparison, job.gate, job.runs, lambda run: run.params[compare.SIDE] == "A")
+
+
+def unpaired_verdict(
+    connection: Connection,
+    a: list[Run],
+    b: list[Run],
+    config: ComparisonConfig,
+    controls: str | None,
+    allow_unlike: bool,
+    allow_missing: bool,
+) -> Comparison:
+    """Judges the runs of two stored jobs. `controls` selects the devices that were left as they were."""
+    cells = [sides for sides in unpaired.matched(a, b).values() if all(sides)]
+    if not cells:
+        message = "the jobs have no device and sweep point in common; `benchfleet show` lists those of each"
+        raise BadInput(message, "not_comparable")
+    if not allow_unlike:
+        for runs_a, runs_b in cells:
+            if (before := conditions.of_runs(runs_a)) and (after := conditions.of_runs(runs_b)):
+                require_comparable(before, after)
+    control_devices = _control_devices(controls, [runs_b[0] for _, runs_b in cells]) if controls else ()
+    comparison = unpaired.compare(a, b, config, control_devices, allow_missing)
+    ids_a = {run.id for run in a}
+    return _with_details(connection, comparison, config, a + b, lambda run: run.id in ids_a)
+
+
+def require_comparable(a: dict[str, Any], b: dict[str, Any]) -> None:
+    """Refuses two sets of conditions that measure different quantities, such as paced and back-to-back latency."""
+    if differences := conditions.unlike(a, b):
+        listed = "; ".join(
+            f"{difference.key} is {json.dumps(difference.a)} in A and {json.dumps(difference.b)} in B"
+            for difference in differences[:3]
+        )
+        raise BadInput(
+            f"A and B measure different things: {listed}\nPass `allow_unlike=True` to compare them all the same.",
+            "not_comparable",
+        )
+
+
+def _control_devices(selector: str, runs: list[Run]) -> set[str]:
+    """Matches the selector against the devices as these runs recorded them."""
+    devices = {}
+    for run in runs:
+        facts = {key: str(value) for key, value in run.conditions.items()}
+        devices[run.device] = Device(str(run.device), "idle", engines={}, labels=run.labels, facts=facts)
+    try:
+        names = {device.name for device in select(selector, list(devices.values()))}
+    except LabError as error:
+        cause = str(error).splitlines()[0]
+        raise BadInput(f"`controls`: of the devices in both jobs, {cause}", "no_device") from None
+    if len(names) == len(devices):
+        raise BadInput(f"`controls`: {selector} matches every device, so none is left to judge", "invalid_value")
+    return names
+
+
+def _with_details(
+    connection: Connection,
+    comparison: Comparison,
+    config: ComparisonConfig,
+    runs: list[Run],
+    is_a: Callable[[Run], bool],
+) -> Comparison:
+    """Adds to each cell its runs' errors, its layers' times and the check of its outputs."""
+    by_id, is_paired, cells = {run.id: run for run in runs}, bool(comparison.id), []
+    for cell in comparison.cells:
+        cell_runs = [by_id[id] for id in cell.runs]
+        cell = replace(
+            cell,
+            errors=list(dict.fromkeys(run.error for run in cell_runs if run.error and cell.failed)),
+            cancelled=is_paired and any(run.state == "cancelled" for run in cell_runs),
+        )
+        succeeded = [run for run in cell_runs if run.state == "succeeded"]
+        a, b = [run for run in succeeded if is_a(run)], [run for run in succeeded if not is_a(run)]
+        cell = _with_layers(cell, a, b, config, is_paired)
+        cells.append(_with_outputs(connection, cell, a, b) if config.check_outputs else cell)
+    return replace(compare.conclude(comparison.id, config, cells), unmatched=comparison.unmatched)
+
+
+def _with_layers(
+    cell: CellComparison, a: list[Run], b: list[Run], config: ComparisonConfig, is_paired: bool
+) -> CellComparison:
+    """Adds the change in each layer's time. A cell of several devices gets none, since its runs are not of one kind."""
+    if is_paired:
+        pairs = compare.whole_pairs(a + b)
+        a, b = [run_a for run_a, _ in pairs], [run_b for _, run_b in pairs]
+    if not (a and b and all(run.profile for run in a + b)) or len({run.device for run in a + b}) > 1:
+        return cell
+    profiles = [run.profile or [] for run in a], [run.profile or [] for run in b]
+    return replace(cell, layers=diff_times.changes(*profiles, is_paired, compare.confidence_of(config)))
+
+
+def _with_outputs(connection: Connection, cell: CellComparison, a: list[Run], b: list[Run]) -> CellComparison:
+    """Adds whether the outputs agree, by each side's first run on each device."""
+    first_a, first_b = ({run.device: run for run in reversed(runs)} for runs in (a, b))
+    devices, unchecked = sorted(first_a.keys() & first_b.keys(), key=str), None
+    for device in devices:
+        try:
+            agree, note = _check_outputs(load_side(connection, first_a[device]), load_side(connection, first_b[device]))
+        except (BadInput, DamagedJournal, DamagedRecord) as error:
+            agree, note = None, str(error).splitlines()[0]
+        if agree is False:
+            return replace(cell, outputs_agree=False, note=note)
+        unchecked = unchecked or note
+    if unchecked:
+        return replace(cell, outputs_inconclusive=True, note=f"outputs cannot be checked: {unchecked}")
+    return replace(cell, outputs_agree=True) if devices else cell
+
+
+def _check_outputs(a: Side, b: Side) -> tuple[bool | None, str | None]:
+    """Returns whether the outputs agree, or None if that cannot be told; and why, unless they do."""
+    rules = outputs.rules_for(a, b, {})
+    agreements = outputs.conclude(outputs.check(a, b, {}, rules), rules, a.has_samples)
+    is_real = a.has_samples or a.has_real_inputs
+    hint = "" if is_real else ". The inputs were generated; give real ones with --input or [data]"
+    for output in agreements:
+        if output.ok is False:
+            see = f"See `benchfleet diff {a.run.id[:8]} {b.run.id[:8]}`, or `explain`"
+            return False, f"the output {output.name} differs: {output.reason}{hint}. {see}"
+    for output in agreements:
+        if output.reason == UNMATCHED and len(b.outputs) < len(a.outputs):
+            return False, f"B has no output {output.name}"
+        if output.ok is None:
+            return None, f"there is nothing to compare in {output.name}: {output.reason}{hint}"
+    return (True, None) if agreements else (None, "the runs have no outputs")

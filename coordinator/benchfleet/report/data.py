@@ -1,0 +1,22 @@
+"""All that the HTML report of a job shows."""
+
+from dataclasses import dataclass, field
+
+from ..analysis.downsample import DownsampledTrace
+from ..results import Job, Run
+from ..results.comparison import Comparison
+from ..results.diff import Diff
+from ..results.graphs import Roofline
+
+
+@dataclass
+class ReportData:
+    """A job with what was fetched for its charts. The dicts go by run."""
+
+    job: Job
+    detailed: list[Run]  # the runs that get a section of their own
+    traces: dict[str, DownsampledTrace] = field(default_factory=dict)
+    rooflines: dict[str, Roofline] = field(default_factory=dict)
+    damaged: dict[str, str] = field(default_factory=dict)  # what is wrong with a run's journal
+    comparison: Comparison | None = None
+    diff: Diff | None = None  # of a pair in the comparison's worst cell
