@@ -34,7 +34,7 @@ def command(*arguments):
 
 def rank_correlation(a, b):
     """Spearman's, with ties at their mean rank."""
-    ranks = [[np.mean(each < value) + np.mean(each == value) / 2 for value in each] for each in map(np.array, (a, b))]
+    ranks = [[np.mean(side < value) + np.mean(side == value) / 2 for value in side] for side in map(np.array, (a, b))]
     return np.corrcoef(*ranks)[0, 1]
 
 
@@ -42,17 +42,17 @@ def main():
     small, large = seconds(2_000), seconds(20_000)
     print(f"2,000 ops: {small:.2f} s; 20,000 ops: {large:.2f} s, {large / small:.1f}x")
     command("ceilings")
-    found = command(
+    report = command(
         "graph", composites.resnet50(), "-s", "auto", "--measure", "--warmup", "50ms", "--duration", "200ms"
     )
-    (measured,) = found["measured"]
-    times = [each["measured_ms"] for each in measured["parts"]]
+    (measured,) = report["measured"]
+    times = [part["measured_ms"] for part in measured["parts"]]
     for name, estimates in (
-        ("bounds", [each["bound_ms"] for each in measured["parts"]]),
-        ("MACs alone", [each["cost"]["macs"] for each in found["parts"]]),
+        ("bounds", [part["bound_ms"] for part in measured["parts"]]),
+        ("MACs alone", [part["cost"]["macs"] for part in report["parts"]]),
     ):
         print(f"ResNet-50's {len(times)} parts, ranked by {name}: {rank_correlation(estimates, times):.2f}")
-    faster = sum(each["measured_ms"] < each["bound_ms"] for each in measured["parts"])
+    faster = sum(part["measured_ms"] < part["bound_ms"] for part in measured["parts"])
     print(f"{faster} parts beat their bound. Whole: {measured['whole']}. Parts: {measured['split']}")
     return large > 15 * small
 

@@ -21,9 +21,9 @@ FLAGS = ["--warmup", "30ms", "--duration", "150ms", "--set", "options.threads=1"
 def chain(path, layers):
     weights = np.random.RandomState(0).randn(layers, 256, 256).astype(np.float32) / 16
     nodes = [helper.make_node("MatMul", [f"t{at}", f"w{at}"], [f"t{at + 1}"]) for at in range(layers)]
-    ports = [[helper.make_tensor_value_info(f"t{at}", TensorProto.FLOAT, [64, 256])] for at in (0, layers)]
+    ends = [[helper.make_tensor_value_info(f"t{at}", TensorProto.FLOAT, [64, 256])] for at in (0, layers)]
     graph = helper.make_graph(
-        nodes, "chain", *ports, [numpy_helper.from_array(each, f"w{at}") for at, each in enumerate(weights)]
+        nodes, "chain", *ends, [numpy_helper.from_array(matrix, f"w{at}") for at, matrix in enumerate(weights)]
     )
     onnx.save(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 17)], ir_version=9), path)
     return path

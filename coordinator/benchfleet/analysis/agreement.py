@@ -1,4 +1,4 @@
-"""Whether B's outputs agree with A's, over samples that come one at a time."""
+"""Decides whether B's outputs agree with A's, over samples that come one at a time."""
 
 import math
 from collections import Counter, defaultdict
@@ -10,19 +10,25 @@ import numpy as np
 
 from ..results.diff import Agreement, Tolerance, ValueDiff, WorstSample
 from . import detections, diff_values, output_errors
-from .output_errors import Error
-from .output_kinds import Array, Kind, kind_of
+from .output_errors import OutputError
+from .output_kinds import Array, OutputKind, kind_of
 from .sample_error import Outputs, SampleError, without_padding
 from .samples import scores
 
-WORST = 10
-STRAY_SHARE = 0.02  # of the samples of a reduced precision may be past a limit, though not past twice that
-UNMATCHED, EMPTY = "B has no match for it", "it is empty on both sides"
+WORST_SAMPLES = 10  # how many are listed for each output
+STRAY_SHARE = 0.02  # in a reduced precision this share of the samples may be past a limit, though not past twice it
+# Why an output was not compared.
+UNMATCHED = "B has no match for it"
+EMPTY = "it is empty on both sides"
 
 
 @dataclass(frozen=True)
 class Rules:
-    """`tolerance` alone decides if the user has `given` it. `samples` and `top1` are least percentages."""
+    """The limits that B's outputs are held to.
+
+    `tolerance` alone decides if the user has `given` it. `samples` and `top1` are the least percentages of the samples
+    that must be within the limits, and that must have the same top class.
+    """
 
     precision: str
     tolerance: Tolerance
@@ -32,71 +38,75 @@ class Rules:
 
     @property
     def by_value(self) -> bool:
-        """Whether each value is held to the tolerance. With fewer bits, errors add up past any that is of use."""
+        """Whether each value is held to the tolerance. With fewer bits, errors add up past any useful tolerance."""
         return self.given or self.precision in ("fp32", "tf32")
 
 
 @dataclass(frozen=True, slots=True)
-class _Sample:
-    """What is kept of one output for one sample. `fault` is what is wrong with it beyond doubt."""
+class _SampleDiff:
+    """The comparison of one output for one sample. `fault` describes a difference that fails it outright."""
 
     name: str
-    kind: Kind
+    kind: OutputKind
     values: ValueDiff
     same_top: bool | None = None
     fault: str | None = None
     blank: str | None = None  # why there was nothing to compare
-    errors: Sequence[Error] = ()
+    errors: Sequence[OutputError] = ()
 
 
 class OutputCheck:
+    """Compares A's and B's outputs sample by sample, and gives a verdict on each output."""
+
     def __init__(self, rules: Rules) -> None:
         self._rules = rules
-        self._samples: dict[str, list[_Sample]] = defaultdict(list)
+        self._samples: dict[str, list[_SampleDiff]] = defaultdict(list)
         self.errors: dict[str, float] = {}  # of each sample
         self.guessed: dict[str, str] = {}  # B's outputs that only their order pairs with A's, by A's names
 
     def add(self, sample: str, a: Outputs, b: Outputs, mask: Array | None = None) -> None:
-        """`b` goes by A's names, and lacks what B has no match for. `mask` is the sample's attention mask."""
-        b = {name: (diff_values.aligned(each, a[name].shape) or [each])[0] for name, each in b.items()}
+        """Compares the outputs of one sample, whose attention mask is `mask`.
+
+        `b` has its outputs under A's names, and lacks those that B has no match for.
+        """
+        b = {name: (diff_values.aligned(array, a[name].shape) or [array])[0] for name, array in b.items()}
         if not self._rules.given:
             a, b = without_padding(a, mask), without_padding(b, mask)
         with np.errstate(all="ignore"):
             self.errors[sample] = SampleError(a)(b)
             layout = None if self._rules.given else detections.find({name: a[name] for name in b})
-            found = self._detections(sample, layout, a, b) if layout else {}
-            if layout and found:
+            detected = self._detections(sample, layout, a, b) if layout else {}
+            if layout and detected:
                 first, second = detections.aligned(layout, a, b, output_errors.SHARES[self._rules.precision])
                 a, b = {**a, **first}, {**b, **second}
             for name in a:
-                self._samples[name].append(found.get(name) or self._output(sample, name, a, b))
+                self._samples[name].append(detected.get(name) or self._output(sample, name, a, b))
 
-    def _output(self, sample: str, name: str, a: Outputs, b: Outputs) -> _Sample:
+    def _output(self, sample: str, name: str, a: Outputs, b: Outputs) -> _SampleDiff:
+        """Compares one output of one sample."""
         if name not in b:
-            return _Sample(sample, "values", ValueDiff(name, None), blank=UNMATCHED)
-        values, same_top = (
-            diff_values.compare(name, a[name], b[name], self._rules.tolerance),
-            _same_top(a[name], b[name]),
-        )
+            return _SampleDiff(sample, "values", ValueDiff(name, None), blank=UNMATCHED)
+        values = diff_values.compare(name, a[name], b[name], self._rules.tolerance)
+        same_top = _same_top(a[name], b[name])
         if values.ok is None or not (a[name].size or b[name].size):
-            return _Sample(sample, "values", values, same_top, blank=values.note or EMPTY)
+            return _SampleDiff(sample, "values", values, same_top, blank=values.note or EMPTY)
         if values.nan or a[name].shape != b[name].shape or a[name].dtype.kind in "Oc":
-            return _Sample(sample, "values", values, same_top, _fault(values))
+            return _SampleDiff(sample, "values", values, same_top, _fault(values))
 
-        first, second = _ordinary(a[name], b[name])
+        first, second = _without_special_values(a[name], b[name])
         kind = kind_of(name, first)
         if self._rules.given or (first.dtype.kind != "f" and values.cosine is None and kind != "class_map"):
-            follows = not self._rules.given and _are_top_classes(name, a) and _are_top_classes(name, b)
-            return _Sample(sample, kind, values, same_top, None if follows else _fault(values))
+            is_ranking = not self._rules.given and _are_top_classes(name, a) and _are_top_classes(name, b)
+            return _SampleDiff(sample, kind, values, same_top, None if is_ranking else _fault(values))
         fault = _fault(values) if self._rules.by_value and kind != "class_map" else None
         if kind != "class_map":
             first, second = first.astype(np.float64, copy=False), second.astype(np.float64, copy=False)
         errors = output_errors.errors(kind, first, second, output_errors.SHARES[self._rules.precision])
         negligible = self._rules.by_value and (values.max_abs or 0) <= self._rules.tolerance.atol
-        return _Sample(sample, kind, values, same_top, fault, None, [] if negligible else list(errors))
+        return _SampleDiff(sample, kind, values, same_top, fault, errors=[] if negligible else list(errors))
 
-    def _detections(self, sample: str, layout: detections.Layout, a: Outputs, b: Outputs) -> dict[str, _Sample]:
-        """Empty where the outputs are better judged one by one."""
+    def _detections(self, sample: str, layout: detections.Layout, a: Outputs, b: Outputs) -> dict[str, _SampleDiff]:
+        """Compares a detector's outputs as sets. Returns nothing if they are better compared one by one."""
         rules, names = self._rules, layout.names
         values = {name: diff_values.compare(name, a[name], b[name], rules.tolerance) for name in names}
         if not detections.can_compare(layout, a, b):
@@ -106,38 +116,40 @@ class OutputCheck:
         if is_dense and (rules.by_value or (not errors and rules.precision not in ("int8", "fp8"))):
             return {}
         blank = None if errors else "neither side detected anything, so it is as good as empty"
-        return {name: _Sample(sample, "detections", values[name], None, None, blank, errors) for name in names}
+        return {name: _SampleDiff(sample, "detections", values[name], blank=blank, errors=errors) for name in names}
 
     def worst_samples(self, count: int) -> list[str]:
-        """Those with the largest errors; and if some sample is past a limit, at least one such."""
+        """Returns the samples with the largest errors, and among them at least one that is past a limit, if any is."""
         worst = sorted(self.errors, key=lambda name: -self.errors[name])[:count]
         outside = [sample.name for output in self.conclude() for sample in output.worst if not sample.ok]
         return worst if not outside or set(outside) & set(worst) else [outside[0], *worst[:-1]]
 
     def conclude(self) -> list[Agreement]:
-        """For each of A's outputs. One that is always empty does not count, if another had values."""
-        found = [_conclude(name, samples, self._rules) for name, samples in self._samples.items()]
-        found = [_with_guess(each, self.guessed.get(each.name)) for each in found]
-        has_values = any(each.ok is not None and each.mean_cosine is not None for each in found)
-        return [each for each in found if not (has_values and each.reason == EMPTY)]
+        """Returns a verdict on each of A's outputs. One that is always empty is left out, if another had values."""
+        outputs = [_conclude(name, samples, self._rules) for name, samples in self._samples.items()]
+        outputs = [_with_pairing_hint(output, self.guessed.get(output.name)) for output in outputs]
+        has_values = any(output.ok is not None and output.mean_cosine is not None for output in outputs)
+        return [output for output in outputs if not (has_values and output.reason == EMPTY)]
 
 
-def _with_guess(found: Agreement, other: str | None) -> Agreement:
-    hint = f" (B's {other} was paired with it by their order; `diff` and `explain` take --map)"
-    return replace(found, reason=f"{found.reason}{hint}") if other and found.ok is False else found
+def _with_pairing_hint(output: Agreement, name_b: str | None) -> Agreement:
+    """Adds to a failed output's reason that it may have been paired with the wrong output of B."""
+    hint = f" (B's {name_b} was paired with it by their order; `diff` and `explain` take --map)"
+    return replace(output, reason=f"{output.reason}{hint}") if name_b and output.ok is False else output
 
 
-def _ordinary(a: Array, b: Array) -> tuple[Array, Array]:
-    """Without the NaNs and masked values that both have."""
+def _without_special_values(a: Array, b: Array) -> tuple[Array, Array]:
+    """Returns both arrays with the NaNs and masked values that they share replaced by A's least other value."""
     if a.dtype.kind in "iub":
         return a, b
     a, b = a.astype(np.float64), b.astype(np.float64)
-    odd = ~(np.abs(a) < diff_values.MASKED) & ~(np.abs(b) < diff_values.MASKED)
-    a[odd] = b[odd] = a[~odd].min() if not odd.all() else 0
+    special = ~(np.abs(a) < diff_values.MASKED) & ~(np.abs(b) < diff_values.MASKED)
+    a[special] = b[special] = a[~special].min() if not special.all() else 0
     return a, b
 
 
 def _fault(values: ValueDiff) -> str | None:
+    """Describes how the values are out of tolerance. Returns None if they are not."""
     if values.ok is not False:
         return None
     if values.nan:
@@ -151,6 +163,7 @@ def _fault(values: ValueDiff) -> str | None:
 
 
 def _same_top(a: Array, b: Array) -> bool | None:
+    """Returns whether both have the same top class, or None if they are not a score for each class."""
     first, second = scores(a), scores(b)
     if first is None or second is None:
         return None
@@ -158,110 +171,118 @@ def _same_top(a: Array, b: Array) -> bool | None:
 
 
 def _are_top_classes(name: str, outputs: Outputs) -> bool:
-    """Whether it only ranks another output, which can tell a near tie from a fault."""
+    """Returns whether the output only ranks another output, whose scores can tell a near tie from a fault."""
     indices = outputs[name]
     for other in outputs.values():
         rows = other.size // other.shape[-1] if other.ndim and other.size and other.dtype.kind == "f" else 0
         if rows and indices.size % rows == 0 and 0 <= indices.min() <= indices.max() < other.shape[-1]:
             ranked = other.reshape(rows, -1)
-            chosen = np.take_along_axis(ranked, indices.reshape(rows, -1).astype(np.intp), 1)
-            if np.array_equal(chosen, -np.sort(-ranked)[:, : chosen.shape[1]]):
+            top_scores = np.take_along_axis(ranked, indices.reshape(rows, -1).astype(np.intp), 1)
+            if np.array_equal(top_scores, -np.sort(-ranked)[:, : top_scores.shape[1]]):
                 return True
     return False
 
 
-def _ratios(samples: Sequence[_Sample]) -> list[list[tuple[float, Error]]]:
-    """Each error over its scale. A sample whose values happen to be small is held to the others' scale."""
+def _scaled_errors(samples: Sequence[_SampleDiff]) -> list[list[tuple[float, OutputError]]]:
+    """Returns each sample's errors, each with its size divided by its scale.
+
+    A sample whose values happen to be small is held to the other samples' scale.
+    """
     scales = defaultdict(list)
     for sample in samples:
         for error in sample.errors:
-            scales["" if sample.kind == "detections" else error.words].append(error.scale or 0)
-    least = {words: median(each) / 2 if words else max(each) for words, each in scales.items()}
-    threshold = min((each.threshold for own in samples for each in own.errors if each.threshold is not None), default=1)
+            scales["" if sample.kind == "detections" else error.message].append(error.scale or 0)
+    least = {message: median(sizes) / 2 if message else max(sizes) for message, sizes in scales.items()}
+    thresholds = (error.threshold for sample in samples for error in sample.errors if error.threshold is not None)
+    threshold = min(thresholds, default=1)
 
-    def ratio(error: Error, kind: Kind) -> float:
+    def ratio(error: OutputError, kind: OutputKind) -> float:
         size = error.size
         if error.threshold is not None and threshold < 1:  # the other side's score is below that, by an unknown amount
             size = min(size, 2 * max(size - threshold, 0))
-        scale = 1 if error.scale is None else max(error.scale, least["" if kind == "detections" else error.words])
+        scale = 1 if error.scale is None else max(error.scale, least["" if kind == "detections" else error.message])
         return size / scale if scale else math.inf if size else 0.0
 
     return [[(ratio(error, sample.kind), error) for error in sample.errors] for sample in samples]
 
 
-def _on_average(ratios: list[list[tuple[float, Error]]]) -> str | None:
+def _check_means(ratios: list[list[tuple[float, OutputError]]]) -> str | None:
+    """Describes the first kind of error whose root mean square over the samples is past its limit, if any."""
     groups = defaultdict(list)
-    for ratio, error in (each for own in ratios for each in own):
+    for ratio, error in (pair for of_sample in ratios for pair in of_sample):
         if error.mean_limit:
-            groups[error.words, error.limit, error.mean_limit].append(ratio)
-    for (words, limit, mean_limit), own in groups.items():
-        mean, allowed = math.hypot(*own) / math.sqrt(len(own)), output_errors.allowed(limit, mean_limit, len(own))
+            groups[error.message, error.limit, error.mean_limit].append(ratio)
+    for (message, limit, mean_limit), group in groups.items():
+        mean, allowed = math.hypot(*group) / math.sqrt(len(group)), output_errors.allowed(limit, mean_limit, len(group))
         if mean > allowed:
-            return f"{words.format(mean)} on average, and {allowed:.0%} is allowed"
+            return f"{message.format(mean)} on average, and {allowed:.0%} is allowed"
     return None
 
 
-def _ingester(sample: _Sample, ratios: list[tuple[float, Error]]) -> tuple[float, str | None]:
-    """How many times its limit the worst error is, and the first that is past its limit, in words."""
+def _check_limits(sample: _SampleDiff, ratios: list[tuple[float, OutputError]]) -> tuple[float, str | None]:
+    """Returns the sample's worst error as a multiple of its limit, and a description of the first past its limit."""
     if sample.fault:
         return math.inf, sample.fault
-    past = (error.words.format(ratio) for ratio, error in ratios if not ratio <= error.limit)
+    past = (error.message.format(ratio) for ratio, error in ratios if not ratio <= error.limit)
     return max((ratio / error.limit for ratio, error in ratios), default=0.0), next(past, None)
 
 
-def _conclude(name: str, samples: list[_Sample], rules: Rules) -> Agreement:
-    ratios, count = _ratios(samples), len(samples)
-    verdicts = [_ingester(sample, own) for sample, own in zip(samples, ratios, strict=True)]
-    judged, outside = sum(not each.blank for each in samples), sum(bool(words) for _, words in verdicts)
+def _conclude(name: str, samples: list[_SampleDiff], rules: Rules) -> Agreement:
+    """Returns the verdict on one output, from all its samples."""
+    count = len(samples)
+    ratios = _scaled_errors(samples)
+    verdicts = [_check_limits(sample, errors) for sample, errors in zip(samples, ratios, strict=True)]
+    judged = sum(not sample.blank for sample in samples)
+    outside = sum(bool(message) for _, message in verdicts)
     within = 100 * (count - outside) / count if judged else None
     top1 = (
-        100 * fmean(bool(each.same_top) for each in samples)
-        if all(each.same_top is not None for each in samples)
+        100 * fmean(bool(sample.same_top) for sample in samples)
+        if all(sample.same_top is not None for sample in samples)
         else None
     )
 
     reason = None
-    excess, worst = max(((excess, at) for at, (excess, words) in enumerate(verdicts) if words), default=(0, 0))
+    excess, worst = max(((excess, at) for at, (excess, message) in enumerate(verdicts) if message), default=(0, 0))
     strays = 0 if rules.by_value or excess > 2 else STRAY_SHARE * judged
     if outside > (strays if rules.samples is None else count * (1 - rules.samples / 100) + 1e-9):
         where = f"in {outside:,} of {count:,} samples; in {samples[worst].name}, " if samples[worst].name else ""
         reason = f"{where}{verdicts[worst][1]}"
     elif rules.samples is None:
-        reason = _on_average(ratios)
+        reason = _check_means(ratios)
     ranked = rules.top1 is not None and top1 is not None
     if not reason and ranked and (top1 or 0) < (rules.top1 or 0) - 1e-9:
         reason = f"its top class is the same in only {top1:.4g}% of the samples"
     ok = False if reason else True if judged or ranked else None
 
-    cosines = [each.values.cosine for each in samples if each.values.cosine is not None]
+    cosines = [sample.values.cosine for sample in samples if sample.values.cosine is not None]
     return Agreement(
-        name,
-        count,
-        ok,
-        within,
-        top1,
-        fmean(cosines) if cosines else None,
-        min(cosines, default=None),
-        max((each.values.max_abs for each in samples if each.values.max_abs is not None), default=None),
-        _worst(samples, [words for _, words in verdicts]),
-        Counter(each.kind for each in samples if not each.blank or not judged).most_common(1)[0][0],
-        samples[0].blank if ok is None else reason,
+        name=name,
+        count=count,
+        ok=ok,
+        within_percent=within,
+        top1_percent=top1,
+        mean_cosine=fmean(cosines) if cosines else None,
+        min_cosine=min(cosines, default=None),
+        max_abs=max((sample.values.max_abs for sample in samples if sample.values.max_abs is not None), default=None),
+        worst=_worst_samples(samples, [message for _, message in verdicts]),
+        kind=Counter(sample.kind for sample in samples if not sample.blank or not judged).most_common(1)[0][0],
+        reason=samples[0].blank if ok is None else reason,
     )
 
 
-def _worst(samples: list[_Sample], faults: list[str | None]) -> list[WorstSample]:
-    def log_cost(each: tuple[_Sample, str | None]) -> tuple[bool, bool, float, bool]:
-        sample, fault = each
+def _worst_samples(samples: list[_SampleDiff], faults: list[str | None]) -> list[WorstSample]:
+    def worst_first(pair: tuple[_SampleDiff, str | None]) -> tuple[bool, bool, float, bool]:
+        sample, fault = pair
         return not fault, not sample.values.nan, sample.values.cosine or 0, sample.same_top is not False
 
     return [
         WorstSample(
-            sample.name,
-            not fault,
-            sample.values.cosine,
-            sample.values.max_abs,
-            sample.same_top,
-            f"{sample.values.nan} NaN or infinite" if sample.values.nan else sample.values.note,
+            name=sample.name,
+            ok=not fault,
+            cosine=sample.values.cosine,
+            max_abs=sample.values.max_abs,
+            top1_agrees=sample.same_top,
+            note=f"{sample.values.nan} NaN or infinite" if sample.values.nan else sample.values.note,
         )
-        for sample, fault in sorted(zip(samples, faults, strict=True), key=log_cost)[:WORST]
+        for sample, fault in sorted(zip(samples, faults, strict=True), key=worst_first)[:WORST_SAMPLES]
     ]

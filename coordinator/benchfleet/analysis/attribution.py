@@ -1,7 +1,8 @@
-"""How much of B's error each layer causes itself, from one dump of B.
+"""Finds how much of B's error each layer causes itself, from one dump of B.
 
-A layer is the nodes of A between tensors that B's dump has too. Run on B's values of its inputs, it inherits no error,
-so what B's output of it differs by is its own. Its impact is the error of A's outputs with that one difference added.
+A layer is the nodes of A between tensors that B's dump has too. Run on B's values of its inputs, a layer inherits no
+error, so the difference from B's value of its output is the layer's own error. Its impact is the error of A's outputs
+with that one difference added.
 """
 
 import math
@@ -26,10 +27,12 @@ UNDONE = 4  # an impact of this many times B's whole error was undone by later l
 
 
 class StepFailed(Exception):
-    pass
+    """A node could not be run on the values that it was given."""
 
 
 class Step(Protocol):
+    """One node of a model. A call takes tensors by name, and returns the node's outputs."""
+
     name: str
     type: str
     inputs: list[str]
@@ -40,7 +43,7 @@ class Step(Protocol):
 
 @dataclass(frozen=True)
 class Segment:
-    """The steps, by number, that lead to `tensor` from the matched tensors or the model's inputs in `inputs`."""
+    """A layer: the steps, by number, that compute `tensor` from `inputs`, which are matched tensors or model inputs."""
 
     tensor: str
     steps: list[int]
@@ -50,79 +53,93 @@ class Segment:
 
 
 class Attribution:
-    """Goes through the graph in order, and holds only the tensors that are still to be read."""
+    """Runs A step by step beside B's dump. It holds only the tensors that are still to be read."""
 
     def __init__(self, steps: Sequence[Step], outputs: list[str], inputs: Values, threads: int) -> None:
-        self._steps, self._outputs, self._inputs, self._threads = steps, outputs, inputs, threads
+        self._steps = steps
+        self._outputs = outputs
+        self._inputs = inputs
+        self._threads = threads
         last_read = {name: at for at, step in enumerate(steps) for name in [*step.outputs, *step.inputs]}
-        self._spent = [
+        self._last_read_by = [
             [name for name in {*step.inputs, *step.outputs} if last_read[name] == at and name not in outputs]
             for at, step in enumerate(steps)
         ]
         self.reference = self._finish(0, dict(inputs))
         with np.errstate(all="ignore"):
             self._error = SampleError(self.reference, attention_mask(inputs))
-        self.types = {name: each.dtype for name, each in inputs.items()}  # and of each matched tensor, once it is met
+        # The type of each input, and of each matched tensor once it is met.
+        self.types = {name: array.dtype for name, array in inputs.items()}
 
     def segments(self, dump: Dump, error: float, progress: Callable[[float], None]) -> tuple[list[Segment], set[str]]:
-        """In graph order, for a dump whose outputs have this `error`; and the tensors that B has rescaled.
+        """Returns the layers in graph order, and the tensors that B has rescaled.
 
-        Each impact costs an inference, so tiny own errors are passed over while the others account for the error.
+        `error` is that of the dump's outputs. Each impact costs an inference, so tiny own errors are passed over as
+        long as the others account for the error.
         """
         least = max(NEGLIGIBLE * min(error, 1), ROUNDING)
-        found = self._sweep(dump, (), least, progress)
-        if ignored := _rescaled(found, self._outputs, error):
-            found = self._sweep(dump, ignored, least, progress)
-        is_accounted = math.hypot(*(each.impact for each in found)) >= error / 2
-        if not is_accounted and any(ROUNDING < each.own_error <= least for each in found):
-            found = self._sweep(dump, ignored, ROUNDING, progress)
-        return found, ignored
+        layers = self._sweep(dump, (), least, progress)
+        if ignored := _rescaled(layers, self._outputs, error):
+            layers = self._sweep(dump, ignored, least, progress)
+        is_accounted = math.hypot(*(layer.impact for layer in layers)) >= error / 2
+        if not is_accounted and any(ROUNDING < layer.own_error <= least for layer in layers):
+            layers = self._sweep(dump, ignored, ROUNDING, progress)
+        return layers, ignored
 
     def _sweep(
         self, dump: Dump, ignored: Collection[str], least: float, progress: Callable[[float], None]
     ) -> list[Segment]:
-        found: list[tuple[Segment, Future[float] | None]] = []
+        """Goes through the graph once, and finds the impact of each layer whose own error is over `least`."""
+        layers: list[tuple[Segment, Future[float] | None]] = []
         running: deque[Future[float]] = deque()
         with ThreadPoolExecutor(self._threads) as pool:
             for at, segment, disturbed in self._own_errors(dump, ignored, least):
                 impact = pool.submit(self._impact, at + 1, disturbed) if disturbed else None
-                found.append((segment, impact))
-                running.extend([impact] if impact else [])
+                layers.append((segment, impact))
+                if impact:
+                    running.append(impact)
                 while len(running) > self._threads:  # each holds a set of tensors
                     running.popleft().result()
                     progress(1 - (1 - at / len(self._steps)) ** 2)
-        return [replace(segment, impact=impact.result()) if impact else segment for segment, impact in found]
+        return [replace(segment, impact=impact.result()) if impact else segment for segment, impact in layers]
 
     def _own_errors(
         self, dump: Dump, ignored: Collection[str], least: float
     ) -> Iterator[tuple[int, Segment, Values | None]]:
-        """Each segment after its last step, with A's tensors as an own error of over `least` leaves them."""
+        """Yields the number of each layer's last step, the layer, and A's tensors with the layer's own error added.
+
+        The tensors are None where that error is not over `least`.
+        """
         a, b = dict(self._inputs), dict(self._inputs)
-        since: dict[str, Segment] = {}  # for each unmatched tensor, what led to it
-        spoilt: set[str] = set()  # those with a NaN or infinity that only B has, on which kernels may differ at will
+        unmatched: dict[str, Segment] = {}  # for each unmatched tensor, what led to it
+        non_finite: set[str] = set()  # those with a NaN or infinity only in B, on which kernels may differ at will
         for at, step in enumerate(self._steps):
             a |= step(a)
             try:
                 b |= step(b)
-                is_blind = bool(spoilt.intersection(step.inputs))
+                is_unreliable = bool(non_finite.intersection(step.inputs))
             except StepFailed:  # such as an index that an earlier error put out of range
-                b, is_blind = b | {name: a[name] for name in step.outputs}, True
-            before = [since.get(name) or Segment(name, [], [name]) for name in step.inputs]
-            steps = sorted({at, *(number for each in before for number in each.steps)})
-            inputs = list(dict.fromkeys(name for each in before for name in each.inputs))
+                b |= {name: a[name] for name in step.outputs}
+                is_unreliable = True
+            sources = [unmatched.get(name) or Segment(name, [], [name]) for name in step.inputs]
+            steps = sorted({at, *(number for source in sources for number in source.steps)})
+            inputs = list(dict.fromkeys(name for source in sources for name in source.inputs))
             for name in step.outputs:
-                segment, own = Segment(name, steps, inputs), b[name]
-                if (given := None if name in ignored else _like(dump(name), own)) is None:
-                    since[name] = segment
-                    spoilt.update([name] * is_blind)
+                segment = Segment(name, steps, inputs)
+                computed = b[name]
+                if (dumped := None if name in ignored else _converted_like(dump(name), computed)) is None:
+                    unmatched[name] = segment
+                    if is_unreliable:
+                        non_finite.add(name)
                     continue
-                b[name], error = given, 0.0 if is_blind else relative_error(own, given)
-                if (is_blind or error == INFINITE) and _is_spoilt(a[name], given):
-                    spoilt.add(name)
-                disturbed = a | {name: _disturbed(a[name], own, given)} if error > least else None
-                self.types[name] = own.dtype
+                b[name] = dumped
+                error = 0.0 if is_unreliable else relative_error(computed, dumped)
+                if (is_unreliable or error == INFINITE) and _has_new_non_finite(a[name], dumped):
+                    non_finite.add(name)
+                disturbed = a | {name: _disturbed(a[name], computed, dumped)} if error > least else None
+                self.types[name] = computed.dtype
                 yield at, replace(segment, own_error=error), disturbed
-            for name in self._spent[at]:
+            for name in self._last_read_by[at]:
                 del a[name], b[name]
 
     def _impact(self, start: int, values: Values) -> float:
@@ -132,42 +149,47 @@ class Attribution:
             return INFINITE
 
     def _finish(self, start: int, values: Values) -> Values:
+        """Runs the steps from `start` on, and returns the model's outputs."""
         for at in range(start, len(self._steps)):
             values |= self._steps[at](values)
-            for name in self._spent[at]:
+            for name in self._last_read_by[at]:
                 del values[name]
         return {name: values[name] for name in self._outputs if isinstance(values.get(name), np.ndarray)}
 
 
-def _like(given: Array | None, own: Any) -> Array | None:
-    """B's tensor in the layout and type of A's, if it can be the same quantity."""
-    if given is None or not isinstance(own, np.ndarray) or (turned := aligned(given, own.shape)) is None:
+def _converted_like(dumped: Array | None, computed: Any) -> Array | None:
+    """Returns B's tensor in the layout and type of A's, or None if it cannot be the same quantity."""
+    if dumped is None or not isinstance(computed, np.ndarray) or (turned := aligned(dumped, computed.shape)) is None:
         return None
-    if (own.dtype.kind in "iubO") != (given.dtype.kind in "iubO"):
+    if (computed.dtype.kind in "iubO") != (dumped.dtype.kind in "iubO"):
         return None
     return np.array(
-        turned[0], own.dtype, order="C", copy=turned[0].dtype != own.dtype or not turned[0].flags.c_contiguous
+        turned[0], computed.dtype, order="C", copy=turned[0].dtype != computed.dtype or not turned[0].flags.c_contiguous
     )
 
 
-def _is_spoilt(reference: Array, given: Array) -> bool:
-    return given.dtype.kind == "f" and np.isfinite(given).sum() < np.isfinite(reference).sum()
+def _has_new_non_finite(reference: Array, dumped: Array) -> bool:
+    return dumped.dtype.kind == "f" and np.isfinite(dumped).sum() < np.isfinite(reference).sum()
 
 
-def _disturbed(reference: Array, own: Array, given: Array) -> Array:
-    """An index or a mask cannot take an added difference, so B's is put in its place."""
-    if reference.shape != own.shape:  # how many there are depends on the values
-        return given
+def _disturbed(reference: Array, computed: Array, dumped: Array) -> Array:
+    """Returns A's tensor plus the layer's own error. An index or a mask cannot take that, so B's replaces it."""
+    if reference.shape != computed.shape:  # how many there are depends on the values
+        return dumped
     with np.errstate(all="ignore"):
         if reference.dtype.kind in "iu" and reference.itemsize == 1:
             limits = np.iinfo(reference.dtype)
-            return np.clip(reference.astype(np.int16) + given - own, limits.min, limits.max).astype(reference.dtype)
-        moved = given if reference.dtype.kind != "f" else np.where(reference == own, given, reference + (given - own))
-        return np.where(given == own, reference, moved)
+            return np.clip(reference.astype(np.int16) + dumped - computed, limits.min, limits.max).astype(
+                reference.dtype
+            )
+        moved = dumped
+        if reference.dtype.kind == "f":
+            moved = np.where(reference == computed, dumped, reference + (dumped - computed))
+        return np.where(dumped == computed, reference, moved)
 
 
 def _rescaled(segments: Sequence[Segment], outputs: Collection[str], error: float) -> set[str]:
-    """The tensors whose names stand for other values in B, which has an output error of `error`.
+    """Returns the tensors whose names stand for other values in B, which has an output error of `error`.
 
     SmoothQuant and equalisation scale a tensor and have the next layer undo it. Both then seem to do great harm.
     """

@@ -1,4 +1,4 @@
-"""Which of a job's configurations is the best."""
+"""Chooses the best of a job's configurations."""
 
 import operator
 import re
@@ -15,6 +15,8 @@ OPERATORS = {"<=": operator.le, ">=": operator.ge, "<": operator.lt, ">": operat
 
 @dataclass(frozen=True)
 class Where:
+    """A condition on a metric, such as `latency_ms.p99<=20`."""
+
     metric: str
     holds: Callable[[float, float], bool]
     limit: float
@@ -24,40 +26,55 @@ class Where:
         match = re.fullmatch(r"\s*([\w.]+)\s*(<=|>=|<|>|==?)\s*(-?(?:\d+(?:\.\d*)?|\.\d+)(?:e[-+]?\d\d?)?)\s*", text)
         if not match:
             raise ValueError(
-                f"expected a figure, a comparison and a bare number, as in latency_ms.p99<=20, got {text!r}"
+                f"expected a metric, a comparison and a bare number, as in latency_ms.p99<=20, got {text!r}"
             )
         return Where(match[1], OPERATORS.get(match[2], operator.eq), float(match[3]))
 
 
 def pareto_group(cell: Cell) -> tuple[str | None, str | None]:
-    """A case with a sweep is a model, whose points compete. Cases without one compete with each other."""
+    """Returns a key that is equal for cells that compete with each other on one device.
+
+    A case with a sweep is a model, whose points compete. Cases without a sweep compete with each other.
+    """
     return cell.device, cell.case if cell.params else None
 
 
 def best(cells: Sequence[Cell], runs: Sequence[Run], metric: str, conditions: Sequence[Where]) -> list[BestConfig]:
-    """By each cell's medians. One with a run that did not succeed, or with a broken budget, is no candidate."""
+    """Returns the best cell of each group that meets the conditions, by the medians of the cells' runs.
+
+    A cell with a run that did not succeed, or with a broken budget, is no candidate.
+    """
     by_id = {run.id: run for run in runs}
-    figures = {name: select_metric(name, runs) for name in (metric, *(each.metric for each in conditions))}
+    selectors = {name: select_metric(name, runs) for name in (metric, *(condition.metric for condition in conditions))}
 
     def value(cell: Cell, name: str) -> float | None:
-        values = [figures[name].read(by_id[id]) for id in cell.runs]
-        return None if None in values else median(each for each in values if each is not None)
+        values = [selectors[name].read(by_id[id]) for id in cell.runs]
+        return None if None in values else median(number for number in values if number is not None)
 
     def meets(cell: Cell) -> bool:
-        whole = cell.succeeded == len(cell.runs) and all(each.ok for each in cell.checks)
-        held = (
-            (found := value(cell, each.metric)) is not None and each.holds(found, each.limit) for each in conditions
+        if cell.succeeded != len(cell.runs) or not all(check.ok for check in cell.checks):
+            return False
+        return value(cell, metric) is not None and all(
+            (measured := value(cell, condition.metric)) is not None and condition.holds(measured, condition.limit)
+            for condition in conditions
         )
-        return whole and value(cell, metric) is not None and all(held)
 
     groups: dict[tuple[str | None, str | None], list[Cell]] = {}
     for cell in cells:
         groups.setdefault(pareto_group(cell), []).append(cell)
-    found, choose = [], max if figures[metric].higher_is_better else min
-    for (device, case), own in groups.items():
-        candidates = list(filter(meets, own))
+    winners = []
+    choose = max if selectors[metric].higher_is_better else min
+    for (device, case), group in groups.items():
+        candidates = list(filter(meets, group))
         winner = choose(candidates, key=lambda cell: value(cell, metric) or 0, default=None)
-        found.append(
-            BestConfig(device, case, winner, value(winner, metric) if winner else None, len(candidates), len(own))
+        winners.append(
+            BestConfig(
+                device=device,
+                case=case,
+                cell=winner,
+                value=value(winner, metric) if winner else None,
+                candidates=len(candidates),
+                of=len(group),
+            )
         )
-    return found
+    return winners

@@ -1,4 +1,4 @@
-"""Whether a run keeps to its budgets."""
+"""Checks whether a run keeps to its budgets."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -7,11 +7,12 @@ from typing import Any
 from ..results import Check, Run, RunResult
 from .metrics import select_metric
 
-SENSED = "throttled", "gpu_shared", "drift", "missed_deadlines", "not_cooled"  # not every run could have given these
+# These warnings need a sensor or a setting that not every run has, so their absence alone proves nothing.
+NEED_WATCHING = "throttled", "gpu_shared", "drift", "missed_deadlines", "not_cooled"
 
 
 def check(result: RunResult, budgets: Iterable[dict[str, Any]]) -> list[Check]:
-    """What was not measured fails."""
+    """Returns a check for each budget, the worst first. A budget on what was not measured fails."""
     checks = []
     for budget in budgets:
         metric, bound, limit = budget["metric"], budget["bound"], budget["limit"]
@@ -19,16 +20,23 @@ def check(result: RunResult, budgets: Iterable[dict[str, Any]]) -> list[Check]:
         if (code := metric.removeprefix("warnings.")) == metric:
             value = select_metric(metric, [result]).read(result)
         else:
-            value = sum(each.code == code for each in result.warnings)
-            watched = [*result.conditions.get("watched_for", []), *["not_cooled"] * ("cool_to_c" in result.conditions)]
-            value = value if value or code not in SENSED or code in watched else None
+            value = _warning_count(result, code)
         ok = value is not None and (value <= limit if bound == "max" else value >= limit)
         checks.append(Check(metric, limit, value, ok, bound))
     return worst_first(checks)
 
 
+def _warning_count(result: RunResult, code: str) -> int | None:
+    """Returns how often the run gave the warning, or None if nothing watched for its cause."""
+    count = sum(warning.code == code for warning in result.warnings)
+    is_watched = code in result.conditions.get("watched_for", []) or (
+        code == "not_cooled" and "cool_to_c" in result.conditions
+    )
+    return count if count or code not in NEED_WATCHING or is_watched else None
+
+
 def excess(check: Check) -> float:
-    """How far past its limit it is, as a share of that. Under 0, how much room is left."""
+    """Returns how far the value is past its limit, as a share of the limit. It is negative while room is left."""
     if check.value is None:
         return math.inf
     past = check.value - check.limit if check.bound == "max" else check.limit - check.value
@@ -36,12 +44,12 @@ def excess(check: Check) -> float:
 
 
 def worst_first(checks: Iterable[Check]) -> list[Check]:
-    return sorted(checks, key=lambda each: (each.ok, -excess(each)))
+    return sorted(checks, key=lambda check: (check.ok, -excess(check)))
 
 
 def of_cell(runs: Sequence[Run]) -> list[Check]:
-    """Every launch must keep to a budget, so the worst stands for the cell."""
+    """Returns the worst check of each budget among a cell's runs, since every run must keep to a budget."""
     worst: dict[tuple[str, str], Check] = {}
-    for each in worst_first(each for run in runs for each in run.checks):
-        worst.setdefault((each.metric, each.bound), each)
+    for outcome in worst_first(outcome for run in runs for outcome in run.checks):
+        worst.setdefault((outcome.metric, outcome.bound), outcome)
     return list(worst.values())

@@ -1,4 +1,4 @@
-"""Repeats folded into a median and a spread. The launch, not the iteration, is the unit of evidence."""
+"""Groups repeats into cells, each with a median and a spread. A run, not an iteration, is one observation."""
 
 import json
 from collections.abc import Callable
@@ -13,14 +13,17 @@ from .metrics import rate
 
 
 def spread(values: list[float | None]) -> Spread | None:
-    known = [value for value in values if value is not None]
-    if not known:
+    """Returns the median and the range of the values that were measured, or None if none was."""
+    measured = [value for value in values if value is not None]
+    if not measured:
         return None
-    middle, low, high = median(known), min(known), max(known)
-    return Spread(middle, low, high, 100 * (high - low) / abs(middle) if len(known) > 1 and middle else None)
+    middle, low, high = median(measured), min(measured), max(measured)
+    return Spread(middle, low, high, 100 * (high - low) / abs(middle) if len(measured) > 1 and middle else None)
 
 
 class AtPoint(Protocol):
+    """Anything that belongs to one configuration of a job, such as a run or a cell."""
+
     @property
     def case(self) -> str | None: ...
 
@@ -29,36 +32,36 @@ class AtPoint(Protocol):
 
 
 def point_of(run: AtPoint) -> str:
+    """Returns a key that is equal for runs of the same case and sweep point."""
     return json.dumps([run.case, run.params], sort_keys=True)
 
 
 def cells(runs: list[Run], column: Callable[[Run], str | None] = lambda run: run.device) -> list[Cell]:
-    """A cell for each case, sweep point and `column`."""
+    """Returns a cell for each case, sweep point and `column`."""
     groups: dict[tuple[str, str | None], list[Run]] = {}
     for run in runs:
         groups.setdefault((point_of(run), column(run)), []).append(run)
-    return _marked([_fold(members, device) for (_, device), members in groups.items()])
+    return _mark_pareto_optimal([_cell(members, device) for (_, device), members in groups.items()])
 
 
-def _marked(folded: list[Cell]) -> list[Cell]:
-    """Going up in latency, a cell is unbeaten if no quicker one of its device has more throughput."""
-    by_samples = all(cell.samples_per_s for cell in folded if cell.latency_ms)
+def _mark_pareto_optimal(cells: list[Cell]) -> list[Cell]:
+    """Marks a cell as Pareto-optimal if no cell of its group with less latency has more throughput."""
+    by_samples = all(cell.samples_per_s for cell in cells if cell.latency_ms)
     rated = [
         (cell.latency_ms.median, rate.median, at)
-        for at, cell in enumerate(folded)
+        for at, cell in enumerate(cells)
         if cell.latency_ms and (rate := cell.samples_per_s if by_samples else cell.throughput_qps)
     ]
-    most: dict[object, float] = {}
+    highest: dict[object, float] = {}  # each group's throughput so far
     for _, throughput, at in sorted(rated):
-        before = most.get(pareto_group(folded[at]), 0)
-        folded[at], most[pareto_group(folded[at])] = (
-            replace(folded[at], unbeaten=throughput >= before),
-            max(before, throughput),
-        )
-    return folded
+        group = pareto_group(cells[at])
+        before = highest.get(group, 0)
+        cells[at] = replace(cells[at], unbeaten=throughput >= before)
+        highest[group] = max(before, throughput)
+    return cells
 
 
-def _fold(runs: list[Run], device: str | None) -> Cell:
+def _cell(runs: list[Run], device: str | None) -> Cell:
     succeeded = [run for run in runs if run.state == "succeeded"]
     summaries = [run.summary for run in succeeded if run.summary]
     metrics = {
@@ -75,6 +78,6 @@ def _fold(runs: list[Run], device: str | None) -> Cell:
         p99_ms=spread([summary.latency_ms.p99 for summary in summaries]),
         throughput_qps=spread([rate(run, "throughput_qps") for run in succeeded]),
         samples_per_s=spread([rate(run, "samples_per_s") for run in succeeded]),
-        metrics={name: each for name, each in metrics.items() if each},
+        metrics={name: metric for name, metric in metrics.items() if metric},
         checks=of_cell(succeeded),
     )

@@ -1,4 +1,4 @@
-"""Is B slower than A? The launch is the unit of evidence, and the answer is a ratio with an interval."""
+"""Decides whether B is slower than A, from pairs of runs. The result is a ratio with a confidence interval."""
 
 import math
 from collections import defaultdict
@@ -14,10 +14,12 @@ from .intervals import LARGEST_EXPONENT, Estimate
 from .metrics import MetricSelector, select_metric
 
 SIDE = "side"  # the key in a run's params that says A or B
-FIRST_LOOK, ALARMS = 5, 0.05
+FIRST_LOOK = 5  # pairs before the first interim analysis
+FALSE_POSITIVE_RATE = 0.05  # over all the interim analyses of a cell
 
 
-def conclude(id: str | None, gate: ComparisonConfig, cells: Iterable[CellComparison]) -> Comparison:
+def conclude(id: str | None, config: ComparisonConfig, cells: Iterable[CellComparison]) -> Comparison:
+    """Returns the comparison of these cells, with the worst first. Its verdict is the worst of theirs."""
     order: list[Verdict] = ["slower", "inconclusive", "pass"]
     ranked = sorted(
         cells,
@@ -29,11 +31,14 @@ def conclude(id: str | None, gate: ComparisonConfig, cells: Iterable[CellCompari
         ),
     )
     verdict = min((cell.verdict for cell in ranked), key=order.index, default=order[1])
-    return Comparison(id, gate.metric, gate.margin, verdict, ranked, inconclusive=gate.inconclusive)
+    return Comparison(id, config.metric, config.margin, verdict, ranked, inconclusive=config.inconclusive)
 
 
-def judged(cell: CellComparison, estimate: Estimate, confidence: float, margin: float) -> CellComparison:
-    """It passes if the whole interval is under the margin, and is slower if the whole is above."""
+def with_verdict(cell: CellComparison, estimate: Estimate, confidence: float, margin: float) -> CellComparison:
+    """Returns the cell with its ratio, interval and verdict, from an estimate of log(B / A).
+
+    It passes if the whole interval is under the margin, and is slower if the whole interval is above.
+    """
     cell = replace(cell, ratio=math.exp(min(estimate.value, LARGEST_EXPONENT)))
     if (interval := estimate.interval(confidence)) is None:
         return cell
@@ -46,36 +51,51 @@ def judged(cell: CellComparison, estimate: Estimate, confidence: float, margin: 
     )
 
 
-def described(cell: CellComparison, chosen: MetricSelector, a: Sequence[Run], b: Sequence[Run]) -> CellComparison:
-    typical = [chosen.value(fmean(values)) if (values := chosen.log_costs(side)) else None for side in (a, b)]
-    found = differences(of_runs(a), of_runs(b)) if a and b else []
-    return replace(cell, a=typical[0], b=typical[1], unit=chosen.unit, conditions=found)
+def with_values_and_conditions(
+    cell: CellComparison, selector: MetricSelector, a: Sequence[Run], b: Sequence[Run]
+) -> CellComparison:
+    """Returns the cell with each side's geometric mean, and the conditions in which the sides differ."""
+    typical = [selector.value(fmean(values)) if (values := selector.log_costs(side)) else None for side in (a, b)]
+    changed = differences(of_runs(a), of_runs(b)) if a and b else []
+    return replace(cell, a=typical[0], b=typical[1], unit=selector.unit, conditions=changed)
 
 
 def interim_sample_sizes(budget: int) -> list[int]:
-    """After how many pairs the evidence is weighed. Looking after every pair would raise false alarms sixfold."""
+    """Returns the numbers of pairs at which the test is made.
+
+    Testing after every pair would raise the false positives sixfold.
+    """
     doubling = (FIRST_LOOK << step for step in range(budget.bit_length()))
-    return [*(each for each in doubling if each < budget), budget]
+    return [*(size for size in doubling if size < budget), budget]
 
 
-def confidence_of(gate: ComparisonConfig) -> float:
-    return 1 - ALARMS / max(len(interim_sample_sizes(gate.pairs)), 4)
+def confidence_of(config: ComparisonConfig) -> float:
+    """Returns the confidence of each interim analysis.
+
+    They share the false positives, as if there were four or more.
+    """
+    return 1 - FALSE_POSITIVE_RATE / max(len(interim_sample_sizes(config.pairs)), 4)
 
 
-def sequential_test(cell: CellComparison, logs: Sequence[float], gate: ComparisonConfig) -> CellComparison:
-    """From each pair's log(B / A), in the order measured. The first look that decides is the last."""
-    confidence = confidence_of(gate)
-    for look in interim_sample_sizes(gate.pairs):
-        if look > len(logs):
+def sequential_test(cell: CellComparison, logs: Sequence[float], config: ComparisonConfig) -> CellComparison:
+    """Tests each pair's log(B / A), in the order measured, and stops at the first interim analysis that decides."""
+    confidence = confidence_of(config)
+    for size in interim_sample_sizes(config.pairs):
+        if size > len(logs):
             break
-        if (found := judged(cell, Estimate.of(logs[:look]), confidence, gate.margin)).verdict != "inconclusive":
-            return replace(found, pairs=look)
-    cell = judged(cell, Estimate.of(logs), confidence, gate.margin) if logs else cell
+        if (
+            tested := with_verdict(cell, Estimate.of(logs[:size]), confidence, config.margin)
+        ).verdict != "inconclusive":
+            return replace(tested, pairs=size)
+    cell = with_verdict(cell, Estimate.of(logs), confidence, config.margin) if logs else cell
     return replace(cell, verdict="inconclusive", pairs=len(logs))
 
 
 def whole_pairs(runs: Sequence[Run]) -> list[tuple[Run, Run]]:
-    """A run that had to be tried again no longer ran back to back with its partner, so their pair does not count."""
+    """Returns the (A, B) pairs in which both runs succeeded at their first attempt.
+
+    A run that had to be tried again no longer ran back to back with its partner, so their pair does not count.
+    """
     pairs: dict[int, dict[str, Run]] = defaultdict(dict)
     for run in runs:
         if run.state == "succeeded" and run.attempts == 1:
@@ -83,46 +103,47 @@ def whole_pairs(runs: Sequence[Run]) -> list[tuple[Run, Run]]:
     return [(pair["A"], pair["B"]) for _, pair in sorted(pairs.items()) if len(pair) == 2]
 
 
-def _cell(runs: Sequence[Run], gate: ComparisonConfig) -> CellComparison:
-    pairs, chosen = whole_pairs(runs), select_metric(gate.metric, runs)
-    values = [(chosen.log_cost(a), chosen.log_cost(b)) for a, b in pairs]
+def _compare_cell(runs: Sequence[Run], config: ComparisonConfig) -> CellComparison:
+    pairs = whole_pairs(runs)
+    selector = select_metric(config.metric, runs)
+    values = [(selector.log_cost(a), selector.log_cost(b)) for a, b in pairs]
     logs = [b - a for a, b in values if a is not None and b is not None]
     params = {key: value for key, value in runs[0].params.items() if key != SIDE}
     cell = sequential_test(
-        CellComparison(runs[0].case, runs[0].device, params, runs=[run.id for run in runs]), logs, gate
+        CellComparison(runs[0].case, runs[0].device, params, runs=[run.id for run in runs]), logs, config
     )
     note = None
     if error := next((run.error for run in runs if run.error), None):
         note = f"a run failed by the {error.fault}'s fault: {error.message}"
     elif len(logs) < len(pairs):
-        note = f"{len(pairs) - len(logs)} pairs have no {gate.metric} above 0"
-    elif cell.verdict == "inconclusive" and len(logs) >= gate.pairs:
+        note = f"{len(pairs) - len(logs)} pairs have no {config.metric} above 0"
+    elif cell.verdict == "inconclusive" and len(logs) >= config.pairs:
         note = "the change is too near the margin for this much noise; raise --pairs, or quieten the device"
     complete = len(logs) > 1 and all(run.state == "succeeded" for run in runs)
     cell = replace(cell, note=note, failed=bool(error), complete=complete)
-    return described(cell, chosen, [a for a, _ in pairs], [b for _, b in pairs])
+    return with_values_and_conditions(cell, selector, [a for a, _ in pairs], [b for _, b in pairs])
 
 
-def by_cell(runs: Sequence[Run]) -> list[list[Run]]:
+def _runs_by_cell(runs: Sequence[Run]) -> list[list[Run]]:
     cells = defaultdict(list)
     for run in runs:
         cells[point_of(replace(run, params={**run.params, SIDE: ""})), run.device].append(run)
     return list(cells.values())
 
 
-def paired(id: str, runs: Sequence[Run], gate: ComparisonConfig) -> Comparison:
-    return conclude(id, gate, (_cell(cell, gate) for cell in by_cell(runs)))
+def paired(id: str, runs: Sequence[Run], config: ComparisonConfig) -> Comparison:
+    """Returns the comparison of a job whose runs were measured in pairs."""
+    return conclude(id, config, (_compare_cell(cell, config) for cell in _runs_by_cell(runs)))
 
 
-def more_pairs(runs: Sequence[Run], gate: ComparisonConfig) -> int:
-    """How many pairs one cell needs now: those up to its next look, and any that a fault broke."""
+def more_pairs(runs: Sequence[Run], config: ComparisonConfig) -> int:
+    """Returns how many more pairs a cell needs: those up to its next interim analysis, and any that a fault broke."""
     if any(run.state != "succeeded" for run in runs):  # some are still to run, or one has failed
         return 0
-    cell, tried = _cell(runs, gate), len(runs) // 2
+    cell = _compare_cell(runs, config)
     counted = cell.pairs or 0
-    if cell.verdict != "inconclusive" or counted >= gate.pairs or counted < len(whole_pairs(runs)):
+    if cell.verdict != "inconclusive" or counted >= config.pairs or counted < len(whole_pairs(runs)):
         return 0
-    wanted = next(look for look in interim_sample_sizes(gate.pairs) if look > counted) - counted
-    return max(
-        min(wanted, 2 * gate.pairs + FIRST_LOOK - tried), 0
-    )  # a device that keeps faulting must not go on for ever
+    wanted = next(size for size in interim_sample_sizes(config.pairs) if size > counted) - counted
+    allowed = 2 * config.pairs + FIRST_LOOK - len(runs) // 2  # a device that keeps faulting must not go on for ever
+    return max(min(wanted, allowed), 0)

@@ -1,114 +1,158 @@
-"""What sets one set of runs apart from another, by the conditions that they recorded."""
+"""Finds what sets one set of runs apart from another, by the conditions that they recorded."""
 
 import json
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
 from statistics import median
-from typing import Any
+from typing import Any, Literal
+
+from benchfleet_protocol.messages import DeviceId
+from benchfleet_protocol.util.nested import leaves
 
 from ..results import Run
 from ..results.conditions import Difference
 
-Folded = dict[str, Any]
+Conditions = dict[str, Any]  # flat, with dotted keys
 
-IDENTITY = {"hostname", "serial", "gpu_uuid", "gpu_serial"}
-INCIDENTAL = {
-    "disk_free_mib",
-    "profile_iterations",
-    "engine_cached",
-    "network_file",
-    "parameters_file",
-    "model_file",
-    "lead",
-    "watched_for",
-    "cooling_s",
-    "command",
+
+@dataclass(frozen=True)
+class ConditionKey:
+    """How the values of one condition are compared.
+
+    - A `setting` differs whenever its values do.
+    - An `identity` belongs to one device, so it is compared only between runs of the same device.
+    - A `reading` always varies a little. It differs by more than `noise` in its unit, plus `relative_noise` of itself.
+    - An `incidental` key is bookkeeping, or controls benchfleet's own analysis. It is never compared.
+
+    Older agents do not record an `optional` key, so its absence is no difference.
+    """
+
+    kind: Literal["setting", "identity", "reading", "incidental"]
+    unit: str = ""
+    noise: float = 0
+    relative_noise: float = 0
+    optional: bool = False
+
+
+# Any key that is not here is a setting.
+KNOWN_KEYS = {
+    "hostname": ConditionKey("identity"),
+    "serial": ConditionKey("identity"),
+    "gpu_uuid": ConditionKey("identity"),
+    "gpu_serial": ConditionKey("identity"),
+    "engine_sha256": ConditionKey("identity"),  # each device builds its own engine
+    "vnni": ConditionKey("setting", optional=True),
+    "temperature_c": ConditionKey("reading", "C", noise=8),
+    "gpu_temperature_c": ConditionKey("reading", "C", noise=8),
+    "start_temperature_c": ConditionKey("reading", "C", noise=8),
+    "cpu_mhz": ConditionKey("reading", "MHz", relative_noise=0.03),
+    "gpu_mhz": ConditionKey("reading", "MHz", relative_noise=0.03),
+    "gpu_memory_mhz": ConditionKey("reading", "MHz", relative_noise=0.03),
+    "other_load_cores": ConditionKey("reading", "cores", noise=0.25),
+    "gpu_load_percent": ConditionKey("reading", "%", noise=10),
+    "memory_mib": ConditionKey("reading", "MiB", relative_noise=0.02),
+    "disk_free_mib": ConditionKey("incidental", "MiB"),
+    "cooling_s": ConditionKey("incidental", "s"),
+    "profile_iterations": ConditionKey("incidental"),
+    "engine_cached": ConditionKey("incidental"),
+    "network_file": ConditionKey("incidental"),
+    "parameters_file": ConditionKey("incidental"),
+    "model_file": ConditionKey("incidental"),
+    "command": ConditionKey("incidental"),
+    "lead": ConditionKey("incidental"),  # names the primary metric
+    "watched_for": ConditionKey("incidental"),  # the warnings that the run could have given
 }
-OPTIONAL = {"vnni"}  # older agents do not record these, so their absence is no difference
-WARNINGS = ["throttled", "gpu_shared"]
-# Readings always differ a little. These are the least differences that mean something: absolute, and relative.
-READINGS = {
-    **dict.fromkeys(("temperature_c", "gpu_temperature_c", "start_temperature_c"), (8, 0)),
-    **dict.fromkeys(("cpu_mhz", "gpu_mhz", "gpu_memory_mhz"), (0, 0.03)),
-    "other_load_cores": (0.25, 0),
-    "gpu_load_percent": (10, 0),
-    "memory_mib": (0, 0.02),
-}
+_SETTING = ConditionKey("setting")
+WARNINGS_AS_CONDITIONS = "throttled", "gpu_shared"
 
 
-def _flat(table: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in table.items():
-        if isinstance(value, dict):
-            yield from _flat(value, f"{prefix}{key}.")
-        elif value is not None and key not in INCIDENTAL:
-            yield prefix + key, value
+def lookup(key: str) -> ConditionKey:
+    return KNOWN_KEYS.get(key, _SETTING)
 
 
-def of_run(run: Run) -> Folded:
-    found = {"engine": run.engine, **dict(_flat(run.conditions))}
-    if str(found.get("memory_mib")).isdigit():
-        found["memory_mib"] = int(found["memory_mib"])
-    return found | {warning.code: True for warning in run.warnings if warning.code in WARNINGS}
+def of_run(run: Run) -> Conditions:
+    """Returns the run's engine and conditions, flat and without the incidental ones."""
+    flat = {"engine": run.engine} | {
+        ".".join(path): value
+        for path, value in leaves(run.conditions)
+        if value is not None and lookup(path[-1]).kind != "incidental"
+    }
+    conditions: Conditions = flat | {
+        warning.code: True for warning in run.warnings if warning.code in WARNINGS_AS_CONDITIONS
+    }
+    if str(conditions.get("memory_mib")).isdigit():  # a device's properties are text
+        conditions["memory_mib"] = int(conditions["memory_mib"])
+    return conditions
 
 
-def fold(tables: Sequence[Folded]) -> Folded:
-    """The median of each reading, and the commonest value of everything else."""
-    folded = {}
+def typical(tables: Sequence[Conditions]) -> Conditions:
+    """Merges conditions into one table: the median of each reading, and the commonest value of everything else."""
+    merged = {}
     for key in dict.fromkeys(key for table in tables for key in table):
         values = [table.get(key) for table in tables]
         numbers = [value for value in values if isinstance(value, int | float)]
-        if key in READINGS and numbers:
-            folded[key] = median(numbers)
+        if lookup(key).kind == "reading" and numbers:
+            merged[key] = median(numbers)
         elif (commonest := json.loads(Counter(map(json.dumps, values)).most_common(1)[0][0])) is not None:
-            folded[key] = commonest
-    return folded
+            merged[key] = commonest
+    return merged
 
 
-def of_runs(runs: Sequence[Run]) -> Folded:
-    return fold([of_run(run) for run in runs if run.state == "succeeded"])
+def of_runs(runs: Sequence[Run]) -> Conditions:
+    """Returns the typical conditions of the runs that succeeded."""
+    return typical([of_run(run) for run in runs if run.state == "succeeded"])
 
 
-def differences(a: Folded, b: Folded, same_unit: bool = True) -> list[Difference]:
-    """Between two units, their names and serials are no news."""
+def differences(a: Conditions, b: Conditions, same_device: bool = True) -> list[Difference]:
+    """Returns the conditions that differ. Between two devices, their names and serials are left out."""
 
     def differs(key: str) -> bool:
-        if key in READINGS:
-            absolute, relative = READINGS[key]
+        rule = lookup(key)
+        if rule.kind == "reading":
             both = isinstance(a.get(key), int | float) and isinstance(b.get(key), int | float)
-            return both and bool(abs(a[key] - b[key]) > absolute + relative * abs(a[key]))
-        if key in OPTIONAL and not (key in a and key in b):
+            return both and bool(abs(a[key] - b[key]) > rule.noise + rule.relative_noise * abs(a[key]))
+        if rule.optional and not (key in a and key in b):
             return False
-        return a.get(key) != b.get(key) and (same_unit or key not in {*IDENTITY, "engine_sha256"})
+        return a.get(key) != b.get(key) and (same_device or rule.kind != "identity")
 
     return [Difference(key, a.get(key), b.get(key)) for key in {**a, **b} if differs(key)]
 
 
 def between(a: Run, b: Run) -> list[Difference]:
-    return differences(of_run(a), of_run(b), same_unit=a.device == b.device)
+    """Returns the conditions in which two runs differ."""
+    return differences(of_run(a), of_run(b), same_device=a.device == b.device)
 
 
-def unlike(a: Folded, b: Folded, shapes: bool = True) -> list[Difference]:
-    """The differences that make two measurements different quantities."""
+def unlike(a: Conditions, b: Conditions, shapes: bool = True) -> list[Difference]:
+    """Returns the differences that make two measurements not comparable, since they are of different quantities."""
 
-    def matters(each: Difference) -> bool:
-        if each.key in ("timing.idle_s", "timing.rate"):
-            return bool(each.a or each.b)
-        is_shape = shapes and each.key.startswith("shapes.")
-        return (is_shape or each.key in ("timing.transfers", "timing.streams")) and None not in (each.a, each.b)
+    def matters(difference: Difference) -> bool:
+        if difference.key in ("timing.idle_s", "timing.rate"):
+            return bool(difference.a or difference.b)
+        is_shape = shapes and difference.key.startswith("shapes.")
+        return (is_shape or difference.key in ("timing.transfers", "timing.streams")) and None not in (
+            difference.a,
+            difference.b,
+        )
 
-    return [each for each in differences(a, b) if matters(each)]
+    return [difference for difference in differences(a, b) if matters(difference)]
 
 
 def hardware(run: Run) -> str:
-    """What like devices have in common."""
-    kind, known = (run.device or "").partition("/")[2].partition(":")[0], run.conditions
-    on_board = known.get("gpu_integrated") == "true" or "gpu" not in known
-    parts = [known.get("board") if on_board else None, known.get("gpu") or known.get("cpu")]
+    """Names the run's hardware, in words that are equal for devices of the same model."""
+    kind = DeviceId.parse(run.device or "").kind
+    conditions = run.conditions
+    on_board = conditions.get("gpu_integrated") == "true" or "gpu" not in conditions
+    parts = [conditions.get("board") if on_board else None, conditions.get("gpu") or conditions.get("cpu")]
     return " ".join(str(part) for part in [*parts, kind and f"({kind})"] if part) or "unknown hardware"
 
 
 def device_class(run: Run, by: str | None = None) -> str:
-    """The label `class` where a lab has set it, else the hardware. `by` names another label or condition."""
+    """Returns the device's label `class` if it has one, and else its hardware.
+
+    `by` names another label or condition.
+    """
     value = run.labels.get(by or "class", run.conditions.get(by) if by else None)
-    kind = (run.device or "").partition("/")[2].partition(":")[0]
+    kind = DeviceId.parse(run.device or "").kind
     return hardware(run) if value is None else f"{value} ({kind})" if kind else str(value)

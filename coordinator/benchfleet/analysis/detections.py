@@ -8,22 +8,23 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from .diff_values import relative_error
-from .output_errors import SHARES, Error
-from .output_kinds import FEW, Array, Part, kind_of
+from .output_errors import SHARES, OutputError
+from .output_kinds import FEW, Array, OutputPart, kind_of
 
-LEAST_SCORE = 0.005  # about one step of 8 bits
-MOST = 300  # detections of an image that are looked for on the other side, the best first
-HIGHEST_THRESHOLD = 0.5  # on scores, that a detector is taken to have
-_COUNT = "(?i)num|count|valid"
+MIN_SCORE = 0.005  # about one step of 8 bits
+MAX_DETECTIONS = 300  # of an image that are looked for on the other side, the best first
+HIGHEST_THRESHOLD = 0.5  # the highest score threshold that a detector is taken to have
+_COUNT_NAME = "(?i)num|count|valid"
 # In rows that start with the image's number, where the box, score and label are: YOLOv7's order, and Caffe's.
 _WITH_IMAGE = (1, 2, 3, 4, 6, 5), (3, 4, 5, 6, 2, 1)
 
 
 @dataclass(frozen=True)
 class Layout:
-    """Which outputs hold the detections. Where one holds all, `axis` has a box's four values and then the rest.
+    """The names of the outputs that hold the detections.
 
-    `columns` puts them in that order. `count` says how many rows of each image are in use.
+    Where one output holds everything, `axis` has a box's four values and then the rest, and `columns` puts them in that
+    order. The output `count` says how many rows of each image are in use.
     """
 
     boxes: str
@@ -38,39 +39,47 @@ class Layout:
         return [name for name in (self.boxes, self.scores, self.labels, self.count) if name]
 
     def joined(self, outputs: Mapping[str, Array]) -> Array:
+        """Returns the one output that holds everything, with a row for each detection."""
         rows = np.moveaxis(outputs[self.boxes], self.axis or -1, -1)
         return rows[..., self.columns] if self.columns else rows
 
 
 @dataclass(frozen=True)
 class _Image:
+    """The detections in one image."""
+
     boxes: Array  # a row of corners for each
     scores: Array  # a row for each, with a column for each class; or one column, for the class in `labels`
     labels: Array | None
 
 
 def find(outputs: Mapping[str, Array]) -> Layout | None:
-    """The usual forms: boxes beside scores, logits or labels; or all joined, before or after suppression."""
-    numbers = {name: each for name, each in outputs.items() if each.dtype.kind in "fiu"}
+    """Returns the layout of a detector's outputs, or None if they are not a detector's.
+
+    It knows boxes beside scores, logits or labels; and all of them joined, before or after non-maximum suppression.
+    """
+    numbers = {name: array for name, array in outputs.items() if array.dtype.kind in "fiu"}
     for name, boxes in numbers.items():
         has_form = boxes.dtype.kind == "f" and boxes.ndim in (2, 3)
-        if has_form and (layout := _separate(name, numbers) or _joined(name, numbers)):
+        if has_form and (layout := _separate_layout(name, numbers) or _joined_layout(name, numbers)):
             images = len(boxes) if boxes.ndim == 3 else 1
-            counts = (key for key, each in numbers.items() if each.size == images and re.search(_COUNT, key))
+            counts = (key for key, array in numbers.items() if array.size == images and re.search(_COUNT_NAME, key))
             return replace(layout, count=next((key for key in counts if key not in layout.names), None))
     return None
 
 
-def _separate(name: str, outputs: Mapping[str, Array]) -> Layout | None:
+def _separate_layout(name: str, outputs: Mapping[str, Array]) -> Layout | None:
+    """Returns the layout if the output `name` is boxes, with any scores and labels in other outputs."""
     boxes = outputs[name]
     if boxes.shape[-1] != 4 or not (_are_corners(boxes) or (boxes[..., 2:] >= 0).all()):  # such as raw offsets
         return None
-    others = {key: each for key, each in outputs.items() if key != name}
-    flat = [key for key, each in others.items() if each.shape == boxes.shape[:-1]]
-    wide = [key for key, each in others.items() if each.shape[:-1] == boxes.shape[:-1] and each.shape[-1] > 0]
+    others = {key: array for key, array in outputs.items() if key != name}
+    flat = [key for key, array in others.items() if array.shape == boxes.shape[:-1]]
+    wide = [key for key, array in others.items() if array.shape[:-1] == boxes.shape[:-1] and array.shape[-1] > 0]
     labels = next((key for key in flat if _are_labels(key, others[key])), None)
     scores = next((key for key in flat if key != labels and _are_scores(others[key])), None)
-    is_named, several = re.search("box|det|rect", name, re.IGNORECASE), boxes.shape[-2] != 1
+    is_named = re.search("box|det|rect", name, re.IGNORECASE)
+    several = boxes.shape[-2] != 1
     is_likely = several and (is_named or (boxes.ndim == 3 and kind_of(name, boxes) == "values"))
     if not (scores or labels) and is_likely:
         floats = (key for key in wide if others[key].dtype.kind == "f")
@@ -79,7 +88,8 @@ def _separate(name: str, outputs: Mapping[str, Array]) -> Layout | None:
     return Layout(name, scores, labels) if is_found else None
 
 
-def _joined(name: str, outputs: Mapping[str, Array]) -> Layout | None:
+def _joined_layout(name: str, outputs: Mapping[str, Array]) -> Layout | None:
+    """Returns the layout if the output `name` holds boxes and scores together."""
     values = outputs[name]
     for columns in _WITH_IMAGE if values.shape[-1] == 7 and (values[..., 0] == values[..., 0].round()).all() else ():
         if _has_labels(values[..., columns]) and _is_joined(values[..., columns]):
@@ -104,10 +114,12 @@ def _are_corners(boxes: Array) -> bool:
 
 
 def _has_labels(rows: Array) -> bool:
+    """Returns whether each row is a box's corners, a score and a label."""
     return rows.shape[-1] == 6 and bool((rows[..., 5] == rows[..., 5].round()).all()) and _are_corners(rows)
 
 
 def _is_joined(rows: Array) -> bool:
+    """Returns whether each row is a box that is followed by scores."""
     if _has_labels(rows):
         return _are_scores(rows[..., 4]) and (not rows.size or bool(rows[..., :4].any()))
     if not rows.size or rows[..., 2:4].min() < 0 or not _are_scores(rows[..., 4:]):
@@ -120,26 +132,29 @@ def _is_joined(rows: Array) -> bool:
 
 
 def _has_objectness(scores: Array) -> bool:
-    """Whether the first column is YOLOv5's, beside which an anchor that finds nothing may have any class scores."""
+    """Returns whether the first column is YOLOv5's objectness.
+
+    An anchor that finds nothing has a low one, and may have any class scores.
+    """
     return scores.shape[-1] > 1 and bool(np.median(scores[..., 0]) < 0.05 < np.median(scores[..., 1:].max(-1)))
 
 
-def score_part(layout: Layout, outputs: Mapping[str, Array]) -> Part | None:
-    """Where the scores are, if they are joined to the boxes of anchors."""
+def score_part(layout: Layout, outputs: Mapping[str, Array]) -> OutputPart | None:
+    """Returns where the scores are, if they are joined to the boxes of anchors."""
     if layout.axis is None or not is_dense(layout, outputs):
         return None
-    return Part(((*[slice(None)] * (outputs[layout.boxes].ndim + layout.axis), slice(4, None)),))
+    return OutputPart(((*[slice(None)] * (outputs[layout.boxes].ndim + layout.axis), slice(4, None)),))
 
 
 def is_dense(layout: Layout, outputs: Mapping[str, Array]) -> bool:
-    """Whether each place in the outputs is an anchor or a query, rather than a detection that was chosen."""
+    """Returns whether each row of the outputs is an anchor or a query, rather than a detection that was chosen."""
     if layout.axis is not None:
         return not _has_labels(layout.joined(outputs))
     return layout.scores is not None and outputs[layout.scores].ndim == outputs[layout.boxes].ndim
 
 
 def can_compare(layout: Layout, a: Mapping[str, Array], b: Mapping[str, Array]) -> bool:
-    """Whether all is finite, and the shapes differ in nothing but the number of detections."""
+    """Returns whether every value is finite, and the shapes differ in nothing but the number of detections."""
     at = a[layout.boxes].ndim - (1 if layout.axis == -2 else 2)
     names = [name for name in layout.names if name != layout.count]
     others = [[side[name].shape[:at] + side[name].shape[at + 1 :] for name in names] for side in (a, b)]
@@ -151,7 +166,7 @@ def can_compare(layout: Layout, a: Mapping[str, Array], b: Mapping[str, Array]) 
 
 
 def _images(layout: Layout, outputs: Mapping[str, Array], like: Mapping[str, Array]) -> Iterator[_Image]:
-    """Both sides are read as A's values, `like`, suggest."""
+    """Yields each image's detections. The values of A's outputs, `like`, decide how both sides are read."""
 
     def batched(side: Mapping[str, Array], name: str) -> Array:
         values = (side[name] if layout.axis is None else layout.joined(side)).astype(np.float64)
@@ -178,7 +193,10 @@ def _images(layout: Layout, outputs: Mapping[str, Array], like: Mapping[str, Arr
 
 
 def _from_logits(logits: Array, like: Array) -> Array:
-    """By a softmax where a class at either end is the background, as in DETR and SSD; else by a sigmoid."""
+    """Converts logits to scores: by a softmax where a class at either end is the background, and else by a sigmoid.
+
+    DETR and SSD have such a background class.
+    """
     rows = like.reshape(-1, like.shape[-1])
     background = int(np.bincount(rows.argmax(1)).argmax())
     if rows.shape[1] > 1 and background in (0, rows.shape[1] - 1) and np.median(rows.max(1)) > 0:
@@ -187,31 +205,34 @@ def _from_logits(logits: Array, like: Array) -> Array:
     return np.asarray(1 / (1 + np.exp(-logits)))
 
 
-def errors(layout: Layout, a: Mapping[str, Array], b: Mapping[str, Array], share: float) -> list[Error]:
-    """The worst detections that B lacks, and the worst that it adds. Empty if neither side found anything."""
-    found, dense = [], is_dense(layout, a)
+def errors(layout: Layout, a: Mapping[str, Array], b: Mapping[str, Array], share: float) -> list[OutputError]:
+    """Returns the worst detections that B lacks, and the worst that it adds. It is empty if neither side has any."""
+    differences = []
+    dense = is_dense(layout, a)
     for first, second in zip(_images(layout, a, a), _images(layout, b, a), strict=True):
         best = max(first.scores.max(initial=0), second.scores.max(initial=0))
-        for own, other, words in ((first, second, "B lacks"), (second, first, "B adds")) if best > LEAST_SCORE else ():
-            pairs = [(score, kept) for _, _, score, kept in _counterparts(own, other, share)]
-            cut = [] if dense else [score for score, kept in pairs if score > LEAST_SCORE and not kept]
+        for side, other, change in ((first, second, "B lacks"), (second, first, "B adds")) if best > MIN_SCORE else ():
+            pairs = [(score, kept) for _, _, score, kept in _counterparts(side, other, share)]
+            lost = [] if dense else [score for score, kept in pairs if score > MIN_SCORE and not kept]
             score, kept = max((pair for pair in pairs if dense or pair[1]), key=lambda x: x[0] - x[1], default=(0, 0))
-            told = f"{words} a detection: its score is {score:.2f}, and {kept:.2f} on the other side"
-            told = "every score of B is 0" if second.scores.size and not second.scores.any() else told
-            found.append(Error(told, max(score - kept, 0), best, 0.4 * share))
+            message = f"{change} a detection: its score is {score:.2f}, and {kept:.2f} on the other side"
+            message = "every score of B is 0" if second.scores.size and not second.scores.any() else message
+            differences.append(OutputError(message, max(score - kept, 0), best, 0.4 * share))
             if not dense:
-                worst = max(cut, default=0)
-                told = f"{words} a detection: its score is {worst:.2f}"
+                worst = max(lost, default=0)
+                message = f"{change} a detection: its score is {worst:.2f}"
                 threshold = _threshold(first, second) if any(kept for _, kept in pairs) else 1
-                found.append(Error(told, worst, best, 0.4 * share, threshold=threshold))
-            if len(cut) > 1:
-                found.append(Error(f"{words} {{:.0%}} of the detections", len(cut) / len(pairs), None, 0.5))
-    return found
+                differences.append(OutputError(message, worst, best, 0.4 * share, threshold=threshold))
+            if len(lost) > 1:
+                differences.append(
+                    OutputError(f"{change} {{:.0%}} of the detections", len(lost) / len(pairs), None, 0.5)
+                )
+    return differences
 
 
 def _threshold(*images: _Image) -> float:
-    """The highest usual score threshold that would have kept all these detections."""
-    lowest = min(each.scores[each.scores > 0].min(initial=HIGHEST_THRESHOLD) for each in images)
+    """Returns the highest usual score threshold that would have kept all these detections."""
+    lowest = min(image.scores[image.scores > 0].min(initial=HIGHEST_THRESHOLD) for image in images)
     return math.floor(20 * float(lowest) + 1e-3) / 20
 
 
@@ -223,7 +244,7 @@ def aligned(
     names = [
         name
         for name in (a.keys() & b.keys()) - {layout.count}
-        if all(side[name].shape[: len(own)] == own for side, own in zip((a, b), rows, strict=True))
+        if all(side[name].shape[: len(shape)] == shape for side, shape in zip((a, b), rows, strict=True))
     ]
     if not names or layout.axis == -2 or is_dense(layout, a):
         return {}, {}
@@ -236,13 +257,13 @@ def aligned(
 
     def taken(side: Mapping[str, Array], number: int) -> dict[str, Array]:
         flat = {name: side[name].reshape(math.prod(rows[number]), *side[name].shape[len(rows[0]) :]) for name in names}
-        return {name: each[[place[number] for place in places]] for name, each in flat.items()}
+        return {name: array[[place[number] for place in places]] for name, array in flat.items()}
 
     return taken(a, 0), taken(b, 1)
 
 
 def unmatched_error(layout: Layout, a: Mapping[str, Array], b: Mapping[str, Array]) -> float:
-    """The relative L2 error of the scores from the detections that only one side has."""
+    """Returns the relative L2 error of the scores that comes from the detections that only one side has."""
     pairs = []
     for first, second in zip(_images(layout, a, a), _images(layout, b, a), strict=True):
         pairs += [(score, score * (kept > 0)) for _, _, score, kept in _counterparts(first, second, 1)]
@@ -251,21 +272,24 @@ def unmatched_error(layout: Layout, a: Mapping[str, Array], b: Mapping[str, Arra
     return relative_error(first_scores, second_scores)
 
 
-def _counterparts(own: _Image, other: _Image, share: float) -> Iterator[tuple[int, int, float, float]]:
-    """Each detection's row, the closest row of its class on the other side, its score, and the best at its place."""
-    slack = 0.01 * share * np.abs(own.boxes).max(initial=0)
+def _counterparts(image: _Image, other: _Image, share: float) -> Iterator[tuple[int, int, float, float]]:
+    """Yields each detection's row, the closest matching row of `other`, its score, and the best matching score.
+
+    A row matches if it has the same class at the same place. With no match, the row is -1 and its score is 0.
+    """
+    slack = 0.01 * share * np.abs(image.boxes).max(initial=0)
     least_overlap = 1 - share**0.5 / 2 if share >= SHARES["tf32"] else 0.999
-    best = own.scores.max(1)
-    for at in np.argsort(-best)[: min(MOST, np.count_nonzero(best > 0))]:
-        column, distances = own.scores[at].argmax(), np.abs(other.boxes - own.boxes[at]).max(1)
-        same = (_overlap(own.boxes[at], other.boxes) >= least_overlap) | (distances <= slack)
-        if own.labels is not None and other.labels is not None:
-            same &= other.labels == own.labels[at]
+    best = image.scores.max(1)
+    for at in np.argsort(-best)[: min(MAX_DETECTIONS, np.count_nonzero(best > 0))]:
+        column, distances = image.scores[at].argmax(), np.abs(other.boxes - image.boxes[at]).max(1)
+        same = (_iou(image.boxes[at], other.boxes) >= least_overlap) | (distances <= slack)
+        if image.labels is not None and other.labels is not None:
+            same &= other.labels == image.labels[at]
         closest = int(np.where(same, distances, np.inf).argmin()) if same.any() else -1
         yield int(at), closest, float(best[at]), float(other.scores[same, column].max(initial=0))
 
 
-def _overlap(box: Array, boxes: Array) -> Array:
-    """Intersection over union."""
+def _iou(box: Array, boxes: Array) -> Array:
+    """Returns the intersection over union of `box` with each of `boxes`."""
     shared = (np.minimum(box[2:], boxes[:, 2:]) - np.maximum(box[:2], boxes[:, :2])).clip(0).prod(1)
     return np.asarray(shared / ((box[2:] - box[:2]).prod() + (boxes[:, 2:] - boxes[:, :2]).prod(1) - shared))

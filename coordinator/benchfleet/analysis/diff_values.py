@@ -1,4 +1,4 @@
-"""Whether two tensors agree, and by how much they do not."""
+"""Decides whether two tensors agree, and measures by how much they do not."""
 
 import json
 import math
@@ -15,7 +15,9 @@ from ..results.diff import Tolerance, ValueDiff
 CHUNK = 1 << 20
 MASKED = 1e30  # attention masks hold the least float, which would swamp every sum
 INFINITE = sys.float_info.max  # an error that has no size, as from a NaN. JSON has no infinity
-JUMP, LEAST_JUMP = 2.5, 0.3
+# An error jumps if it is this many times the largest before it, and at least this large.
+JUMP = 2.5
+LEAST_JUMP = 0.3
 UNKNOWN_SCALE = "one side is integers of unknown scale; give it in the map"
 
 
@@ -32,34 +34,43 @@ DEFAULTS = {
 
 
 def precision(*runs: Run) -> str:
-    """The coarsest that any of the runs computed in."""
+    """Returns the coarsest precision that any of the runs computed in."""
     used = {"fp32"}
-    for known in (run.conditions for run in runs):
-        build = known.get("build", {})
-        named = [known.get("model_precision"), known.get("precision"), build.get("precision")]
-        for key, value in known.get("provider_options", {}).items():  # such as trt_fp16_enable, or OpenVINO's precision
-            named += [key] if "enable" in key and value.lower() in ("1", "true") else [value] * ("precision" in key)
-        said = json.dumps(named).lower()
-        used |= {name for name in DEFAULTS if name in said.replace("int4", "int8").replace("fp4", "int8")}
-        allowed = known.get("tf32", build.get("tf32", True))
-        if "gpu" in known and (any(allowed.values()) if isinstance(allowed, dict) else allowed):
+    for conditions in (run.conditions for run in runs):
+        build = conditions.get("build", {})
+        named = [conditions.get("model_precision"), conditions.get("precision"), build.get("precision")]
+        # Such as trt_fp16_enable, or OpenVINO's precision.
+        for key, value in conditions.get("provider_options", {}).items():
+            if "enable" in key and value.lower() in ("1", "true"):
+                named.append(key)
+            elif "precision" in key:
+                named.append(value)
+        text = json.dumps(named).lower()
+        used |= {name for name in DEFAULTS if name in text.replace("int4", "int8").replace("fp4", "int8")}
+        allowed = conditions.get("tf32", build.get("tf32", True))
+        if "gpu" in conditions and (any(allowed.values()) if isinstance(allowed, dict) else allowed):
             used.add("tf32")
     return max(used, key=list(DEFAULTS).index)
 
 
 def aligned(b: NDArray[Any], shape: tuple[int, ...]) -> tuple[NDArray[Any], str | None] | None:
-    """`b` in the other tensor's layout, and how it was turned. Dimensions of 1 may come and go."""
+    """Returns `b` in the given shape, with a note if its channels were moved; or None if it cannot have that shape.
+
+    Dimensions of 1 may come and go.
+    """
     if b.shape == shape:
         return b, None
-    turns: list[tuple[NDArray[Any], str | None]] = [(b, None)]
+    forms: list[tuple[NDArray[Any], str | None]] = [(b, None)]
     if b.ndim >= 3:
-        turns += [(np.moveaxis(b, -1, -3), "channels last in B"), (np.moveaxis(b, -3, -1), "channels last in A")]
-    fitting = [(each, how) for each, how in turns if [n for n in each.shape if n != 1] == [n for n in shape if n != 1]]
+        forms += [(np.moveaxis(b, -1, -3), "channels last in B"), (np.moveaxis(b, -3, -1), "channels last in A")]
+    fitting = [
+        (array, how) for array, how in forms if [n for n in array.shape if n != 1] == [n for n in shape if n != 1]
+    ]
     return (fitting[0][0].reshape(shape), fitting[0][1]) if fitting else None
 
 
 def relative_error(a: NDArray[Any], b: NDArray[Any]) -> float:
-    """The L2 norm of B less A, over A's. NaNs and masked values that both have are left out."""
+    """Returns the L2 norm of B less A, over that of A. NaNs and masked values that both have are left out."""
     if a.shape != b.shape or a.dtype.kind in "Oc":
         return float(not np.array_equal(a, b))
     with np.errstate(all="ignore"):
@@ -75,13 +86,14 @@ def relative_error(a: NDArray[Any], b: NDArray[Any]) -> float:
 
 
 def compare(name: str, a: NDArray[Any], b: NDArray[Any], tolerance: Tolerance) -> ValueDiff:
+    """Compares two tensors, allowing for another layout. `ok` is None where they cannot be compared."""
     if (turned := aligned(b, a.shape)) is None:
         return ValueDiff(name, False, note=f"the shapes differ: {list(a.shape)} and {list(b.shape)}")
     b, note = turned
     if "O" in (a.dtype.kind, b.dtype.kind) or "c" in (a.dtype.kind, b.dtype.kind):
         return ValueDiff(name, bool(np.array_equal(a, b)), note=note)
-    narrow = [each.dtype.kind in "iu" and each.dtype.itemsize <= 2 for each in (a, b)]
-    whole = [each.dtype.kind in "iub" for each in (a, b)]
+    narrow = [array.dtype.kind in "iu" and array.dtype.itemsize <= 2 for array in (a, b)]
+    whole = [array.dtype.kind in "iub" for array in (a, b)]
     if any(narrow) and not all(whole):
         return ValueDiff(name, None, note=UNKNOWN_SCALE)
     if all(whole) and not any(narrow):  # indices, shapes and masks are right or wrong
@@ -93,9 +105,10 @@ def compare(name: str, a: NDArray[Any], b: NDArray[Any], tolerance: Tolerance) -
 
 
 def _compare_numbers(name: str, a: NDArray[Any], b: NDArray[Any], tolerance: Tolerance, note: str | None) -> ValueDiff:
-    """A chunk at a time, so that widening to float64 takes no memory to speak of."""
+    """Compares two flat arrays a chunk at a time, so that widening them to float64 takes little memory."""
     chunks = [slice(start, start + CHUNK) for start in range(0, a.size, CHUNK)]
-    sums, count, nan, shared_nan = np.zeros(3), 0, 0, 0
+    sums = np.zeros(3)  # of A times A, B times B, and A times B
+    count = nan = shared_nan = 0
     for chunk in chunks:
         x, y = a[chunk].astype(np.float64), b[chunk].astype(np.float64)
         both_nan = np.isnan(x) & np.isnan(y)
@@ -105,7 +118,9 @@ def _compare_numbers(name: str, a: NDArray[Any], b: NDArray[Any], tolerance: Tol
         sums += x @ x, y @ y, x @ y
         count, shared_nan = count + len(x), shared_nan + int(both_nan.sum())
     typical = math.sqrt(sums[0] / count) if count else 0.0
-    largest, within, finite_count = 0.0, True, 0
+    largest = 0.0
+    within = True
+    finite_count = 0
     for chunk in chunks:
         x, y = a[chunk].astype(np.float64), b[chunk].astype(np.float64)
         finite = np.isfinite(x) & np.isfinite(y)
@@ -115,27 +130,28 @@ def _compare_numbers(name: str, a: NDArray[Any], b: NDArray[Any], tolerance: Tol
         within &= bool((errors <= tolerance.atol + tolerance.rtol * np.maximum(np.abs(x[finite]), typical)).all())
     norms = math.sqrt(sums[0]) * math.sqrt(sums[1])
     cosine = min(max(float(sums[2]) / norms, -1.0), 1.0) if norms else float(sums[0] == sums[1])
-    # This is the cosine where the two are as long as each other. It falls with a wrong gain too, as from a wrong scale.
+    # This equals the cosine if both have the same norm. Unlike that, it also falls with a wrong gain or scale.
     likeness = 2 * float(sums[2]) / float(sums[0] + sums[1]) if norms else cosine
-    pointing = likeness >= tolerance.cosine - 1e-12 or largest <= tolerance.atol  # next to nothing has no direction
-    if not pointing and norms and cosine >= tolerance.cosine:
+    is_alike = likeness >= tolerance.cosine - 1e-12 or largest <= tolerance.atol  # next to nothing has no direction
+    if not is_alike and norms and cosine >= tolerance.cosine:
         note = f"B is {math.sqrt(sums[1] / sums[0]):.3g} times A"
     if a.size and not (finite_count or nan):
         return ValueDiff(name, None, note="both are all NaN" if shared_nan == a.size else "neither has a finite value")
     if shared_nan:
         note = f"both have {shared_nan:,} NaN"
     error = math.sqrt(max(sums[0] + sums[1] - 2 * sums[2], 0) / sums[0]) if sums[0] else None
-    return ValueDiff(name, within and pointing and not nan, largest, cosine, nan, None, note, error)
+    ok = within and is_alike and not nan
+    return ValueDiff(name, ok, max_abs=largest, cosine=cosine, nan=nan, note=note, error=error)
 
 
 def first_jump(values: Sequence[ValueDiff]) -> str | None:
-    """The first tensor out of tolerance whose error is large, and far larger than any before it.
+    """Returns the first tensor out of tolerance whose error is large, and far larger than any before it.
 
     Rounding errors grow by degrees, so that is where something else went wrong.
     """
     largest = 0.0
-    for each in values:
-        if each.ok is False and (each.nan or (each.error or 0) > max(JUMP * largest, LEAST_JUMP)):
-            return each.name
-        largest = max(largest, each.error or 0)
+    for tensor in values:
+        if tensor.ok is False and (tensor.nan or (tensor.error or 0) > max(JUMP * largest, LEAST_JUMP)):
+            return tensor.name
+        largest = max(largest, tensor.error or 0)
     return None

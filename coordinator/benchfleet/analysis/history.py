@@ -1,4 +1,4 @@
-"""Since when? A series for each class of device and sweep point, with the steps in it and what changed at each."""
+"""Follows a metric over jobs: a series for each class of device and sweep point, with its steps and their causes."""
 
 import math
 from collections import defaultdict
@@ -15,64 +15,71 @@ from .conditions import device_class, differences, of_runs
 from .metrics import MetricSelector, select_metric
 
 LEAST_NOISE = 0.005
-SHORT, MOST_NOISE = 8, 0.1  # in a shorter series most differences may be steps, so its noise is capped
+# In a series shorter than this most differences may be steps, so its noise is capped.
+SHORT = 8
+MOST_NOISE = 0.1
 
 
 def find_steps(values: Sequence[float], margin: float) -> list[int]:
-    """Where each new level starts, in a series of logarithms: the best step function, with a price on each step."""
+    """Returns where each new level starts, in a series of logarithms.
+
+    It fits a step function by least squares with a penalty for each step, and then drops the steps within the margin.
+    """
     if len(values) < 3:
         return []
     # From neighbours' differences, which a few steps do not disturb.
     noise = max(1.4826 * median_low(abs(b - a) for a, b in pairwise(values)) / math.sqrt(2), LEAST_NOISE)
     noise = min(noise, MOST_NOISE) if len(values) < SHORT else noise
-    price = noise**2 * (6 + 2 * math.log(len(values)))
+    penalty = noise**2 * (6 + 2 * math.log(len(values)))
     # One odd job between two that agree is no step.
     smooth = np.array([values[0], *(median(values[at - 1 : at + 2]) for at in range(1, len(values) - 1)), values[-1]])
-    sums, squares = (np.concatenate([[0], np.cumsum(each)]) for each in (smooth, smooth**2))
-    best, previous = np.zeros(len(values) + 1), [0]
+    sums, squares = (np.concatenate([[0], np.cumsum(terms)]) for terms in (smooth, smooth**2))
+    best = np.zeros(len(values) + 1)  # the least cost of the values before each place
+    previous = [0]  # where the last level starts, in that fit
     for end in range(1, len(values) + 1):
         costs = (
-            best[:end] + price + squares[end] - squares[:end] - (sums[end] - sums[:end]) ** 2 / np.arange(end, 0, -1)
+            best[:end] + penalty + squares[end] - squares[:end] - (sums[end] - sums[:end]) ** 2 / np.arange(end, 0, -1)
         )
         previous.append(int(costs.argmin()))
         best[end] = costs.min()
     bounds = [len(values)]
     while bounds[0]:
         bounds.insert(0, previous[bounds[0]])
-    while sizes := [abs(each) for each in _sizes(values, bounds)]:
+    while sizes := [abs(size) for size in _step_sizes(values, bounds)]:
         if min(sizes) > math.log1p(margin):
             break
         del bounds[1 + sizes.index(min(sizes))]
     return bounds[1:-1]
 
 
-def _sizes(values: Sequence[float], bounds: Sequence[int]) -> list[float]:
+def _step_sizes(values: Sequence[float], bounds: Sequence[int]) -> list[float]:
     levels = [median(values[start:end]) for start, end in pairwise(bounds)]
     return [after - before for before, after in pairwise(levels)]
 
 
 def series(jobs: Sequence[Job], metric: str, margin: float, by: str | None = None) -> list[Series]:
-    """`jobs` are the oldest first."""
-    chosen = select_metric(metric, [run for job in jobs for run in job.runs])
-    found: dict[tuple[str, str], dict[int, list[Run]]] = defaultdict(lambda: defaultdict(list))
+    """Returns a series for each class of device and sweep point. `jobs` must have the oldest first."""
+    selector = select_metric(metric, [run for job in jobs for run in job.runs])
+    groups: dict[tuple[str, str], dict[int, list[Run]]] = defaultdict(lambda: defaultdict(list))
     for number, job in enumerate(jobs):
         for run in job.runs:
-            if chosen.log_cost(run) is not None:
-                found[device_class(run, by), point_of(run)][number].append(run)
+            if selector.log_cost(run) is not None:
+                groups[device_class(run, by), point_of(run)][number].append(run)
     return [
-        _series(name, [(jobs[at], runs) for at, runs in each.items()], chosen, margin)
-        for (name, _), each in found.items()
+        _series(name, [(jobs[at], runs) for at, runs in by_job.items()], selector, margin)
+        for (name, _), by_job in groups.items()
     ]
 
 
-def _series(name: str, measured: list[tuple[Job, list[Run]]], chosen: MetricSelector, margin: float) -> Series:
-    values = [median(chosen.log_costs(runs)) for _, runs in measured]
+def _series(name: str, measured: list[tuple[Job, list[Run]]], selector: MetricSelector, margin: float) -> Series:
+    values = [median(selector.log_costs(runs)) for _, runs in measured]
     entries = [
-        HistoryEntry(job.id, job.created_at, chosen.value(value), len(runs), job.tags)
+        HistoryEntry(job.id, job.created_at, selector.value(value), len(runs), job.tags)
         for (job, runs), value in zip(measured, values, strict=True)
     ]
-    bounds, steps = [0, *find_steps(values, margin), len(values)], []
-    for since, start, end, size in zip(bounds, bounds[1:], bounds[2:], _sizes(values, bounds), strict=False):
+    bounds = [0, *find_steps(values, margin), len(values)]
+    steps = []
+    for since, start, end, size in zip(bounds, bounds[1:], bounds[2:], _step_sizes(values, bounds), strict=False):
         before, after = (
             {
                 **of_runs(runs),
@@ -81,16 +88,17 @@ def _series(name: str, measured: list[tuple[Job, list[Run]]], chosen: MetricSele
             }
             for job, runs in measured[start - 1 : start + 1]
         )
-        entry, changes = entries[start], differences(before, after, same_unit=False)
+        entry = entries[start]
+        changes = differences(before, after, same_device=False)
         steps.append(
             Step(
-                entry.job,
-                entries[start - 1].job,
-                entry.created_at,
-                math.exp(size),
-                min(start - since, end - start) > 1,
-                changes,
+                job=entry.job,
+                previous=entries[start - 1].job,
+                created_at=entry.created_at,
+                ratio=math.exp(size),
+                confirmed=min(start - since, end - start) > 1,
+                changes=changes,
             )
         )
     first = measured[0][1][0]
-    return Series(name, first.case, first.params, chosen.unit, entries, steps)
+    return Series(name, first.case, first.params, selector.unit, entries, steps)

@@ -1,4 +1,4 @@
-"""Confidence intervals for a ratio. They are taken on logarithms, of one figure from each launch."""
+"""Confidence intervals for a ratio. They are taken on logarithms, of one value from each run."""
 
 import functools
 import math
@@ -13,7 +13,10 @@ LARGEST_EXPONENT = 700  # beyond it `exp` overflows
 
 @functools.lru_cache(maxsize=4096)
 def t_quantile(confidence: float, freedom: float) -> float:
-    """Student's two-sided critical value. With t = sqrt(freedom) tan(a), the density is cos(a)^(freedom - 1)."""
+    """Returns the two-sided critical value of Student's t, by numerical integration.
+
+    With t = sqrt(freedom) tan(a), the density is cos(a)^(freedom - 1).
+    """
     angles = np.linspace(0, math.pi / 2, 20_001)
     density = np.cos((angles[1:] + angles[:-1]) / 2) ** (freedom - 1)
     mass = np.concatenate([[0], np.cumsum(density)])
@@ -29,6 +32,7 @@ class Estimate:
 
     @staticmethod
     def of(values: Sequence[float]) -> "Estimate":
+        """Returns the estimate of the values' mean."""
         count = len(values)
         return Estimate(fmean(values), ((variance(values) / count if count > 1 else 0.0, count - 1),))
 
@@ -36,16 +40,16 @@ class Estimate:
         return Estimate(self.value - other.value, self.errors + other.errors)
 
     def half_width(self, confidence: float) -> float | None:
-        """Of its interval, with Welch's degrees of freedom. None if a mean rests on one value."""
+        """Returns half the interval's width, with Welch's degrees of freedom. It is None if a mean is of one value."""
         if not all(freedom for _, freedom in self.errors):
             return None
-        if (total := sum(each for each, _ in self.errors)) <= 1e-30:
+        if (total := sum(error for error, _ in self.errors)) <= 1e-30:
             return 0.0
-        freedom = total**2 / sum(each**2 / freedom for each, freedom in self.errors)
+        freedom = total**2 / sum(error**2 / freedom for error, freedom in self.errors)
         return t_quantile(confidence, round(freedom, 1)) * math.sqrt(total)
 
     def interval(self, confidence: float) -> tuple[float, float] | None:
-        """Of the ratio, where it is of logarithms."""
+        """Returns the interval of the ratio, for an estimate of its logarithm."""
         if (half := self.half_width(confidence)) is None:
             return None
         return math.exp(min(self.value - half, LARGEST_EXPONENT)), math.exp(min(self.value + half, LARGEST_EXPONENT))

@@ -13,34 +13,37 @@ class Links:
     activations: dict[str, str] = field(default_factory=dict)  # of one that only a Relu or Clip reads: its output
 
     def among(self, names: Iterable[str]) -> "Links":
+        """Returns the links of only these tensors."""
         kept = dict.fromkeys(names)
-        return Links(*({name: each[name] for name in kept if name in each} for each in vars(self).values()))
+        return Links(*({name: table[name] for name in kept if name in table} for table in vars(self).values()))
 
 
 def match(a: Iterable[str], a_links: Links, b: Iterable[str], b_links: Links) -> dict[str, str]:
-    """B's name for each of A's that it has, in A's order.
+    """Returns B's name for each of A's tensors that B has, in A's order.
 
     A quantiser drops a Relu, since its range clips as well, and the tensor before the Relu may then have either name.
     So what counts is the value after quantising, and that stands for the Relu's output.
     """
     first, second = dict.fromkeys(a), dict.fromkeys(b)
-    found = _in_quantised(first, a_links, second, b_links)
+    matches = _in_quantised(first, a_links, second, b_links)
     # Where A is the quantised one.
-    back = {own: other for other, own in _in_quantised(second, b_links, first, a_links).items() if own != other}
+    back = {name: other for other, name in _in_quantised(second, b_links, first, a_links).items() if name != other}
     taken = set(back.values())
-    found = {name: other for name, other in found.items() if other not in taken} | back
-    return {name: found[name] for name in first if name in found}
+    matches = {name: other for name, other in matches.items() if other not in taken} | back
+    return {name: matches[name] for name in first if name in matches}
 
 
 def _in_quantised(a: Mapping[str, None], a_links: Links, b: Mapping[str, None], b_links: Links) -> dict[str, str]:
-    found = {name: other for name in a if (other := _holder(name, a, b, b_links))}
+    """Matches A's tensors with B's, taking B to be the quantised model."""
+    matches = {name: other for name in a if (other := _holder(name, a, b, b_links))}
     for name, activated in a_links.activations.items():
-        if found.get(name, name) != name and activated not in found:
-            found[activated] = found.pop(name)
-    return found
+        if matches.get(name, name) != name and activated not in matches:
+            matches[activated] = matches.pop(name)
+    return matches
 
 
 def _holder(name: str, a: Mapping[str, None], b: Collection[str], links: Links) -> str | None:
+    """Returns the tensor of B that holds the value of A's tensor `name`, if any does."""
     if name in b:
         seen = links.seen_as.get(name)
         return seen if seen in b and seen not in a else name

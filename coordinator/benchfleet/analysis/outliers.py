@@ -1,4 +1,7 @@
-"""Which unit is slow among like devices? Medians and their deviation, since one bad unit inflates a standard one."""
+"""Finds the slow devices among those of one class.
+
+It uses medians and the median absolute deviation, since one bad device inflates a standard deviation.
+"""
 
 import math
 from collections import defaultdict
@@ -9,66 +12,95 @@ from statistics import median
 from ..results import Run
 from ..results.outliers import DeviceGroup, Outlier, Outliers, PeerDifference
 from .cells import point_of
-from .conditions import device_class, differences, fold, of_runs
+from .conditions import device_class, differences, of_runs, typical
 from .metrics import MetricSelector, select_metric
 
-LEAST_UNITS, LAUNCHES, DEVIATIONS = 4, 5, 3
+LEAST_UNITS = 4  # a smaller group of devices is not judged
+LAUNCHES = 5  # runs of each device, when suspects are measured again
+DEVIATIONS = 3  # how far above its group's median a suspect is, at least
+
+RunsByDevice = dict[str, list[Run]]
 
 
-Units = dict[str, list[Run]]
-
-
-def _groups(runs: Sequence[Run], chosen: MetricSelector, by: str | None) -> dict[tuple[str, str], Units]:
-    groups: dict[tuple[str, str], Units] = defaultdict(lambda: defaultdict(list))
+def _groups(runs: Sequence[Run], selector: MetricSelector, by: str | None) -> dict[tuple[str, str], RunsByDevice]:
+    """Groups the runs that have the metric by sweep point and class of device."""
+    groups: dict[tuple[str, str], RunsByDevice] = defaultdict(lambda: defaultdict(list))
     for run in runs:
-        if chosen.log_cost(run) is not None:
+        if selector.log_cost(run) is not None:
             groups[point_of(run), device_class(run, by)][str(run.device)].append(run)
     return groups
 
 
-def _excess(units: Units, chosen: MetricSelector) -> dict[str, float]:
-    scores = {device: median(chosen.log_costs(runs)) for device, runs in units.items()}
+def _excess(devices: RunsByDevice, selector: MetricSelector) -> dict[str, float]:
+    """Returns how far each device's median log cost is above the median of them all."""
+    scores = {device: median(selector.log_costs(runs)) for device, runs in devices.items()}
     middle = median(scores.values())
     return {device: score - middle for device, score in scores.items()}
 
 
 def find(runs: Sequence[Run], metric: str, margin: float, by: str | None = None) -> Outliers:
-    chosen, suspects, groups = select_metric(metric, runs), [], []
+    """Returns the devices that are slower than their group by more than the margin, and than its spread explains."""
+    selector = select_metric(metric, runs)
+    suspects, groups = [], []
     measured = set()
-    for (point, name), units in _groups(runs, chosen, by).items():
-        first, judged = next(iter(units.values()))[0], len(units) >= LEAST_UNITS
-        measured |= {(point, device) for device in units}
-        groups.append(DeviceGroup(name, first.case, first.params, list(units), min(map(len, units.values())), judged))
-        excess = _excess(units, chosen)
+    for (point, name), devices in _groups(runs, selector, by).items():
+        first = next(iter(devices.values()))[0]
+        judged = len(devices) >= LEAST_UNITS
+        measured |= {(point, device) for device in devices}
+        groups.append(
+            DeviceGroup(
+                name=name,
+                case=first.case,
+                params=first.params,
+                devices=list(devices),
+                launches=min(map(len, devices.values())),
+                judged=judged,
+            )
+        )
+        excess = _excess(devices, selector)
         bound = max(math.log1p(margin), DEVIATIONS * 1.4826 * median(map(abs, excess.values())))
-        for device in (device for device in units if judged and excess[device] > bound):
-            peers = fold([of_runs(each) for other, each in units.items() if other != device])
+        for device in (device for device in devices if judged and excess[device] > bound):
+            peers = typical([of_runs(peer_runs) for other, peer_runs in devices.items() if other != device])
             apart = [
-                PeerDifference(each.key, each.a, each.b)
-                for each in differences(peers, of_runs(units[device]), same_unit=False)
+                PeerDifference(difference.key, difference.a, difference.b)
+                for difference in differences(peers, of_runs(devices[device]), same_device=False)
             ]
-            suspects.append(Outlier(device, math.exp(excess[device]), False, apart, name, first.case, first.params))
+            suspects.append(
+                Outlier(
+                    device=device,
+                    ratio=math.exp(excess[device]),
+                    confirmed=False,
+                    differences=apart,
+                    group=name,
+                    case=first.case,
+                    params=first.params,
+                )
+            )
     unmeasured = sorted({run.device for run in runs if run.device and (point_of(run), run.device) not in measured})
-    return Outliers(sorted(suspects, key=lambda each: -each.ratio), groups, unmeasured)
+    return Outliers(sorted(suspects, key=lambda suspect: -suspect.ratio), groups, unmeasured)
 
 
-def to_measure_again(found: Outliers, runs: Sequence[Run], metric: str, by: str | None = None) -> list[Run]:
-    """One run for each unit of each group that has a suspect."""
+def to_measure_again(result: Outliers, runs: Sequence[Run], metric: str, by: str | None = None) -> list[Run]:
+    """Returns one run for each device of each group that has a suspect."""
     groups = _groups(runs, select_metric(metric, runs), by)
-    suspected = dict.fromkeys((point_of(each), each.group) for each in found.outliers)
-    return [own[0] for key in suspected for own in groups[key].values()]
+    suspected = dict.fromkeys((point_of(suspect), suspect.group) for suspect in result.outliers)
+    return [device_runs[0] for key in suspected for device_runs in groups[key].values()]
 
 
-def confirm(found: Outliers, again: Sequence[Run], metric: str, margin: float, by: str | None = None) -> Outliers:
-    """A suspect is confirmed if it is still past the margin. One that could not be measured again stays a suspect."""
-    chosen = select_metric(metric, again)
-    groups, kept, cleared = _groups(again, chosen, by), [], []
-    for suspect in found.outliers:
-        units = groups.get((point_of(suspect), suspect.group), {})
-        if suspect.device not in units or len(units) < LEAST_UNITS - 1:
+def confirm(result: Outliers, again: Sequence[Run], metric: str, margin: float, by: str | None = None) -> Outliers:
+    """Confirms each suspect that is still past the margin in the runs `again`, and clears the others.
+
+    One that could not be measured again stays a suspect.
+    """
+    selector = select_metric(metric, again)
+    groups = _groups(again, selector, by)
+    kept, cleared = [], []
+    for suspect in result.outliers:
+        devices = groups.get((point_of(suspect), suspect.group), {})
+        if suspect.device not in devices or len(devices) < LEAST_UNITS - 1:
             kept.append(suspect)
-        elif (ratio := math.exp(_excess(units, chosen)[suspect.device])) > 1 + margin:
+        elif (ratio := math.exp(_excess(devices, selector)[suspect.device])) > 1 + margin:
             kept.append(replace(suspect, confirmed=True, ratio_again=ratio))
         else:
             cleared.append(replace(suspect, ratio_again=ratio))
-    return replace(found, outliers=kept, cleared=cleared)
+    return replace(result, outliers=kept, cleared=cleared)

@@ -1,4 +1,4 @@
-"""A trace's summary, by trtexec's formulas so that figures compare with published ones."""
+"""Summarises a trace by trtexec's formulas, so that the statistics compare with published ones."""
 
 import math
 from typing import Any
@@ -8,38 +8,54 @@ from numpy.typing import NDArray
 
 from ..results import CoreSummary, Histogram, LayerTime, Stats, Summary, Trace
 
-BINS, PIECE = 8, 1 << 15
+BINS = 8
+PIECE = 1 << 15  # values that fit the cache
 
 
 def percentile_rank(percent: float, count: int) -> int:
-    """trtexec's rank, in its float32: that puts p99 one higher than exact arithmetic when 100 divides the count."""
+    """Returns a percentile's index among sorted values, as trtexec computes it.
+
+    Its float32 puts p99 one higher than exact arithmetic does, when 100 divides the count.
+    """
     excluded = int((np.float32(1) - np.float32(percent) / np.float32(100)) * np.float32(count))
     return max(count - 1 - excluded, 0)
 
 
 def middle(ordered: NDArray[np.float64]) -> float:
-    """The median of sorted values. numpy sorts faster than its own median selects."""
+    """Returns the median of sorted values. numpy sorts faster than its own median selects."""
     return float(ordered[(len(ordered) - 1) // 2] + ordered[len(ordered) // 2]) / 2
 
 
 def _squares(values: NDArray[np.float64], mean: float) -> float:
-    """In pieces that fit the cache."""
+    """Returns the sum of squared deviations from the mean, adding it up in pieces that fit the cache."""
     return sum(float(np.square(values[at : at + PIECE] - mean).sum()) for at in range(0, len(values), PIECE))
 
 
 def stats(values: NDArray[np.float64]) -> Stats:
-    ordered, count = np.sort(values), len(values)
+    ordered = np.sort(values)
+    count = len(values)
     mean = float(ordered.mean())
     p90, p95, p99 = (float(ordered[percentile_rank(percent, count)]) for percent in (90, 95, 99))
     cv_percent = 100 * math.sqrt(_squares(ordered, mean) / count) / mean if mean else None
-    return Stats(float(ordered[0]), float(ordered[-1]), mean, middle(ordered), p90, p95, p99, cv_percent)
+    return Stats(
+        min=float(ordered[0]),
+        max=float(ordered[-1]),
+        mean=mean,
+        median=middle(ordered),
+        p90=p90,
+        p95=p95,
+        p99=p99,
+        cv_percent=cv_percent,
+    )
 
 
 def summarise(trace: Trace, batch: int | None = None) -> Summary:
+    """Returns the times and throughput of the measured iterations. The trace's gaps do not count as time."""
+
     def phase(name: str) -> Stats | None:
         return stats(trace.duration_ns[name][trace.warmup :] / 1e6) if name in trace.duration_ns else None
 
-    starts, ends = (each[trace.warmup :] for each in trace.span_ns)
+    starts, ends = (times[trace.warmup :] for times in trace.span_ns)
     began = starts[0]
     if trace.cores is not None and trace.warmup:  # a frame that is queued behind the warm-up has not begun
         began = max(began, trace.span_ns[1][trace.warmup - 1])
@@ -47,15 +63,16 @@ def summarise(trace: Trace, batch: int | None = None) -> Summary:
     walltime_s = int(ends[-1] - began - paused_ns) / 1e9
     response = missed = None
     if trace.pace:
-        due, responses = (each["response"][trace.warmup :] for each in (trace.start_ns, trace.duration_ns))
+        due, responses = (times["response"][trace.warmup :] for times in (trace.start_ns, trace.duration_ns))
         # The last query has its whole period, or a short run would seem to beat its own rate.
         ended = max(due[-1] + trace.pace.period_ns, (due + responses).max())
         walltime_s = int(ended - due[0] - sum(duration for _, duration in trace.gaps)) / 1e9
         response = stats(responses / 1e6)
         missed = int((responses > trace.pace.deadline_ns).sum()) + trace.pace.due - len(due)
     throughput = len(starts) / walltime_s if walltime_s > 0 else None
-    latency, alone = stats(trace.latency_ms), trace.duration_ns.keys() <= {"compute", "response"}
-    compute = latency if alone else phase("compute")
+    latency = stats(trace.latency_ms)
+    compute_only = trace.duration_ns.keys() <= {"compute", "response"}
+    compute = latency if compute_only else phase("compute")
     return Summary(
         iterations=len(starts),
         warmup_iterations=trace.warmup,
@@ -65,7 +82,7 @@ def summarise(trace: Trace, batch: int | None = None) -> Summary:
         total_compute_s=int(trace.duration_ns["compute"][trace.warmup :].sum()) / 1e9 if compute else None,
         missed_deadlines=missed,
         latency_ms=latency,
-        end_to_end_ms=latency if alone else stats((ends - starts) / 1e6),
+        end_to_end_ms=latency if compute_only else stats((ends - starts) / 1e6),
         response_ms=response,
         enqueue_ms=phase("enqueue"),
         h2d_ms=phase("h2d"),
@@ -78,17 +95,21 @@ def summarise(trace: Trace, batch: int | None = None) -> Summary:
 def _by_core(trace: Trace, walltime_s: float) -> dict[str, CoreSummary] | None:
     if trace.cores is None:
         return None
-    cores, compute, found = trace.cores[trace.warmup :], trace.duration_ns.get("compute"), {}
+    cores = trace.cores[trace.warmup :]
+    compute = trace.duration_ns.get("compute")
+    summaries = {}
     for name in dict.fromkeys(cores.tolist()):
-        own = cores == name
-        device = None if compute is None else stats(compute[trace.warmup :][own] / 1e6)
-        rate = int(own.sum()) / walltime_s if walltime_s > 0 else None
-        found[name] = CoreSummary(int(own.sum()), rate, stats(trace.latency_ms[own]), device)
-    return found
+        on_core = cores == name
+        device = None if compute is None else stats(compute[trace.warmup :][on_core] / 1e6)
+        rate = int(on_core.sum()) / walltime_s if walltime_s > 0 else None
+        summaries[name] = CoreSummary(int(on_core.sum()), rate, stats(trace.latency_ms[on_core]), device)
+    return summaries
 
 
 def histogram(trace: Trace, latency: Stats) -> Histogram:
-    values, top = trace.latency_ms, latency.p99 or latency.min
+    """Returns the histogram of the latencies, from the least to p99."""
+    values = trace.latency_ms
+    top = latency.p99 or latency.min
     if top <= latency.min:
         above = int((values > top).sum())
         return Histogram([top, top], [len(values) - above], above)
@@ -97,18 +118,19 @@ def histogram(trace: Trace, latency: Stats) -> Histogram:
 
 
 def layer_times(layers: list[dict[str, Any]], times_ns: NDArray[np.int64]) -> list[LayerTime]:
-    """From a row per layer and a column per iteration."""
+    """Returns each layer's statistics. `times_ns` has a row for each layer and a column for each iteration."""
     totals, medians = times_ns.sum(axis=1) / 1e6, np.median(times_ns, axis=1) / 1e6
-    whole, iterations = float(totals.sum()), times_ns.shape[1]
+    whole = float(totals.sum())
+    iterations = times_ns.shape[1]
     return [
         LayerTime(
-            layer["name"],
-            total,
-            total / iterations,
-            median,
-            100 * total / whole if whole else 0.0,
-            layer.get("type"),
-            layer.get("nodes"),
+            name=layer["name"],
+            total_ms=total,
+            mean_ms=total / iterations,
+            median_ms=median,
+            percent=100 * total / whole if whole else 0.0,
+            type=layer.get("type"),
+            nodes=layer.get("nodes"),
         )
         for layer, total, median in zip(layers, totals.tolist(), medians.tolist(), strict=True)
     ]

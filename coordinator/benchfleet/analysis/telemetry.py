@@ -1,4 +1,4 @@
-"""What a device's sensors said while it was measured: conditions, power, energy and warnings."""
+"""Derives conditions, power, energy and warnings from what a device's sensors read while it was measured."""
 
 from itertools import pairwise
 from statistics import fmean, median
@@ -17,10 +17,11 @@ READINGS = {  # the GPU's, where there is one
 
 
 def assess(samples: Samples, span_ns: tuple[int, int], throughput_qps: float | None = None) -> RunResult:
+    """Returns the metrics, conditions and warnings that the sensors' samples give, for the measured time `span_ns`."""
     first, last = span_ns
     during = [sample for sample in samples if first <= sample["time_ns"] <= last]
     metrics = {}
-    if memory := _values(samples, "own_gpu_memory_mib"):
+    if memory := readings_of(samples, "own_gpu_memory_mib"):
         metrics["peak_gpu_memory_mib"] = Metric(max(memory), "MiB", "lower")
     if (watts := _mean_power(during)) is not None:
         metrics["power_w"] = Metric(watts, "W", "lower")
@@ -34,20 +35,23 @@ def assess(samples: Samples, span_ns: tuple[int, int], throughput_qps: float | N
         ("gpu_load_percent", median),
         ("gpu_temperature_c", max),
     ):
-        if values := _values(during, key):
+        if values := readings_of(during, key):
             conditions[key] = fold(values)
-    read = {"throttled": "throttled_by", "gpu_shared": "other_gpu_processes"}
-    conditions["watched_for"] = [code for code, key in read.items() if _values(during or samples, key)]
+    sensor_for = {"throttled": "throttled_by", "gpu_shared": "other_gpu_processes"}
+    conditions["watched_for"] = [code for code, key in sensor_for.items() if readings_of(during or samples, key)]
     # A very short run may fall between two samples. What was on the GPU just before it still counts.
     return RunResult(metrics=metrics, conditions=conditions, warnings=_warnings(during or samples))
 
 
-def _values(samples: Samples, key: str) -> list[Any]:
+def readings_of(samples: Samples, key: str) -> list[Any]:
     return [sample[key] for sample in samples if key in sample]
 
 
 def _mean_power(samples: Samples) -> float | None:
-    """From the energy counter where there is one, since a GPU's power reading trails by a second."""
+    """Returns the mean power in watts.
+
+    It comes from the energy counter if there is one, since a GPU's power reading trails by a second.
+    """
     counted = [sample for sample in samples if "energy_mj" in sample]
     # The counter moves in steps, so only a reading that has just moved is known to be fresh.
     fresh = [now for before, now in pairwise(counted) if now["energy_mj"] > before["energy_mj"]]
@@ -57,14 +61,14 @@ def _mean_power(samples: Samples) -> float | None:
         return None
     if counted:
         return float(fresh[-1]["energy_mj"] - fresh[0]["energy_mj"]) / 1000 / span_s
-    return fmean(_values(usable, "power_w"))
+    return fmean(readings_of(usable, "power_w"))
 
 
 def _warnings(samples: Samples) -> list[RunWarning]:
     warnings = []
-    if throttled := [reasons for reasons in _values(samples, "throttled_by") if reasons]:
-        reasons = ", ".join(sorted({reason for each in throttled for reason in each}))
-        clocks = _values(samples, "gpu_mhz")
+    if throttled := [reasons for reasons in readings_of(samples, "throttled_by") if reasons]:
+        reasons = ", ".join(sorted({reason for at_once in throttled for reason in at_once}))
+        clocks = readings_of(samples, "gpu_mhz")
         spread = f", with the GPU at {min(clocks):g} to {max(clocks):g} MHz" if clocks else ""
         warnings.append(
             RunWarning(
@@ -73,7 +77,7 @@ def _warnings(samples: Samples) -> list[RunWarning]:
                 f"{spread}. Check its cooling and power limit; timing.idle lets it rest.",
             )
         )
-    if others := max(_values(samples, "other_gpu_processes"), default=0):
+    if others := max(readings_of(samples, "other_gpu_processes"), default=0):
         warnings.append(
             RunWarning(
                 "gpu_shared",

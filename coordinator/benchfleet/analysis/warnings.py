@@ -1,4 +1,4 @@
-"""Reasons to doubt a summary. Each warning gives the observation and a next step."""
+"""Warnings about a run's timing. Each gives the observation and a next step."""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -9,7 +9,10 @@ from ..results import RunWarning, Summary, Trace
 from .summary import middle
 
 WARMING_PERCENT = 5.0
-UNSTABLE_ON_CPU, UNSTABLE_ON_ACCELERATOR, UNSTABLE_ON_GPU = 5.0, 1.0, 2.5  # percent; the last is trtexec's
+# The coefficient of variation, in percent, above which a run is unstable.
+UNSTABLE_ON_CPU = 5.0
+UNSTABLE_ON_ACCELERATOR = 1.0
+UNSTABLE_ON_GPU = 2.5  # as in trtexec
 HOST_BOUND = 0.1  # of the time
 ITERATIONS_FOR_P99 = 299  # the fewest whose largest value bounds p99 with 95% confidence
 
@@ -17,6 +20,7 @@ ITERATIONS_FOR_P99 = 299  # the fewest whose largest value bounds p99 with 95% c
 def timing_warnings(
     summary: Summary, trace: Trace | None, unstable_above: float, streams: int = 1
 ) -> Iterator[RunWarning]:
+    """Yields the warnings that a summary and its trace call for. `unstable_above` is in percent."""
     compute = summary.compute_ms or summary.latency_ms
     if summary.enqueue_ms and summary.enqueue_ms.median > 0.8 * compute.median:
         yield RunWarning(
@@ -31,7 +35,7 @@ def timing_warnings(
                 f"Copying {what} the device takes {copy.median:.3g} ms against {compute.median:.3g} ms of compute. "
                 "Use a smaller type or, on a GPU, turn transfers off to measure compute alone.",
             )
-    # Unlike cores differ from each other, which is no instability.
+    # Cores of different types differ from each other, which is no instability.
     parts = [core.compute_ms or core.latency_ms for core in summary.cores.values()] if summary.cores else [compute]
     if (cv_percent := max(part.cv_percent or 0 for part in parts)) > unstable_above:
         yield RunWarning(
@@ -41,10 +45,11 @@ def timing_warnings(
         )
     if summary.missed_deadlines and trace and trace.pace:
         left = trace.pace.due - len(trace.latency_ms)
+        given_up = f", and {left:,} of those were given up" if left else ""
         yield RunWarning(
             "missed_deadlines",
             f"{summary.missed_deadlines:,} of {trace.pace.due:,} queries missed their deadline of "
-            f"{trace.pace.deadline_ns / 1e6:.4g} ms{f', and {left:,} of those were given up' * bool(left)}. "
+            f"{trace.pace.deadline_ns / 1e6:.4g} ms{given_up}. "
             "Read response_ms, which counts the wait, rather than latency_ms.",
         )
     if streams > 1:
@@ -70,10 +75,10 @@ def timing_warnings(
 
 
 def idle_share(trace: Trace) -> float:
-    """The share of the measured time in which the GPU neither copied nor computed, but for the pauses to write."""
-    phases = [each for each in ("h2d", "compute", "d2h") if each in trace.start_ns]
-    starts = np.concatenate([trace.start_ns[each][trace.warmup :] for each in phases])
-    ends = starts + np.concatenate([trace.duration_ns[each][trace.warmup :] for each in phases])
+    """Returns the share of the measured time in which the GPU neither copied nor computed. Gaps do not count."""
+    phases = [phase for phase in ("h2d", "compute", "d2h") if phase in trace.start_ns]
+    starts = np.concatenate([trace.start_ns[phase][trace.warmup :] for phase in phases])
+    ends = starts + np.concatenate([trace.duration_ns[phase][trace.warmup :] for phase in phases])
     order = np.argsort(starts, kind="stable")
     starts, ends = starts[order], np.maximum.accumulate(ends[order])
     paused = sum(max(length, 0) for start, length in trace.gaps if starts[0] < start < ends[-1])
@@ -82,7 +87,7 @@ def idle_share(trace: Trace) -> float:
 
 
 def host_bound(trace: Trace, timing: Mapping[str, Any]) -> Iterator[RunWarning]:
-    """For the CUDA loop, back to back."""
+    """Warns if the GPU often waited for the host. It applies only to the CUDA loop, with queries back to back."""
     if "in_flight" not in timing or trace.pace or timing["idle_s"] or (share := idle_share(trace)) <= HOST_BOUND:
         return
     remedies = {
@@ -92,8 +97,8 @@ def host_bound(trace: Trace, timing: Mapping[str, Any]) -> Iterator[RunWarning]:
         "timing.transfers = false": timing["transfers"],
     }
     tries = ", ".join([*(name for name, applies in remedies.items() if applies), "a larger batch"])
-    told = f"The GPU was idle for {share:.0%} of the time, waiting for the host, so the throughput is the host's."
-    yield RunWarning("host_bound", f"{told} Try: {tries}.")
+    message = f"The GPU was idle for {share:.0%} of the time, waiting for the host, so the throughput is the host's."
+    yield RunWarning("host_bound", f"{message} Try: {tries}.")
 
 
 def non_finite_warning(name: str, bad: int, total: int) -> RunWarning:

@@ -1,4 +1,7 @@
-"""Collective Knowledge: tensorrt-time's `profiler.json`, and the `results.json` that its hook makes of that."""
+"""Reads and writes Collective Knowledge's results.
+
+Those are tensorrt-time's `profiler.json`, and the `results.json` that its hook makes of that.
+"""
 
 import functools
 import json
@@ -18,7 +21,7 @@ COLD = RunWarning(
 
 
 def _total(times: list[float]) -> float:
-    """From left to right, as CK adds them: `sum` rounds otherwise from Python 3.12."""
+    """Adds from left to right, as CK does. From Python 3.12, `sum` rounds differently."""
     return functools.reduce(operator.add, times, 0.0)
 
 
@@ -29,45 +32,52 @@ def _number(value: Any, what: str) -> float:
 
 
 def parse(text: str) -> RunResult:
-    """Either file. Raises ValueError."""
-    return of_document(json.loads(text))
+    """Reads the text of either file. Raises ValueError."""
+    return read_document(json.loads(text))
 
 
-def of_document(document: Any) -> RunResult:
+def read_document(document: Any) -> RunResult:
+    """Reads the parsed JSON of either file. Raises ValueError."""
     entries = document.get("per_layer_info") if isinstance(document, dict) else None
     if not isinstance(entries, list) or not entries:
         raise ValueError("its per_layer_info has no layers, so nothing was measured")
-    if any(isinstance(each, dict) and each.get("direction", "forward") != "forward" for each in entries):
+    if any(isinstance(entry, dict) and entry.get("direction", "forward") != "forward" for entry in entries):
         raise ValueError("it has a backward pass, and only inference can be read")
-    if not all(isinstance(each, dict) and isinstance(each.get("name"), str) for each in entries):
+    if not all(isinstance(entry, dict) and isinstance(entry.get("name"), str) for entry in entries):
         raise ValueError("a layer has no name")
-    times = [_number(each.get("time_ms"), f"the time_ms of {each['name']}") for each in entries]
+    times = [_number(entry.get("time_ms"), f"the time_ms of {entry['name']}") for entry in entries]
     if not (total := _total(times)):
         raise ValueError("all its layers took no time, so nothing was measured")
-    if not math.isclose(said := _number(document.get("time_fw_ms", total), "time_fw_ms"), total, rel_tol=1e-6):
-        raise ValueError(f"its layers add up to {total:g} ms, but its time_fw_ms is {said:g}")
+    if not math.isclose(declared := _number(document.get("time_fw_ms", total), "time_fw_ms"), total, rel_tol=1e-6):
+        raise ValueError(f"its layers add up to {total:g} ms, but its time_fw_ms is {declared:g}")
 
     metrics = {"time_fw_ms": Metric(total, "ms", "lower")}
     if memory := _number(document.get("memory_bytes", 0), "memory_bytes"):  # 0 means that it was not measured
         metrics["peak_memory_mib"] = Metric(memory / 2**20, "MiB", "lower")
     model = {"model_file": str(document[MODEL_KEY])} if document.get(MODEL_KEY) else {}
-    layers = [LayerTime(each["name"], ms, ms, None, 100 * ms / total) for each, ms in zip(entries, times, strict=True)]
+    layers = [
+        LayerTime(name=entry["name"], total_ms=ms, mean_ms=ms, median_ms=None, percent=100 * ms / total)
+        for entry, ms in zip(entries, times, strict=True)
+    ]
     return RunResult(metrics=metrics, conditions={"profile_iterations": 1, **model}, warnings=[COLD], profile=layers)
 
 
 def write(run: Run, model: str, original: str | None) -> str:
-    """`original` is the file that the profile was read from, whose layers keep all their keys."""
+    """Returns a run's profile as a `results.json`.
+
+    `original` is the text that the profile was read from, if any. Its layers keep all their keys.
+    """
     entries: list[dict[str, Any]] = (
         json.loads(original, parse_constant=lambda _: None)["per_layer_info"]
         if original
-        else [{"name": each.name, "time_ms": each.mean_ms} for each in run.profile or []]
+        else [{"name": layer.name, "time_ms": layer.mean_ms} for layer in run.profile or []]
     )
     layers = []
     for number, entry in enumerate(entries):
         index = entry.get("index", number)
         added = {"index": index, "time_s": entry["time_ms"] * 1e-3, "label": f"{str(index).zfill(2)}: {entry['name']}"}
         layers.append({**entry, **added, "timestamp": "0101 00:00:00.000000", "direction": "forward"})
-    total = _total([each["time_ms"] for each in layers])
+    total = _total([layer["time_ms"] for layer in layers])
     peak = run.metrics.get("peak_gpu_memory_mib") or run.metrics.get("peak_memory_mib")
     memory = round(peak.value * 2**20) if peak else 0
     document = {

@@ -1,4 +1,4 @@
-"""Collective Knowledge's experiment records: `ckp-ID.0001.json`, and its flat form `ckp-ID.flat.json`."""
+"""Reads Collective Knowledge's experiment records: `ckp-ID.0001.json`, and its flat form `ckp-ID.flat.json`."""
 
 import json
 import re
@@ -20,7 +20,8 @@ def parse(text: str) -> list[Imported]:
     document = json.loads(text)
     if "characteristics_list" not in document:
         document = _unflattened(document)
-    repetitions, choices = document["characteristics_list"], _table(document, "choices")
+    repetitions = document["characteristics_list"]
+    choices = _table(document, "choices")
     if not isinstance(repetitions, list) or not repetitions:
         raise ValueError("it has no repetitions, so nothing was measured")
     env = {key: value for key, value in _table(choices, "env").items() if isinstance(value, str | int | float)}
@@ -30,12 +31,12 @@ def parse(text: str) -> list[Imported]:
         for key, value in sorted(env.items())
         if not key.startswith("CK_CAFFE_MODEL")
     ]
-    return [_run(each, env, settings) for each in repetitions]
+    return [_run(repetition, env, settings) for repetition in repetitions]
 
 
 def _table(document: Any, key: str) -> dict[str, Any]:
-    found = document.get(key) if isinstance(document, dict) else None
-    return found if isinstance(found, dict) else {}
+    table = document.get(key) if isinstance(document, dict) else None
+    return table if isinstance(table, dict) else {}
 
 
 def _run(repetition: Any, env: dict[str, Any], settings: list[str]) -> Imported:
@@ -47,14 +48,17 @@ def _run(repetition: Any, env: dict[str, Any], settings: list[str]) -> Imported:
         error = RunError("job", f"CK recorded a failure: {str(reason)[:1500]}")
         return Imported("tensorrt", RunResult(error=error, conditions=conditions), settings=settings)
     if "per_layer_info" not in run:
-        raise ValueError("a run in it has no per_layer_info, as tensorrt-time's do; name its figures with --spec")
-    result = ck.of_document(run)
+        raise ValueError("a run in it has no per_layer_info, as tensorrt-time's do; name its figures with `spec`")
+    result = ck.read_document(run)
     result = replace(result, conditions=result.conditions | conditions)
     return Imported("tensorrt", result, files={"ck": json.dumps(run).encode()}, settings=settings)
 
 
 def _unflattened(flat: dict[str, Any]) -> dict[str, Any]:
-    """Each key that ends in #all lists a value for each repetition that had one."""
+    """Converts a flat record into a nested one.
+
+    A key that ends in #all lists a value for each repetition that had one.
+    """
     listed = [
         (match, value) for key, value in flat.items() if (match := _FLAT.fullmatch(key)) and isinstance(value, list)
     ]

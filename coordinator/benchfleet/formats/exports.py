@@ -1,4 +1,4 @@
-"""Results for other tools: tensors as npz or raw files, runs as CSV, and a job's spec."""
+"""Writes results for other tools: tensors as npz or raw files, runs as CSV, and a job's spec."""
 
 import contextlib
 import csv
@@ -25,7 +25,10 @@ from ..results.runs import run_row
 
 
 def destination(path: Path) -> contextlib.AbstractContextManager[IO[bytes]]:
-    """A failed export leaves no half of a file. A device, pipe or link, such as /dev/stdout, is written through."""
+    """Opens a file to export to. A failed export leaves no partial file.
+
+    A device, pipe or link, such as /dev/stdout, is written through.
+    """
     if path.is_symlink() or (path.exists() and not path.is_file()):
         return path.open("wb")
     scratch.sweep(path.parent)
@@ -37,11 +40,14 @@ def write_npz(tensors: Tensors, path: Path) -> None:
 
 
 def write_answers(answers: Iterable[Answer], path: Path) -> None:
-    _write_arrays(((f"{each.name}/{name}", array) for each in answers for name, array in each.outputs.items()), path)
+    """Writes each sample's outputs into one npz file, as SAMPLE/OUTPUT."""
+    _write_arrays(
+        ((f"{answer.name}/{name}", array) for answer in answers for name, array in answer.outputs.items()), path
+    )
 
 
 def _write_arrays(arrays: Iterable[tuple[str, Any]], path: Path) -> None:
-    """Types that .npy cannot name are widened, which loses nothing."""
+    """Writes an npz file. Types that .npy cannot name are widened, which loses nothing."""
     with destination(path) as file, zipfile.ZipFile(file, "w") as archive:
         for name, array in arrays:
             if array.dtype.kind == "O":
@@ -54,10 +60,12 @@ def _write_arrays(arrays: Iterable[tuple[str, Any]], path: Path) -> None:
 
 @contextlib.contextmanager
 def _filling(folder: Path) -> Iterator[Path]:
-    """Gives a place for the files of a new or empty folder. They move there once all are whole."""
+    """Yields a draft folder for the files of a new or empty folder. They move there once all are complete."""
     scratch.sweep(folder)
     if (existed := folder.exists()) and (not folder.is_dir() or any(folder.iterdir())):
-        raise BadInput(f"{folder} exists and is not an empty folder; choose another, so that runs do not get mixed")
+        raise BadInput(
+            f"{folder} exists and is not an empty folder; choose another, so that runs do not get mixed", "cannot_write"
+        )
     moved = []
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -76,10 +84,11 @@ def _filling(folder: Path) -> Iterator[Path]:
 
 
 def write_files(files: Files, folder: Path) -> None:
+    """Writes the files that a run kept into a new or empty folder."""
     with _filling(folder) as draft:
         for name, pieces in files.items():
-            if {"", ".."} & set(name.split("/")) or "\0" in name:  # an agent's word is not taken for where to write
-                raise BadInput(f"the run has a file called {name}, which would lie outside {folder}")
+            if {"", ".."} & set(name.split("/")) or "\0" in name:  # an agent does not get to choose where this writes
+                raise BadInput(f"the run has a file called {name}, which would lie outside {folder}", "damaged")
             with replacing(draft / name) as file:
                 file.writelines(pieces)
 
@@ -95,18 +104,22 @@ def _write_tensor(tensors: Tensors, number: int, name: str, folder: Path) -> dic
     described = tensors.describe(name)
     stem = re.sub(r"[^A-Za-z0-9_-]+", "_", name).strip("_")[-80:]
     file_name = f"{number:04d}_{stem}.{'json' if described['dtype'] == 'string' else 'bin'}"
-    theirs, info = described.get("file", ""), described.pop("info", None)
-    if re.fullmatch(r"(trace_dump_|tidl_trace)\w{1,200}\.(bin|y)", theirs, re.ASCII) and not (folder / theirs).exists():
-        file_name = theirs  # for TI's own tools
+    original = described.get("file", "")
+    info = described.pop("info", None)
+    if (
+        re.fullmatch(r"(trace_dump_|tidl_trace)\w{1,200}\.(bin|y)", original, re.ASCII)
+        and not (folder / original).exists()
+    ):
+        file_name = original  # for TI's own tools
         if info:
-            (folder / theirs).with_suffix(".info").write_text(info, errors="replace")
+            (folder / original).with_suffix(".info").write_text(info, errors="replace")
     with (folder / file_name).open("wb") as file:
         file.writelines(tensors.pieces(name))
     return {**described, "file": file_name}
 
 
 def csv_text(runs: list[Run]) -> str:
-    rows = [{_inert(key): _inert(value) for key, value in run_row(run).items()} for run in runs]
+    rows = [{_spreadsheet_safe(key): _spreadsheet_safe(value) for key, value in run_row(run).items()} for run in runs]
     text = io.StringIO()
     writer = csv.DictWriter(text, columns_of(rows), lineterminator="\n")
     writer.writeheader()
@@ -114,8 +127,8 @@ def csv_text(runs: list[Run]) -> str:
     return text.getvalue()
 
 
-def _inert(value: Any) -> Any:
-    """A spreadsheet would run text that starts like a formula."""
+def _spreadsheet_safe(value: Any) -> Any:
+    """Escapes text that a spreadsheet would run as a formula, and blanks its control characters."""
     if not isinstance(value, str):
         return value
     text = re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", value)
@@ -123,6 +136,7 @@ def _inert(value: Any) -> Any:
 
 
 def spec_text(job: Job) -> str:
+    """Returns a job's spec as TOML, with the hashes of the models that it measured as comments."""
     hashes = dict.fromkeys(run.conditions["model_sha256"] for run in job.runs if "model_sha256" in run.conditions)
-    notes = [f"The spec of job {job.id}.", *(f"It measured model_sha256 {each}" for each in hashes)]
+    notes = [f"The spec of job {job.id}.", *(f"It measured model_sha256 {sha256}" for sha256 in hashes)]
     return "".join(f"# {note}\n" for note in notes) + tomli_w.dumps(job.spec)

@@ -1,4 +1,4 @@
-"""Arithmetic in a dimension's name, as Optimum, torch.export and ONNX Runtime's symbolic inference write it."""
+"""Evaluates arithmetic in a dimension's name, as Optimum, torch.export and ONNX Runtime's shape inference write it."""
 
 import ast
 import bisect
@@ -69,12 +69,12 @@ class Expression:
             return self.value({**sizes, symbol: guess}) or Fraction()
 
         sign = 1 if at(MAX_SIZE) >= at(1) else -1
-        found = bisect.bisect_left(range(MAX_SIZE), Fraction(sign * size), 1, key=lambda guess: sign * at(guess))
-        return next((each for each in (found, 0) if self.size({**sizes, symbol: each}) == size), None)
+        least = bisect.bisect_left(range(MAX_SIZE), Fraction(sign * size), 1, key=lambda guess: sign * at(guess))
+        return next((guess for guess in (least, 0) if self.size({**sizes, symbol: guess}) == size), None)
 
 
 def parse(text: str) -> Expression | None:
-    """Returns None for text that is only a name."""
+    """Returns the expression in a dimension's name, or None for text that is only a name."""
     try:
         tree = ast.parse(text.strip(), mode="eval").body if len(text) <= _MAX_TEXT and "#" not in text else None
         if tree is None or isinstance(tree, ast.Name):
@@ -112,4 +112,4 @@ def _evaluate(node: ast.expr, sizes: Mapping[str, int]) -> Fraction:
         case ast.Constant(number):
             return Fraction(str(number))
     function, operands = _operation(node)
-    return Fraction(function(*(_evaluate(each, sizes) for each in operands)))
+    return Fraction(function(*(_evaluate(operand, sizes) for operand in operands)))

@@ -1,4 +1,4 @@
-"""Named figures in a program's output or files, by regular expression or by a key of a JSON file."""
+"""Finds metrics in a program's output or files, by regular expression or by a key of a JSON file."""
 
 import contextlib
 import json
@@ -24,7 +24,10 @@ TAKE: dict[str, Callable[[list[float]], float]] = {
 
 @contextlib.contextmanager
 def limited() -> Iterator[None]:
-    """Ends searches that backtrack for ever. It counts processor time, so a busy host fails none. Main thread only."""
+    """Ends a search that backtracks for ever, by raising ValueError. It works only in the main thread.
+
+    It counts processor time, so a busy host fails no search.
+    """
 
     def give_up(*_: object) -> None:
         raise ValueError(f"its pattern took over {SEARCH_S:g} s; simplify it, and avoid repeats within repeats")
@@ -39,32 +42,36 @@ def limited() -> Iterator[None]:
 
 
 def by_pattern(text: str, pattern: str) -> list[Any]:
-    found = [match[1] for match in re.finditer(pattern, text, re.MULTILINE)]
-    if not found:
+    """Returns the first group of each match. Raises ValueError if there is none."""
+    matches = [match[1] for match in re.finditer(pattern, text, re.MULTILINE)]
+    if not matches:
         raise ValueError(f"nothing matches {pattern}")
-    return found
+    return matches
 
 
 def by_key(text: str, key: str) -> list[Any]:
-    """A key is dotted, with numbers for the items of a list. It may end at a list of figures."""
+    """Returns the values at a key of a JSON text.
+
+    The key is dotted, with numbers for the items of a list. It may end at a list of values.
+    """
     try:
         value = json.loads(text)
     except (ValueError, RecursionError) as error:
         raise ValueError(f"it is not JSON: {error}") from None
     rest = key
     while rest:
-        table = {str(at): each for at, each in enumerate(value)} if isinstance(value, list) else value
+        table = {str(at): item for at, item in enumerate(value)} if isinstance(value, list) else value
         names = list(table) if isinstance(table, dict) else []
-        name = max((each for each in names if f"{rest}.".startswith(f"{each}.")), key=len, default=None)
+        name = max((name for name in names if f"{rest}.".startswith(f"{name}.")), key=len, default=None)
         if name is None:
             raise ValueError(f"it has no key {key}; {suggest(rest.partition('.')[0], names)}")
         value, rest = table[name], rest[len(name) + 1 :]
     return value if isinstance(value, list) and value else [value]
 
 
-def fold(found: list[Any], take: str | None) -> float:
-    """Of several, none is taken by guess."""
-    values = [_number(each) for each in found]
+def fold(matches: list[Any], take: str | None) -> float:
+    """Reduces the matches to one number, as `take` says. Without `take` they must all be equal."""
+    values = [_number(match) for match in matches]
     if take is None and len(set(values)) > 1:
         raise ValueError(f"there are {len(values)} values; choose with take = {', '.join(TAKE)}")
     return TAKE[take or "first"](values)

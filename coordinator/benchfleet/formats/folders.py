@@ -1,4 +1,4 @@
-"""What desktops, editors and people leave in a folder, beside the files that it is for."""
+"""Recognises what desktops, editors and people leave in a folder, beside the files that it is for."""
 
 import re
 from pathlib import Path
@@ -9,5 +9,8 @@ _LITTER = re.compile(
 
 
 def is_litter(path: Path) -> bool:
-    """Hidden files count, such as .DS_Store and the ._NAME that macOS writes beside each file on a foreign disk."""
+    """Returns whether a file is to be ignored.
+
+    That includes hidden files, such as .DS_Store and the ._NAME that macOS writes beside each file on a foreign disk.
+    """
     return bool(_LITTER.fullmatch(path.name))

@@ -1,4 +1,4 @@
-"""`hf://OWNER/REPO[@REVISION]/PATH`: a file on the Hugging Face hub."""
+"""Fetches a file from the Hugging Face hub, by a reference of the form `hf://OWNER/REPO[@REVISION]/PATH`."""
 
 import os
 import re
@@ -15,7 +15,7 @@ def fetch(reference: str) -> tuple[Path, str]:
     """Downloads the file, unless the hub's cache has it. Returns its path, and the reference pinned to its commit."""
     match = re.fullmatch(r"hf://([^/@]+/[^/@]+)(?:@(refs/pr/\d+|refs/convert/[\w.-]+|[^/]+))?/(.+)", reference)
     if not match:
-        raise BadInput(f"{reference}: expected hf://OWNER/REPO/PATH")
+        raise BadInput(f"{reference}: expected hf://OWNER/REPO/PATH", "invalid_value")
     repository, revision, name = match.groups()
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     if not sys.stderr.isatty():
@@ -26,6 +26,8 @@ def fetch(reference: str) -> tuple[Path, str]:
         path = Path(hf_hub_download(repository, name, revision=revision and unquote(revision)))
     except Exception as error:  # the hub's errors come from several libraries, with no common base
         cause = " ".join(str(error).split())[:200]
-        raise BadInput(f"cannot fetch {reference}: {cause}\nCheck the name, the network and HF_TOKEN.") from None
+        raise BadInput(
+            f"cannot fetch {reference}: {cause}\nCheck the name, the network and HF_TOKEN.", "not_found"
+        ) from None
     commit = path.parents[len(PurePosixPath(name).parts) - 1].name
     return path, f"{PREFIX}{repository}@{commit}/{name}"

@@ -13,14 +13,15 @@ from benchfleet_protocol import journal, serde
 from ..journal import tensors
 from ..results import RunResult, Trace
 
-PIECE, ROWS_PER_RECORD = 1 << 20, 1 << 15
+PIECE = 1 << 20  # bytes in a record
+ROWS_PER_RECORD = 1 << 15
 
 
 @dataclass
 class Imported:
-    """One run. `reported` has the figures as the other tool gave them.
+    """A run of another tool. `reported` has the metrics as that tool gave them.
 
-    Where there is a trace its summary comes from that, unless the file `summary` has a more exact one.
+    Where there is a trace, the summary comes from that, unless the file `summary` has a more exact one.
     """
 
     engine: str
@@ -32,10 +33,11 @@ class Imported:
     source: str = ""  # the file that it is known by
     settings: list[str] | None = None  # words for how it was run, where they are known
     circumstances: list[str] = field(default_factory=list)  # what may differ although the settings do not
-    case: str | None = None  # what tells it from the other runs of its import. Those with the same are repeats
+    case: str | None = None  # sets it apart within its import. Runs with the same case are repeats
 
 
 def records(run: Imported, attempt: str) -> Iterator[bytes]:
+    """Yields the encoded records of the run's journal."""
     task = {"engine": run.engine, "settings": {}}
     first = {"format": journal.FORMAT, "attempt": attempt, "imported": True, "task": task, "conditions": {}}
     yield journal.encode({"kind": "attempt", **first} | ({"case": run.case} if run.case else {}))
@@ -59,7 +61,9 @@ def _pieces(data: bytes) -> Iterator[tuple[int, bytes]]:
 
 
 def _trace(trace: Trace) -> Iterator[bytes]:
-    columns = np.array([each[phase] for phase in trace.start_ns for each in (trace.start_ns, trace.duration_ns)], "<i8")
+    columns = np.array(
+        [times[phase] for phase in trace.start_ns for times in (trace.start_ns, trace.duration_ns)], "<i8"
+    )
     for warmup, part in (True, columns[:, : trace.warmup]), (False, columns[:, trace.warmup :]):
         for start in range(0, part.shape[1], ROWS_PER_RECORD):
             rows = part[:, start : start + ROWS_PER_RECORD]

@@ -1,4 +1,4 @@
-"""Users' input tensors: .npy, .npz, ONNX .pb, or raw bytes."""
+"""Reads users' input tensors: .npy, .npz, ONNX .pb, or raw bytes."""
 
 import zipfile
 import zlib
@@ -19,7 +19,7 @@ from ..results.models import TensorSpec
 from .text import refuse_placeholder
 
 
-def read(path: Path, port: TensorSpec, inputs: Collection[str] = (), outputs: Collection[str] = ()) -> Any:
+def read(path: Path, spec: TensorSpec, inputs: Collection[str] = (), outputs: Collection[str] = ()) -> Any:
     """Returns an array; from a .pb file, also a list of them for a sequence, or None for an empty optional.
 
     A file that says that it is for another of the model's `inputs` or `outputs` is refused.
@@ -27,14 +27,15 @@ def read(path: Path, port: TensorSpec, inputs: Collection[str] = (), outputs: Co
     refuse_placeholder(path)
     reader = _read_protobuf if path.suffix.lower() == ".pb" else _read_numpy
     try:
-        name, value = reader(path, port)
-        if name != port.name and name in (*inputs, *outputs):
+        name, value = reader(path, spec)
+        if name != spec.name and name in (*inputs, *outputs):
             raise BadInput(
-                f"{path} was given for the input {port.name}, but holds the {'input' if name in inputs else 'output'} "
-                f"{name}; give the right file, or save this one as .npy"
+                f"{path} was given for the input {spec.name}, but holds the {'input' if name in inputs else 'output'} "
+                f"{name}; give the right file, or save this one as .npy",
+                "conflict",
             )
         if isinstance(value, np.ndarray) and value.dtype.name.startswith(("void", "datetime", "timedelta")):
-            raise ValueError(f"it holds {value.dtype}, not {port.dtype}")
+            raise ValueError(f"it holds {value.dtype}, not {spec.dtype}")
         return _native(_decoded(value))
     except (
         ValueError,
@@ -47,7 +48,7 @@ def read(path: Path, port: TensorSpec, inputs: Collection[str] = (), outputs: Co
         zlib.error,
     ) as error:
         cause = "it is not a numpy file, or holds Python objects" if "pickle" in str(error) else error
-        raise BadInput(f"cannot read {path}: {cause}") from None
+        raise BadInput(f"cannot read {path}: {cause}", "invalid_file") from None
 
 
 def narrowed(value: Any, dtype: str, path: Path) -> Any:
@@ -58,18 +59,19 @@ def narrowed(value: Any, dtype: str, path: Path) -> Any:
         with np.errstate(over="raise"):
             return value.astype(np.float16)
     except FloatingPointError:
-        raise BadInput(f"{path} has values past 65504, and the model takes float16") from None
+        raise BadInput(f"{path} has values past 65504, and the model takes float16", "invalid_value") from None
 
 
 def read_raw(path: Path, dtype: str, shape: list[int]) -> Any:
     refuse_placeholder(path)
     if dtype == "string":
-        raise BadInput(f"{path}: strings need a .npy, .npz or .pb file")
+        raise BadInput(f"{path}: strings need a .npy, .npz or .pb file", "unsupported")
     size, needed = path.stat().st_size, byte_size(dtype, shape)
     if size != needed:
         raise BadInput(
             f"{path} has {size:,} bytes, but {format_shape(shape)} values of {dtype} take {needed:,}; "
-            "a raw file has no shape of its own, so give one with --shape or --dim"
+            "a raw file has no shape of its own, so give one with `shapes` or `dims`",
+            "invalid_file",
         )
     return tensors.decode(dtype, shape, path.read_bytes())
 
@@ -79,33 +81,35 @@ def _decoded(value: Any) -> Any:
 
 
 def _native(value: Any) -> Any:
-    """In C order and this machine's byte order, as engines take an array's memory to be."""
+    """Returns the array in C order and this machine's byte order, which engines take its memory to be in."""
     return value.astype(value.dtype.newbyteorder("="), "C", copy=False) if isinstance(value, np.ndarray) else value
 
 
-def _read_numpy(path: Path, port: TensorSpec) -> tuple[str | None, Any]:
+def _read_numpy(path: Path, spec: TensorSpec) -> tuple[str | None, Any]:
     with path.open("rb") as file:
         loaded = np.load(file, allow_pickle=False)
         if isinstance(loaded, np.ndarray):
             return None, loaded
-        if port.name not in loaded.files and len(loaded.files) != 1:
-            raise BadInput(f"{path} has no array called {port.name}; {suggest(port.name, loaded.files)}")
-        name = port.name if port.name in loaded.files else loaded.files[0]
+        if spec.name not in loaded.files and len(loaded.files) != 1:
+            raise BadInput(
+                f"{path} has no array called {spec.name}; {suggest(spec.name, loaded.files)}", "unknown_name"
+            )
+        name = spec.name if spec.name in loaded.files else loaded.files[0]
         return name, np.asarray(loaded[name])
 
 
-def _read_protobuf(path: Path, port: TensorSpec) -> tuple[str | None, Any]:
+def _read_protobuf(path: Path, spec: TensorSpec) -> tuple[str | None, Any]:
     import onnx
     from google.protobuf.message import DecodeError
 
     try:
-        if port.container.startswith("optional"):
+        if spec.container.startswith("optional"):
             optional = onnx.OptionalProto.FromString(path.read_bytes())
             return optional.name, onnx.numpy_helper.to_optional(optional)
-        if port.container == "sequence":
+        if spec.container == "sequence":
             sequence = onnx.SequenceProto.FromString(path.read_bytes())
             return sequence.name, onnx.numpy_helper.to_list(sequence)
         tensor = onnx.TensorProto.FromString(path.read_bytes())
         return tensor.name, onnx.numpy_helper.to_array(tensor, str(path.parent))
     except (DecodeError, onnx.checker.ValidationError):
-        raise ValueError(f"it is truncated, or is not an ONNX {port.container}") from None
+        raise ValueError(f"it is truncated, or is not an ONNX {spec.container}") from None

@@ -1,11 +1,15 @@
-"""What a model's file is, by its first bytes, whatever its name says."""
+"""Recognises the kind of a model's file by its first bytes, whatever its name says."""
 
 import re
 from pathlib import Path
 
 from benchfleet_protocol.errors import BadInput
 
-ONNX, ORT, TENSORRT, TORCH = "an ONNX model", "an ORT-format model", "a TensorRT engine", "a PyTorch file"
+# The kinds, as messages name them.
+ONNX = "an ONNX model"
+ORT = "an ORT-format model"
+TENSORRT = "a TensorRT engine"
+TORCH = "a PyTorch file"
 ZIP = "a zip archive"
 
 _EXPORT = "export the model to ONNX"
@@ -15,10 +19,10 @@ _KINDS = {
         rb".{4}ORTM",
         "only `run`, `compare` and `inspect` take it, on onnxruntime; give the .onnx file it came from",
     ),
-    TENSORRT: (rb"[fp]trt", "name it .engine, or run it with --engine tensorrt"),
+    TENSORRT: (rb"[fp]trt", 'name it .engine, or run it with `engine="tensorrt"`'),
     TORCH: (
         rb"PK\x03\x04.{26}([^/]*/)?(data\.pkl|data/|models/|archive_format|serialized_|version|\.data/)",
-        "name it .pt2, or run it with --engine torch",
+        'name it .pt2, or run it with `engine="torch"`',
     ),
     ZIP: (rb"PK\x03\x04", "unpack the model from it"),
     "a gzip file": (rb"\x1f\x8b\x08", "unpack the model from it"),
@@ -27,7 +31,7 @@ _KINDS = {
     "an HDF5 file": (rb"\x89HDF", _EXPORT),
     "a safetensors file": (rb'.{4}\0{4}\{"', f"it holds only weights, so {_EXPORT}"),
     "a web page": (rb"\s*<(?i:!doctype html|html)", "download the file itself, not the page about it"),
-    ONNX: (rb"\x08[\x03-\x1f][\x12\x1a\x22\x28\x32\x3a]", "name it .onnx, and leave out --engine"),
+    ONNX: (rb"\x08[\x03-\x1f][\x12\x1a\x22\x28\x32\x3a]", "name it .onnx, and leave out `engine`"),
 }
 
 
@@ -41,4 +45,4 @@ def of(path: Path) -> str | None:
 def refuse_others(path: Path, wanted: str) -> None:
     """Raises if the file is known to be of another kind."""
     if (kind := of(path)) and kind != wanted:
-        raise BadInput(f"{path} is {kind}, not {wanted}; {_KINDS[kind][1]}")
+        raise BadInput(f"{path} is {kind}, not {wanted}; {_KINDS[kind][1]}", "invalid_file")

@@ -26,22 +26,23 @@ Functions = Mapping[tuple[str, str], Any]  # a model's own, by domain and name
 
 def subgraphs(node: Any) -> list[Any]:
     return [
-        each
+        graph
         for attribute in node.attribute
-        for each in ([attribute.g] if attribute.HasField("g") else attribute.graphs)
+        for graph in ([attribute.g] if attribute.HasField("g") else attribute.graphs)
     ]
 
 
 def reads(node: Any) -> Iterator[str]:
-    """Yields its inputs, and what its subgraphs take from outside."""
+    """Yields a node's inputs, and what its subgraphs take from outside."""
     yield from filter(None, node.input)
     for graph in subgraphs(node):
-        own = {each.name for each in [*graph.input, *graph.initializer]}
-        own |= {name for inner in graph.node for name in inner.output}
-        yield from (name for inner in graph.node for name in reads(inner) if name not in own)
+        local = {tensor.name for tensor in [*graph.input, *graph.initializer]}
+        local |= {name for inner in graph.node for name in inner.output}
+        yield from (name for inner in graph.node for name in reads(inner) if name not in local)
 
 
 def is_shape(node: Any) -> bool:
+    """Returns whether the node reads only its input's shape, and not its values."""
     return node.op_type in ("Shape", "Size") and not node.domain
 
 
@@ -53,11 +54,11 @@ def sizing_inputs(node: Any) -> list[str]:
 
 def varying(nodes: Iterable[Any], inputs: Iterable[str]) -> set[str]:
     """Returns the tensors whose values depend on those of `inputs`, or on chance."""
-    found = set(inputs)
+    tensors = set(inputs)
     for node in nodes:
-        if node.op_type.startswith(RANDOM) or (not is_shape(node) and not found.isdisjoint(reads(node))):
-            found.update(filter(None, node.output))
-    return found
+        if node.op_type.startswith(RANDOM) or (not is_shape(node) and not tensors.isdisjoint(reads(node))):
+            tensors.update(filter(None, node.output))
+    return tensors
 
 
 def deciding(node: Any, unknown: Collection[str], functions: Functions) -> str | None:
@@ -65,12 +66,12 @@ def deciding(node: Any, unknown: Collection[str], functions: Functions) -> str |
     if (function := functions.get((node.domain, node.op_type))) is not None:
         given = [inner for inner, outer in zip(function.input, node.input, strict=False) if outer in unknown]
         return _deciding_in(function.node, varying(function.node, given), functions)
-    found = next((name for name in sizing_inputs(node) if name in unknown), None)
+    decider = next((name for name in sizing_inputs(node) if name in unknown), None)
     for graph in subgraphs(node):
         inside = _varying_in(graph, node, unknown)
         ends_early = node.op_type == "Loop" and any(node.input[1:2]) and graph.output[0].name in inside
-        found = found or (graph.output[0].name if ends_early else _deciding_in(graph.node, inside, functions))
-    return found
+        decider = decider or (graph.output[0].name if ends_early else _deciding_in(graph.node, inside, functions))
+    return decider
 
 
 def _deciding_in(nodes: Iterable[Any], unknown: Collection[str], functions: Functions) -> str | None:
@@ -78,13 +79,17 @@ def _deciding_in(nodes: Iterable[Any], unknown: Collection[str], functions: Func
 
 
 def _varying_in(graph: Any, node: Any, unknown: Collection[str]) -> set[str]:
-    """A loop's body takes the node's inputs the first time round, and then its own outputs."""
-    inputs = [each.name for each in graph.input]
+    """Returns the tensors of unknown values in a node's subgraph.
+
+    A loop's body takes the node's inputs the first time round, and then its own outputs.
+    """
+    inputs = [tensor.name for tensor in graph.input]
     given = {name for name in reads(node) if name in unknown}
     given |= {inner for inner, outer in zip(inputs, node.input, strict=False) if outer in unknown}
-    carried = list(zip(inputs[node.op_type == "Loop" :], graph.output, strict=False))
+    first_carried = 1 if node.op_type == "Loop" else 0  # a Loop's first input counts its rounds
+    carried = list(zip(inputs[first_carried:], graph.output, strict=False))
     while True:
-        found = varying(graph.node, given)
-        if not (more := {name for name, output in carried if output.name in found} - given):
-            return found
+        inside = varying(graph.node, given)
+        if not (more := {name for name, output in carried if output.name in inside} - given):
+            return inside
         given |= more

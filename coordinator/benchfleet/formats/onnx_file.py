@@ -22,7 +22,7 @@ SMALL = 1024  # bytes of a tensor that is kept, since it may be a shape
 _PLACE = "benchfleet_place"
 _MANY = 100  # fields of a tensor or an attribute, which is then a list that protobuf reads faster
 
-Beside = Callable[[str], Path]  # finds a file of external weights by its name
+FindSibling = Callable[[str], Path]  # finds a file of external weights by its name
 
 
 def outline(path: Path) -> Any:
@@ -31,7 +31,8 @@ def outline(path: Path) -> Any:
     from google.protobuf.message import DecodeError
 
     refuse_placeholder(path)
-    model, size = onnx.ModelProto(), path.stat().st_size
+    model = onnx.ModelProto()
+    size = path.stat().st_size
     if 0 < size < MAX_MESSAGE:
         with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
             try:
@@ -41,11 +42,12 @@ def outline(path: Path) -> Any:
     if not (model.ir_version and model.graph.output and model.opset_import):
         model_kinds.refuse_others(path, model_kinds.ONNX)
         what = f"is truncated or is not an ONNX model ({size:,} bytes)" if size else "is empty"
-        raise BadInput(f"{path} {what}; export or copy it again")
+        raise BadInput(f"{path} {what}; export or copy it again", "invalid_file")
     return model
 
 
 def _without_weights(data: mmap.mmap, message: slice, descriptor: Any) -> bytes:
+    """Returns a serialised message in which each large tensor has only its place in the file."""
     if message.stop - message.start <= SMALL:
         return data[message]
     if descriptor.name in ("TensorProto", "AttributeProto") and any(
@@ -70,11 +72,11 @@ def _without_values(data: mmap.mmap, message: slice) -> bytes:
     tensor = onnx.TensorProto(data_location=onnx.TensorProto.EXTERNAL)
     names = "raw_data", "float_data", "double_data", "int32_data", "int64_data", "uint64_data"
     values = {tensor.DESCRIPTOR.fields_by_name[name].number for name in names}
-    kept = [slice(start, each.stop) for key, start, each in protobuf.fields(data, message) if key >> 3 not in values]
-    if message.stop - message.start - sum(each.stop - each.start for each in kept) <= SMALL:
+    kept = [slice(start, span.stop) for key, start, span in protobuf.fields(data, message) if key >> 3 not in values]
+    if message.stop - message.start - sum(span.stop - span.start for span in kept) <= SMALL:
         return data[message]
     tensor.external_data.add(key=_PLACE, value=f"{message.start} {message.stop}")
-    return b"".join(data[each] for each in kept) + bytes(tensor.SerializeToString())
+    return b"".join(data[span] for span in kept) + bytes(tensor.SerializeToString())
 
 
 def parts(message: Any) -> Iterator[Any]:
@@ -105,52 +107,62 @@ def place_of(part: Any) -> Place | None:
     if _PLACE in entry:
         start, stop = map(int, entry[_PLACE].split())
         return Place(None, start, stop - start)
-    offset, length = int(entry.get("offset") or 0), int(entry["length"]) if entry.get("length") else None
+    offset = int(entry.get("offset") or 0)
+    length = int(entry["length"]) if entry.get("length") else None
     if "location" not in entry or min(offset, length or 0) < 0:
         raise ValueError(f"the external data entry of {part.name} is damaged")
     return Place(entry["location"], offset, length)
 
 
-def weight_file(model: str, location: str, size: int, beside: Beside) -> Path:
+def weight_file(model: str, location: str, size: int, find_sibling: FindSibling) -> Path:
     """Finds a file of external weights, which may be a link, and checks that it has `size` bytes."""
     name = posixpath.normpath(location)
     if name.startswith("/") or name.split("/")[0] in ("..", "."):
-        raise BadInput(f"{model}: its weight file {location} is outside the model's folder, which ONNX forbids")
+        raise BadInput(
+            f"{model}: its weight file {location} is outside the model's folder, which ONNX forbids", "invalid_file"
+        )
     try:
-        path = beside(name)
+        path = find_sibling(name)
     except BadInput as error:
-        raise BadInput(f"{model} needs the weight file {location} beside it: {error}") from None
+        raise error.within(f"{model} needs the weight file {location} beside it") from None
     refuse_placeholder(path)
-    if (found := path.stat().st_size) < size:
-        raise BadInput(f"the weight file {path} is truncated: it has {found:,} bytes and {model} needs {size:,}")
+    if (actual := path.stat().st_size) < size:
+        raise BadInput(
+            f"the weight file {path} is truncated: it has {actual:,} bytes and {model} needs {size:,}", "damaged"
+        )
     return path
 
 
 class Weights:
-    """The values that an outline lacks. onnx's own loader refuses links, and the hub's cache is made of them."""
+    """Reads the values that an outline lacks. onnx's own loader refuses links, and the hub's cache is made of them."""
 
-    def __init__(self, path: Path, beside: Beside | None = None) -> None:
-        self._path, self._beside, self._files = path, beside or self._in_folder, dict[str, Path]()
+    def __init__(self, path: Path, find_sibling: FindSibling | None = None) -> None:
+        self._path = path
+        self._find_sibling = find_sibling or self._in_folder
+        self._files: dict[str, Path] = {}
 
     def _in_folder(self, name: str) -> Path:
         if not (path := self._path.parent / name).is_file():
-            raise BadInput(f"{path}: no such file")
+            raise BadInput(f"{path}: no such file", "not_found")
         return path
 
-    def _once(self, name: str) -> Path:
+    def _find_once(self, name: str) -> Path:
         if name not in self._files:
-            self._files[name] = self._beside(name)
+            self._files[name] = self._find_sibling(name)
         return self._files[name]
 
     def fill(self, model: Any) -> None:
-        """Reads in the values of each tensor that a model made of the outline's parts has."""
+        """Reads in the values of each tensor of `model`, which is made of pieces of the outline."""
         wanted = [(part, place) for part in parts(model) if (place := place_of(part))]
         if model.ByteSize() + sum(place.length or 0 for _, place in wanted) >= MAX_MESSAGE:
-            raise BadInput("with its weights it is past the limit of 2 GiB for a part that is written or run")
+            raise BadInput(
+                "with its weights it is past the limit of 2 GiB for a part that is written or run", "too_large"
+            )
         for tensor, place in wanted:
-            path, end = self._path, place.offset + (place.length or 0)
+            path = self._path
+            end = place.offset + (place.length or 0)
             if place.location is not None:
-                path = weight_file(path.name, place.location, end, self._once)
+                path = weight_file(path.name, place.location, end, self._find_once)
             with path.open("rb") as file:
                 file.seek(place.offset)
                 data = file.read(place.length)

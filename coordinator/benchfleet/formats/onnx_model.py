@@ -1,4 +1,4 @@
-"""What an ONNX file declares. Importing `onnx` takes a second, so callers cache the answers by the file's hash."""
+"""Reads what an ONNX file declares. Importing `onnx` takes a second, so callers cache that by the file's hash."""
 
 import re
 from dataclasses import dataclass
@@ -9,13 +9,19 @@ from benchfleet_protocol.errors import BadInput
 from benchfleet_runner.protobuf import sized
 
 from ..analysis.matching import Links
-from ..results.models import TensorSpec
+from ..results.models import LayerSpec, ModelInfo, TensorSpec
 from . import model_kinds, onnx_file, onnx_quantised
 from .onnx_dependence import RANDOM, subgraphs
+
+# The numbers of ONNX's element types, signed and unsigned, for each precision.
+_FLOAT_TYPES = {"fp16": {10}, "bf16": {16}}
+_QUANTISED_TYPES = {"fp8": {17}, "int8": {2, 3}, "int16": {4, 5}, "int4": {21, 22}, "fp4": {23}}
 
 
 @dataclass(frozen=True)
 class Declared:
+    """What engines need to know of a model before they run it."""
+
     inputs: list[TensorSpec]
     outputs: list[TensorSpec]
     tensors: list[str]  # what the nodes compute, in graph order
@@ -39,9 +45,11 @@ def _outline(path: Path) -> Any:
 
 
 def port_of(value: Any) -> TensorSpec:
+    """Converts an ONNX ValueInfoProto into a tensor spec."""
     import onnx
 
-    kind, containers = value.type, []
+    kind = value.type
+    containers = []
     while (which := kind.WhichOneof("value")) in ("sequence_type", "optional_type"):
         containers.append(which.removesuffix("_type"))
         kind = getattr(kind, which).elem_type
@@ -61,23 +69,24 @@ def _size(dim: Any) -> int | str | None:
 
 
 def _inputs(graph: Any) -> list[TensorSpec]:
-    constant = {tensor.name for tensor in graph.initializer} | {each.values.name for each in graph.sparse_initializer}
+    constant = {tensor.name for tensor in graph.initializer} | {
+        sparse.values.name for sparse in graph.sparse_initializer
+    }
     return [port_of(value) for value in graph.input if value.name not in constant]
 
 
 def _precisions(graph: Any, nodes: list[Any], parts: list[Any]) -> list[str]:
+    """Returns the precisions below fp32 that the model's tensors, casts and quantisers have."""
     types = {part.data_type for part in parts if part.DESCRIPTOR.name == "TensorProto"}
     types |= {value.type.tensor_type.elem_type for value in graph.input}
-    types |= {each.i for node in nodes if node.op_type == "Cast" for each in node.attribute if each.name == "to"}
-    found = [name for number, name in ((10, "fp16"), (16, "bf16")) if number in types]
-    if any(node.op_type in ("QuantizeLinear", "DequantizeLinear") for node in nodes):
-        # A Q/DQ pair has the type of its zero point or its `output_dtype`, and is of 8-bit integers without either.
-        quantisers = [node for node in nodes if node.op_type == "QuantizeLinear"]
-        types |= {each.i for node in quantisers for each in node.attribute if each.name == "output_dtype"}
-        found += ["fp8"] * (17 in types) + ["int8"] * bool(types & {2, 3} or not types & {4, 5, 17, 21, 22, 23})
-        found += ["int16"] * bool(types & {4, 5})
-        found += ["int4"] * bool(types & {21, 22}) + ["fp4"] * (23 in types)
-    return found
+    types |= {attr.i for node in nodes if node.op_type == "Cast" for attr in node.attribute if attr.name == "to"}
+    floats = [name for name, numbers in _FLOAT_TYPES.items() if types & numbers]
+    if not any(node.op_type in ("QuantizeLinear", "DequantizeLinear") for node in nodes):
+        return floats
+    # A Q/DQ pair has the type of its zero point or its `output_dtype`, and is of 8-bit integers without either.
+    quantisers = [node for node in nodes if node.op_type == "QuantizeLinear"]
+    types |= {attr.i for node in quantisers for attr in node.attribute if attr.name == "output_dtype"}
+    return floats + ([name for name, numbers in _QUANTISED_TYPES.items() if types & numbers] or ["int8"])
 
 
 def _is_random(node: Any) -> bool:
@@ -86,23 +95,25 @@ def _is_random(node: Any) -> bool:
 
 
 def declare(path: Path) -> Declared:
+    """Returns what an ONNX or ORT-format file declares."""
     return declared_in(_outline(path), path)
 
 
 def declared_in(model: Any, path: Path) -> Declared:
     """Checks and describes the outline of a model."""
-    graph, parts = model.graph, list(onnx_file.parts(model))
+    graph = model.graph
+    parts = list(onnx_file.parts(model))
     nodes = [part for part in parts if part.DESCRIPTOR.name == "NodeProto"]
     weights: dict[str, int] = {}
     for part in parts:
         try:
             place = onnx_file.place_of(part)
         except ValueError:
-            raise BadInput(f"{path}: the external data entry of {part.name} is damaged") from None
+            raise BadInput(f"{path}: the external data entry of {part.name} is damaged", "damaged") from None
         if place and place.location is not None:
             weights[place.location] = max(place.offset + (place.length or 0), weights.get(place.location, 0))
     single_row = {tensor.name for tensor in graph.initializer if list(tensor.dims[:1]) == [1]}
-    gathers = [node for node in nodes if node.op_type == "Gather" and not any(each.i for each in node.attribute)]
+    gathers = [node for node in nodes if node.op_type == "Gather" and not any(attr.i for attr in node.attribute)]
     declared = Declared(
         inputs=_inputs(graph),
         outputs=[port_of(value) for value in graph.output],
@@ -117,13 +128,14 @@ def declared_in(model: Any, path: Path) -> Declared:
         links=onnx_quantised.links(graph),
         repeats_nodes=bool(model.functions) or any(node.op_type != "If" and subgraphs(node) for node in nodes),
     )
-    names = [port.name for port in declared.inputs + declared.outputs] + declared.tensors + list(weights)
+    names = [tensor.name for tensor in declared.inputs + declared.outputs] + declared.tensors + list(weights)
     if not all(isinstance(name, str) for name in names):  # protobuf gives bytes for what is not UTF-8
-        raise BadInput(f"{path} is damaged: a name in it is not text")
+        raise BadInput(f"{path} is damaged: a name in it is not text", "damaged")
     return declared
 
 
-def inspect(path: Path) -> dict[str, list[dict[str, Any]]]:
+def inspect(path: Path) -> ModelInfo:
+    """Returns the model's inputs, outputs and layers, with the shapes that can be inferred."""
     import onnx
 
     model = _outline(path)
@@ -134,21 +146,18 @@ def inspect(path: Path) -> dict[str, list[dict[str, Any]]]:
         graph = model.graph
     shapes = {value.name: port_of(value).shape for value in [*graph.value_info, *graph.output]}
 
-    def described(port: TensorSpec) -> dict[str, Any]:
-        return {"name": port.name, "dtype": port.dtype, "shape": port.shape, "container": port.container}
-
-    def layer(node: Any) -> dict[str, Any]:
+    def layer(node: Any) -> LayerSpec:
         first = next(iter(node.output), "")
-        return {"name": str(node.name or first), "type": str(node.op_type), "shape": shapes.get(first), "output": first}
+        return LayerSpec(name=str(node.name or first), type=str(node.op_type), shape=shapes.get(first), output=first)
 
-    return {
-        "inputs": [described(port) for port in _inputs(graph)],
-        "outputs": [described(port_of(value)) for value in graph.output],
-        "layers": [layer(node) for node in graph.node if node.op_type != "Constant"],
-    }
+    return ModelInfo(
+        inputs=_inputs(graph),
+        outputs=[port_of(value) for value in graph.output],
+        layers=[layer(node) for node in graph.node if node.op_type != "Constant"],
+    )
 
 
 def extra_outputs(names: list[str]) -> bytes:
-    """Bytes that make these tensors outputs when appended to a model, since protobuf merges what is concatenated."""
+    """Returns bytes that make these tensors outputs when appended to a model. Protobuf merges concatenated messages."""
     graph, output, name = 7, 12, 1  # field numbers in ModelProto, GraphProto and ValueInfoProto
-    return sized(graph, b"".join(sized(output, sized(name, each.encode())) for each in names))
+    return sized(graph, b"".join(sized(output, sized(name, tensor.encode())) for tensor in names))

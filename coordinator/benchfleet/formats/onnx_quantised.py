@@ -1,4 +1,4 @@
-"""What quantising has done to an ONNX graph's tensors."""
+"""Finds what quantising has done to an ONNX graph's tensors."""
 
 import contextlib
 import math
@@ -25,27 +25,28 @@ _INTEGER_PRODUCTS = {
 
 
 def links(graph: Any) -> Links:
+    """Returns the scales of the graph's quantised tensors, and which tensors stand for which."""
     readers: dict[str, list[Any]] = defaultdict(list)
     for node in graph.node:
         for name in node.input if node.op_type != "Shape" else []:
             readers[name].append(node)
-    outputs = {each.name for each in graph.output}
+    outputs = {tensor.name for tensor in graph.output}
     inner = [name for node in graph.node for name in node.output if isinstance(name, str) and name not in outputs]
 
     def next_of(name: str, *types: str) -> str | None:
-        """The output of the tensor's readers, if all are of these types."""
+        """Returns the output of the tensor's first reader, if all its readers are of these types."""
         only = readers[name] and all(node.op_type in types and node.input[0] == name for node in readers[name])
-        found = next(iter(readers[name][0].output), None) if only else None
-        return found if isinstance(found, str) else None
+        output = next(iter(readers[name][0].output), None) if only else None
+        return output if isinstance(output, str) else None
 
-    quantised = {name: held for name in inner if (held := next_of(name, "QuantizeLinear"))}
-    seen_as = {name: next_of(held, "DequantizeLinear") or held for name, held in quantised.items()}
-    activations = {name: found for name in inner if (found := next_of(name, "Relu", "Clip"))}
+    quantised = {name: integers for name in inner if (integers := next_of(name, "QuantizeLinear"))}
+    seen_as = {name: next_of(integers, "DequantizeLinear") or integers for name, integers in quantised.items()}
+    activations = {name: output for name in inner if (output := next_of(name, "Relu", "Clip"))}
     return Links(_scales(graph), seen_as, activations)
 
 
 def can_saturate(path: Path) -> bool:
-    """Whether a product of integers has signed weights so large that two of them, times 255, may overflow int16."""
+    """Returns whether a product of integers has signed weights so large that two, times 255, may overflow int16."""
     import onnx
 
     graph = onnx.load(path, load_external_data=False).graph
@@ -56,25 +57,25 @@ def can_saturate(path: Path) -> bool:
             factors.update(node.input)
         elif node.op_type in ("Conv", "Gemm", "MatMul") and node.input[0] in dequantised:
             factors.add(dequantised.get(node.input[1]))
-    signed = (each for each in graph.initializer if each.name in factors and each.data_type == each.INT8)
-    weights = (onnx.numpy_helper.to_array(each, str(path.parent)) for each in signed if len(each.dims) > 1)
-    return any(((each < -64) | (each > 64)).any() for each in weights)
+    signed = (tensor for tensor in graph.initializer if tensor.name in factors and tensor.data_type == tensor.INT8)
+    weights = (onnx.numpy_helper.to_array(tensor, str(path.parent)) for tensor in signed if len(tensor.dims) > 1)
+    return any(((tensor < -64) | (tensor > 64)).any() for tensor in weights)
 
 
 def _scales(graph: Any) -> dict[str, list[float]]:
-    """The scale and zero point of each quantised tensor that has just one."""
+    """Returns the scale and zero point of each quantised tensor that has just one of each."""
     import onnx
 
-    constants = {each.name: each for each in graph.initializer}
+    constants = {tensor.name: tensor for tensor in graph.initializer}
     for node in graph.node:
         if node.op_type == "Constant" and node.output and node.attribute and node.attribute[0].name == "value":
             constants[node.output[0]] = node.attribute[0].t
     single = {
-        name: each
-        for name, each in constants.items()
-        if math.prod(each.dims) == 1 and each.data_location != each.EXTERNAL
+        name: tensor
+        for name, tensor in constants.items()
+        if math.prod(tensor.dims) == 1 and tensor.data_location != tensor.EXTERNAL
     }
-    found = {}
+    scales = {}
     for node in graph.node:
         described = []
         if (at := _OUTPUT_SCALE.get(node.op_type)) is not None:
@@ -85,5 +86,5 @@ def _scales(graph: Any) -> dict[str, list[float]]:
             if names and isinstance(names[0], str) and parameters and all(name in single for name in parameters):
                 with contextlib.suppress(ValueError, TypeError, KeyError):  # a damaged model is the engine's to refuse
                     values = [float(onnx.numpy_helper.to_array(single[name]).item()) for name in parameters]
-                    found[names[0]] = [*values, 0.0][:2]
-    return {name: values for name, values in found.items() if all(map(math.isfinite, values))}
+                    scales[names[0]] = [*values, 0.0][:2]
+    return {name: values for name, values in scales.items() if all(map(math.isfinite, values))}

@@ -19,70 +19,76 @@ fbs: Any = importlib.import_module("ort_flatbuffers_py.fbs")
 
 
 def outline(path: Path) -> Any:
-    """Returns its ports and nodes, and its weights' types and shapes. It cannot be run."""
+    """Returns the model's inputs, outputs and nodes, and its weights' types and shapes. It cannot be run."""
     with path.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
         try:
             graph = fbs.InferenceSession.InferenceSession.GetRootAs(data, 0).Model().Graph()
             return onnx.ModelProto(graph=_graph(graph))
         except (struct.error, AttributeError, LookupError, TypeError, ValueError, RecursionError):
-            raise BadInput(f"{path} is an ORT-format model that is truncated or damaged; copy it again") from None
+            raise BadInput(
+                f"{path} is an ORT-format model that is truncated or damaged; copy it again", "damaged"
+            ) from None
 
 
-def _each(table: Any, vector: str) -> list[Any]:
+def _items(table: Any, vector: str) -> list[Any]:
+    """Returns the items of a FlatBuffers vector."""
     return [getattr(table, vector)(at) for at in range(getattr(table, f"{vector}Length")())]
 
 
 def _graph(graph: Any) -> Any:
     values = {
-        each.Name(): onnx.ValueInfoProto(name=each.Name(), type=_type(each.Type())) for each in _each(graph, "NodeArgs")
+        arg.Name(): onnx.ValueInfoProto(name=arg.Name(), type=_type(arg.Type())) for arg in _items(graph, "NodeArgs")
     }
-    nodes = [_node(each) for each in _each(graph, "Nodes")]
+    nodes = [_node(node) for node in _items(graph, "Nodes")]
     return onnx.GraphProto(
         node=nodes,
-        input=[values[name] for name in _each(graph, "Inputs")],
-        output=[values[name] for name in _each(graph, "Outputs")],
+        input=[values[name] for name in _items(graph, "Inputs")],
+        output=[values[name] for name in _items(graph, "Outputs")],
         value_info=values.values(),
-        initializer=[_tensor(each) for each in _each(graph, "Initializers")],
+        initializer=[_tensor(tensor) for tensor in _items(graph, "Initializers")],
     )
 
 
 def _node(node: Any) -> Any:
-    made = onnx.NodeProto(
-        name=node.Name(), op_type=node.OpType(), input=_each(node, "Inputs"), output=_each(node, "Outputs")
+    proto = onnx.NodeProto(
+        name=node.Name(), op_type=node.OpType(), input=_items(node, "Inputs"), output=_items(node, "Outputs")
     )
-    for each in _each(node, "Attributes"):
-        made.attribute.add(name=each.Name(), i=each.I(), g=each.G() and _graph(each.G()))
-    return made
+    for attribute in _items(node, "Attributes"):
+        proto.attribute.add(name=attribute.Name(), i=attribute.I(), g=attribute.G() and _graph(attribute.G()))
+    return proto
 
 
 def _tensor(tensor: Any) -> Any:
-    made = onnx.TensorProto(name=tensor.Name(), data_type=tensor.DataType(), dims=_each(tensor, "Dims"))
+    proto = onnx.TensorProto(name=tensor.Name(), data_type=tensor.DataType(), dims=_items(tensor, "Dims"))
     if size := tensor.RawDataLength():
         tensor.RawData(size - 1)  # which a file that is cut short lacks
     if 0 < size <= SMALL:
-        made.raw_data = tensor.RawDataAsNumpy().tobytes()
-    return made
+        proto.raw_data = tensor.RawDataAsNumpy().tobytes()
+    return proto
 
 
 def _type(info: Any) -> Any:
-    made, kinds = onnx.TypeProto(), fbs.TypeInfoValue.TypeInfoValue
+    proto = onnx.TypeProto()
+    kinds = fbs.TypeInfoValue.TypeInfoValue
     kind = info and info.ValueType()
     if kind == kinds.sequence_type:
-        made.sequence_type.elem_type.CopyFrom(_type(_value(info, fbs.SequenceType.SequenceType()).ElemType()))
+        proto.sequence_type.elem_type.CopyFrom(_type(_value(info, fbs.SequenceType.SequenceType()).ElemType()))
     elif kind == kinds.map_type:
-        made.map_type.SetInParent()
+        proto.map_type.SetInParent()
     elif kind == kinds.tensor_type:
         tensor = _value(info, fbs.TensorTypeAndShape.TensorTypeAndShape())
-        shape = tensor.Shape() and [_size(each.Value()) for each in _each(tensor.Shape(), "Dim")]
+        shape = tensor.Shape() and [_size(dim.Value()) for dim in _items(tensor.Shape(), "Dim")]
         return onnx.helper.make_tensor_type_proto(tensor.ElemType(), shape)
-    return made
+    return proto
 
 
 def _value(info: Any, reader: Any) -> Any:
+    """Points `reader` at the member of a FlatBuffers union, and returns it."""
     reader.Init(info.Value().Bytes, info.Value().Pos)
     return reader
 
 
 def _size(value: Any) -> int | str | None:
-    kind, kinds = value and value.DimType(), fbs.DimensionValueType.DimensionValueType
+    kind = value and value.DimType()
+    kinds = fbs.DimensionValueType.DimensionValueType
     return value.DimValue() if kind == kinds.VALUE else value.DimParam().decode() if kind == kinds.PARAM else None

@@ -1,4 +1,4 @@
-"""A job as tidy Parquet tables. Their columns are the same for every job, so the files of many can be read as one."""
+"""Writes a job as tidy Parquet tables. Every job has the same columns, so the files of many can be read as one."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -21,7 +21,10 @@ from ..results.tables import TABLES
 from ..results.traces import trace_columns
 from .exports import destination
 
-TEXT, WHOLE, REAL, FLAG = pa.string(), pa.int64(), pa.float64(), pa.bool_()
+TEXT = pa.string()
+WHOLE = pa.int64()
+REAL = pa.float64()
+FLAG = pa.bool_()
 TIMED = "host", "enqueue", "h2d", "compute", "d2h", "response"
 COLUMNS: dict[str, dict[str, Any]] = {
     "runs": {
@@ -30,7 +33,7 @@ COLUMNS: dict[str, dict[str, Any]] = {
         **dict.fromkeys(("state", "case_name", "device", "engine", "environment", "error", "warnings"), TEXT),
         **dict.fromkeys(("repeat", "iterations", "warmup_iterations", "missed_deadlines"), WHOLE),
         **dict.fromkeys(("walltime_s", "total_compute_s", *RATES), REAL),
-        **{f"{phase}_{each.name}": REAL for phase in PHASES for each in fields(Stats)},
+        **{f"{phase}_{statistic.name}": REAL for phase in PHASES for statistic in fields(Stats)},
     },
     "traces": {
         "iteration": WHOLE,
@@ -47,7 +50,7 @@ COLUMNS: dict[str, dict[str, Any]] = {
 
 
 def write(job: Job, journal_of: Callable[[Run], Journal], folder: Path) -> None:
-    """One run's trace is in memory at a time."""
+    """Writes a file for each table into the folder. Only one run's trace is in memory at a time."""
     schemas = {name: pa.schema({"run": TEXT, **columns}) for name, columns in COLUMNS.items()}
     rows: dict[str, list[dict[str, Any]]] = {name: [] for name in COLUMNS}
     with contextlib.ExitStack() as stack:
@@ -59,10 +62,10 @@ def write(job: Job, journal_of: Callable[[Run], Journal], folder: Path) -> None:
                 writers["traces"].write_table(_trace(run, trace, schemas["traces"]))
             for name, row in _rows(job, run, read_sensor_readings(journal) if journal else []):
                 rows[name].append({"run": run.id, **{key: _encodable(value) for key, value in row.items()}})
-            for name, held in rows.items():
-                if len(held) > 100_000 or run is job.runs[-1]:
-                    writers[name].write_table(pa.Table.from_pylist(held, schemas[name]))
-                    held.clear()
+            for name, buffered in rows.items():
+                if len(buffered) > 100_000 or run is job.runs[-1]:
+                    writers[name].write_table(pa.Table.from_pylist(buffered, schemas[name]))
+                    buffered.clear()
 
 
 def _encodable(value: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Runs as a timeline in the Trace Event format, which Perfetto and chrome://tracing open."""
+"""Writes runs as a timeline in the Trace Event format, which Perfetto and chrome://tracing open."""
 
 import json
 from collections.abc import Iterable, Iterator
@@ -18,11 +18,11 @@ PHASES = {"host": "host", "enqueue": "enqueue", "h2d": "H2D", "compute": "comput
 
 
 def write(runs: Iterable[tuple[str, Run, Journal]]) -> Iterator[str]:
-    """A process to each named run, all starting at 0."""
+    """Yields the pieces of the file's text. Each named run is a process, and all start at time 0."""
     yield '{"displayTimeUnit": "ns", "traceEvents": ['
-    events = (each for pid, run in enumerate(runs, 1) for each in _events(pid, *run))
+    events = (event for pid, run in enumerate(runs, 1) for event in _events(pid, *run))
     for number, event in enumerate(events):
-        yield ("," * bool(number)) + "\n" + json.dumps(event, separators=(",", ":"))
+        yield (",\n" if number else "\n") + json.dumps(event, separators=(",", ":"))
     yield "\n]}\n"
 
 
@@ -38,12 +38,13 @@ def _events(pid: int, title: str, run: Run, journal: Journal) -> Iterator[dict[s
     for name, slices in tracks:
         rows: list[list[int]] = []  # each with its id, and when it is free
         for start, duration, what in slices:
-            if not (row := next((each for each in rows if each[1] <= start), None)):  # queries that wait together
+            if not (row := next((row for row in rows if row[1] <= start), None)):  # queries that wait together
                 tid += 1
                 rows.append(row := [tid, 0])
-                about = {"ph": "M", "pid": pid, "tid": tid}
-                yield {**about, "name": "thread_name", "args": {"name": name + f" ({len(rows)})" * (len(rows) > 1)}}
-                yield {**about, "name": "thread_sort_index", "args": {"sort_index": tid}}
+                metadata = {"ph": "M", "pid": pid, "tid": tid}
+                label = f"{name} ({len(rows)})" if len(rows) > 1 else name
+                yield {**metadata, "name": "thread_name", "args": {"name": label}}
+                yield {**metadata, "name": "thread_sort_index", "args": {"sort_index": tid}}
             row[1] = start + duration
             # A nanosecond short, or rounding to microseconds could make it overlap the next.
             times = {"ts": (start - zero_ns) / 1000, "dur": max(duration - 1, 0) / 1000}
@@ -56,10 +57,10 @@ def _events(pid: int, title: str, run: Run, journal: Journal) -> Iterator[dict[s
 
 
 def _tracks(journal: Journal) -> tuple[list[Track], int, int]:
-    """With the times at which they start and end."""
+    """Returns the run's tracks, and the times at which they start and end."""
     if (trace := read_trace(journal)) is None:
-        lengths = [each["duration_ns"] for each in journal.headers("program")]
-        return [("program", [(0, each, "program")]) for each in lengths], 0, max(lengths, default=0)
+        lengths = [header["duration_ns"] for header in journal.headers("program")]
+        return [("program", [(0, length, "program")]) for length in lengths], 0, max(lengths, default=0)
 
     def slices(phase: str, rows: Any) -> Iterator[Slice]:
         starts, durations = trace.start_ns[phase], trace.duration_ns[phase]
@@ -77,5 +78,5 @@ def _tracks(journal: Journal) -> tuple[list[Track], int, int]:
         late = np.flatnonzero(trace.duration_ns["response"][trace.warmup :] > trace.pace.deadline_ns) + trace.warmup
         deadlines = (trace.start_ns["response"][late] + trace.pace.deadline_ns).tolist()
         tracks.append(("missed deadlines", [(at, 0, "missed") for at in deadlines]))
-    zero_ns = min(int(each.min()) for each in trace.start_ns.values())
+    zero_ns = min(int(starts.min()) for starts in trace.start_ns.values())
     return tracks, zero_ns, int(trace.span_ns[1].max())

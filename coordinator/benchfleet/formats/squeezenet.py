@@ -1,4 +1,4 @@
-"""SqueezeNet 1.1 with seeded weights, as ONNX: a real architecture that needs no download."""
+"""Builds SqueezeNet 1.1 with seeded weights, as ONNX: a real architecture that needs no download."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""Text with placeholders. Those that only an agent can fill become holes, each with its format's rules of quoting."""
+"""Expands placeholders in text. Those that only an agent can fill become holes, each with its rules of quoting."""
 
 import bisect
 import difflib
@@ -20,7 +20,10 @@ CONTROL = r"[\x00-\x1f\x7f]"
 
 @dataclass(frozen=True)
 class Quoting:
-    """A value is refused if `refuse` is found in it. Else its characters are replaced, and `quote` put round it."""
+    """How a value is written into one format.
+
+    It is refused if `refuse` is found in it. Else its characters are replaced by `escape`, and `quote` is put round it.
+    """
 
     format: str
     refuse: str = CONTROL
@@ -28,14 +31,15 @@ class Quoting:
     quote: str = ""
 
     def apply(self, text: str) -> str:
-        if found := re.search(self.refuse, text):
-            raise ValueError(f"{self.format} cannot hold the {found[0]!r} in {text!r}")
-        return self.quote + "".join(self.escape.get(each, each) for each in text) + self.quote
+        if match := re.search(self.refuse, text):
+            raise ValueError(f"{self.format} cannot hold the {match[0]!r} in {text!r}")
+        return self.quote + "".join(self.escape.get(character, character) for character in text) + self.quote
 
 
 _BACKSLASHES = {"\\": "\\\\", '"': '\\"', "\n": "\\n", "\t": "\\t", "\r": "\\r"}
 _OTHER_CONTROL = r"[\x00-\x08\x0b\x0c\x0e-\x1f\x7f]"
-ARGUMENT, TEXT = Quoting("an argument", r"\x00"), Quoting("a line of text")
+ARGUMENT = Quoting("an argument", r"\x00")
+TEXT = Quoting("a line of text")
 BRAINSCRIPT = Quoting("BrainScript", rf'{CONTROL}|"|(?:^| )#|\$')
 IN_DOUBLE_QUOTES = Quoting("a quoted string", _OTHER_CONTROL, _BACKSLASHES)
 IN_SINGLE_QUOTES = Quoting("a string in single quotes", rf"{CONTROL}|['\\]")
@@ -53,6 +57,8 @@ class Late:
 
 @dataclass(frozen=True)
 class Hole:
+    """A place in the text that the agent fills."""
+
     name: str
     quoting: Quoting
 
@@ -66,7 +72,10 @@ def _is_number(value: Any) -> bool:
 
 
 def expand(text: str, lookup: Lookup, quoting: Callable[[int], Quoting] = lambda at: ARGUMENT) -> Pieces:
-    """`{{name}}` is the text `{name}`, and other braces, those of `${name}` too, are left alone. Raises ValueError."""
+    """Replaces each `{name}` by its value, or by a hole. Raises ValueError.
+
+    `{{name}}` is the text `{name}`. Other braces, those of `${name}` too, are left alone.
+    """
     pieces: Pieces = []
     end = 0
     for match in PLACEHOLDER.finditer(text):
@@ -79,16 +88,18 @@ def expand(text: str, lookup: Lookup, quoting: Callable[[int], Quoting] = lambda
                 pieces.append(Hole(name, rules))
             else:
                 pieces.append(rules.apply(value if isinstance(value, str) else json.dumps(value)))
-    return [each for each in [*pieces, text[end:]] if each]
+    return [piece for piece in [*pieces, text[end:]] if piece]
 
 
 def expand_file(name: str, text: str, lookup: Lookup) -> Pieces:
-    suffix, strings = PurePath(name).suffix.lower(), list(_STRING.finditer(text))
+    """Expands a file's text, quoting each value as the file's suffix and the value's place in it require."""
+    suffix = PurePath(name).suffix.lower()
+    strings = list(_STRING.finditer(text))
 
     def quoting(at: int) -> Quoting:
         if suffix not in (".json", ".toml", ".yaml", ".yml", ".prototxt", ".pbtxt"):
             return XML if suffix == ".xml" else TEXT
-        before = bisect.bisect(strings, at, key=lambda each: each.start())
+        before = bisect.bisect(strings, at, key=lambda string: string.start())
         if before and at < strings[before - 1].end():
             return IN_DOUBLE_QUOTES if text[strings[before - 1].start()] == '"' else IN_SINGLE_QUOTES
         return PLAIN_YAML if suffix in (".yaml", ".yml") else AS_STRING
@@ -97,45 +108,47 @@ def expand_file(name: str, text: str, lookup: Lookup) -> Pieces:
 
 
 def edit_brainscript(text: str, values: Mapping[str, Any], lookup: Lookup) -> tuple[Pieces, list[RunWarning]]:
-    """Raises ValueError."""
-    found, warnings = script.assignments(text), []
+    """Sets keys of a BrainScript file, and warns of each that an inner block sets too. Raises ValueError."""
+    assignments = script.assignments(text)
+    shadowed = []
     edits: dict[script.Assignment, tuple[str, Pieces]] = {}
     for key, value in values.items():
         try:
-            chosen, deeper = script.find(key, found)
+            targets, deeper = script.find(key, assignments)
         except ValueError as error:
             raise ValueError(f"the key {key} {error}") from None
-        if chosen[0] in edits:
-            raise ValueError(f"the keys {edits[chosen[0]][0]} and {key} both set {chosen[0].key}; drop one")
+        if targets[0] in edits:
+            raise ValueError(f"the keys {edits[targets[0]][0]} and {key} both set {targets[0].key}; drop one")
         try:
-            edits |= dict.fromkeys(chosen, (key, list(_brainscript_value(value, lookup))))
+            edits |= dict.fromkeys(targets, (key, list(_brainscript_value(value, lookup))))
         except ValueError as error:
             raise ValueError(f"the key {key}: {error}") from None
-        warnings += [(key, each) for each in deeper]
+        shadowed += [(key, other) for other in deeper]
 
     pieces: Pieces = []
     end = 0
-    for each in sorted(edits, key=lambda each: each.start):
-        pieces += [text[end : each.start], *edits[each][1]]
-        end = each.end
-    edited = {each.key for each in edits}
+    for assignment in sorted(edits, key=lambda assignment: assignment.start):
+        pieces += [text[end : assignment.start], *edits[assignment][1]]
+        end = assignment.end
+    edited = {assignment.key for assignment in edits}
     return [*pieces, text[end:]], [
         RunWarning("key_shadowed", f"{key} was set, but {other} has a value of its own, which wins in its block.")
-        for key, other in warnings
+        for key, other in shadowed
         if other not in edited
     ]
 
 
 def _brainscript_value(value: Any, lookup: Lookup) -> Iterator[str | Hole]:
     if isinstance(value, list):
-        words = [each if isinstance(each, str) else json.dumps(each) for each in value]
+        words = [item if isinstance(item, str) else json.dumps(item) for item in value]
         if not words or not all(re.fullmatch(r"[\w.*+-]+", word) for word in words):
             raise ValueError("a list becomes A:B:C, so it must hold numbers or plain words")
         yield ":".join(words)
     elif not isinstance(value, str):
         yield json.dumps(value)
     else:
-        pieces, whole = expand(value, lookup, lambda at: BRAINSCRIPT), PLACEHOLDER.fullmatch(value)
+        pieces = expand(value, lookup, lambda at: BRAINSCRIPT)
+        whole = PLACEHOLDER.fullmatch(value)
         # What the spec wrote may refer to a $Variable$, though what a placeholder gives may not.
         Quoting("BrainScript", rf'{CONTROL}|"| #').apply(show(pieces))
         quote = "" if whole and whole[2] and _is_number(lookup(whole[2])) else '"'
@@ -143,9 +156,11 @@ def _brainscript_value(value: Any, lookup: Lookup) -> Iterator[str | Hole]:
 
 
 def show(pieces: Pieces) -> str:
-    return "".join(each if isinstance(each, str) else f"{{{each.name}}}" for each in pieces)
+    """Returns the text, with each hole written as its placeholder."""
+    return "".join(piece if isinstance(piece, str) else f"{{{piece.name}}}" for piece in pieces)
 
 
 def diff(name: str, before: str, pieces: Pieces) -> str:
+    """Returns a unified diff from a file's text to its expanded form."""
     lines = difflib.unified_diff(before.splitlines(), show(pieces).splitlines(), name, name, n=1, lineterm="")
     return "\n".join(lines).encode(errors="replace").decode()

@@ -1,4 +1,4 @@
-"""Other tools' text, as people save it."""
+"""Reads other tools' text, as people save it."""
 
 import json
 import re
@@ -15,7 +15,7 @@ _RECORD = re.compile(r'^\{(?= *"log"|.*"MESSAGE").*', re.MULTILINE)
 
 
 def decode(data: bytes) -> str:
-    """With plain line ends and no colour codes."""
+    """Returns the text with plain line ends and no colour codes."""
     return _ESCAPE.sub("", decode_text(data, "replace"))
 
 
@@ -28,9 +28,10 @@ def read(path: Path) -> str:
                 pieces.append(more)
                 size += len(more)
     except OSError as error:
-        raise BadInput(f"{path}: {error.strerror}") from None
+        is_absent = isinstance(error, FileNotFoundError)
+        raise BadInput(f"{path}: {error.strerror}", "not_found" if is_absent else "invalid_file") from None
     if size > MAX_FILE:
-        raise BadInput(f"{path} is past the limit of 1 GiB for an imported file")
+        raise BadInput(f"{path} is past the limit of 1 GiB for an imported file", "too_large")
     return decode(b"".join(pieces))
 
 
@@ -42,15 +43,16 @@ def unwrapped(log: str) -> str:
             record = json.loads(line[0])
         except (ValueError, RecursionError):
             return line[0]
-        said = record.get("log", record.get("MESSAGE"))
-        if isinstance(said, list) and all(type(each) is int and 0 <= each < 256 for each in said):
-            said = bytes(said).decode(errors="replace")  # how journalctl writes a line that has colours
-        return _ESCAPE.sub("", said).rstrip("\r\n") if isinstance(said, str) else line[0]
+        content = record.get("log", record.get("MESSAGE"))
+        if isinstance(content, list) and all(type(byte) is int and 0 <= byte < 256 for byte in content):
+            content = bytes(content).decode(errors="replace")  # how journalctl writes a line that has colours
+        return _ESCAPE.sub("", content).rstrip("\r\n") if isinstance(content, str) else line[0]
 
     return _FENCE.sub("", _SPELT_ESCAPE.sub("", _RECORD.sub(message, log))).replace("\xa0", " ")
 
 
 def refuse_placeholder(path: Path) -> None:
+    """Raises if the file is only a Git LFS pointer."""
     with path.open("rb") as file:
         if file.read(64).startswith(b"version https://git-lfs"):
-            raise BadInput(f"{path} is a Git LFS pointer, not the file itself; run `git lfs pull`")
+            raise BadInput(f"{path} is a Git LFS pointer, not the file itself; run `git lfs pull`", "invalid_file")

@@ -1,4 +1,4 @@
-"""What a `torch.export` archive declares. Its graph is JSON in a zip, so reading it needs no torch and runs no code."""
+"""Reads what a `torch.export` archive declares. Its graph is JSON in a zip, so that needs no torch and runs no code."""
 
 import json
 import re
@@ -43,27 +43,32 @@ def declare(path: Path) -> Archive:
     refuse_placeholder(path)
     try:
         with zipfile.ZipFile(path) as archive:
-            graphs = [each for each in archive.infolist() if re.fullmatch(_GRAPH, each.filename)]
+            graphs = [member for member in archive.infolist() if re.fullmatch(_GRAPH, member.filename)]
             if not graphs:
                 raise BadInput(
                     f"{path} is not a torch.export archive; write one with "
-                    "torch.export.save(torch.export.export(model, example_inputs), 'model.pt2')"
+                    "torch.export.save(torch.export.export(model, example_inputs), 'model.pt2')",
+                    "invalid_file",
                 )
             if graphs[0].file_size > MAX_GRAPH:
-                raise BadInput(f"{path}: its graph is past the limit of 1 GiB")
+                raise BadInput(f"{path}: its graph is past the limit of 1 GiB", "too_large")
             if graphs[0].compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):  # nor could torch read it
                 raise zipfile.BadZipFile
             return _declared(json.loads(archive.read(graphs[0])), path)
     except (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError):
         if model_kinds.of(path) != model_kinds.ZIP:
             model_kinds.refuse_others(path, model_kinds.TORCH)
-        raise BadInput(f"{path} is truncated or is not a torch.export archive; export or copy it again") from None
+        raise BadInput(
+            f"{path} is truncated or is not a torch.export archive; export or copy it again", "invalid_file"
+        ) from None
     except (ValueError, LookupError, TypeError, AttributeError, OverflowError) as error:
-        raise BadInput(f"{path}: its graph is damaged, or from a torch too new to read ({error!r})") from None
+        raise BadInput(
+            f"{path}: its graph is damaged, or from a torch too new to read ({error!r})", "damaged"
+        ) from None
 
 
 def _size(size: dict[str, Any]) -> int | str | None:
-    """A number, a symbol, or what an input may derive from one, such as `2*s77+1`. Anything more is unknown."""
+    """Returns a number, a symbol, or what an input may derive from one, such as `2*s77+1`; and else None."""
     if "as_int" in size:
         return int(size["as_int"])
     text = re.sub(r"Symbol\('(\w+)'[^()]*\)|Integer\((-?\d+)\)", r"\1\2", size["as_expr"]["expr_str"])
@@ -73,8 +78,8 @@ def _size(size: dict[str, Any]) -> int | str | None:
 
 
 def _order(strides: list[dict[str, Any]]) -> list[int]:
-    """By the strides of the example that was exported."""
-    steps = [(each["as_expr"]["hint"] if "as_expr" in each else each)["as_int"] for each in strides]
+    """Returns the order of the dimensions in memory, by the strides of the example that was exported."""
+    steps = [(stride["as_expr"]["hint"] if "as_expr" in stride else stride)["as_int"] for stride in strides]
     return sorted(range(len(steps)), key=lambda axis: -steps[axis]) if all(steps) else list(range(len(steps)))
 
 
@@ -85,17 +90,19 @@ def _declared(program: dict[str, Any], path: Path) -> Archive:
         meta = graph["tensor_values"][name]
         return TensorSpec(name, _DTYPES.get(meta["dtype"], "unknown"), [_size(size) for size in meta["sizes"]])
 
-    def port(argument: dict[str, Any]) -> TensorSpec | None:
+    def argument_spec(argument: dict[str, Any]) -> TensorSpec | None:
         ((kind, value),) = argument.items()
         if kind == "as_tensor":
             return tensor(value["name"])
         number = {"as_sym_int": "int64", "as_sym_float": "float32", "as_sym_bool": "bool"}.get(kind)
         return TensorSpec(value["as_name"], number, [], "number") if number and "as_name" in value else None
 
-    inputs = [port(each["user_input"]["arg"]) for each in signature["input_specs"] if "user_input" in each]
-    for each in inputs:
-        if each and each.container == "number":
-            raise BadInput(f"{path}: its input {each.name} is a dynamic number; export it as a constant or a tensor")
+    given = (argument_spec(entry["user_input"]["arg"]) for entry in signature["input_specs"] if "user_input" in entry)
+    inputs = [spec for spec in given if spec]
+    if numbers := [spec.name for spec in inputs if spec.container == "number"]:
+        raise BadInput(
+            f"{path}: its input {numbers[0]} is a dynamic number; export it as a constant or a tensor", "unsupported"
+        )
     layers = []
     for node in graph["nodes"]:
         stack = node["metadata"].get("nn_module_stack", "").rpartition(";")[2].split(",")
@@ -103,8 +110,10 @@ def _declared(program: dict[str, Any], path: Path) -> Archive:
         operator = node["target"].removeprefix("torch.ops.").split(".")[:2][-1]
         for output in node["outputs"]:
             results = [output["as_tensor"]] if "as_tensor" in output else output.get("as_tensors", [])
-            layers += [Layer(tensor(each["name"]), operator, module) for each in results]
-    outputs = [port(each["user_output"]["arg"]) for each in signature["output_specs"] if "user_output" in each]
+            layers += [Layer(tensor(result["name"]), operator, module) for result in results]
+    outputs = [
+        argument_spec(entry["user_output"]["arg"]) for entry in signature["output_specs"] if "user_output" in entry
+    ]
     version = program.get("torch_version", "<=2.4")
-    orders = {each.name: _order(graph["tensor_values"][each.name]["strides"]) for each in inputs if each}
-    return Archive([each for each in inputs if each], outputs, layers, f"torch {version}", orders)
+    orders = {spec.name: _order(graph["tensor_values"][spec.name]["strides"]) for spec in inputs}
+    return Archive(inputs, outputs, layers, exported_by=f"torch {version}", dimension_orders=orders)

@@ -1,4 +1,4 @@
-"""A lower bound on a part's time, by the roofline model. docs/graphs.md has the definitions."""
+"""Estimates a lower bound on a subgraph's time, by the roofline model. docs/graphs.md has the definitions."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -7,47 +7,73 @@ from ..results.graphs import Cost, DevicePeaks
 from .model import Graph, Part
 
 NOMINAL = DevicePeaks(
-    "nominal: a GPU of about 2018", 900, {"float32": 15_000}, {"float32": 15_000, "float16": 120_000}, 163_840, 1024, 5
+    source="nominal: a GPU of about 2018",
+    bandwidth_gb_s=900,
+    vector_gflops={"float32": 15_000},
+    matrix_gflops={"float32": 15_000, "float16": 120_000},
+    lanes=163_840,
+    lanes_per_unit=1024,
+    launch_us=5,
 )
 
 
 def _cost(
-    macs: int, flops: int, size: int, memory: float, compute: float, roof: float, time: float, saturation: float
+    *, macs: int, flops: int, size: int, memory: float, compute: float, roof: float, time: float, saturation: float
 ) -> Cost:
     dma_ratio = memory / (memory + compute) if memory + compute else 1.0
     mix = roof / time if time else 1.0
     kind = "latency" if mix < 0.6 else "memory" if dma_ratio > 0.55 else "compute" if dma_ratio < 0.45 else "balanced"
-    return Cost(macs, flops, size, memory, compute, roof, time, dma_ratio, saturation, mix, kind)
+    return Cost(
+        macs=macs,
+        flops=flops,
+        bytes=size,
+        memory_us=memory,
+        compute_us=compute,
+        roof_us=roof,
+        time_us=time,
+        dma_ratio=dma_ratio,
+        saturation=saturation,
+        mix_saturation=mix,
+        cost_type=kind,
+    )
 
 
-def estimate(graph: Graph, part: Part, ceilings: DevicePeaks, naive: bool = False) -> Cost:
-    """As if the part were one kernel."""
-    ops, size = [graph.ops[at] for at in part], graph.bytes(part)
+def estimate(graph: Graph, part: Part, peaks: DevicePeaks, naive: bool = False) -> Cost:
+    """Returns the cost of the part as if it were one kernel.
+
+    A `naive` estimate counts every operation alike, and leaves out the launch and the limit on a reduction's width.
+    """
+    ops = [graph.ops[at] for at in part]
+    size = graph.bytes(part)
     if all(op.kind == "view" for op in ops):
-        return _cost(0, 0, size, 0, 0, 0, 0, 1)
-    flops, compute = 0, 0.0
+        return _cost(macs=0, flops=0, size=size, memory=0, compute=0, roof=0, time=0, saturation=1)
+    flops = 0
+    compute = 0.0
     for op in ops:
         dtype = graph.values[(op.inputs or op.outputs)[0]].dtype
         for count, rates in (
-            (2 * op.macs, ceilings.matrix_gflops),
-            (op.work * (1 if naive else op.weight), ceilings.vector_gflops),
+            (2 * op.macs, peaks.matrix_gflops),
+            (op.work * (1 if naive else op.weight), peaks.vector_gflops),
         ):
-            flops, compute = flops + count, compute + count / rates.get(dtype, rates["float32"]) / 1e3
+            flops += count
+            compute += count / rates.get(dtype, rates["float32"]) / 1e3
     width = max(op.covers for op in ops)
     if not naive:  # a result that is used in the same kernel must be reduced within one compute unit
         used = {name for op in ops for name in op.inputs}
         results = (graph.values[op.outputs[0]].elements for op in ops if op.kind == "reduce" and op.outputs[0] in used)
-        width = min([width, *(ceilings.lanes_per_unit * each for each in results)])
-    memory, saturation = (
-        (size - _untouched(graph, part)) / ceilings.bandwidth_gb_s / 1e3,
-        min(1, max(width, 1) / ceilings.lanes),
+        width = min([width, *(peaks.lanes_per_unit * elements for elements in results)])
+    memory = (size - _unread_bytes(graph, part)) / peaks.bandwidth_gb_s / 1e3
+    saturation = min(1, max(width, 1) / peaks.lanes)
+    roof = max(memory, compute)
+    time = (0 if naive else peaks.launch_us) + roof / saturation
+    macs = sum(op.macs for op in ops)
+    return _cost(
+        macs=macs, flops=flops, size=size, memory=memory, compute=compute, roof=roof, time=time, saturation=saturation
     )
-    time = (0 if naive else ceilings.launch_us) + max(memory, compute) / saturation
-    return _cost(sum(op.macs for op in ops), flops, size, memory, compute, max(memory, compute), time, saturation)
 
 
-def _untouched(graph: Graph, part: Part) -> int:
-    """The bytes of its inputs that a part never reads, such as most of an embedding table."""
+def _unread_bytes(graph: Graph, part: Part) -> int:
+    """Returns the bytes of its inputs that a part never reads, such as most of an embedding table."""
     taken: dict[str, int] = defaultdict(int)
     for op in (graph.ops[at] for at in part):
         for place, name in enumerate(op.inputs):
@@ -57,9 +83,15 @@ def _untouched(graph: Graph, part: Part) -> int:
 
 
 def together(costs: Sequence[Cost]) -> Cost:
-    macs, flops, size = (sum(getattr(each, key) for each in costs) for key in ("macs", "flops", "bytes"))
-    memory, compute, roof, time = (
-        sum(getattr(each, key) for each in costs) for key in ("memory_us", "compute_us", "roof_us", "time_us")
+    """Returns the cost of parts that run one after another."""
+    time = sum(cost.time_us for cost in costs)
+    return _cost(
+        macs=sum(cost.macs for cost in costs),
+        flops=sum(cost.flops for cost in costs),
+        size=sum(cost.bytes for cost in costs),
+        memory=sum(cost.memory_us for cost in costs),
+        compute=sum(cost.compute_us for cost in costs),
+        roof=sum(cost.roof_us for cost in costs),
+        time=time,
+        saturation=sum(cost.saturation * cost.time_us for cost in costs) / time if time else 1.0,
     )
-    saturation = sum(each.saturation * each.time_us for each in costs) / time if time else 1.0
-    return _cost(macs, flops, size, memory, compute, roof, time, saturation)

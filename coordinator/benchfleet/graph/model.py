@@ -16,11 +16,13 @@ MAX_OPS = 200_000
 # elementwise: broadcasts too. view: moves nothing. indexing: moves data. opaque: a kernel of its own, such as a
 # convolution. unknown: an op that there is no rule for.
 Kind = Literal["elementwise", "view", "indexing", "reduce", "opaque", "unknown"]
-Part = Sequence[int]  # places in a graph's ops, rising
+Part = Sequence[int]  # a subgraph: indices into a graph's ops, rising
 
 
 @dataclass(frozen=True)
 class Value:
+    """A tensor's name, type and shape."""
+
     name: str
     dtype: str
     shape: tuple[int, ...]
@@ -32,12 +34,13 @@ class Value:
 
     @property
     def size(self) -> int:
+        """Its size in bytes."""
         return (self.elements * self.bits + 7) // 8
 
 
 @dataclass(frozen=True)
 class Op:
-    """It goes by the name of its first output."""
+    """One operation, and the work that it does. Users know it by the name of its first output."""
 
     type: str
     kind: Kind
@@ -53,6 +56,8 @@ class Op:
 
 @dataclass
 class Graph:
+    """Ops in an order in which they can run. `writer`, `readers` and `by_node` give their indices by name."""
+
     name: str
     ops: list[Op]  # each after those that it reads
     values: dict[str, Value]
@@ -65,17 +70,19 @@ class Graph:
     def __post_init__(self) -> None:
         self.writer = {name: at for at, op in enumerate(self.ops) for name in op.outputs}
         self.by_node = {op.node: at for at, op in enumerate(self.ops) if op.node}
-        self.readers, self._kept = defaultdict(list), set(self.outputs)
+        self.readers = defaultdict(list)
+        self._kept = set(self.outputs)
         for at, op in enumerate(self.ops):
             for name in dict.fromkeys(op.inputs):
                 self.readers[name].append(at)
 
     @property
     def whole(self) -> range:
+        """The part that has every op."""
         return range(len(self.ops))
 
     def reads(self, part: Part) -> list[str]:
-        """In the order of first use, weights included."""
+        """Returns the tensors that the part reads from outside, weights included, in the order of first use."""
         inside = set(part)
         return [
             name
@@ -84,25 +91,29 @@ class Graph:
         ]
 
     def writes(self, part: Part) -> list[str]:
-        """The graph's outputs, what other parts read, and what nothing reads of an op that has no other use."""
+        """Returns the tensors that leave the part: the graph's outputs, and those that other parts read.
+
+        If nothing reads any output of an op, those count too.
+        """
         inside = set(part)
-        found: list[str] = []
+        names: list[str] = []
         for op in (self.ops[at] for at in part):
             used = [name for name in op.outputs if name in self._kept or self.readers.get(name)]
-            found += (
+            names += (
                 [name for name in used if name in self._kept or not inside.issuperset(self.readers[name])]
                 if used
                 else op.outputs
             )
-        return found
+        return names
 
     def bytes(self, part: Part) -> int:
+        """Returns the size of all the tensors that enter or leave the part."""
         return sum(self.values[name].size for name in self.reads(part) + self.writes(part))
 
 
 @contextmanager
-def building() -> Iterator[None]:
-    """Holds off the collector, which would walk a large graph again and again as it grows, and find nothing."""
+def gc_paused() -> Iterator[None]:
+    """Pauses garbage collection, which would walk a large graph again and again as it grows, and find nothing."""
     was_on = gc.isenabled()
     gc.disable()
     try:
@@ -113,12 +124,17 @@ def building() -> Iterator[None]:
 
 
 def in_order(needs: Sequence[Collection[int]]) -> tuple[list[int], list[int]]:
-    """Each place after those that it needs, and otherwise as they stand. Failing that, the second list is a cycle."""
-    waiting, followers = [len(each) for each in needs], defaultdict(list)
-    for at, each in enumerate(needs):
-        for other in each:
+    """Sorts indices so that each follows those that it `needs`, and otherwise keeps their order.
+
+    Returns that order, and a cycle if one kept it from being complete.
+    """
+    waiting = [len(needed) for needed in needs]
+    followers = defaultdict(list)
+    for at, needed in enumerate(needs):
+        for other in needed:
             followers[other].append(at)
-    ready, order = [at for at, count in enumerate(waiting) if not count], []
+    ready = [at for at, count in enumerate(waiting) if not count]
+    order = []
     while ready:
         order.append(at := heapq.heappop(ready))
         for follower in followers[at]:
@@ -134,26 +150,29 @@ def in_order(needs: Sequence[Collection[int]]) -> tuple[list[int], list[int]]:
 
 
 def execution_order(steps: Sequence[tuple[Iterable[str], Sequence[str]]], given: Collection[str]) -> list[int]:
-    """Of a file's steps, each with what it reads and what it writes. Refuses what is no graph."""
+    """Returns an order in which a file's steps can run, or raises if they are no graph.
+
+    Each step is the tensors that it reads and those that it writes. `given` are the inputs and weights.
+    """
     if len(steps) > MAX_OPS:
-        raise BadInput(f"it has {len(steps):,} ops, and the limit is {MAX_OPS:,}")
+        raise BadInput(f"it has {len(steps):,} ops, and the limit is {MAX_OPS:,}", "too_large")
     writer: dict[str, int] = {}
     for at, (_, outputs) in enumerate(steps):
         for name in outputs:
             if name in writer or name in given:
-                raise BadInput(f"the tensor {name} is defined twice")
+                raise BadInput(f"the tensor {name} is defined twice", "invalid_file")
             writer[name] = at
     order, cycle = in_order([_sources(inputs, writer, given) for inputs, _ in steps])
     if cycle:
-        raise BadInput(f"it has a cycle, through {', '.join(steps[at][1][0] for at in cycle[:5])}")
+        raise BadInput(f"it has a cycle, through {', '.join(steps[at][1][0] for at in cycle[:5])}", "invalid_file")
     return order
 
 
 def _sources(names: Iterable[str], writer: Mapping[str, int], given: Collection[str]) -> set[int]:
-    found = set()
+    sources = set()
     for name in names:
         if name in writer:
-            found.add(writer[name])
+            sources.add(writer[name])
         elif name not in given:
-            raise BadInput(f"the tensor {name} is read, but is no input and no op writes it")
-    return found
+            raise BadInput(f"the tensor {name} is read, but is no input and no op writes it", "invalid_file")
+    return sources

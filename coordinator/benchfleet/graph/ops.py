@@ -47,15 +47,22 @@ _LIBRARY = {
 def describe(
     type: str, inputs: Sequence[Value], outputs: Sequence[Value], depth: int | None = None, last_axis: bool = False
 ) -> Op:
-    """`depth` is how many elements go into each result of a product or a pool. `last_axis` is for a reduction."""
-    size = max(each.elements for each in outputs)
+    """Returns an op of this type, with its kind and its work.
+
+    `depth` is how many elements go into each result of a product or a pool. `last_axis` says that a reduction takes in
+    the last axis.
+    """
+    size = max(value.elements for value in outputs)
 
     def op(kind: Kind) -> Op:
-        return Op(type, kind, tuple(each.name for each in inputs), tuple(each.name for each in outputs), covers=size)
+        return Op(
+            type, kind, tuple(value.name for value in inputs), tuple(value.name for value in outputs), covers=size
+        )
 
     if type in ELEMENTWISE:
         steps = max(len(inputs) - 1, 1) if type in ("AddN", "Sum", "Mean", "Max", "Min") else 1
-        return replace(op("elementwise"), work=size * steps * bool(ELEMENTWISE[type]), weight=ELEMENTWISE[type])
+        work = size * steps if ELEMENTWISE[type] else 0
+        return replace(op("elementwise"), work=work, weight=ELEMENTWISE[type])
     if type in VIEWS or type in INDEXING:
         return op("view" if type in VIEWS else "indexing")
     if type in REDUCTIONS:
@@ -71,5 +78,5 @@ def describe(
 
 
 def reduces_last_axis(axes: Sequence[int], shape: Sequence[int]) -> bool:
-    """No axes means all. Dimensions of 1 after the last that is reduced change nothing."""
+    """Returns whether a reduction takes in the last axis, not counting dimensions of 1. No axes means all of them."""
     return not axes or not shape or prod(shape[max(axis % len(shape) for axis in axes) + 1 :]) == 1
