@@ -173,8 +173,8 @@ def _samples(suffix):
 
 
 def labelled(samples, labels=None):
-    found = sample_files.read([os.path.abspath(samples)], PORTS, labels, {"limit": None, "label_array": None})
-    return {each.name: each.label for each in found}
+    read = sample_files.read([os.path.abspath(samples)], PORTS, labels, {"limit": None, "label_array": None})
+    return {sample.name: sample.label for sample in read}
 
 
 def _labels(path):

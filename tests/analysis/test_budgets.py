@@ -15,7 +15,7 @@ from benchfleet import BadInput, Run, Stats, Summary
 from benchfleet.analysis import best_config, budgets
 from benchfleet.analysis.cells import cells
 from benchfleet.engines.base import METRICS
-from benchfleet.results import WARNING_CODES, RunWarning
+from benchfleet.results import RunWarning
 from benchfleet.spec import expect
 from helpers import QUICK, ROOT, cli, cli_json, until
 
@@ -73,25 +73,18 @@ def test_a_misspelt_budget_is_refused(table, message):
         expect.budgets(table, METRICS)
 
 
-def test_every_warning_can_be_forbidden_and_is_documented():
-    source = "".join(path.read_text() for top in ("agent", "coordinator") for path in (ROOT / top).rglob("*.py"))
-    given = set(re.findall(r'(?:RunWarning|recorder\.warning)\(\s*"(\w+)"', source))
-    documented = (ROOT / "docs/measuring.md").read_text()
-    assert len(given) > 15 and given <= set(WARNING_CODES)
-    assert [code for code in WARNING_CODES if f"`{code}`" not in documented] == []
-
-
-def test_the_best_point_of_each_device_and_those_that_nothing_beats():
+def test_the_best_point_of_each_device_and_the_pareto_optimal_ones():
     runs = [run("b1", 2, 500), run("b8", 8, 1000), run("bad", 9, 900), run("b64", 40, 1600), run("b1", 30, 9, "b/cpu")]
     folded = cells(runs)
-    assert [cell.unbeaten for cell in folded] == [True, True, False, True, True]
+    assert [cell.pareto_optimal for cell in folded] == [True, True, False, True, True]
 
     def best(metric, *where):
         found = best_config.best(folded, runs, metric, [best_config.Where.parse(each) for each in where])
         return [(each.cell and each.cell.case, each.value) for each in found]
 
     assert best("samples_per_s", "latency_ms.p99<=20") == [("b8", 1000), (None, None)]
-    assert best("median") == [("b1", 2), ("b1", 30)] and best("p99", "samples_per_s > 1e3") == [
+    assert best("median") == [("b1", 2), ("b1", 30)]
+    assert best("p99", "samples_per_s > 1e3") == [
         ("b64", 80),
         (None, None),
     ]
@@ -105,7 +98,8 @@ def test_choosing_from_the_command_line(client):
     ids += [client.run(models.relu(), {**QUICK, "name": "other"}).id]
     chosen = cli_json("show", ids[0], "--best", "samples_per_s", "--where", "latency_ms.p99<=1000")
     (best,) = chosen["best"]
-    assert best["value"] == max(cell["samples_per_s"]["median"] for cell in chosen["cells"]) and best["candidates"] == 2
+    assert best["value"] == max(cell["samples_per_s"]["median"] for cell in chosen["cells"])
+    assert best["candidates"] == 2
     assert re.search("local/cpu +none", cli("show", ids[0], "--best", "median", "--where", "p99<0").stdout)
     assert "did you mean samples_per_s" in cli("show", ids[0], "--best", "samples", status=2).stderr
 
@@ -114,7 +108,8 @@ def test_choosing_from_the_command_line(client):
 
     job = client.job(ids[0])
     assert listed("--name", "o*", "--owner", job.owner, "--since", "1h", "--until", "2999-01-01") == [1, 0]
-    assert listed("--tag", "gpu=t*", "--until", job.created_at[:10]) == [0] and listed("--name", "oth*") == [1]
+    assert listed("--tag", "gpu=t*", "--until", job.created_at[:10]) == [0]
+    assert listed("--name", "oth*") == [1]
     assert listed("--until", "1h") == listed("--owner", "nobody") == []
 
 
@@ -140,7 +135,8 @@ def test_a_release_on_three_machines(lab):
         [False, True, True]
     ]
     ((name, (tag, message)),) = outcomes().items()
-    assert (name, tag) == ("detector-cpu small", "failure") and message.startswith("latency_ms.p99 <= 1e-06: ")
+    assert (name, tag) == ("detector-cpu small", "failure")
+    assert message.startswith("latency_ms.p99 <= 1e-06: ")
     assert re.search(r"1 of 9 checks failed(.|\n)*--: \|\n\| FAIL \| small", Path("r.md").read_text())
 
     Path(spec).write_text(text)

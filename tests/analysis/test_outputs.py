@@ -85,7 +85,8 @@ def test_a_finer_precision_is_held_to_more():
 def test_errors_that_one_sample_may_have_are_too_many_for_all():
     a = [{"logits": 2 * normal(1, 1000, seed=seed)} for seed in range(30)]
     b = [{"logits": each["logits"] + 0.75 * normal(1, 1000, seed=99) * (each["logits"] < 3)} for each in a]
-    assert judge(a[:1], b[:1]) is True and "on average" in judge(a, b)
+    assert judge(a[:1], b[:1]) is True
+    assert "on average" in judge(a, b)
     assert judge(*({"logits": np.concatenate([each["logits"] for each in side])} for side in (a, b))) is not True
 
 
@@ -115,7 +116,8 @@ def test_no_part_hides_another(precision, large, small, order, layout):
     a, zeroed, close = (
         layout(np.concatenate([(blocks[0], factor * blocks[1])[at] for at in order])) for factor in (1, 0, 1.005)
     )
-    assert judge(a, close, precision) is True and "all 0 in B" in judge(a, zeroed, precision)
+    assert judge(a, close, precision) is True
+    assert "all 0 in B" in judge(a, zeroed, precision)
 
 
 def test_the_faint_background_of_a_mask_is_no_part():
@@ -151,7 +153,8 @@ def test_detections_are_a_set(form):
     for wrong in FOUND[1:], FOUND[:0], changed(FOUND, (0, 5), 3), changed(FOUND, (0, [0, 2]), [50, 100]):
         assert "B lacks a detection: its score is 0.90" in judge(a, form(wrong))
     assert "B adds" in judge(form(FOUND[1:]), a)
-    assert judge(form(FOUND[:0]), form(FOUND[:0])) is None and judge([form(FOUND[:0]), a], [form(FOUND[:0]), a]) is True
+    assert judge(form(FOUND[:0]), form(FOUND[:0])) is None
+    assert judge([form(FOUND[:0]), a], [form(FOUND[:0]), a]) is True
 
 
 def test_scores_beside_boxes_are_not_hidden():
@@ -198,7 +201,8 @@ def test_the_error_of_chosen_detections_does_not_depend_on_their_order():
         return {"boxes": rows[:, :4], "scores": rows[:, 4]}
 
     error = SampleError(form(FOUND))
-    assert error(form(FOUND[::-1])) == 0 and error(form(FOUND[:0])) == 1
+    assert error(form(FOUND[::-1])) == 0
+    assert error(form(FOUND[:0])) == 1
     assert error(form(FOUND[:2])) == pytest.approx(0.26 / np.linalg.norm(FOUND[:, 4]))
 
 
@@ -229,13 +233,16 @@ def test_counts_masks_and_image_numbers_follow_their_detections():
         rows = np.pad(FOUND[:count], [(0, 10 - count), (0, 0)])[None]
         return {"num_dets": np.int32([[said]]), "boxes": rows[..., :4], "scores": rows[..., 4]}
 
-    assert judge(padded(3, 3), padded(2, 2)) is True and "B lacks" in judge(padded(3, 3), padded(3, 0))
+    assert judge(padded(3, 3), padded(2, 2)) is True
+    assert "B lacks" in judge(padded(3, 3), padded(3, 0))
     a = {"boxes": FOUND[:, :4], "scores": FOUND[:, 4], "masks": uniform(3, 1, 28, 28)}
     b = {name: each[[1, 0]] for name, each in a.items()}
-    assert judge(a, b) is True and "off by" in judge(a, {**b, "masks": a["masks"][:2]})
+    assert judge(a, b) is True
+    assert "off by" in judge(a, {**b, "masks": a["masks"][:2]})
     for columns in [0, 1, 2, 3, 5, 4], [5, 4, 0, 1, 2, 3]:
         rows = np.pad(FOUND[:, columns], [(0, 0), (1, 0)])
-        assert judge(rows, rows[::-1]) is True and "B lacks" in judge(rows, rows[1:])
+        assert judge(rows, rows[::-1]) is True
+        assert "B lacks" in judge(rows, rows[1:])
 
 
 def test_a_class_map_may_have_an_ignore_label_or_many_classes():
@@ -271,7 +278,8 @@ def test_padding_does_not_count(flags):
     np.savez("s.npz", attention_mask=np.array([[1, 1, 1, 1, 0, 0]]))
     np.save("m.npy", np.array([[1, 1, 1, 1, 0, 0]]))
     found = cli_json("explain", model("a.onnx", 0), model("b.onnx", 4), *flags)
-    assert found["ok"] and found["output_error"] == 0
+    assert found["ok"]
+    assert found["output_error"] == 0
 
 
 @pytest.mark.extended
@@ -349,7 +357,8 @@ def test_a_check_that_had_nothing_to_compare_is_not_waived():
     nodes = [node("Abs", ["x"], ["size"]), node("Neg", ["size"], ["below"]), node("Sqrt", ["below"], ["y"])]
     model = models.save(graph(nodes, [port("x", shape=[1, 8])], [port("y")]))
     (cell,) = cli_json("compare", model, model, *GATE, "--junit", "j.xml", status=5)["cells"]
-    assert (cell["outputs_agree"], cell["outputs_inconclusive"]) == (None, True) and "all NaN" in cell["note"]
+    assert (cell["outputs_agree"], cell["outputs_inconclusive"]) == (None, True)
+    assert "all NaN" in cell["note"]
     assert 'failures="1"' in Path("j.xml").read_text()
     assert "all NaN" in cli("diff", *cell["runs"][:2], status=5).stdout
 
@@ -358,7 +367,9 @@ def test_a_check_that_had_nothing_to_compare_is_not_waived():
 def test_a_comparison_gives_each_layers_change():
     flags = "--profile", "--set", "data.files=samples", "--markdown", "m.md", *GATE
     said = cli("compare", networks.residual(), networks.quantised("qdq"), *flags).stdout
-    assert "outputs agree" in said and "largest changes of" in said and "| interval |" in Path("m.md").read_text()
+    assert "outputs agree" in said
+    assert "largest changes of" in said
+    assert "| interval |" in Path("m.md").read_text()
     layers = cli_json("compare", "last")["cells"][0]["layers"]
     assert all(each["low_ms"] < each["delta_ms"] < each["high_ms"] for each in layers)
     assert [abs(each["delta_ms"]) for each in layers] == sorted(

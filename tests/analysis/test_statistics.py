@@ -11,14 +11,15 @@ from benchfleet.analysis import compare, history, outliers, unpaired
 from benchfleet.analysis.intervals import Estimate, t_quantile
 from benchfleet.report.documents import comparison_junit
 from benchfleet.results import ComparisonConfig, Job, Metric, Run, RunError, RunWarning, Stats, Summary
+from helpers import needed_package
 
 IDS = itertools.count()
 
 
-def launch(ms, device="a/cpu", repeat=0, side=None, conditions=(), **others):
+def run_of(ms, device="a/cpu", repeat=0, side=None, conditions=(), **others):
     stats = Stats(ms, ms, ms, ms, ms, ms, 2 * ms, 0)
     summary = Summary(200, 0, 1, 1000 / ms, None, 1, None, stats, None, None, None, None, stats, None)
-    about = {
+    fields = {
         "job": "j",
         "state": "succeeded",
         "case": None,
@@ -35,22 +36,22 @@ def launch(ms, device="a/cpu", repeat=0, side=None, conditions=(), **others):
         params=params,
         summary=summary,
         conditions=dict(conditions),
-        **about,
+        **fields,
     )
 
 
-def experiment(random, slowdown, noise=0.02, gate=ComparisonConfig()):  # noqa: B008
-    """As a coordinator runs it. The device heats by 3% over some ten launches, and wanders by 0.3% at each."""
-    runs, walk, wanted = [], 0.0, compare.interim_sample_sizes(gate.pairs)[0]
+def experiment(random, slowdown, noise=0.02, config=ComparisonConfig()):  # noqa: B008
+    """As a coordinator runs it. The device heats by 3% over some ten runs, and wanders by 0.3% at each."""
+    runs, walk, wanted = [], 0.0, compare.interim_sample_sizes(config.pairs)[0]
     while wanted:
         for _ in range(wanted):
             for side in random.permutation(["A", "B"]):
                 walk += random.normal(0, 0.003)
                 drift = 0.03 * (1 - math.exp(-len(runs) / 10)) + walk
                 ms = math.exp(drift + random.normal(0, noise)) * (1 + slowdown * (side == "B"))
-                runs.append(launch(ms, repeat=len(runs) // 2, side=str(side)))
-        wanted = compare.more_pairs(runs, gate)
-    return compare.paired("j", runs, gate)
+                runs.append(run_of(ms, repeat=len(runs) // 2, side=str(side)))
+        wanted = compare.more_pairs(runs, config)
+    return compare.paired("j", runs, config)
 
 
 def rates(slowdown, trials):
@@ -61,36 +62,40 @@ def rates(slowdown, trials):
 
 
 @pytest.mark.parametrize("trials", [200, pytest.param(2000, marks=pytest.mark.extended)])
-def test_false_alarms_are_rare_and_real_slowdowns_are_caught(trials):
+def test_false_positives_are_rare_and_real_slowdowns_are_caught(trials):
     same, slight, slow = (rates(slowdown, trials) for slowdown in (0, 0.03, 0.10))
     print(same, slight, slow)
-    assert same["slower"] <= 0.005 and slight["slower"] <= 0.005 and slow["slower"] >= 0.99
-    assert same["pass"] >= 0.99 and slow["pass"] == 0
+    assert same["slower"] <= 0.005
+    assert slight["slower"] <= 0.005
+    assert slow["slower"] >= 0.99
+    assert same["pass"] >= 0.99
+    assert slow["pass"] == 0
 
 
-def fleet(random, units, slow):
-    speeds = np.exp(random.normal(0, 0.015, units)) * np.r_[1 + slow, np.ones(units - 1)]
+def fleet(random, count, slow):
+    speeds = np.exp(random.normal(0, 0.015, count)) * np.r_[1 + slow, np.ones(count - 1)]
 
     def measure(devices):
         return [
-            launch(speeds[at] * math.exp(random.normal(0, 0.02)), f"{at}/cpu")
+            run_of(speeds[at] * math.exp(random.normal(0, 0.02)), f"{at}/cpu")
             for at in devices
             for _ in range(outliers.LAUNCHES)
         ]
 
-    runs = measure(range(units))
+    runs = measure(range(count))
     found = outliers.find(runs, "median", 0.05)
     again = measure(int(run.device.partition("/")[0]) for run in outliers.to_measure_again(found, runs, "median"))
     return {each.device for each in outliers.confirm(found, again, "median", 0.05).outliers if each.confirmed}
 
 
 @pytest.mark.extended
-def test_a_slow_unit_is_found_and_a_healthy_group_is_left_alone():
+def test_a_slow_device_is_found_and_a_healthy_group_is_left_alone():
     random, trials = np.random.RandomState(0), 2000
     found = sum("0/cpu" in fleet(random, 12, 0.10) for _ in range(trials)) / trials
     flagged = sum(bool(fleet(random, 12, 0)) for _ in range(trials)) / trials
     print(found, flagged)
-    assert found >= 0.85 and flagged <= 0.03
+    assert found >= 0.85
+    assert flagged <= 0.03
 
 
 @pytest.mark.extended
@@ -102,7 +107,7 @@ def test_controls_take_the_labs_drift_out_and_a_flat_history_has_no_steps():
             speeds, day = np.exp(random.normal(0, 0.015, 10)), math.exp(random.normal(0, 0.05))
             before, after = (
                 [
-                    launch(speeds[at] * factor(at) * math.exp(random.normal(0, 0.02)), f"{at}/cpu")
+                    run_of(speeds[at] * factor(at) * math.exp(random.normal(0, 0.02)), f"{at}/cpu")
                     for at in range(10)
                     for _ in range(10)
                 ]
@@ -110,14 +115,16 @@ def test_controls_take_the_labs_drift_out_and_a_flat_history_has_no_steps():
             )
             yield unpaired.compare(before, after, ComparisonConfig(), controls).verdict
 
-    assert list(verdicts(0)).count("pass") >= 0.99 * trials and list(verdicts(0.1)).count("slower") >= 0.99 * trials
+    assert list(verdicts(0)).count("pass") >= 0.99 * trials
+    assert list(verdicts(0.1)).count("slower") >= 0.99 * trials
     flat = sum(bool(history.find_steps(random.normal(0, 0.02, 30).tolist(), 0.05)) for _ in range(1000)) / 1000
     stepped = [
         history.find_steps((random.normal(0, 0.02, 30) + 0.1 * (np.arange(30) >= 18)).tolist(), 0.05)
         for _ in range(1000)
     ]
     print(flat, stepped.count([18]) / 1000)
-    assert flat <= 0.03 and stepped.count([18]) >= 850
+    assert flat <= 0.03
+    assert stepped.count([18]) >= 850
 
 
 def test_students_quantiles():
@@ -125,13 +132,37 @@ def test_students_quantiles():
     assert [t_quantile(*key) for key in table] == pytest.approx(list(table.values()), abs=1e-3)
 
 
+@pytest.mark.extended
+@pytest.mark.parametrize("confidence", [0.9, 0.95, 0.9875, 0.995])
+def test_students_quantiles_are_scipys(confidence):
+    needed_package("scipy")
+    from scipy import stats
+
+    freedoms = [1, 1.3, 2, 2.5, 4, 9, 19.7, 39, 200, 999]  # Welch's need not be whole
+    expected = stats.t.ppf((1 + confidence) / 2, freedoms)
+    assert [t_quantile(confidence, freedom) for freedom in freedoms] == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.extended
+def test_the_interval_of_a_difference_is_scipys_welch_interval():
+    needed_package("scipy")
+    from scipy import stats
+
+    random = np.random.RandomState(0)
+    before, after = random.normal(0, 0.02, 12).tolist(), random.normal(0.1, 0.05, 7).tolist()
+    low, high = stats.ttest_ind(after, before, equal_var=False).confidence_interval(0.95)
+    change = Estimate.of(after) - Estimate.of(before)
+    assert change.value == pytest.approx((low + high) / 2)
+    assert change.half_width(0.95) == pytest.approx((high - low) / 2, rel=2e-3)  # its freedom is rounded to 0.1
+
+
 def pairs(*ratios):
     return [
-        launch(ms, repeat=at, side=side) for at, ratio in enumerate(ratios) for side, ms in (("A", 1), ("B", ratio))
+        run_of(ms, repeat=at, side=side) for at, ratio in enumerate(ratios) for side, ms in (("A", 1), ("B", ratio))
     ]
 
 
-def test_the_interval_is_the_paired_t_interval_at_a_quarter_of_the_alarms():
+def test_the_interval_is_the_paired_t_interval_at_a_quarter_of_the_false_positives():
     ratios = 1.08, 1.09, 1.10, 1.11, 1.09
     (cell,) = compare.paired("j", pairs(*ratios), ComparisonConfig()).cells
     half = 4.3147 * np.log(ratios).std(ddof=1) / math.sqrt(5)
@@ -145,7 +176,7 @@ def test_the_interval_is_the_paired_t_interval_at_a_quarter_of_the_alarms():
     assert compare.paired("j", scored, ComparisonConfig("score")).cells[0].ratio == pytest.approx(1 / cell.ratio)
 
 
-def test_pairs_are_added_up_to_each_look_and_for_each_that_a_fault_broke():
+def test_pairs_are_added_up_to_each_interim_analysis_and_for_each_that_a_fault_broke():
     near = [1.0, 1.1] * 20
     assert [compare.more_pairs(pairs(*near[:count]), ComparisonConfig()) for count in (5, 10, 20, 40)] == [5, 10, 20, 0]
     assert [compare.interim_sample_sizes(budget) for budget in (3, 5, 30, 100)] == [
@@ -156,10 +187,8 @@ def test_pairs_are_added_up_to_each_look_and_for_each_that_a_fault_broke():
     ]
     runs = pairs(1, 1, 1, 1, 9)
     runs[-1] = replace(runs[-1], attempts=2)
-    assert (
-        compare.more_pairs(runs, ComparisonConfig()) == 1
-        and compare.paired("j", runs, ComparisonConfig()).verdict == "inconclusive"
-    )
+    assert compare.more_pairs(runs, ComparisonConfig()) == 1
+    assert compare.paired("j", runs, ComparisonConfig()).verdict == "inconclusive"
     assert compare.paired("j", runs + pairs(*[1] * 6)[-2:], ComparisonConfig()).verdict == "pass"
     assert compare.more_pairs([replace(run, attempts=2) for run in pairs(*[1] * 15)], ComparisonConfig(pairs=5)) == 0
     failed = [*pairs(*near[:5])[:-1], replace(runs[-1], state="failed", error=RunError("job", "no"))]
@@ -170,76 +199,77 @@ def test_pairs_are_added_up_to_each_look_and_for_each_that_a_fault_broke():
     )
 
 
-def test_stored_jobs_say_how_many_launches_they_need():
+def test_stored_jobs_say_how_many_runs_they_need():
     def cell(before, after):
         (only,) = unpaired.compare(
-            [launch(ms) for ms in before], [launch(ms) for ms in after], ComparisonConfig()
+            [run_of(ms) for ms in before], [run_of(ms) for ms in after], ComparisonConfig()
         ).cells
         return only.verdict, only.needed
 
     assert cell([1], [3]) == cell([1, 1.001], [3, 3.001]) == ("inconclusive", 5)
     assert cell([1, 1.01, 0.99], [1.2, 1.21, 1.19]) == ("slower", None)
     verdict, needed = cell([1, 1.05, 0.95], [1.1, 1.15, 1.05])
-    assert verdict == "inconclusive" and 10 < needed < 14
+    assert verdict == "inconclusive"
+    assert 10 < needed < 14
     assert cell([1, 1.05, 0.95] * 4, [1.1, 1.15, 1.05] * 4)[0] == "slower"
 
 
-def launches(ms, *devices, **others):
-    return [launch(ms * each, device, **others) for device in devices or ["a/cpu"] for each in (1, 1.001, 0.999)]
+def runs_of(ms, *devices, **others):
+    return [run_of(ms * each, device, **others) for device in devices or ["a/cpu"] for each in (1, 1.001, 0.999)]
 
 
-def test_what_is_missing_broken_or_unfinished_never_passes_nor_is_let_off():
+def test_what_is_missing_broken_or_unfinished_never_passes_nor_counts_as_a_pass():
     def cell(before, after, **options):
         found = unpaired.compare(before, after, ComparisonConfig(), **options)
         return found.verdict, found.cells[0].failed, found.cells[0].complete
 
-    crashed = [launch(1, state="failed", error=RunError("job", "crash"))]
-    assert cell(launches(1), launches(1) + crashed) == ("inconclusive", True, False)
-    assert cell(launches(1) + crashed, launches(1)) == ("pass", False, True)
-    assert cell(launches(1, "a/cpu", "c/cpu"), launches(1, "a/cpu", "c/cpu") + crashed, controls=["c/cpu"])[1]
-    assert cell(launches(1), launches(10)[:2]) == ("inconclusive", False, False)
-    before = launches(1, "a/cpu", "gone/cpu")
-    assert cell(before, launches(1)) == ("inconclusive", False, False)
-    assert unpaired.compare(before, launches(1), ComparisonConfig(), allow_missing=True).unmatched == ["gone/cpu"]
-    assert cell(launches(1), before)[0] == "pass"
+    crashed = [run_of(1, state="failed", error=RunError("job", "crash"))]
+    assert cell(runs_of(1), runs_of(1) + crashed) == ("inconclusive", True, False)
+    assert cell(runs_of(1) + crashed, runs_of(1)) == ("pass", False, True)
+    assert cell(runs_of(1, "a/cpu", "c/cpu"), runs_of(1, "a/cpu", "c/cpu") + crashed, controls=["c/cpu"])[1]
+    assert cell(runs_of(1), runs_of(10)[:2]) == ("inconclusive", False, False)
+    before = runs_of(1, "a/cpu", "gone/cpu")
+    assert cell(before, runs_of(1)) == ("inconclusive", False, False)
+    assert unpaired.compare(before, runs_of(1), ComparisonConfig(), allow_missing=True).unmatched == ["gone/cpu"]
+    assert cell(runs_of(1), before)[0] == "pass"
 
-    gate = ComparisonConfig(inconclusive="pass")
+    config = ComparisonConfig(inconclusive="pass")
     for state, failures in ("succeeded", 0), ("cancelled", 1), ("running", 1):
         *runs, last = pairs(1, 1.1, 1, 1.1)
-        found = compare.paired("j", [*runs, replace(last, state=state)], gate)
-        assert f'failures="{failures}"' in comparison_junit(found, gate)
+        found = compare.paired("j", [*runs, replace(last, state=state)], config)
+        assert f'failures="{failures}"' in comparison_junit(found, config)
 
 
-def test_controls_hide_neither_one_slow_unit_nor_what_they_are():
-    units, controls = [f"{at}/cpu" for at in range(30)], ["c/cpu", "d/cpu"]
-    before = launches(1, *units, conditions={"driver": 1}) + launches(
+def test_controls_hide_neither_one_slow_device_nor_what_they_are():
+    devices, controls = [f"{at}/cpu" for at in range(30)], ["c/cpu", "d/cpu"]
+    before = runs_of(1, *devices, conditions={"driver": 1}) + runs_of(
         1, *controls, conditions={"board": "x", "driver": 1}
     )
-    after = launches(1.5, units[0], conditions={"driver": 2}) + launches(1, *units[1:], conditions={"driver": 2})
-    after += launches(1, *controls, conditions={"board": "x", "driver": 2})
-    slow, all_units = unpaired.compare(before, after, ComparisonConfig(), controls).cells
-    assert (slow.device, slow.verdict, slow.complete, all_units.verdict) == ("0/cpu", "inconclusive", False, "pass")
-    assert all_units.note.endswith("controls of another class; these changed on a control too: driver")
+    after = runs_of(1.5, devices[0], conditions={"driver": 2}) + runs_of(1, *devices[1:], conditions={"driver": 2})
+    after += runs_of(1, *controls, conditions={"board": "x", "driver": 2})
+    slow, all_devices = unpaired.compare(before, after, ComparisonConfig(), controls).cells
+    assert (slow.device, slow.verdict, slow.complete, all_devices.verdict) == ("0/cpu", "inconclusive", False, "pass")
+    assert all_devices.note.endswith("controls of another class; these changed on a control too: driver")
 
 
 def test_an_outlier_is_told_apart_from_its_own_kind():
-    def unit(number, ms, board="Orin", **conditions):
-        known = {
+    def device_run(number, ms, board="Orin", **conditions):
+        usual = {
             "board": board,
             "serial": number,
             "power_mode": 0,
             "gpu_mhz": 1300 + number,
             "temperature_c": 50 + number,
         }
-        hot = [RunWarning("throttled", "")] * ("gpu_mhz" in conditions)
-        return launch(ms, f"{board}{number}/cpu", conditions=known | conditions, warnings=hot)
+        hot = [RunWarning("throttled", "")] if "gpu_mhz" in conditions else []
+        return run_of(ms, f"{board}{number}/cpu", conditions=usual | conditions, warnings=hot)
 
     runs = [
-        *(unit(number, 1 + number / 200) for number in range(4)),
-        unit(4, 1.3, power_mode=2, gpu_mhz=900),
-        unit(5, 0.5),
+        *(device_run(number, 1 + number / 200) for number in range(4)),
+        device_run(4, 1.3, power_mode=2, gpu_mhz=900),
+        device_run(5, 0.5),
     ]
-    found = outliers.find([*runs, unit(0, 9, "Nano"), unit(1, 99, "Nano")], "median", 0.05)
+    found = outliers.find([*runs, device_run(0, 9, "Nano"), device_run(1, 99, "Nano")], "median", 0.05)
     (suspect,) = found.outliers
     assert (suspect.device, suspect.confirmed, [group.judged for group in found.groups]) == (
         "Orin4/cpu",
@@ -252,8 +282,8 @@ def test_an_outlier_is_told_apart_from_its_own_kind():
         ("throttled", True, None),
     ]
     assert outliers.confirm(found, runs, "median", 0.05).outliers[0].confirmed
-    assert outliers.confirm(found, runs[:4], "median", 0.05).outliers == [suspect]  # it did not answer
-    cleared = outliers.confirm(found, [*runs[:4], unit(4, 1.02)], "median", 0.05)
+    assert outliers.confirm(found, runs[:4], "median", 0.05).outliers == [suspect]  # it did not reply
+    cleared = outliers.confirm(found, [*runs[:4], device_run(4, 1.02)], "median", 0.05)
     assert (cleared.outliers, cleared.cleared[0].device) == ([], "Orin4/cpu")
 
 
@@ -278,7 +308,7 @@ def test_steps(values, steps):
 def test_a_step_comes_with_what_changed_at_it():
     def job(number, ms, version):
         runs = [
-            launch(
+            run_of(
                 ms,
                 f"{name}/cpu",
                 conditions={"engine_version": version, "disk_free_mib": number},

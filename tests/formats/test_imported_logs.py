@@ -7,7 +7,7 @@ import pytest
 
 from benchfleet import BadInput
 from benchfleet.formats import importing
-from helpers import cli, cli_json
+from helpers import cli, cli_json, raises
 from parsers import CNTK_LOG
 
 FAILED = "[I] === Model Options ===\n[E] No such layer\n"
@@ -85,7 +85,8 @@ def test_each_run_of_a_shell_loop_is_a_run_and_only_equal_commands_are_repeats(w
     runs = read("\n".join(map(WRAPPERS[wrapper], ["+ sweep.sh", *SWEEP.splitlines(), "done"])))
     assert medians(runs) == [2, 3, 4, None, None, 5]
     assert [run.case for run in runs] == ["default", "default", "--fp16", "--int8", "--best", "--fp16"]
-    assert runs[3].reported.error.message == "No such layer" and "--fp16" not in runs[0].log
+    assert runs[3].reported.error.message == "No such layer"
+    assert "--fp16" not in runs[0].log
     assert "crashed or was killed" in runs[4].reported.error.message
     assert runs[4].reported.error.message.endswith("Segmentation fault")
 
@@ -112,7 +113,8 @@ def test_logs_cut_to_their_tail_or_head():
     (run,) = read(log(2, end=""))
     assert (medians([run]), codes(run)) == ([2], ["log_cut"])
     whole, cut = read(log(2) + log(3)[:400])
-    assert medians([whole]) == [2] and "cut short" in cut.reported.error.message
+    assert medians([whole]) == [2]
+    assert "cut short" in cut.reported.error.message
     (run,) = read(tail(log(2, "--batch=4"), 8))
     assert run.reported.summary.throughput_qps == 125
     (run,) = read(tail(log(2, "--warmUp=4000"), 8), times(9, first=300) + times(2))
@@ -178,7 +180,8 @@ def test_a_file_that_only_seems_to_be_of_another_run_gets_a_warning():
         (read(times(2), p=profile(800)), "add up to 200 ms, and a query takes 2 ms"),
     ):
         (warning,) = runs[0].reported.warnings
-        assert warning.code == "files_unmatched" and cause in warning.message
+        assert warning.code == "files_unmatched"
+        assert cause in warning.message
 
 
 def test_the_more_exact_of_two_figures_is_kept():
@@ -206,8 +209,9 @@ def test_a_folder_gives_its_results_and_nothing_else():
     runs = importing.read([Path("out")], None)
     assert (medians(runs), [bool(run.trace) for run in runs]) == ([2, 3], [False, True])
     save({"none/notes.txt": "hello"})
-    with pytest.raises(BadInput, match="none has no result of trtexec"):
+    with raises("not_found", BadInput) as caught:
         importing.read([Path("none")], None)
+    caught.match("^none has no result")
 
 
 def figures(run):
@@ -218,7 +222,8 @@ def test_each_run_in_a_log_of_cntk():
     slower, crashed = CNTK_LOG.replace("= 300.0", "= 150.0"), "".join(CNTK_LOG.splitlines(keepends=True)[:2])
     runs = read(CNTK_LOG + crashed + slower + crashed + "EXCEPTION occurred: out of memory\n" + CNTK_LOG)
     assert [figures(run).get("samples_per_s") for run in runs] == [300, None, 150, None, 300]
-    assert "crashed" in runs[1].reported.error.message and "out of memory" in runs[3].reported.error.message
+    assert "crashed" in runs[1].reported.error.message
+    assert "out of memory" in runs[3].reported.error.message
     assert len({run.case for run in runs}) == 5
     ranks = [f"MPI Rank {rank}: {line}" for rank in (0, 1) for line in CNTK_LOG.splitlines(keepends=True)]
     assert [figures(run)["samples_per_s"] for run in read("".join(ranks * 2))] == [300, 300]

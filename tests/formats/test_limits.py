@@ -16,7 +16,7 @@ MIB, GIB = 1 << 20, 1 << 30
 
 
 def capped(*command, status=0, memory=GIB, cpu_s=20):
-    """What it printed. The caps hold for its own children too, each alone."""
+    """Runs a command and returns what it printed. The caps hold for each of its children too."""
 
     def cap():
         resource.setrlimit(resource.RLIMIT_DATA, (memory, memory))
@@ -24,9 +24,11 @@ def capped(*command, status=0, memory=GIB, cpu_s=20):
 
     environment = {**os.environ, "OPENBLAS_NUM_THREADS": "1"}  # or a buffer for each core counts against the cap
     ended = subprocess.run(command, capture_output=True, text=True, timeout=200, preexec_fn=cap, env=environment)
-    said = ended.stdout + ended.stderr
-    assert ended.returncode == status and "Traceback" not in said and "a bug" not in said, said[-2000:]
-    return said
+    printed = ended.stdout + ended.stderr
+    assert ended.returncode == status, printed[-2000:]
+    assert "Traceback" not in printed, printed[-2000:]
+    assert "a bug" not in printed, printed[-2000:]
+    return printed
 
 
 def cli(*arguments, **caps):
@@ -51,7 +53,7 @@ def program(home, code, agent="", **options):
 
 
 def spec_of(size):
-    """All of it keys, which cost more than a comment."""
+    """Writes a spec of this size. It is all keys, which cost more to parse than a comment."""
     text = f'model = "{models.relu()}"\n[tags]\n' + "".join(f"t{number:06}=1\n" for number in range(size // 10 - 4))
     Path("spec.toml").write_text(text.ljust(size))
     return "spec.toml"
@@ -94,8 +96,8 @@ with benchfleet.connect() as client:
 
 def test_a_control_message():
     overhead = "len(messages.encode(requests.ListJobs(1, 'a' * 70_000))) - 70_000"
-    said = python(ASK.format(f"client._connection.call(requests.ListJobs(1, 'a' * ({MIB} + past - ({overhead}))))"))
-    assert said.splitlines() == ["[]", "a ListJobs message is past the limit of 1 MiB"]
+    printed = python(ASK.format(f"client._connection.call(requests.ListJobs(1, 'a' * ({MIB} + past - ({overhead}))))"))
+    assert printed.splitlines() == ["[]", "a ListJobs message is past the limit of 1 MiB"]
 
 
 @pytest.mark.extended
@@ -107,8 +109,8 @@ def test_a_blob_is_refused_by_its_declared_size(own_home):
     )
     commit = f"messages.CommitUpload('blob', 'a' * 64, {64 * GIB} + past, 'a' * 64)"
     ask = f"client._connection._persist(Need.MEASURE, lambda link: link.call({commit}, messages.UploadAck).offset)"
-    said = python(ASK.format(ask))
-    assert said.splitlines() == ["0", "a blob of 68,719,476,737 bytes is past the coordinator's blob_gib of 64"]
+    printed = python(ASK.format(ask))
+    assert printed.splitlines() == ["0", "a blob of 68,719,476,737 bytes is past the coordinator's blob_gib of 64"]
 
 
 @pytest.mark.extended

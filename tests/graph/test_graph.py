@@ -15,7 +15,7 @@ from benchfleet.formats import graph_files, onnx_graph
 from benchfleet.graph import cost, fusion, split
 from benchfleet.graph.cost import NOMINAL
 from composites import kernel
-from helpers import QUICK_FLAGS, cli, cli_json
+from helpers import QUICK_FLAGS, cli, cli_json, raises
 from models import node, port
 
 
@@ -88,7 +88,8 @@ def test_costs_are_as_the_docs_define_them():
     # 1,024 bytes take 1.024 us. 128 x (1 + 1 + 8 + 1 + 4) operations take 0.96 us. Half the lanes have work.
     figures = f"dma_ratio={1.024 / 1.984:f}, saturation=0.500000, mix_saturation={1.024 / 5.048:f}, type=latency"
     assert f"MainGraph:\t{figures}\tmacs=0, bytes=1024, bound=5.048us\nSubgraphs:\t" in done.stdout
-    assert "naive estimate; ceilings: the file device.toml" in done.stdout and "bound=2.048us" in done.stdout
+    assert "naive estimate; ceilings: the file device.toml" in done.stdout
+    assert "bound=2.048us" in done.stdout
     written = [read(f"p_softmax_{number}.json").graph for number in range(3)]
     assert [names(each, [each.whole])[0] for each in written] == [["top"], ["shifted", "raised", "total"], ["y"]]
 
@@ -108,38 +109,45 @@ def test_an_op_without_a_rule_is_listed_and_its_source_never_runs():
 
 
 @pytest.mark.parametrize(
-    ("config", "cause"),
+    ("config", "code", "cause"),
     [
-        ("totl", "no op writes totl; did you mean total"),
-        ("x", "no op writes x; it is an input"),
-        ("top|top", "top is named twice"),
-        ("top,y", "depend on each other: part 0 reads total of part 1, and part 1 reads top of part 0"),
-        ("|", "expected output tensors"),
+        ("totl", "unknown_name", "no op writes totl; did you mean total"),
+        ("x", "unknown_name", "no op writes x; it is an input"),
+        ("top|top", "conflict", "top is named twice"),
+        (
+            "top,y",
+            "invalid_value",
+            "depend on each other: part 0 reads total of part 1, and part 1 reads top of part 0",
+        ),
+        ("|", "invalid_value", "expected output tensors"),
     ],
 )
-def test_a_bad_split_names_the_tensor(config, cause):
-    with pytest.raises(BadInput, match=cause):
+def test_a_bad_split_names_the_tensor(config, code, cause):
+    with raises(code, BadInput) as caught:
         split.by_names(read(composites.softmax()).graph, config)
+    caught.match(cause)
 
 
 @pytest.mark.parametrize(
-    ("ops", "cause"),
+    ("ops", "code", "cause"),
     [
-        ([("Neg", ["b"], "a", [4]), ("Neg", ["a"], "b", [4])], "a cycle, through a, b"),
-        ([("Neg", ["ghost"], "a", [4])], "ghost is read, but"),
-        ([("Neg", ["x"], "a", [4]), ("Abs", ["x"], "a", [4])], "a is defined twice"),
-        ([("Neg", ["x"], "a", [-1])], "a has the shape .* unbound"),
-        ([("MatMul", [], "a", [4])], "damaged"),
+        ([("Neg", ["b"], "a", [4]), ("Neg", ["a"], "b", [4])], "invalid_file", "a cycle, through a, b"),
+        ([("Neg", ["ghost"], "a", [4])], "invalid_file", "ghost is read, but"),
+        ([("Neg", ["x"], "a", [4]), ("Abs", ["x"], "a", [4])], "invalid_file", "a is defined twice"),
+        ([("Neg", ["x"], "a", [-1])], "invalid_file", "a has the shape .* unbound"),
+        ([("MatMul", [], "a", [4])], "damaged", "damaged composite kernel"),
     ],
 )
-def test_a_bad_kernel_names_the_tensor(ops, cause):
-    with pytest.raises(BadInput, match=cause):
+def test_a_bad_kernel_names_the_tensor(ops, code, cause):
+    with raises(code, BadInput) as caught:
         read(kernel({"x": [4]}, ops))
+    caught.match(cause)
 
 
 def test_onnx_needs_its_dimensions_and_computed_shapes_are_weights():
-    with pytest.raises(BadInput, match="batch of the input x is unbound; pass --dim batch=N"):
+    with raises("missing_argument", BadInput) as caught:
         read(models.dense())
+    caught.match("batch of the input x is unbound; pass `dims.batch=N`")
     graph = read("dense.onnx", batch=3).graph
     found = cost.estimate(graph, graph.whole, NOMINAL)
     assert (found.macs, found.bytes) == (3 * 8 * 8, 4 * (24 + 64 + 24))
@@ -172,7 +180,8 @@ def test_the_macs_of_known_networks(name, macs):
 def test_the_parts_of_resnet50_give_its_logits():
     source = read(composites.resnet50())
     (logits,) = assert_chained_parts_give_the_whole(source, valid_auto(source)).values()
-    assert np.isfinite(logits).all() and len(np.unique(logits)) > 990
+    assert np.isfinite(logits).all()
+    assert len(np.unique(logits)) > 990
 
 
 def test_parts_are_measured_on_the_tensors_that_reach_them(client):
@@ -192,7 +201,8 @@ def test_measured_ceilings_are_kept_and_bound_a_measurement_and_a_roofline():
     (probed,) = cli_json("ceilings", "--set", "timing.duration=50ms")["devices"]
     path = composites.softmax(rows=512, width=512)
     (measured,) = cli_json("graph", path, "-s", "auto", "--measure", *QUICK_FLAGS)["measured"]
-    assert measured["ceilings"] == probed["ceilings"] and len(measured["parts"]) == 3
+    assert measured["ceilings"] == probed["ceilings"]
+    assert len(measured["parts"]) == 3
     assert cli_json("graph", path, "--ceilings", "local/cpu")["ceilings"] == probed["ceilings"]
     cli("run", path, "--profile", *QUICK_FLAGS)
     assert {"top", "raised", "y"} <= {op for each in cli_json("roofline", "last")["layers"] for op in each["ops"]}
