@@ -11,7 +11,7 @@ import sys
 
 import numpy as np
 
-from benchfleet.engines.base import Timing
+from benchfleet.engines.setup import Timing
 from benchfleet_runner import inputs
 from benchfleet_runner.cuda import lanes, loop
 from benchfleet_runner.cuda.driver import open_driver

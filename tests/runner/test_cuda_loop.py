@@ -10,7 +10,7 @@ import pytest
 import models
 from benchfleet.analysis.summary import summarise
 from benchfleet.analysis.warnings import timing_warnings
-from benchfleet.engines.base import Timing
+from benchfleet.engines.setup import Timing
 from benchfleet.engines.sources import FileResolver
 from benchfleet.formats.trtexec import flags
 from benchfleet.journal.readers import read_trace

@@ -12,7 +12,7 @@ import models
 from benchfleet import Trace
 from benchfleet.analysis import drift
 from benchfleet.analysis.summary import summarise
-from benchfleet.engines.base import Timing
+from benchfleet.engines.setup import Timing
 from benchfleet.journal.readers import read_trace
 from benchfleet_agent import host
 from benchfleet_protocol.journal import Journal

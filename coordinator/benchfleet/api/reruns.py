@@ -15,8 +15,8 @@ from benchfleet_protocol.messages import Get
 from benchfleet_protocol.requests import Plan
 
 from ..engines import data
-from ..engines.base import Data
 from ..engines.onnx_source import MODEL
+from ..engines.setup import Data
 from ..engines.sources import FileResolver
 from ..journal.readers import Tensors
 from ..results import Job, Progress, Run

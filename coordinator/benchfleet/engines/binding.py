@@ -1,9 +1,6 @@
 """Fits a spec's dimensions, shapes and input files to the inputs that a model declares."""
 
 from collections.abc import Sequence
-from fnmatch import fnmatchcase
-from glob import escape
-from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +13,8 @@ from ..formats.dimensions import Dimensions
 from ..journal.dtypes import byte_size, is_extended
 from ..results import RunWarning
 from ..results.models import TensorSpec
-from .base import Data, Input, Prepared, Setup
+from .base import Prepared
+from .setup import Data, Input, Setup
 from .sources import FileResolver
 
 MAX_INPUT = 64 << 30
@@ -56,7 +54,7 @@ class Binding:
             try:
                 self.inputs[port.name] = self._bind(port, setup.inputs.get(port.name, _UNSET))
             except BadInput as error:
-                raise BadInput(f"input {port.name} of {setup.model}: {error}") from None
+                raise error.within(f"input {port.name} of {setup.model}") from None
         self._refuse_nothing_to_run(setup)
         for told in self._sizes.mismatches():
             self.warnings.append(RunWarning("dim_mismatch", f"The sizes are as given: {told}."))
@@ -96,11 +94,20 @@ class Binding:
         shapes = {name: each["shape"] for name, each in self.inputs.items() if isinstance(each, dict)}
         batch = shared_batch(shapes) if len(shapes) == len(self.inputs) else None
         conditions = {**conditions, "shapes": shapes}
-        ports = {
+        inputs = {
             name: {**each, "free": self._free.get(name, [])} if isinstance(each, dict) else each
             for name, each in self.inputs.items()
         }
-        return Prepared({**files, **self.files}, settings, conditions, kinds, batch, self.warnings, self.symbols, ports)
+        return Prepared(
+            files={**files, **self.files},
+            settings=settings,
+            conditions=conditions,
+            kinds=kinds,
+            batch=batch,
+            warnings=self.warnings,
+            dims=self.symbols,
+            inputs=inputs,
+        )
 
     def _bind(self, port: TensorSpec, given: Input) -> Any:
         if port.dtype == "unknown" or port.dtype.startswith(("complex", "float6_")):
@@ -161,7 +168,7 @@ class Binding:
         dtype, shape, blob = shipped
         if dtype != port.dtype:
             raise BadInput(f"{path} holds {dtype} but the model takes {port.dtype}; convert it with astype")
-        name = f"inputs/{blob.sha256[:16]}.bin"
+        name = input_file_name(blob)
         self.files[name] = blob
         return {"dtype": dtype, "shape": shape, "file": name}
 
@@ -193,34 +200,9 @@ class Binding:
         self.warnings.append(RunWarning("dim_defaulted", message))
 
 
-def choose_layers(setup: Setup, aliases: dict[str, str], outputs: list[str]) -> list[str]:
-    """The tensors that `collect.layers` matches by name or by alias, but for the outputs, which are always kept."""
-    chosen: set[str] = set()
-    for pattern in setup.collect.layers:
-        matched = _matching(pattern, aliases)
-        if not matched and pattern != "*":
-            raise BadInput(f"collect.layers: no tensor of {setup.model} matches {pattern}; {suggest(pattern, aliases)}")
-        chosen.update(matched)
-    chosen.difference_update(outputs)
-    return [name for name in aliases if name in chosen]
-
-
-def _matching(pattern: str, aliases: dict[str, str]) -> list[str]:
-    """Takes the pattern as a name if there is one, else its brackets as a name's, and only then as a glob's."""
-    for glob in [pattern] if pattern == "*" else [escape(pattern), pattern.replace("[", "[[]"), pattern]:
-        found = [
-            name for name, alias in aliases.items() if fnmatchcase(name, glob) or fnmatchcase(alias, glob.lstrip("/"))
-        ]
-        if found:
-            return found
-    return []
-
-
-def outputs_before(order: list[str], outputs: list[str], kept: list[str]) -> dict[str, str]:
-    """Outputs are recorded apart from dumps. For one in the middle of the graph, this is the next tensor kept."""
-    wanted, final = set(kept), set(outputs)
-    names = [name for name in order if name in wanted]
-    return {name: after for name, after in pairwise(names) if name in final}
+def input_file_name(blob: Blob) -> str:
+    """Returns the name that an input's values have among a task's files."""
+    return f"inputs/{blob.sha256[:16]}.bin"
 
 
 def is_raw(path: Path) -> bool:

@@ -16,7 +16,8 @@ from benchfleet_runner import npy, sample_files
 from benchfleet_runner.recorder import BadData
 
 from ..results import RunWarning
-from .base import Data, Prepared
+from .base import Prepared
+from .setup import Data
 from .sources import FileResolver
 
 ARCHIVE = "samples.tar"
@@ -86,10 +87,10 @@ def add(data: Data, prepared: Prepared, sources: FileResolver) -> None:
 
 def _ports(data: Data, prepared: Prepared) -> sample_files.Ports | None:
     """What one sample must be: a row of the batch, where the inputs share one."""
-    if prepared.ports is None:
+    if prepared.inputs is None:
         return None
     skip, ports = int(bool(prepared.batch) and not data.whole), {}
-    for name, port in prepared.ports.items():
+    for name, port in prepared.inputs.items():
         if not isinstance(port, dict) or not re.fullmatch(r"bool|u?int(8|16|32|64)|float(16|32|64)", port["dtype"]):
             raise BadInput(f"data: the input {name} is not a tensor of a type that a .npy file can hold")
         free = [] if skip and prepared.batch != 1 else [axis - skip for axis in port.get("free", []) if axis >= skip]

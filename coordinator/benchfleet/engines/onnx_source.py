@@ -12,9 +12,11 @@ from benchfleet_protocol.util import scratch
 
 from ..formats import composite, model_kinds, onnx_file, onnx_model
 from ..formats.onnx_model import Declared
-from ..results.models import TensorSpec
-from .base import Prepared, Setup
-from .binding import Binding, choose_layers, outputs_before
+from ..results.models import ModelInfo, TensorSpec
+from .base import Prepared
+from .binding import Binding
+from .dumps import choose_layers, outputs_before
+from .setup import Setup
 from .sources import FileResolver
 
 MODEL = "model/benchfleet-model.onnx"
@@ -77,15 +79,19 @@ def _lowered(path: Path) -> bytes:
     try:
         return bytes(kernel.to_onnx(kernel.graph.whole).SerializeToString())
     except BadInput as error:
-        raise BadInput(f"{path}: {error}") from None
+        raise error.within(path) from None
 
 
-def inspect(model: Path) -> dict[str, list[dict[str, Any]]]:
+def inspect(model: Path) -> ModelInfo:
     if not composite.recognises(model):
-        return onnx_model.inspect(model)
+        return _inspect_onnx(model)
     with scratch.folder() as folder:
         (lowered := folder / "lowered.onnx").write_bytes(_lowered(model))
-        return onnx_model.inspect(lowered)
+        return _inspect_onnx(lowered)
+
+
+def _inspect_onnx(path: Path) -> ModelInfo:
+    return serde.load(ModelInfo, serde.dump(onnx_model.inspect(path)))
 
 
 def files_of(reference: str, model: Path, sources: FileResolver) -> dict[str, Blob]:

@@ -6,45 +6,64 @@ from typing import Any
 from benchfleet_protocol.messages import Task
 
 from ..analysis.ports import pair
+from ..journal.settings import TaskSettings
+from .binding import input_file_name
 from .sources import FileResolver
 
 
 def share(a: Task, b: Task, sources: FileResolver) -> tuple[Task, Task]:
-    """Both then keep their inputs, whose hashes differ, so that a check can see that the values do not."""
-    first, second = (_tensors(task) for task in (a, b))
-    paired = pair(*({name: (each["dtype"], each["shape"]) for name, each in side.items()} for side in (first, second)))
-    unlike = {
-        name: other for name, other in paired.items() if (name, first[name]["dtype"]) != (other, second[other]["dtype"])
-    }
-    if not unlike:
+    """Returns the two tasks, with B fed the values of A's inputs wherever their names or types differ.
+
+    The inputs' hashes then differ, so both tasks keep their inputs, and a check can see that the values are the same.
+    """
+    settings_a, settings_b = TaskSettings.from_wire(a.settings), TaskSettings.from_wire(b.settings)
+    inputs_a, inputs_b = _tensor_inputs(settings_a), _tensor_inputs(settings_b)
+    paired = pair(_types_and_shapes(inputs_a), _types_and_shapes(inputs_b))
+    changed = [
+        (name_a, name_b)
+        for name_a, name_b in paired.items()
+        if (name_a, inputs_a[name_a]["dtype"]) != (name_b, inputs_b[name_b]["dtype"])
+    ]
+    if not changed:
         return a, b
-    inputs, files = dict(b.settings["inputs"]), dict(b.files)
-    for name, other in unlike.items():
-        given, wanted = first[name], second[other]
+    inputs, files = dict(settings_b.engine["inputs"]), dict(b.files)
+    for name_a, name_b in changed:
+        given, wanted = inputs_a[name_a], inputs_b[name_b]
         same_kind = ("float" in given["dtype"]) == ("float" in wanted["dtype"])
         if "file" not in wanted and given["shape"] == wanted["shape"] and same_kind:
-            blob = sources.blob_of(_cast(a, name, wanted["dtype"], sources))
-            files[file := f"inputs/{blob.sha256[:16]}.bin"] = blob
-            inputs[other] = {"dtype": wanted["dtype"], "shape": wanted["shape"], "file": file}
-    settings = {**b.settings, "inputs": inputs, "keep_inputs": True}
-    return replace(a, settings={**a.settings, "keep_inputs": True}), replace(b, settings=settings, files=files)
+            blob = sources.blob_of(_cast(a, settings_a, name_a, wanted["dtype"], sources))
+            files[file := input_file_name(blob)] = blob
+            inputs[name_b] = {"dtype": wanted["dtype"], "shape": wanted["shape"], "file": file}
+    settings_b = replace(settings_b, engine={**settings_b.engine, "inputs": inputs})
+    return _keeping_inputs(a, settings_a), _keeping_inputs(replace(b, files=files), settings_b)
 
 
-def _tensors(task: Task) -> dict[str, Any]:
-    described = task.settings.get("inputs") or {}
+def _keeping_inputs(task: Task, settings: TaskSettings) -> Task:
+    collect = replace(settings.collect, keep_inputs=True)
+    return replace(task, settings=replace(settings, collect=collect).to_wire())
+
+
+def _tensor_inputs(settings: TaskSettings) -> dict[str, Any]:
+    """Returns the inputs that are single tensors of a known type and shape."""
+    inputs = settings.engine.get("inputs") or {}
     return {
-        name: each for name, each in described.items() if isinstance(each, dict) and {"dtype", "shape"} <= each.keys()
+        name: value for name, value in inputs.items() if isinstance(value, dict) and {"dtype", "shape"} <= value.keys()
     }
 
 
-def _cast(task: Task, name: str, dtype: str, sources: FileResolver) -> bytes:
+def _types_and_shapes(inputs: dict[str, Any]) -> dict[str, Any]:
+    return {name: (tensor["dtype"], tensor["shape"]) for name, tensor in inputs.items()}
+
+
+def _cast(task: Task, settings: TaskSettings, name: str, dtype: str, sources: FileResolver) -> bytes:
+    """Returns the values that the task gives its input `name`, converted to `dtype`."""
     from benchfleet_runner.inputs import generate
 
     from ..journal import tensors
 
-    given = task.settings["inputs"][name]
+    given = settings.engine["inputs"][name]
     if "file" in given:
         data = sources.paths[task.files[given["file"]]].read_bytes()
     else:
-        data = bytes(generate(name, given["dtype"], given["shape"], task.settings["seed"], given.get("range")).data)
+        data = bytes(generate(name, given["dtype"], given["shape"], settings.seed, given.get("range")).data)
     return tensors.encode(tensors.decode(given["dtype"], given["shape"], data).astype(tensors.numpy_type(dtype)))

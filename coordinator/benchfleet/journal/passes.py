@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from benchfleet_protocol.journal import Journal
+from benchfleet_protocol.messages import DeviceId
 from benchfleet_protocol.util.units import shared_batch
 
 from ..analysis import drift, telemetry
@@ -21,96 +22,123 @@ from ..analysis.warnings import (
 from ..results import Metric, RunError, RunResult, RunWarning
 from . import tensors
 from .dtypes import PACKED_BITS
-from .readers import Tensors, read_answers, read_profile, read_sensor_readings, read_trace, settings_of
+from .readers import Tensors, read_answers, read_profile, read_sensor_readings, read_settings, read_trace
+from .settings import AnalysisSettings
+
+_UNSTABLE_ABOVE = {"cpu": UNSTABLE_ON_CPU, "cuda": UNSTABLE_ON_GPU, "dla": UNSTABLE_ON_GPU}  # by kind of device
 
 
 def conditions(journal: Journal) -> dict[str, Any]:
-    attempt = journal.entries[0].header
-    found = {**attempt["conditions"], **attempt["task"]["settings"].get("conditions", {})}
+    """Returns the run's conditions: the agent's, then the plan's, then those that were recorded while it ran."""
+    return _conditions(journal, read_settings(journal).analysis)
+
+
+def _conditions(journal: Journal, analysis: AnalysisSettings) -> dict[str, Any]:
+    merged = {**journal.attempt.conditions, **analysis.conditions}
     for entry in journal.entries:
         if entry.header["kind"] == "conditions" or entry.header.get("during") == "timing":
-            found.update(entry.header["values"])
-    return found
+            merged.update(entry.header["values"])
+    return merged
 
 
 def metrics(journal: Journal) -> dict[str, Metric]:
-    return {each["name"]: Metric(each["value"], each["unit"], each["better"]) for each in journal.headers("metric")}
+    """Returns the metrics that the runner recorded, by name."""
+    headers = journal.headers("metric")
+    return {header["name"]: Metric(header["value"], header["unit"], header["better"]) for header in headers}
+
+
+def recorded_warnings(journal: Journal) -> list[RunWarning]:
+    """Returns the warnings that the agent and the runner wrote."""
+    return [RunWarning(header["code"], header["message"]) for header in journal.headers("warning")]
 
 
 def warnings(journal: Journal) -> list[RunWarning]:
-    said = settings_of(journal)["warnings"] + journal.headers("warning")
-    found, known = [RunWarning(each["code"], each["message"]) for each in said], conditions(journal)
-    if "cool_to_c" in known and (start_c := known["start_temperature_c"]) > known["cool_to_c"]:
-        told = f"After {known['cooling_s']:g} s the device was still at {start_c:g} C, not {known['cool_to_c']:g}"
-        found.append(RunWarning("not_cooled", f"{told}. Raise timing.cool_to or timing.cool_timeout."))
-    return found
+    """Returns the plan's warnings and the recorded ones, and adds one if the device did not cool in time."""
+    analysis = read_settings(journal).analysis
+    return _warnings(journal, analysis, _conditions(journal, analysis))
+
+
+def _warnings(journal: Journal, analysis: AnalysisSettings, run_conditions: dict[str, Any]) -> list[RunWarning]:
+    run_warnings = [*analysis.warnings, *recorded_warnings(journal)]
+    target_c = run_conditions.get("cool_to_c")
+    if target_c is not None and (start_c := run_conditions["start_temperature_c"]) > target_c:
+        message = f"After {run_conditions['cooling_s']:g} s the device was still at {start_c:g} C, not {target_c:g}"
+        run_warnings.append(RunWarning("not_cooled", f"{message}. Raise timing.cool_to or timing.cool_timeout."))
+    return run_warnings
 
 
 def interpret(journal: Journal) -> RunResult:
-    attempt, trace = journal.entries[0].header, read_trace(journal)
-    settings, found = attempt["task"]["settings"], conditions(journal)
+    """Builds a run's result from the records of its timing, data and profile passes."""
+    trace = read_trace(journal)
     if trace is None or not len(trace.latency_ms):
         return RunResult(error=RunError("job", "the runner measured nothing"))
+    settings = read_settings(journal)
+    analysis = settings.analysis
+    run_conditions = _conditions(journal, analysis)
     # A model that declares nothing leaves its shapes to the runner.
-    batch = settings["batch"] if "shapes" in settings["conditions"] else shared_batch(found.get("shapes", {}))
-    summary, outputs = summarise(trace, batch), Tensors(journal, ("output",))
-    for name, expected in settings.get("expected", {}).items():
+    batch = analysis.batch if "shapes" in analysis.conditions else shared_batch(run_conditions.get("shapes", {}))
+    summary = summarise(trace, batch)
+    outputs = Tensors(journal, ("output",))
+    for name, expected in (analysis.known_outputs or {}).items():
         if outputs[name].ravel().tolist() != expected:
             return RunResult(error=RunError("job", f"the output {name} does not have its known values"))
 
-    samples = read_sensor_readings(journal)
+    readings = read_sensor_readings(journal)
     starts, ends = trace.span_ns
-    sensed = telemetry.assess(samples, (starts[trace.warmup], ends[-1]), summary.throughput_qps)
-    if settings.get("expected"):
+    sensed = telemetry.assess(readings, (starts[trace.warmup], ends[-1]), summary.throughput_qps)
+    if analysis.known_outputs:
         sensed.conditions["known_output"] = True
-    figures, doubts = metrics(journal), [*warnings(journal), *check_outputs(outputs), *sensed.warnings]
-    limits = {"cpu": UNSTABLE_ON_CPU, "cuda": UNSTABLE_ON_GPU, "dla": UNSTABLE_ON_GPU}
-    usual = limits.get(attempt["device"].partition(":")[0], UNSTABLE_ON_ACCELERATOR)
-    limit = usual if settings["unstable_above"] is None else settings["unstable_above"]
-    doubts += timing_warnings(summary, trace, limit, found["timing"].get("streams", 1))
-    doubts += host_bound(trace, found["timing"])
-    if over_time := drift.time_windows(trace, samples):
+    run_metrics = metrics(journal)
+    run_warnings = [*_warnings(journal, analysis, run_conditions), *check_outputs(outputs), *sensed.warnings]
+    unstable_above = analysis.unstable_above
+    if unstable_above is None:
+        unstable_above = _UNSTABLE_ABOVE.get(DeviceId("", journal.attempt.device).kind, UNSTABLE_ON_ACCELERATOR)
+    run_warnings += timing_warnings(summary, trace, unstable_above, run_conditions["timing"].get("streams", 1))
+    run_warnings += host_bound(trace, run_conditions["timing"])
+    if over_time := drift.time_windows(trace, readings):
         sensed.conditions["watched_for"].append("drift")
-        doubts += drift.drift(over_time)
-    sensed.conditions["watched_for"] += ["missed_deadlines"] * bool(trace.pace)
-    doubts += _check_answers(journal)
-    if (data := settings.get("data")) and (data["labels"] or data["label_array"]):
+        run_warnings += drift.drift(over_time)
+    if trace.pace:
+        sensed.conditions["watched_for"].append("missed_deadlines")
+    run_warnings += _check_sample_outputs(journal)
+    if (data := settings.engine.get("data")) and (data["labels"] or data["label_array"]):
         try:
-            figures = accuracy(read_answers(journal), data["output"]) | figures
+            run_metrics = accuracy(read_answers(journal), data["output"]) | run_metrics
         except ValueError as error:
             return RunResult(error=RunError("job", str(error), bad_input=True))
-        doubts += shifted_labels(read_answers(journal), data["output"])
+        run_warnings += shifted_labels(read_answers(journal), data["output"])
 
     profile = None
-    if settings["profile"]:
+    if settings.collect.profile:
         measured = read_profile(journal)
         profile = layer_times(*measured) if measured else []
         sensed.conditions["profile_iterations"] = measured[1].shape[1] if measured else 0
-    if profile is not None and "profile_latency_ms" in figures:
-        # Against the profile pass's own latency: the timing pass's differs by noise and by the profiler's cost.
-        unaccounted = figures["profile_latency_ms"].value - sum(layer.mean_ms for layer in profile)
-        figures["profile_unaccounted_ms"] = Metric(unaccounted, "ms", "lower")
+    if profile is not None and "profile_latency_ms" in run_metrics:
+        # This uses the profile pass's own latency, since the timing pass's differs by noise and the profiler's cost.
+        unaccounted = run_metrics["profile_latency_ms"].value - sum(layer.mean_ms for layer in profile)
+        run_metrics["profile_unaccounted_ms"] = Metric(unaccounted, "ms", "lower")
     return RunResult(
         summary=summary,
         histogram=histogram(trace, summary.latency_ms),
-        metrics={**figures, **sensed.metrics},
+        metrics={**run_metrics, **sensed.metrics},
         conditions=sensed.conditions,
-        warnings=doubts,
+        warnings=run_warnings,
         profile=profile,
         course=over_time,
     )
 
 
-def _check_answers(journal: Journal) -> list[RunWarning]:
-    spoilt = (
-        answer.name
-        for answer in read_answers(journal)
-        if any("float" in each.dtype.name and not np.isfinite(each).all() for each in answer.outputs.values())
+def _check_sample_outputs(journal: Journal) -> list[RunWarning]:
+    """Warns if any sample of the data pass gave NaN or infinite values."""
+    non_finite = (
+        sample.name
+        for sample in read_answers(journal)
+        if any("float" in array.dtype.name and not np.isfinite(array).all() for array in sample.outputs.values())
     )
-    if (first := next(spoilt, None)) is None:
+    if (first := next(non_finite, None)) is None:
         return []
-    told = f"{1 + sum(1 for _ in spoilt):,} of the samples gave NaN or infinite values, the first being {first}."
-    return [RunWarning("non_finite_output", f"{told} Run that with --input and --dump-layers.")]
+    message = f"{1 + sum(1 for _ in non_finite):,} of the samples gave NaN or infinite values, the first being {first}."
+    return [RunWarning("non_finite_output", f"{message} Run that with --input and --dump-layers.")]
 
 
 def check_outputs(outputs: Tensors) -> list[RunWarning]:

@@ -12,11 +12,17 @@ from benchfleet_protocol.journal import Entry, Journal
 
 from ..results import Answer, Pace, Trace
 from . import tensors
+from .settings import TaskSettings
 
 
 def settings_of(journal: Journal) -> dict[str, Any]:
-    settings: dict[str, Any] = journal.entries[0].header.get("task", {}).get("settings", {})
-    return settings
+    """Returns the task's settings as the flat map that the journal holds."""
+    return journal.attempt.settings
+
+
+def read_settings(journal: Journal) -> TaskSettings:
+    """Returns the task's settings, with defaults for those that the journal lacks. An import lacks them all."""
+    return TaskSettings.from_wire(journal.attempt.settings)
 
 
 def read_trace(journal: Journal) -> Trace | None:

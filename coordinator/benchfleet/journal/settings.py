@@ -35,6 +35,7 @@ class AnalysisSettings:
     """What the coordinator needs to turn the journal into a result."""
 
     batch: int | None = None
+    # Each has a `metric`, a `bound` (min or max) and a `limit`.
     budgets: list[dict[str, Any]] = field(default_factory=list, metadata=serde.key("expect"))
     unstable_above: float | None = None
     warnings: list[RunWarning] = field(default_factory=list)
@@ -51,7 +52,7 @@ _CORE_KEYS = {"seed", "timing", *map(serde.key_of, fields(CollectSettings) + fie
 
 @dataclass(frozen=True)
 class TaskSettings:
-    """`Task.settings` in its parts. `engine` is for the engine's two halves alone."""
+    """`Task.settings` in its parts. `engine` has all other keys: what the engine prepared for its runner."""
 
     seed: int
     timing: TimingSettings
@@ -61,6 +62,7 @@ class TaskSettings:
 
     @staticmethod
     def from_wire(settings: dict[str, Any]) -> "TaskSettings":
+        """Splits the flat map. A key that is missing takes its default."""
         return TaskSettings(
             seed=settings.get("seed", 0),
             timing=serde.load(TimingSettings, settings.get("timing", {})),

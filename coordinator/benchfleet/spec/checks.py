@@ -8,7 +8,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, Validati
 from benchfleet_protocol.errors import BadInput
 from benchfleet_protocol.util.suggest import suggest
 
-from ..engines.base import ANY_CASE, Count, Seconds, Setup, SpecModel, Text, Texts, as_text
+from ..engines.setup import ANY_CASE, Count, Seconds, Setup, SpecModel, Text, Texts, as_text
 from .document import JOB_KEYS
 from .keys import join_key
 

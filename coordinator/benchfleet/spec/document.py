@@ -12,9 +12,10 @@ from typing import Any
 from benchfleet_protocol.errors import BadInput
 from benchfleet_protocol.requests import MAX_RUNS
 from benchfleet_protocol.util.files import read_toml
+from benchfleet_protocol.util.nested import leaves
 
 from ..formats import hub
-from .keys import Key, assign, join_key, leaves, nested, split_key, with_whole_name
+from .keys import Key, assign, join_key, nested, split_key, with_whole_name
 
 Table = dict[str, Any]
 Source = str | os.PathLike[str] | Mapping[str, Any]
@@ -79,7 +80,7 @@ def read(
             for_cases = {key: value for key, value in flags.items() if key not in JOB_KEYS}
             table["case"] = [_overlay(case, for_cases) for case in _checked_cases(table["case"])]
     except BadInput as error:
-        raise BadInput(f"{spec.origin}: {error}" if spec.origin else str(error)) from None
+        raise (error.within(spec.origin) if spec.origin else error) from None
     return replace(spec, table=table)
 
 
@@ -106,7 +107,7 @@ def _spelling(swept: str) -> str:
 
 def _nest(table: Table) -> Table:
     values: dict[Key, Any] = {}
-    for key, value in leaves(table, empty=True):
+    for key, value in leaves(table, keep_empty=True):
         if nested(key) in values:
             raise BadInput(f"{join_key(nested(key))} is given twice, with quotes and without")
         values[nested(key)] = value

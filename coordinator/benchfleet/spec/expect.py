@@ -5,17 +5,17 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from benchfleet_protocol.errors import BadInput
+from benchfleet_protocol.util.nested import leaves
 from benchfleet_protocol.util.suggest import suggest
 
 from ..analysis.metrics import OF_SUMMARY
 from ..results import WARNING_CODES
-from .keys import leaves
 
 
 def budgets(table: dict[str, Any], metrics: Sequence[str]) -> list[dict[str, Any]]:
     """`metrics` are the names or patterns that the engine may give. A key that is `false` drops an inherited budget."""
     limits: dict[tuple[str, str], float] = {}
-    for path, value in leaves(table, empty=True):
+    for path, value in leaves(table, keep_empty=True):
         key = ".".join(path)
         if value == {}:
             raise BadInput(f"expect.{key}: give it a min or a max")

@@ -3,7 +3,7 @@
 import contextlib
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import Any
 
 from benchfleet_protocol.errors import BadInput
@@ -92,11 +92,3 @@ def assign(table: dict[str, Any], changes: Iterable[tuple[Key, Any]]) -> dict[st
             outer = inner
         outer[key[-1]] = value
     return whole
-
-
-def leaves(table: dict[str, Any], prefix: Key = (), empty: bool = False) -> Iterator[tuple[Key, Any]]:
-    for name, value in table.items():
-        if isinstance(value, dict) and value:
-            yield from leaves(value, (*prefix, name), empty)
-        elif empty or value != {}:
-            yield (*prefix, name), value

@@ -1,7 +1,6 @@
 """From a spec to a plan: every point checked and prepared by its engine, before anything is dispatched."""
 
 import json
-from dataclasses import replace
 from pathlib import PurePath
 from typing import Any
 
@@ -14,26 +13,33 @@ from benchfleet_protocol.util.suggest import suggest
 from .. import engines
 from ..engines.base import Prepared
 from ..engines.sources import FileResolver
+from ..journal.settings import AnalysisSettings, CollectSettings, TaskSettings, TimingSettings
 from ..results import RunWarning
 from .checks import JobKeys, PointKeys, check
 from .document import JOB_KEYS, Spec
 from .expect import budgets
 from .keys import join_key
 
-BUILD_TIMEOUT_S, SPARE_TIME_S = 1800.0, 600.0
+BUILD_TIMEOUT_S = 1800.0
+SPARE_TIME_S = 600.0  # added to a run's planned time, to give its default timeout
 
 
 def make_plan(spec: Spec, sources: FileResolver) -> Plan:
+    """Checks every point of a spec and builds its task. An error starts with the name of the spec's file."""
     try:
         return _plan(spec, sources)
-    except (BadInput, OSError) as error:
-        cause = f"{error.filename}: {error.strerror}" if isinstance(error, OSError) and error.filename else error
-        raise BadInput(f"{spec.origin}: {cause}" if spec.origin else str(cause)) from None
+    except BadInput as error:
+        refusal = error
+    except OSError as error:
+        cause = f"{error.filename}: {error.strerror}" if error.filename else str(error)
+        refusal = BadInput(cause, "not_found" if isinstance(error, FileNotFoundError) else None)
+    raise (refusal.within(spec.origin) if spec.origin else refusal) from None
 
 
 def _plan(spec: Spec, sources: FileResolver) -> Plan:
     job = check(JobKeys, {key: spec.table[key] for key in JOB_KEYS if key in spec.table})
-    points, models, runs = [], [], 0
+    points, models = [], []
+    runs = 0
     dims_set: set[str] = set()
     dims_declared: set[str] = set()
     for case, params, table in spec.points():
@@ -43,7 +49,7 @@ def _plan(spec: Spec, sources: FileResolver) -> Plan:
             # A case may inherit a dimension that is meant for another, but a swept one must change something.
             _refuse_unknown_dims({dim for dim in keys.dims if join_key(("dims", dim)) in params}, set(prepared.dims))
         except BadInput as error:
-            raise BadInput(f"case {case}: {error}" if case else str(error)) from None
+            raise (error.within(f"case {case}") if case else error) from None
         points.append(point)
         models.append(keys.model or prepared.programs[0])
         dims_set.update(keys.dims)
@@ -52,7 +58,8 @@ def _plan(spec: Spec, sources: FileResolver) -> Plan:
             raise BadInput(f"the sweep and its repeats are past the limit of {MAX_RUNS:,} runs in a job; split it")
     _refuse_unknown_dims(dims_set, dims_declared)
     name = job.name or _default_name(spec.origin or models[0])
-    return Plan(name, points, {"name": name, **spec.resolved(sources.pinned)}, job.tags, job.priority)
+    resolved = {"name": name, **spec.resolved(sources.pinned)}
+    return Plan(name, points, spec=resolved, tags=job.tags, priority=job.priority)
 
 
 def _default_name(reference: str) -> str:
@@ -60,61 +67,106 @@ def _default_name(reference: str) -> str:
 
 
 def _refuse_unknown_dims(given: set[str], declared: set[str]) -> None:
-    for dim in sorted(given - declared):
-        raise BadInput(f"dims.{dim}: the model has no such symbolic dimension; {suggest(dim, sorted(declared))}")
+    if unknown := given - declared:
+        dim = min(unknown)
+        hint = suggest(dim, sorted(declared))
+        raise BadInput(f"dims.{dim}: the model has no such symbolic dimension; {hint}", "unknown_name")
 
 
 def _point(case: str | None, params: dict[str, Any], keys: PointKeys, sources: FileResolver) -> tuple[Point, Prepared]:
+    engine = _engine_name(keys, sources)
+    prepared = _prepare(engine, keys, sources)
+    settings = _settings(keys, prepared)
+    point = Point(
+        task=_task(engine, keys, prepared, settings),
+        on=keys.on or [],
+        kind=prepared.kinds[0],
+        pick=keys.pick,
+        wait_s=keys.wait,
+        repeats=keys.repeats,
+        case=case,
+        params=params,
+        kinds=prepared.kinds,
+        edit=prepared.template_diff,
+        strict=bool(settings.analysis.budgets),  # or a pass on some devices would read as a pass on all
+    )
+    return point, prepared
+
+
+def _engine_name(keys: PointKeys, sources: FileResolver) -> str:
+    """Returns the engine that the spec names, or else the model's default one. Raises if the model is missing."""
     if keys.model:
         sources.locate(keys.model)
     elif not (keys.engine and hasattr(engines.load(keys.engine), "MODEL_IS_OPTIONAL")):
-        raise BadInput("the key model is missing")
-    name = keys.engine or engines.for_model(keys.model)
+        raise BadInput("the key model is missing", "missing_argument")
+    return keys.engine or engines.for_model(keys.model)
+
+
+def _prepare(name: str, keys: PointKeys, sources: FileResolver) -> Prepared:
+    """Has the engine of that name prepare the point, and adds the samples of `[data]`."""
     engine = engines.load(name)
     prepared = engine.prepare(keys, check(engine.Options, keys.options, ("options",)), sources)
-
     for dim in sorted(keys.dims.keys() - set(prepared.dims)):
         message = (
             f"dims.{dim} had no effect, since {keys.model or name} has no such dimension. See `benchfleet inspect`."
         )
         prepared.warnings.append(RunWarning("dim_ignored", message))
-
-    if keys.data and any(each.code == "speed_only" for each in prepared.warnings):
-        raise BadInput("[data] would have no meaning with made-up int8 scales")
     if keys.data:
+        if any(warning.code == "speed_only" for warning in prepared.warnings):
+            raise BadInput("[data] would have no meaning with made-up int8 scales", "conflict")
         from ..engines import data
 
         data.add(keys.data, prepared, sources)
-    timing, loop = keys.timing, keys.timing.effective()
-    loop = loop if prepared.loops else dict.fromkeys(loop, 0)
-    settings: dict[str, Any] = {
-        **prepared.settings,
-        "seed": keys.seed,
-        "timing": loop,
-        "profile": keys.collect.profile,
-        "keep_inputs": keys.collect.inputs or bool(keys.collect.layers),
-        "batch": prepared.batch,
-        "expect": budgets(keys.expect, prepared.metrics),
-        "unstable_above": timing.unstable_above,
-        "warnings": serde.dump(prepared.warnings),
-        "conditions": {**prepared.conditions, "seed": keys.seed, **({"timing": loop} if prepared.loops else {})},
-    }
+    return prepared
+
+
+def _settings(keys: PointKeys, prepared: Prepared) -> TaskSettings:
+    conditions = {**prepared.conditions, "seed": keys.seed}
+    timing = TimingSettings()
+    if prepared.has_timing_loop:
+        conditions["timing"] = keys.timing.effective()
+        timing = TimingSettings(**conditions["timing"])
     if tolerance := keys.tolerance.model_dump(exclude_none=True):
-        settings["conditions"]["tolerance"] = tolerance
-    pause_s = 1 / timing.rate if timing.rate else loop["idle_s"]
-    planned_s = 2 * loop["warmup_s"] + loop["duration_s"] + loop["iterations"] * pause_s
-    timeout_s = timing.timeout or planned_s + SPARE_TIME_S
-    build_timeout_s = timing.build_timeout or timing.timeout or BUILD_TIMEOUT_S
-    # Nobody knows how long so many iterations take, so a limit that the user did not set only catches a hang.
-    task = Task(name, settings, prepared.files, timeout_s, build_timeout_s, keys.environment, timing.timeout is None)
-    task = replace(task, programs=prepared.programs, datasets=prepared.datasets, features=prepared.features)
-    if timing.cool_to is not None:
-        task = replace(task, cool_to_c=timing.cool_to, cool_timeout_s=timing.cool_timeout)
-        settings["conditions"]["cool_to_c"] = timing.cool_to
+        conditions["tolerance"] = tolerance
+    if keys.timing.cool_to is not None:
+        conditions["cool_to_c"] = keys.timing.cool_to
+    collect = CollectSettings(
+        profile=keys.collect.profile, keep_inputs=keys.collect.inputs or bool(keys.collect.layers)
+    )
+    analysis = AnalysisSettings(
+        batch=prepared.batch,
+        budgets=budgets(keys.expect, prepared.metrics),
+        unstable_above=keys.timing.unstable_above,
+        warnings=prepared.warnings,
+        conditions=conditions,
+        metrics=None if prepared.has_timing_loop else list(prepared.metrics),
+        primary_metric=prepared.primary_metric,
+    )
+    return TaskSettings(seed=keys.seed, timing=timing, collect=collect, analysis=analysis, engine=prepared.settings)
+
+
+def _task(engine: str, keys: PointKeys, prepared: Prepared, settings: TaskSettings) -> Task:
+    timing, loop = keys.timing, settings.timing
+    pause_s = 1 / loop.rate if loop.rate else loop.idle_s
+    planned_s = 2 * loop.warmup_s + loop.duration_s + loop.iterations * pause_s
+    task = Task(
+        engine=engine,
+        settings=settings.to_wire(),
+        files=prepared.files,
+        timeout_s=timing.timeout or planned_s + SPARE_TIME_S,
+        build_timeout_s=timing.build_timeout or timing.timeout or BUILD_TIMEOUT_S,
+        environment=keys.environment,
+        # Nobody knows how long so many iterations take, so a limit that the user did not set only catches a hang.
+        progress_renews=timing.timeout is None,
+        programs=prepared.programs,
+        datasets=prepared.datasets,
+        cool_to_c=timing.cool_to,
+        cool_timeout_s=0.0 if timing.cool_to is None else timing.cool_timeout,
+        features=prepared.features,
+    )
     if len(json.dumps(serde.dump(task))) > MAX_MESSAGE // 2:
         raise BadInput(
-            f"{keys.model or name} has so many inputs or files that a run's description is past the limit of 512 KiB"
+            f"{keys.model or engine} has so many inputs or files that a run's description is past the limit of 512 KiB",
+            "too_large",
         )
-    kinds = prepared.kinds
-    point = Point(task, keys.on or [], kinds[0], keys.pick, keys.wait, keys.repeats, case, params, kinds, prepared.edit)
-    return replace(point, strict=bool(settings["expect"])), prepared  # a pass on some devices would read as one on all
+    return task

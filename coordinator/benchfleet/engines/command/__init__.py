@@ -2,7 +2,6 @@
 
 import glob
 import json
-from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path, PurePath
 from typing import Any
@@ -12,14 +11,17 @@ from benchfleet_protocol.errors import BadInput
 from benchfleet_protocol.journal import Journal
 from benchfleet_protocol.messages import Blob
 from benchfleet_protocol.util.files import UTF_16
+from benchfleet_protocol.util.nested import flatten
 from benchfleet_protocol.util.suggest import suggest
 from benchfleet_protocol.util.text import escape_control_chars
 
 from ...formats import ck, model_kinds, templates, text
 from ...formats.templates import Late, Pieces
 from ...results import Metric, RunError, RunResult
+from ...results.models import ModelInfo
 from .. import onnx_source
-from ..base import Prepared, Setup
+from ..base import Prepared
+from ..setup import Setup
 from ..sources import FileResolver
 from .options import Options, Reading, Template
 
@@ -39,7 +41,7 @@ def recognises(model: PurePath) -> bool:
     return False
 
 
-def inspect(model: Path) -> dict[str, list[dict[str, Any]]]:
+def inspect(model: Path) -> ModelInfo:
     raise BadInput("the command engine does not read models; `benchfleet run SPEC --dry-run` shows what it would do")
 
 
@@ -85,7 +87,7 @@ def prepare(setup: Setup, options: Options, sources: FileResolver) -> Prepared:
         files |= own
         conditions["model_sha256"] = onnx_source.identity(own)
 
-    prepared = Prepared(files, {}, conditions, ["cpu", "cuda"], loops=False, programs=[options.program])
+    prepared = Prepared(files, {}, conditions, ["cpu", "cuda"], has_timing_loop=False, programs=[options.program])
     if template and path:
         placeholders.known["template"] = path.name
         _add_template(prepared, template, path, placeholders, sources)
@@ -102,14 +104,13 @@ def prepare(setup: Setup, options: Options, sources: FileResolver) -> Prepared:
         "env": serde.dump({name: placeholders.expand(f"env.{name}", each) for name, each in variables.items()}),
         "outputs": list(dict.fromkeys([*options.outputs, *map(glob.escape, read)])),
         "reading": options.model_dump(include=set(Reading.model_fields)),
-        "lead": LEADS.get(options.parser or "") or next(iter(options.figures), "wall_s"),
     }
     for name in placeholders.known.keys() - placeholders.used:
         if name.startswith("vars.") or name in setup.model_fields_set:
             key = f"options.{name}" if "." in name else name
             raise BadInput(f"{key} would have no effect: no argument, variable or template has {{{name}}}")
     prepared.metrics = [*OWN_METRICS, *options.figures, *PARSED.get(options.parser or "", ())]
-    prepared.settings["metrics"] = prepared.metrics
+    prepared.primary_metric = LEADS.get(options.parser or "") or next(iter(options.figures), "wall_s")
     return replace(prepared, dims=placeholders.of("dims"), datasets=placeholders.of("datasets"))
 
 
@@ -158,7 +159,8 @@ def _add_template(
     data = path.read_bytes()
     if data[:2] in UTF_16 or b"\0" in data:
         raise BadInput(f"{path} is UTF-16, or no text, which a program would misread; save it as UTF-8")
-    original, values = data.decode(errors="surrogateescape"), dict(_dotted(template.set))
+    original = data.decode(errors="surrogateescape")
+    values = flatten(template.set)
     try:
         if path.suffix.lower() == ".cntk":
             pieces, prepared.warnings = templates.edit_brainscript(original, values, placeholders)
@@ -171,23 +173,21 @@ def _add_template(
     prepared.files[PIECES] = sources.blob_of(json.dumps(serde.dump(pieces)).encode())
     prepared.settings["template"] = {"name": path.name, "pieces": PIECES}
     prepared.conditions |= {"template_sha256": sources.blob(path).sha256, "template": values}
-    prepared.edit = templates.diff(path.name, original, pieces)
-
-
-def _dotted(table: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in table.items():
-        yield from _dotted(value, f"{prefix}{key}.") if isinstance(value, dict) else [(prefix + key, value)]
+    prepared.template_diff = templates.diff(path.name, original, pieces)
 
 
 def interpret(journal: Journal) -> RunResult:
     from ...analysis import telemetry
     from ...journal import passes
-    from ...journal.readers import Files, read_sensor_readings, settings_of
+    from ...journal.readers import Files, read_sensor_readings, read_settings
     from .. import imported
     from . import metrics
 
-    settings, (ended,), files = settings_of(journal), journal.headers("program"), Files(journal)
-    output, reading = text.decode(journal.output().encode()), Reading.model_validate(settings["reading"])
+    settings = read_settings(journal).engine
+    reading = Reading.model_validate(settings["reading"])
+    (ended,) = journal.headers("program")
+    files = Files(journal)
+    output = text.decode(journal.output().encode())
 
     def read(name: str) -> str:
         if name not in files or files.size(name) > MAX_PARSED:
@@ -198,7 +198,7 @@ def interpret(journal: Journal) -> RunResult:
         found, unread = metrics.read(reading, output, read), None
     except ValueError as error:
         found, unread = RunResult(), str(error)
-    if failure := _failure(journal, ended, found, unread, output):
+    if failure := _failure(journal, settings["program"], ended, found, output) or unread:
         return RunResult(error=RunError("job", failure), conditions=found.conditions)
 
     wall_s = ended["duration_ns"] / 1e9
@@ -214,23 +214,23 @@ def interpret(journal: Journal) -> RunResult:
     )
 
 
-def _failure(journal: Journal, ended: dict[str, Any], found: RunResult, unread: str | None, output: str) -> str | None:
-    attempt = journal.entries[0].header
-    program, on_gpu = attempt["task"]["settings"]["program"], attempt["device"] != "cpu"
-    if found.error or ended["failure"]:
-        last = " | ".join(line.strip() for line in output[-2000:].splitlines()[-3:] if line.strip())[-500:]
-        told = f"{program} {ended['failure']}; " + (f"its last output: {last}" if last else "it printed nothing")
-        blind = not on_gpu and any(word in (found.error.message if found.error else last).lower() for word in _GPU)
-        return (
-            found.error.message if found.error else told
-        ) + blind * "\nA run on a cpu sees no GPU: try --on kind=cuda."
-    if any(each.get("cut") for each in journal.headers("output")):
+def _failure(journal: Journal, program: str, ended: dict[str, Any], parsed: RunResult, output: str) -> str | None:
+    """Returns why the run failed, or None. `ended` is the record of how the program exited."""
+    device = journal.attempt.device
+    if parsed.error or ended["failure"]:
+        tail = " | ".join(line.strip() for line in output[-2000:].splitlines()[-3:] if line.strip())[-500:]
+        if parsed.error:
+            message = cause = parsed.error.message
+        else:
+            message = f"{program} {ended['failure']}; " + (f"its last output: {tail}" if tail else "it printed nothing")
+            cause = tail
+        if device == "cpu" and any(word in cause.lower() for word in ("cuda", "gpu")):
+            message += "\nA run on a cpu sees no GPU: try --on kind=cuda."
+        return message
+    if any(header.get("cut") for header in journal.headers("output")):
         return f"{program} printed more than the agent's output_size, so its output was cut; quieten it, or raise that"
     if ended["missing"]:
         return f"{program} wrote no file that matches {', '.join(ended['missing'])}"
-    if on_gpu and found.conditions.get("computed_on") == "CPU":
-        return f'{program} computed on the CPU, not on {attempt["device"]}; set deviceId to "{{device.index}}"'
-    return unread
-
-
-_GPU = "cuda", "gpu"
+    if device != "cpu" and parsed.conditions.get("computed_on") == "CPU":
+        return f'{program} computed on the CPU, not on {device}; set deviceId to "{{device.index}}"'
+    return None

@@ -7,11 +7,11 @@ from pathlib import Path, PurePath
 from benchfleet_protocol.errors import BadInput
 
 from ...formats import ck, figures, text
-from ...formats.cntk import log as cntk
+from ...formats.cntk import log
 from ...formats.imported import Imported
 from ...formats.trtexec import log_reader
 from ...results import Metric, RunError, RunResult
-from .options import Figure, Reading
+from .options import MetricRule, Reading
 
 Read = Callable[[str], str]  # a file's text. It raises ValueError if there is none
 
@@ -53,7 +53,7 @@ def read_files(reading: Reading, paths: Sequence[Path]) -> Imported:
         raise BadInput(f"{paths[0]}: {error}") from None
 
 
-def _figure(name: str, figure: Figure, output: str, file: Read) -> Metric:
+def _figure(name: str, figure: MetricRule, output: str, file: Read) -> Metric:
     try:
         said = file(figure.file) if figure.file else output
         found = figures.by_pattern(said, figure.pattern) if figure.pattern else figures.by_key(said, figure.key or "")
@@ -75,7 +75,7 @@ def _trtexec(output: str, file: Read) -> RunResult:
 
 
 _PARSERS: dict[str, Callable[[str, Read], RunResult]] = {
-    "cntk": lambda output, file: cntk.parse(output),
+    "cntk": lambda output, file: log.parse(output),
     "trtexec": _trtexec,
     "tensorrt-time": lambda output, file: ck.parse(file(ck.PROFILE)),
 }

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from ..base import ANY_CASE, SpecModel, Text, Texts
+from ..setup import ANY_CASE, SpecModel, Text, Texts, as_list
 
 # What decides which code a process loads, where it finds its settings, or which GPU it sees.
 _RESERVED = re.compile(
@@ -55,7 +55,7 @@ def _pattern(pattern: str) -> str:
 
 
 Inside = Annotated[str, AfterValidator(_inside)]
-Patterns = Annotated[list[Inside], BeforeValidator(lambda value: [value] if isinstance(value, str) else value)]
+Patterns = Annotated[list[Inside], BeforeValidator(as_list)]
 MetricName = Annotated[str, Field(pattern=r"^[A-Za-z]\w{0,63}$")]
 
 
@@ -64,7 +64,7 @@ class Template(SpecModel):
     set: dict[str, Any] = Field(default_factory=dict)
 
 
-class Figure(SpecModel):
+class MetricRule(SpecModel):
     pattern: Annotated[str, Field(max_length=2000), AfterValidator(_pattern)] | None = None
     key: str | None = None
     file: Inside | None = None
@@ -73,7 +73,7 @@ class Figure(SpecModel):
     better: Annotated[Literal["higher", "lower"], ANY_CASE]  # no default: a wrong guess would invert every verdict
 
     @model_validator(mode="after")
-    def _one_way(self) -> "Figure":
+    def _one_way(self) -> "MetricRule":
         if (self.pattern is None) == (self.key is None):
             raise ValueError("give either a pattern, or the key of a JSON document")
         return self
@@ -83,7 +83,7 @@ class Reading(SpecModel):
     """How figures are read from what the program leaves."""
 
     parser: Annotated[Literal["cntk", "trtexec", "tensorrt-time"], ANY_CASE] | None = None
-    figures: dict[MetricName, Figure] = Field(default_factory=dict)
+    figures: dict[MetricName, MetricRule] = Field(default_factory=dict)
     fail_on: Texts = Field(default_factory=list)
 
 

@@ -14,8 +14,9 @@ from ...formats import composite, model_kinds, onnx_model
 from ...formats.tidl import artifacts
 from ...results import RunError, RunResult, RunWarning
 from .. import onnx_source
-from ..base import Prepared, Setup, SpecModel, Text, Threads, Timing
+from ..base import Prepared
 from ..onnx_source import inspect
+from ..setup import Setup, SpecModel, Text, Threads, Timing
 from ..sources import FileResolver
 from . import providers
 from .providers import CPU, TIDL
@@ -129,7 +130,7 @@ def _with_cut_profile(result: RunResult, journal: Journal) -> RunResult:
 
 def _printed_by_ti(journal: Journal) -> RunError | None:
     """Finds an error that TI's runtime only printed, after which a call may return without having computed."""
-    on_c7x = journal.entries[0].header["device"] == "tidl"
+    on_c7x = journal.attempt.device == "tidl"
     if match := on_c7x and re.search("TIDL_RT_OVX: ERROR: *(.{0,200})", journal.output()):
         advice = "Compile the artifacts with the tools of this board's SDK; if they are, reboot the board"
         return RunError("job", f"TI's runtime reported: {match[1].strip()}. {advice}")

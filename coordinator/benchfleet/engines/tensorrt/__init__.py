@@ -14,14 +14,14 @@ from ...formats import model_kinds, text
 from ...formats.onnx_model import Declared
 from ...formats.text import refuse_placeholder
 from ...results import RunResult, RunWarning
-from ...results.models import TensorSpec
+from ...results.models import ModelInfo, TensorSpec
 from .. import onnx_source
-from ..base import Prepared, Setup
-from ..binding import is_raw
+from ..base import Prepared
+from ..binding import input_file_name, is_raw
+from ..setup import Setup
 from ..sources import FileResolver
-from . import options as tensorrt_options
 from . import shapes
-from .options import FEATURE, FIRST_BUILD, FIRST_LOADING, Loading, Options
+from .options import FEATURE, FIRST_BUILD, FIRST_LOADING, Loading, Options, split_options
 
 __all__ = ["Options", "health_check", "inspect", "interpret", "prepare", "recognises"]
 
@@ -40,7 +40,7 @@ def _is_built(path: Path) -> bool:
     return is_built
 
 
-def inspect(model: Path) -> dict[str, list[dict[str, Any]]]:
+def inspect(model: Path) -> ModelInfo:
     if _is_built(model):
         raise BadInput(
             f"only the TensorRT and GPU that built {model} can read it; "
@@ -56,7 +56,7 @@ def prepare(setup: Setup, options: Options, sources: FileResolver) -> Prepared:
                 f"options.plugins: {name} is a path, which a spec cannot name on an agent. "
                 "Give it a name under [plugins] in agent.toml, and use that"
             )
-    loading, build = tensorrt_options.split(options)
+    loading, build = split_options(options)
     settings = {**loading, "cuda": setup.timing.cuda(options.driver)}
     if _is_built(sources.locate(setup.model)):
         prepared = _prepare_built(setup, options, sources, settings)
@@ -116,7 +116,7 @@ def _prepare_onnx(
             "int8 had no scales, so they were made up, as trtexec does. The times hold, and the outputs mean nothing."
         )
         prepared.warnings.append(RunWarning("speed_only", told))
-    return replace(prepared, ports=model.binding.inputs)  # its buffers have one shape, so no axis is free
+    return replace(prepared, inputs=model.binding.inputs)  # its buffers have one shape, so no axis is free
 
 
 def _check_raw_files(setup: Setup, options: Options, ports: list[TensorSpec]) -> None:
@@ -200,8 +200,8 @@ def _built_input(name: str, setup: Setup, sources: FileResolver, files: dict[str
             raise BadInput(f"{path} has the shape {format_shape(array.shape)}, not {format_shape(given.shape)}")
         blob = sources.blob_of(tensors.encode(array))
         described |= {"dtype": tensors.type_name(array), "shape": list(array.shape)}
-    files[f"inputs/{blob.sha256[:16]}.bin"] = blob
-    return {**described, "file": f"inputs/{blob.sha256[:16]}.bin"}
+    files[input_file_name(blob)] = blob
+    return {**described, "file": input_file_name(blob)}
 
 
 def interpret(journal: Journal) -> RunResult:

@@ -7,7 +7,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from benchfleet_protocol.util.units import parse_size
 
-from ..base import ANY_CASE, BackEnd, Names, Seconds, Shape, SpecModel, Texts
+from ..setup import ANY_CASE, BackEnd, Names, Seconds, Shape, SpecModel, Texts
 
 TYPES = {
     "fp32": "float32",
@@ -137,7 +137,7 @@ FIRST_BUILD = {
 }
 
 
-def split(options: Options) -> tuple[dict[str, Any], dict[str, Any]]:
+def split_options(options: Options) -> tuple[dict[str, Any], dict[str, Any]]:
     """The settings for loading an engine, and those for building it but for its shapes."""
     known = options.model_dump(include=FIRST_LOADING | FIRST_BUILD) | options.model_dump(exclude_defaults=True)
     apart = {*Loading.model_fields, *Profile.model_fields, "profiles", "cache"}

@@ -9,6 +9,7 @@ from benchfleet_protocol.journal import Journal
 
 from ...formats.trtexec import layers
 from ...journal import passes
+from ...journal.readers import read_settings
 from ...results import RunError, RunResult, RunWarning
 
 _COPIES = "Reformat", "NoOp"  # which carry a DLA's inputs and outputs, and run on the GPU in any case
@@ -18,17 +19,17 @@ def interpret(journal: Journal) -> RunResult:
     result = passes.interpret(journal)
     if result.error:
         return result
-    attempt, known = journal.entries[0].header, passes.conditions(journal)
+    known = passes.conditions(journal)
     try:
         described = layers.parse((journal.file("layers") or b"").decode(errors="replace"))
     except ValueError as error:
         told = f"TensorRT's description of the layers cannot be read ({error}), so their types and devices are unknown."
         return replace(result, warnings=[RunWarning("layers_unknown", told), *result.warnings])
-    placement = _placement(described, attempt["device"], known.get("gpu_integrated") == "true")
+    placement = _placement(described, journal.attempt.device, known.get("gpu_integrated") == "true")
     if isinstance(placement, RunError):
         return RunResult(error=placement)
     profile = layers.annotate(result.profile, described, json.loads(journal.file("nodes") or "[]"))
-    build = attempt["task"]["settings"].get("build")
+    build = read_settings(journal).engine.get("build")
     warnings = _precision_warnings(build, known["engine_version"], described) if build else []
     return replace(result, profile=profile, warnings=[*placement, *warnings, *result.warnings])
 

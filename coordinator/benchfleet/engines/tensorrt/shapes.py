@@ -11,7 +11,7 @@ from benchfleet_protocol.util.units import format_shape
 from benchfleet_runner.wildcards import matching, merged, open_to
 
 from ...results.models import TensorSpec
-from ..base import Input, Setup
+from ..setup import Input, Setup
 from ..sources import FileResolver
 from .options import TYPES, Profile
 

@@ -2,6 +2,7 @@
 
 import hashlib
 import re
+from dataclasses import replace
 from pathlib import Path, PurePath
 from typing import Annotated, Any, Literal
 
@@ -11,17 +12,17 @@ from benchfleet_protocol.errors import BadInput
 from benchfleet_protocol.journal import Journal
 from benchfleet_protocol.util.units import format_shape, parse_size
 
+from ...formats import tidl
 from ...formats.text import refuse_placeholder
-from ...formats.tidl import config as configs
-from ...formats.tidl import network as networks
-from ...formats.tidl.config import GROUPS, Config
+from ...formats.tidl.config import GROUPS, QUANTISATION, SIZES, Config
 from ...formats.tidl.network import Buffer, Network
 from ...results import RunError, RunResult, RunWarning
-from ..base import ANY_CASE, Collect, Prepared, Setup, SpecModel
-from ..binding import choose_layers
+from ...results.models import LayerSpec, ModelInfo, TensorSpec
+from ..base import Prepared
+from ..dumps import choose_layers
+from ..setup import ANY_CASE, Collect, Setup, SpecModel
 from ..sources import FileResolver
-from . import faults
-from . import frames as tidl_frames
+from . import faults, frames
 
 HEALTH_CHECK = "benchfleet-tidl-health-check"  # a file that stands for TI's example on the board
 
@@ -46,7 +47,7 @@ def _layer_indices(value: object) -> object:
 
 Cores = Annotated[int | Literal["all"], BeforeValidator(_cores), ANY_CASE]
 Heap = Annotated[int, BeforeValidator(parse_size), Field(gt=0, lt=2**31)]
-Percent = Annotated[int, Field(ge=0, le=100)]
+WholePercent = Annotated[int, Field(ge=0, le=100)]
 
 
 class Options(SpecModel):
@@ -56,9 +57,9 @@ class Options(SpecModel):
     double_buffer: bool | None = None
     network_heap: Heap | None = None
     param_heap: Heap | None = None
-    quant_history_1: Percent | None = None
-    quant_history_2: Percent | None = None
-    quant_margin: Percent | None = None
+    quant_history_1: WholePercent | None = None
+    quant_history_2: WholePercent | None = None
+    quant_margin: WholePercent | None = None
     file_channels: Annotated[int, Field(ge=1)] | None = None
 
 
@@ -70,25 +71,21 @@ def _is_network(model: PurePath) -> bool:
     return model.suffix.lower() == ".bin"
 
 
-def inspect(model: Path) -> dict[str, list[dict[str, Any]]]:
-    config = Config(model) if _is_network(model) else configs.read(model)
-    network = networks.read(model if _is_network(model) else config.find("netBinFile"))
+def inspect(model: Path) -> ModelInfo:
+    config = Config(model) if _is_network(model) else tidl.config.read(model)
+    network = tidl.network.read(model if _is_network(model) else config.find("netBinFile"))
     groups = _groups(config, network)
-    layers: list[dict[str, Any]] = []
+    layers = []
     for layer in network.layers:
-        about = {"name": str(layer.index), "type": layer.type, "group": groups.get(layer.index, 0)}
-        written: list[dict[str, Any]] = [
-            {"output": each.name, "dtype": each.dtype, "shape": each.shape} for each in layer.outputs
-        ]
-        layers += [about | each for each in written or [dict.fromkeys(("output", "dtype", "shape"))]]
+        row = LayerSpec(str(layer.index), layer.type, shape=None, output=None, group=groups.get(layer.index, 0))
+        layers += [
+            replace(row, shape=buffer.shape, output=buffer.name, dtype=buffer.dtype) for buffer in layer.outputs
+        ] or [row]
     inputs, outputs = (
-        [
-            {key: each[key] for key in ("name", "dtype", "shape")} | {"container": "tensor"}
-            for each in _ports(role, buffers)
-        ]
+        [TensorSpec(tensor["name"], tensor["dtype"], tensor["shape"]) for tensor in _ports(role, buffers)]
         for role, buffers in (("input", network.inputs), ("output", network.outputs))
     )
-    return {"inputs": inputs, "outputs": outputs, "layers": layers}
+    return ModelInfo(inputs, outputs, layers)
 
 
 def _ports(role: str, buffers: list[Buffer]) -> list[dict[str, Any]]:
@@ -157,7 +154,7 @@ def _checked_input(config: Config, network: Network) -> Buffer:
 def _ignored_sizes(config: Config, port: Buffer) -> list[RunWarning]:
     """TIDL takes the sizes from the network, and asks only that the file's are above zero."""
     warnings = []
-    for key, size in zip(configs.SIZES, port.shape, strict=True):
+    for key, size in zip(SIZES, port.shape, strict=True):
         if config.values.get(key, size) != size:
             takes = f"{format_shape(port.shape)} (channels, height, width)"
             error = config.error(key, f"is {config.values[key]}, but the network takes {takes}")
@@ -187,23 +184,24 @@ def prepare(setup: Setup, options: Options, sources: FileResolver) -> Prepared:
         return Prepared({}, {**settings, "health_check": True, "dsp_layers": [], "quantisation": {}}, {}, ["tidl"])
     if _is_network(path):
         raise BadInput(f"{path} has no weights or frames; run the configuration file that names it")
-    config = sources.memoize((path, Config), lambda: configs.read(path))
-    network = sources.memoize((path, Network), lambda: networks.read(config.find("netBinFile")))
+    config = sources.memoize((path, Config), lambda: tidl.config.read(path))
+    network = sources.memoize((path, Network), lambda: tidl.network.read(config.find("netBinFile")))
     port, dsp_layers = _checked_input(config, network), _dsp_layers(config, network, options)
     warnings = _ignored_sizes(config, port)
-    frames = sources.memoize(
+    frames_blob = sources.memoize(
         (path, setup.seed, repr(setup.inputs), options.file_channels),
-        lambda: sources.blob_of(tidl_frames.read(setup, config, port, options.file_channels, sources)),
+        lambda: sources.blob_of(frames.read(setup, config, port, options.file_channels, sources)),
     )
     named = {"network": config.find("netBinFile"), "parameters": _checked_parameters(config, network)}
-    files = {**{f"{role}.bin": sources.blob(each) for role, each in named.items()}, "frames.y": frames}
+    files = {**{f"{role}.bin": sources.blob(each) for role, each in named.items()}, "frames.y": frames_blob}
+    frame_count = frames_blob.size // port.size
 
     chosen = options.quant_history_1, options.quant_history_2, options.quant_margin
-    quantisation = {key: config.values[key] for key in configs.QUANTISATION if key in config.values}
-    quantisation |= {key: value for key, value in zip(configs.QUANTISATION, chosen, strict=True) if value is not None}
+    quantisation = {key: config.values[key] for key in QUANTISATION if key in config.values}
+    quantisation |= {key: value for key, value in zip(QUANTISATION, chosen, strict=True) if value is not None}
     settings |= {
         **{role: f"{role}.bin" for role in named},
-        "frames": {"file": "frames.y", "dtype": port.dtype, "shape": [frames.size // port.size, *port.shape]},
+        "frames": {"file": "frames.y", "dtype": port.dtype, "shape": [frame_count, *port.shape]},
         "outputs": _ports("output", network.outputs),
         "layers": [layer.index for layer in network.computing],
         "dsp_layers": dsp_layers,
@@ -218,16 +216,16 @@ def prepare(setup: Setup, options: Options, sources: FileResolver) -> Prepared:
             (files["network.bin"].sha256 + files["parameters.bin"].sha256).encode()
         ).hexdigest(),
         "model_precision": "int8",
-        "inputs_sha256": frames.sha256,
+        "inputs_sha256": frames_blob.sha256,
         **{f"{role}_file": str(each) for role, each in named.items()},
-        "frames": frames.size // port.size,
-        "shapes": {tidl_frames.NAME: [1, *port.shape]},
-        "quantisation": dict(zip(configs.QUANTISATION, (20, 5, 0), strict=True)) | quantisation,
+        "frames": frame_count,
+        "shapes": {frames.NAME: [1, *port.shape]},
+        "quantisation": dict(zip(QUANTISATION, (20, 5, 0), strict=True)) | quantisation,
     }
     frame = {
         "dtype": port.dtype,
         "shape": [1, *port.shape],
-        "raw_size": tidl_frames.raw_size(port, options.file_channels),
+        "raw_size": frames.raw_size(port, options.file_channels),
     }
     return Prepared(
         files,
@@ -236,7 +234,7 @@ def prepare(setup: Setup, options: Options, sources: FileResolver) -> Prepared:
         ["tidl"],
         batch=1,
         warnings=warnings,
-        ports={tidl_frames.NAME: frame},
+        inputs={frames.NAME: frame},
         outputs=[each["name"] for each in settings["outputs"]],
     )
 
@@ -252,9 +250,10 @@ def _dump(setup: Setup, network: Network) -> dict[str, Any]:
 
 def interpret(journal: Journal) -> RunResult:
     from ...journal import passes
+    from ...journal.readers import read_settings
 
-    if journal.entries[0].header["task"]["settings"].get("health_check") and not journal.find("trace"):
-        return RunResult(warnings=[RunWarning(each["code"], each["message"]) for each in journal.headers("warning")])
+    if not journal.find("trace") and read_settings(journal).engine.get("health_check"):
+        return RunResult(warnings=passes.recorded_warnings(journal))
     return passes.interpret(journal)
 
 

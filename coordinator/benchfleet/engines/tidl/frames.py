@@ -12,8 +12,8 @@ from ...formats.text import refuse_placeholder
 from ...formats.tidl.config import SIZES, Config
 from ...formats.tidl.network import Buffer
 from ...results.models import TensorSpec
-from ..base import Input, Setup
 from ..binding import is_raw
+from ..setup import Input, Setup
 from ..sources import FileResolver
 
 NAME = "input"

@@ -1,6 +1,6 @@
 """PyTorch, for `torch.export` archives, on a CPU or a GPU."""
 
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path, PurePath
 from typing import Any
 
@@ -9,9 +9,11 @@ from benchfleet_protocol.journal import Journal
 from ...formats import torch_archive
 from ...formats.torch_archive import Archive
 from ...results import RunResult
-from ...results.models import TensorSpec
-from ..base import BackEnd, Prepared, Setup, SpecModel, Threads
-from ..binding import Binding, choose_layers, outputs_before
+from ...results.models import LayerSpec, ModelInfo, TensorSpec
+from ..base import Prepared
+from ..binding import Binding
+from ..dumps import choose_layers, outputs_before
+from ..setup import BackEnd, Setup, SpecModel, Threads
 from ..sources import FileResolver
 
 MODEL = "model.pt2"
@@ -28,21 +30,15 @@ def recognises(model: PurePath) -> bool:
     return model.suffix.lower() in (".pt2", ".pt", ".pth")  # the last two get an error that says how to export
 
 
-def inspect(model: Path) -> dict[str, list[dict[str, Any]]]:
+def inspect(model: Path) -> ModelInfo:
     archive = torch_archive.declare(model)
-    return {
-        "inputs": [asdict(port) for port in archive.inputs],
-        "outputs": [asdict(port) for port in archive.outputs if port],
-        "layers": [
-            {
-                "name": each.module or each.output.name,
-                "type": each.type,
-                "shape": each.output.shape,
-                "output": each.output.name,
-            }
-            for each in archive.layers
-        ],
-    }
+    layers = [
+        LayerSpec(
+            name=layer.module or layer.output.name, type=layer.type, shape=layer.output.shape, output=layer.output.name
+        )
+        for layer in archive.layers
+    ]
+    return ModelInfo(archive.inputs, [output for output in archive.outputs if output], layers)
 
 
 def prepare(setup: Setup, options: Options, sources: FileResolver) -> Prepared:

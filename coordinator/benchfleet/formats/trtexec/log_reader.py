@@ -20,7 +20,7 @@ N = r"(\d{1,15}(?:\.\d*)?(?:e[-+]?\d\d)?)"
 
 
 @dataclass
-class Entry:
+class Message:
     level: str
     text: str
     more: list[str]  # the lines that follow it without a prefix
@@ -77,9 +77,9 @@ def _shapes(role: str, said: str) -> dict[str, list[int]]:
     return {name: parse_shape(shape) for name, shape in re.findall(pattern, said, re.MULTILINE)}
 
 
-def _split(text: str) -> tuple[list[Entry], list[re.Match[str]]]:
+def _split(text: str) -> tuple[list[Message], list[re.Match[str]]]:
     """What stands before a date or a banner, such as a CI server's stamp, is dropped from the lines after it too."""
-    entries, banners, stamp = [Entry("", "", [])], [], ""
+    entries, banners, stamp = [Message("", "", [])], [], ""
     for line in text.split("\n"):
         dated = DATED.search(line)
         if marked := dated or BANNER.search(line.rstrip()):
@@ -87,7 +87,7 @@ def _split(text: str) -> tuple[list[Entry], list[re.Match[str]]]:
         else:
             line = _unstamped(line, stamp)
         if entry := dated or UNDATED.match(line):
-            entries.append(Entry(entry[1], entry[2].rstrip(), []))
+            entries.append(Message(entry[1], entry[2].rstrip(), []))
         elif marked:
             banners.append(marked)
         else:
@@ -108,7 +108,7 @@ def _find(pattern: str, said: str) -> float | None:
     return float(match[1]) if match else None
 
 
-def _failure(entries: list[Entry]) -> str:
+def _failure(entries: list[Message]) -> str:
     errors = [
         each
         for each in entries
@@ -244,7 +244,7 @@ def _profile(lines: list[str], conditions: dict[str, Any]) -> list[LayerTime] | 
     return layers[:-1]
 
 
-def _layers(entries: list[Entry]) -> Layers | None:
+def _layers(entries: list[Message]) -> Layers | None:
     entry = next((each for each in entries if each.level == "I" and each.text == "Layers:"), None)
     if not entry:
         return None

@@ -51,7 +51,7 @@ def export(what: str, run: Run, journal: Journal, created_at: str) -> Iterable[s
         raise BadInput(f"run {run.id[:8]} has nothing for trtexec's {what}; try --format csv")
     remedy = (
         "import trtexec's file of them with the rest"
-        if journal.entries[0].header.get("imported")
+        if journal.attempt.imported
         else "run it with --profile, where the engine has that"
     )
     raise BadInput(f"run {run.id[:8]} has no {what} to export; {remedy}")

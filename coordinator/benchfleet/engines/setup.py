@@ -1,0 +1,160 @@
+"""The schema of what a spec asks to measure. It lies here, below `spec`, because the engines read it."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, FiniteFloat, model_validator
+
+from benchfleet_protocol.errors import BadInput
+from benchfleet_protocol.util.units import parse_duration, parse_percent, parse_shape, parse_with_unit
+
+Seconds = Annotated[float, BeforeValidator(parse_duration)]
+Count = Annotated[int, Field(ge=1, lt=2**53)]
+
+
+def as_list(value: object) -> object:
+    return [value] if isinstance(value, str) else value
+
+
+def as_text(value: object) -> object:
+    return str(value) if type(value) in (int, float) else value
+
+
+def _as_name(value: object) -> object:
+    """Older exporters number their tensors. A fraction is no name, since 1.10 would come back as 1.1."""
+    return str(value) if type(value) is int else value
+
+
+def _as_names(value: object) -> object:
+    return [_as_name(each) for each in value] if isinstance(value, list) else as_list(_as_name(value))
+
+
+def _lowered(value: object) -> object:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+ANY_CASE = BeforeValidator(_lowered)  # for a word from a fixed list
+Text = Annotated[str, BeforeValidator(as_text)]
+Texts = Annotated[list[str], BeforeValidator(as_list)]
+Name = Annotated[str, BeforeValidator(_as_name)]  # of a tensor
+Names = Annotated[list[str], BeforeValidator(_as_names)]
+Shape = Annotated[list[int], BeforeValidator(parse_shape)]
+Threads = Annotated[int, Field(ge=1, le=1024)]
+BackEnd = Annotated[Literal["cuda-bindings", "pycuda"], ANY_CASE]
+
+
+class SpecModel(BaseModel):
+    """A table in a spec. An unknown key is an error, and so is `true` for a number."""
+
+    model_config = ConfigDict(extra="forbid", strict=True, frozen=True, defer_build=True)
+
+
+def _rate(value: object) -> float:
+    return parse_with_unit(value, "/s|hz|fps|qps", "queries a second, such as 30 or 30/s")
+
+
+def _celsius(value: object) -> float:
+    return parse_with_unit(value, "°? ?c", "degrees Celsius, such as 45")
+
+
+Percent = Annotated[float, BeforeValidator(parse_percent), Field(le=100)]
+
+
+class Timing(SpecModel):
+    warmup: Seconds = 0.2
+    duration: Annotated[Seconds, Field(gt=0)] | None = None
+    iterations: Count | None = None
+    idle: Seconds = 0.0
+    rate: Annotated[float, BeforeValidator(_rate), Field(gt=0, le=1e6)] | None = None
+    deadline: Annotated[Seconds, Field(gt=0)] | None = None
+    cool_to: Annotated[float, BeforeValidator(_celsius), Field(le=150)] | None = None
+    cool_timeout: Seconds = 600.0
+    streams: Annotated[int, Field(ge=1, le=64)] = 1
+    in_flight: Annotated[int, Field(ge=1, le=2)] = 2
+    transfers: bool = True
+    cuda_graph: bool = False
+    spin_wait: bool = False
+    timeout: Annotated[Seconds, Field(gt=0)] | None = None
+    build_timeout: Annotated[Seconds, Field(gt=0)] | None = None
+    unstable_above: Annotated[float, BeforeValidator(parse_percent)] | None = None
+
+    @model_validator(mode="after")
+    def _consistent(self) -> "Timing":
+        if self.rate and (
+            self.idle or self.streams > 1 or ("in_flight" in self.model_fields_set and self.in_flight > 1)
+        ):
+            raise ValueError("with a rate, a GPU takes one query at a time and there is no idle; drop one or the other")
+        for key, needs in ("deadline", "rate"), ("cool_timeout", "cool_to"):
+            if key in self.model_fields_set and getattr(self, needs) is None:
+                raise ValueError(f"{key} would have no effect without timing.{needs}")
+        return self
+
+    def effective(self) -> dict[str, Any]:
+        """`iterations` alone means exactly that many, `duration` alone that long, and both mean both."""
+        unset = self.duration is None and self.iterations is None
+        duration, iterations = (3.0, 10) if unset else (self.duration or 0.0, self.iterations or 1)
+        paced = {"rate": self.rate, "deadline_s": self.deadline or 1 / self.rate} if self.rate else {}
+        return {"warmup_s": self.warmup, "duration_s": duration, "iterations": iterations, "idle_s": self.idle, **paced}
+
+    def cuda(self, driver: str | None = None) -> dict[str, Any]:
+        if driver == "pycuda" and self.cuda_graph:
+            raise BadInput("timing.cuda_graph needs options.driver = cuda-bindings: PyCUDA has no CUDA graphs")
+        chosen = {key: getattr(self, key) for key in ("streams", "in_flight", "transfers", "cuda_graph", "spin_wait")}
+        return {**chosen, "in_flight": 1} if self.rate else chosen
+
+    def needs_cuda(self) -> list[str]:
+        """The keys that are set, and that only the CUDA loop heeds."""
+        return [key for key in self.cuda() if getattr(self, key) != Timing.model_fields[key].default]
+
+
+class Input(SpecModel):
+    shape: Shape | None = None
+    file: str | None = None
+    range: Annotated[list[int | FiniteFloat], Field(min_length=2, max_length=2)] | None = None
+
+
+class Collect(SpecModel):
+    profile: bool = False
+    inputs: bool = False
+    layers: Annotated[
+        list[str],
+        BeforeValidator(lambda value: _as_names({True: "*", False: []}[value] if isinstance(value, bool) else value)),
+    ] = []
+
+
+class ToleranceSpec(SpecModel):
+    atol: Annotated[FiniteFloat, Field(ge=0)] | None = None
+    rtol: Annotated[FiniteFloat, Field(ge=0)] | None = None
+    cosine: Annotated[FiniteFloat, Field(ge=-1, le=1)] | None = None
+    samples: Percent | None = None
+    top1: Percent | None = None
+
+
+class Data(SpecModel):
+    files: Annotated[Texts, Field(min_length=1)]
+    labels: str | None = None
+    label_array: Name | None = None
+    output: Name | None = None
+    limit: Count | None = None
+    whole: bool = False
+
+    @model_validator(mode="after")
+    def _consistent(self) -> "Data":
+        if self.labels and self.label_array:
+            raise ValueError("give labels or label_array, not both")
+        if self.output and not (self.labels or self.label_array):
+            raise ValueError("output would have no effect without labels")
+        return self
+
+
+class Setup(SpecModel):
+    """The keys of a spec that say what to measure, at one point of its sweep."""
+
+    model: str = ""
+    seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
+    timing: Timing = Field(default_factory=Timing)
+    dims: dict[str, Annotated[int, Field(ge=0, lt=2**53)]] = Field(default_factory=dict)
+    inputs: dict[str, Input] = Field(default_factory=dict)
+    options: dict[str, Any] = Field(default_factory=dict)
+    collect: Collect = Field(default_factory=Collect)
+    tolerance: ToleranceSpec = Field(default_factory=ToleranceSpec)
+    data: Annotated[Data | None, BeforeValidator(lambda value: None if value is False else value)] = None
