@@ -66,7 +66,8 @@ def test_a_board_gives_its_own_stamps_its_ddr_traffic_and_this_runs_traces(trace
     assert summary.latency_ms == summary.end_to_end_ms and summary.latency_ms.min > 1.06e-3  # the Arm cores' part too
     assert summary.walltime_s < summary.latency_ms.mean * 12 / 1000 + 0.1  # reading the stamps took 0.11 s or more
     assert (run.metrics["ddr_read_mb"].value, run.metrics["ddr_write_mb"].value) == (1500, 2)
-    assert set(tensors) == {"tidl_trace0072_00001_00001_00002x00003", "active", "y"} and "scale_unknown" in codes(run)
+    assert set(tensors) == {"tidl_trace0072_00001_00001_00002x00003", "active", "y"}
+    assert "scale_unknown" in codes(run)
     np.testing.assert_array_equal(tensors["active"], HALVES.reshape(1, 2, 4, 3), strict=True)
     assert "(product)" in next(each.message for each in run.warnings if each.code == "layers_missing")
 
@@ -75,7 +76,8 @@ def test_a_board_gives_its_own_stamps_its_ddr_traffic_and_this_runs_traces(trace
 def test_chosen_layers_and_artifacts_that_will_not_do(traces):
     with board() as client:
         chosen = succeeded(client.run(models.dense(), artifacts(ACTIVE) | {"collect.layers": ["active", "product"]}))
-        assert list(client.tensors(chosen.id)) == ["active", "y"] and "layers_missing" in codes(chosen)
+        assert list(client.tensors(chosen.id)) == ["active", "y"]
+        assert "layers_missing" in codes(chosen)
         assert "offloaded nothing" in failure(client.run(models.dense(), artifacts(allowed="0")))
         Path("artifacts/allowedNode.txt").unlink()
         for values, cause in (
@@ -102,7 +104,8 @@ def test_a_trace_is_read_as_tidl_wrote_it(traces, layer, expected):
     with board() as client:
         run = succeeded(client.run(models.dense(), values | DUMP | {"dims.batch": 2}))
         np.testing.assert_array_equal(client.tensors(run.id)["active"], expected, strict=True)
-    assert ("scale_unknown" in codes(run)) == (expected.dtype == np.int32) and traces() == []
+    assert ("scale_unknown" in codes(run)) == (expected.dtype == np.int32)
+    assert traces() == []
 
 
 @pytest.mark.extended
@@ -171,4 +174,5 @@ def test_a_run_that_is_not_on_a_board_is_marked_as_emulated(machine, is_warned):
 def test_a_pc_or_an_old_sdk_offers_no_c7x(variables, why):
     with board(**variables) as client:
         (cpu,) = client.devices()
-    assert cpu.name == "local/cpu" and why in " ".join(cpu.notes + cpu.problems)
+    assert cpu.name == "local/cpu"
+    assert why in " ".join(cpu.notes + cpu.problems)

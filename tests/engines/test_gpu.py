@@ -29,7 +29,8 @@ sys.stdin.read()
 def test_there_is_a_gpu_and_every_engine_on_it_passes_its_health_check():
     assert devices.devices()
     doctor = subprocess.run([sys.executable, "-m", "benchfleet", "doctor"], capture_output=True, text=True)
-    assert doctor.returncode == 0 and "local/cuda:0" in doctor.stdout, doctor.stdout + doctor.stderr
+    assert doctor.returncode == 0, doctor.stdout + doctor.stderr
+    assert "local/cuda:0" in doctor.stdout, doctor.stdout + doctor.stderr
 
 
 @pytest.mark.parametrize("back_end", driver.BACK_ENDS)
@@ -55,11 +56,11 @@ def test_the_loop_keeps_order_around_a_kernel_of_known_length(back_end, timing):
     trace, slack_ns = read_trace(journal), 100
     starts = trace.start_ns
     ends = {phase: starts[phase] + trace.duration_ns[phase] for phase in starts}
-    assert len(trace.latency_ms) == 100 and trace.duration_ns["compute"].min() >= 1.95e6
+    assert len(trace.latency_ms) == 100
+    assert trace.duration_ns["compute"].min() >= 1.95e6
     if timing.get("transfers", True):
-        assert (ends["h2d"] <= starts["compute"] + slack_ns).all() and (
-            ends["compute"] <= starts["d2h"] + slack_ns
-        ).all()
+        assert (ends["h2d"] <= starts["compute"] + slack_ns).all()
+        assert (ends["compute"] <= starts["d2h"] + slack_ns).all()
         assert (starts["h2d"][1:] < ends["compute"][:-1]).any() == (timing.get("in_flight") != 1)
     assert (starts["compute"][1:] + slack_ns < ends["compute"][:-1]).any() == ("streams" in timing)
 
@@ -92,9 +93,9 @@ def test_nvml_gives_conditions_energy_and_other_processes(tmp_path):
         ) as other:
             assert other.stdout.readline() == b"0 0\n"
             run = gpus.succeeded(client.run({**spec, "engine": engine, "on": "*/cuda:0", "timing": {"duration": "3s"}}))
-    assert "gpu_shared" in gpus.codes(run) and run.conditions["nvidia_driver"] == pynvml.nvmlSystemGetDriverVersion()
-    assert (
-        0 < run.conditions["gpu_mhz"] <= run.conditions["gpu_max_mhz"] and 0 < run.conditions["gpu_temperature_c"] < 120
-    )
+    assert "gpu_shared" in gpus.codes(run)
+    assert run.conditions["nvidia_driver"] == pynvml.nvmlSystemGetDriverVersion()
+    assert 0 < run.conditions["gpu_mhz"] <= run.conditions["gpu_max_mhz"]
+    assert 0 < run.conditions["gpu_temperature_c"] < 120
     assert 1 < run.metrics["power_w"].value < run.conditions["gpu_power_limit_w"]
     assert run.metrics["energy_per_inference_mj"].value > 0

@@ -66,8 +66,9 @@ def test_weights_are_read_only_when_a_part_is_run(form):
     source, described = read(path), inspect(path)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < weights.nbytes / 4 and source.model.ByteSize() < 1000
-    assert described["outputs"][0]["shape"] == [1, 512] == list(source.graph.values["y"].shape)
+    assert peak < weights.nbytes / 4
+    assert source.model.ByteSize() < 1000
+    assert described.outputs[0].shape == [1, 512] == list(source.graph.values["y"].shape)
     x = np.eye(1, 512, dtype="f")
     np.testing.assert_array_equal(onnx_graph.run(source.to_onnx(source.graph.whole), {"x": x}, "it")["y"], weights[:1])
 
@@ -106,7 +107,7 @@ def test_shapes_need_no_weight_file_however_large():
     Path("w.bin").unlink()
     source = read("model.onnx", n=3)
     assert (source.graph.values["wide"].shape, source.graph.values["y"].shape) == ((3, 1), (3, 1 << 25))
-    assert inspect("model.onnx")["inputs"][0]["shape"] == ["n", 32]
+    assert inspect("model.onnx").inputs[0].shape == ["n", 32]
     with pytest.raises(BadInput, match="past the limit of 2 GiB"):
         source.write(source.graph.whole, "part")
 
@@ -224,7 +225,8 @@ def test_every_command_follows_the_hub_caches_links():
     assert cli_json("roofline", runs[0], **hub)["layers"]
     assert "product" in cli("diff", *runs, status=4, **hub).stdout
     found = cli_json("explain", a, b, "--repair", "mended.onnx", *QUICK_FLAGS, status=4, **hub)
-    assert found["layers"][0]["name"] == "matmul" and found["repair"]["output_error"] < 1e-6
+    assert found["layers"][0]["name"] == "matmul"
+    assert found["repair"]["output_error"] < 1e-6
 
 
 def in_ort_format(model, path="model.ort"):
@@ -238,14 +240,15 @@ def in_ort_format(model, path="model.ort"):
 @pytest.mark.extended
 def test_an_ort_format_model_runs_under_any_name(client):
     described = inspect(path := in_ort_format(models.dense()))
-    assert described["inputs"] == inspect("dense.onnx")["inputs"]
-    assert [(each["name"], each["shape"]) for each in described["layers"]] == [
+    assert described.inputs == inspect("dense.onnx").inputs
+    assert [(layer.name, layer.shape) for layer in described.layers] == [
         (name, ["batch", 8]) for name in ("matmul", "relu", "tanh")
     ]
     Path("renamed.onnx").write_bytes(Path(path).read_bytes())
     for each in path, "renamed.onnx", in_ort_format(models.loop(trips=3), "loop.ort"):
         (run,) = client.run(each, {**QUICK, "collect.profile": True, "name": each}).runs
-        assert run.state == "succeeded" and run.profile, run.error
+        assert run.state == "succeeded", run.error
+        assert run.profile, run.error
         if each != "loop.ort":
             expected = np.tanh((client.inputs(run.id)["x"] @ models.dense_weights()).clip(0))
             np.testing.assert_allclose(client.tensors(run.id)["y"], expected, atol=1e-5)
@@ -351,7 +354,8 @@ def test_a_dump_of_sequences_optionals_text_and_bfloat16(client, input_type):
     x, tensors = client.inputs(run.id)["x"].astype("f"), client.tensors(run.id)
     for name, expected in ("rows[1]", x[1:]), ("maybe", x), ("text", x), ("half", tensors["y"]):
         np.testing.assert_allclose(tensors[name].astype("f"), expected, 1e-6)
-    assert tensors["half"].dtype.name == "bfloat16" and "nothing" not in tensors
+    assert tensors["half"].dtype.name == "bfloat16"
+    assert "nothing" not in tensors
 
 
 @pytest.mark.extended

@@ -32,7 +32,8 @@ def test_the_three_passes(client):
     }
     run = succeed(client, models.dense(), {**values, "options.optimization": "none"})
     trace, tensors = client.trace(run.id), client.tensors(run.id)
-    assert (run.summary.iterations, run.summary.warmup_iterations) == (50, trace.warmup) and trace.warmup > 0
+    assert (run.summary.iterations, run.summary.warmup_iterations) == (50, trace.warmup)
+    assert trace.warmup > 0
     assert run.summary.latency_ms.median == pytest.approx(np.median(trace.latency_ms))
     assert run.summary.samples_per_s == 4 * run.summary.throughput_qps
 
@@ -85,9 +86,12 @@ def test_indices_scalars_and_strings(client):
     model = models.save(models.graph(nodes, ports, outputs, two=np.float32([10, 20]), one=np.float32([7])))
     run = succeed(client, model)
     fed, got = client.inputs(run.id), client.tensors(run.id)
-    assert set(got["rows"]) == {10, 20} and set(got["row"]) == {7}
-    assert got["not"].shape == () and got["not"] == ~fed["flag"]
-    assert got["echo"].tolist() == fed["text"].tolist() and run.summary.samples_per_s is None
+    assert set(got["rows"]) == {10, 20}
+    assert set(got["row"]) == {7}
+    assert got["not"].shape == ()
+    assert got["not"] == ~fed["flag"]
+    assert got["echo"].tolist() == fed["text"].tolist()
+    assert run.summary.samples_per_s is None
 
     np.save("text.npy", np.array(["", "größe", "a\nb"]))
     assert client.tensors(succeed(client, model, {"inputs.text.file": "text.npy"}).id)["echo"].tolist() == [
@@ -96,7 +100,8 @@ def test_indices_scalars_and_strings(client):
         "a\nb",
     ]
     (failed,) = client.run(model, {**QUICK, "inputs.index.range": [0, 9]}).runs
-    assert failed.error.fault == "job" and "inputs.NAME.range" in failed.error.message
+    assert failed.error.fault == "job"
+    assert "inputs.NAME.range" in failed.error.message
 
 
 def test_every_tensor_type_is_generated_fed_and_read_back(client):
@@ -112,11 +117,10 @@ def test_every_tensor_type_is_generated_fed_and_read_back(client):
     )
     fed, got = client.inputs(run.id), client.tensors(run.id)
     for name, dtype in types.items():
-        assert got[name].dtype == helper.tensor_dtype_to_np_dtype(dtype) and got[name].tobytes() == fed[name].tobytes()
-        assert (
-            np.array_equal(got[f"{name} as float"], fed[name].astype(np.float32))
-            and got[f"{name} as float"].std() > 0.2
-        )
+        assert got[name].dtype == helper.tensor_dtype_to_np_dtype(dtype)
+        assert got[name].tobytes() == fed[name].tobytes()
+        assert np.array_equal(got[f"{name} as float"], fed[name].astype(np.float32))
+        assert got[f"{name} as float"].std() > 0.2
 
 
 def test_output_shapes_that_depend_on_the_data_or_on_chance(client):
@@ -200,7 +204,8 @@ def halved(*more, inputs=(), outputs=()):
 def test_a_sequence_and_a_type_that_numpy_lacks_are_dumped_together(client):
     run = succeed(client, halved(node("SplitToSequence", ["x"], ["rows"])), {"collect.layers": True})
     x, got = client.inputs(run.id)["x"], client.tensors(run.id)
-    assert np.array_equal(got["rows[1]"], x[1:]) and np.array_equal(got["h"].astype(np.float32), got["y"])
+    assert np.array_equal(got["rows[1]"], x[1:])
+    assert np.array_equal(got["h"].astype(np.float32), got["y"])
 
 
 def test_a_type_that_numpy_lacks_is_left_out_of_the_dump_of_a_model_that_takes_text(client):

@@ -132,7 +132,8 @@ def test_tensorrt_from_a_wheel_builds_once_and_again_only_for_dumps():
     with gpu() as client:
         run = succeeded(client.run(models.dense(), TENSORRT | PROFILE | {"collect.layers": True}))
         assert list(client.tensors(run.id)) == ["product", "active", "y"]
-    assert Path("events").read_text().split() == ["built"] * 2 and run.metrics["load_s"].value >= 0.3
+    assert Path("events").read_text().split() == ["built"] * 2
+    assert run.metrics["load_s"].value >= 0.3
 
 
 @pytest.mark.extended
@@ -147,7 +148,8 @@ def test_nodes_that_tensorrt_leaves_are_warned_of_wherever_they_go():
     model = models.save(models.graph(nodes, [port("x", shape=[3, 3])], [port("y")]))
     with gpu() as client:
         warnings = {each.code: each.message for each in succeeded(client.run(model, TENSORRT)).warnings}
-    assert "(1 Tanh)" in warnings["nodes_on_cuda"] and "(1 Det)" in warnings["nodes_on_cpu"]
+    assert "(1 Tanh)" in warnings["nodes_on_cuda"]
+    assert "(1 Det)" in warnings["nodes_on_cpu"]
 
 
 @pytest.mark.extended
@@ -155,7 +157,9 @@ def test_a_profile_has_the_gpus_times_or_none():
     values = CUDA | PROFILE | {"options.optimization": "none"}
     with gpu() as client:
         run = succeeded(client.run(models.dense(), values))
-    assert not run.profile and "no_gpu_profile" in codes(run) and "profile_unaccounted_ms" not in run.metrics
+    assert not run.profile
+    assert "no_gpu_profile" in codes(run)
+    assert "profile_unaccounted_ms" not in run.metrics
     with gpu(cupti="yes") as client:
         run = succeeded(client.run(models.dense(), values))
     assert [(layer.nodes, layer.mean_ms) for layer in run.profile] == [
@@ -170,7 +174,9 @@ def test_the_launch_times_of_an_older_agent_are_not_shown(client):
     for each in journal.headers("conditions"):
         each["values"]["provider"] = "cudaExecutionProvider"
     result = engine.interpret(journal)
-    assert run.profile and not result.profile and "no_gpu_profile" in codes(result)
+    assert run.profile
+    assert not result.profile
+    assert "no_gpu_profile" in codes(result)
     assert not any(name.startswith("profile") for name in result.metrics)
 
 

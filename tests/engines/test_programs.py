@@ -17,7 +17,7 @@ from benchfleet import BadInput, LabError
 from benchfleet.analysis.metrics import primary_metric, select_metric
 from benchfleet.formats.cntk import script
 from benchfleet.formats.exports import csv_text
-from helpers import BIN, ROOT, alive, cli, cli_json, needed, until
+from helpers import BIN, ROOT, alive, cli, cli_json, needed, raises, until
 
 CNTK = ROOT / "tests/standins/cntk"
 CONFIG = """ConfigDir = "." ; DataDir = "." ; OutputDir = "." ; deviceId = "auto"
@@ -82,7 +82,8 @@ def test_a_batch_sweep_passes_through_a_fleet(lab):
     assert re.search(r"batch=32 +\w{8} +320.0", cli("show", "last").stdout)
     cli("export", job["runs"][1]["id"], "--format", "files", "-o", "kept")
     rendered = Path("kept/InceptionV3.cntk").read_text()
-    assert f'DataDir = "{Path.cwd()}/data"' in rendered and "Eval = [ minibatchSize = 8 ;" in rendered
+    assert f'DataDir = "{Path.cwd()}/data"' in rendered
+    assert "Eval = [ minibatchSize = 8 ;" in rendered
     lab.assert_sound()
 
 
@@ -93,7 +94,8 @@ def test_verdicts_go_by_a_programs_first_figure(host):
     assert (verdict["metric"], verdict["cells"][0]["ratio"]) == ("samples_per_s", pytest.approx(2))
     jobs = [cli_json("run", "cntk.toml", "--set", f"options.vars.batch={size}")["id"] for size in (8, 8, 4, 4)]
     ((step,),) = (each["steps"] for each in cli_json("history", "cntk-inception")["series"])
-    assert step["job"] == jobs[2] and step["changes"] == [{"key": "vars.batch", "a": 8, "b": 4}]
+    assert step["job"] == jobs[2]
+    assert step["changes"] == [{"key": "vars.batch", "a": 8, "b": 4}]
     assert "| 40.00 |" in cli("export", "last", "--format", "markdown").stdout
     assert cli_json("doctor")["ok"]
 
@@ -146,16 +148,19 @@ def test_what_a_program_is_given_and_what_comes_back(host):
     mean = {"file": "out/a.json", "key": "rate", "take": "mean", "better": "higher"}
     spec = python(code, "$HOME; a b", "{device.index}", "{folder}", files="in/*", outputs="out/*", figures={"r": mean})
     (run,) = host.run(spec, {"options.env.SIZE": "{dims.n}"}, sweep={"dims.n": [7]}).runs
-    assert list(run.metrics) == ["r", "wall_s", "cpu_s", "peak_memory_mib"] and run.metrics["r"].value == 2
+    assert list(run.metrics) == ["r", "wall_s", "cpu_s", "peak_memory_mib"]
+    assert run.metrics["r"].value == 2
     assert 100 < run.metrics["peak_memory_mib"].value < 140
     cli("export", run.id, "--format", "files", "-o", "kept")
     assert sorted(os.listdir("kept/out")) == ["a.json", "empty"]
     written = json.loads(Path("kept/out/a.json").read_text())
     assert written["seen"] == [["$HOME; a b", "-1", written["here"]], "", "7", "same"]
-    assert not Path(written["here"]).exists() and Path("in/a.txt").read_text() == "same"
+    assert not Path(written["here"]).exists()
+    assert Path("in/a.txt").read_text() == "same"
 
     (small,) = host.run({"engine": "command", "options": {"program": "sleep", "args": [0.2]}}).runs
-    assert (gpus.codes(run), gpus.codes(small)) == (set(), {"memory_floor"}) and small.metrics["wall_s"].value >= 0.2
+    assert (gpus.codes(run), gpus.codes(small)) == (set(), {"memory_floor"})
+    assert small.metrics["wall_s"].value >= 0.2
 
 
 def test_failures_are_loud(host, own_home):
@@ -182,7 +187,9 @@ def test_failures_are_loud(host, own_home):
     }
     job = host.run({"case": [{"case": message, **spec} for message, spec in cases.items()]})
     for run in job.runs:
-        assert run.error.fault == "job" and run.case in run.error.message and not run.metrics
+        assert run.error.fault == "job"
+        assert run.case in run.error.message
+        assert not run.metrics
     until(lambda: not alive(int(host.logs(job.runs[-1].id))))
 
 
@@ -204,7 +211,7 @@ def test_failures_are_loud(host, own_home):
         ({"options.figures.x": {"key": "a", "file": "/a", "better": "lower"}}, "not within the folder"),
         ({"options.figures.x": {"pattern": "(", "better": "lower"}}, "not a regular expression"),
         ({"options.figures.x": {"pattern": "(a)"}}, "better is missing"),
-        ({"options.files": ["*.json"], "options.parser": "tensorrt-time"}, "old figures"),
+        ({"options.files": ["*.json"], "options.parser": "tensorrt-time"}, "old metrics"),
         ({"options.args": ["{device.indx}"]}, "did you mean device.index"),
         ({"options.vars.batch": 1}, "would have no effect"),
         ({"seed": 1}, "would have no effect"),
@@ -258,7 +265,8 @@ def test_only_the_leased_gpu_is_visible(own_home):
     with benchfleet.connect() as client:
         spec = python("import os; print(os.environ['CUDA_VISIBLE_DEVICES'], {device.index})")
         runs = client.run(spec, {"on": "kind=cuda"}).runs
-        assert runs and [client.logs(run.id) for run in runs] == [f"{run.conditions['gpu_uuid']} 0\n" for run in runs]
+        assert runs
+        assert [client.logs(run.id) for run in runs] == [f"{run.conditions['gpu_uuid']} 0\n" for run in runs]
         (run, *_) = client.run(inception(), {"on": "kind=cuda", "options.template.set.deviceId": -1}).runs
         assert "computed on the CPU" in run.error.message
 
@@ -268,7 +276,8 @@ def test_python_35_can_host_it(own_home):
     gpus.configure(f'[environments.default]\npython = "{needed("BENCHFLEET_PYTHON35")}"\n{agent_config()}')
     with benchfleet.connect() as client:
         (run,) = client.run(inception()).runs
-    assert run.conditions["python"].startswith("3.5") and run.metrics["samples_per_s"].value == 2560
+    assert run.conditions["python"].startswith("3.5")
+    assert run.metrics["samples_per_s"].value == 2560
 
 
 def test_a_dotted_name_is_one_key_with_quotes_or_without():
@@ -279,7 +288,7 @@ def test_a_dotted_name_is_one_key_with_quotes_or_without():
     assert [(each["options"]["template"]["set"], each["expect"]) for _, _, each in points] == [
         ({"SGD": {"a": 1, "b": size}}, {"p99": {"max": 3}}) for size in (8, 16)
     ]
-    with pytest.raises(BadInput, match="given twice"):
+    with raises("conflict", BadInput):
         document.read({"expect": {"p99": {"max": 1}, "p99.max": 2}})
 
 

@@ -55,9 +55,11 @@ def test_a_model_is_built_timed_profiled_and_dumped(version):
         for name, values in expected.items():
             np.testing.assert_allclose(tensors[name], values, atol=atol)
     assert (run.device, run.summary.iterations, run.conditions["timing"]["streams"]) == ("local/cuda:0", 4, 2)
-    assert run.summary.samples_per_s == 4 * run.summary.throughput_qps and run.summary.h2d_ms.min > 0
+    assert run.summary.samples_per_s == 4 * run.summary.throughput_qps
+    assert run.summary.h2d_ms.min > 0
     assert {name for layer in run.profile for name in layer.nodes} >= {"matmul", "tanh"}
-    assert all(layer.type and layer.mean_ms > 0 for layer in run.profile) and "multiple_streams" in codes(run)
+    assert all(layer.type and layer.mean_ms > 0 for layer in run.profile)
+    assert "multiple_streams" in codes(run)
     assert run.metrics.keys() >= {"build_s", "load_s", "engine_size_mib", "context_memory_mib"}
 
 
@@ -68,9 +70,8 @@ def test_an_engine_is_built_once_for_its_content_and_options(version, own_home):
     with connect(version) as client:
         first, second = succeeded(client.run(models.dense(), values, sweep={"dims.batch": [1, 8]}))
         assert (first.conditions["engine_cached"], second.conditions["engine_cached"]) == (False, True)
-        assert (
-            first.conditions["engine_sha256"] == second.conditions["engine_sha256"] and "build_s" not in second.metrics
-        )
+        assert first.conditions["engine_sha256"] == second.conditions["engine_sha256"]
+        assert "build_s" not in second.metrics
         assert client.tensors(second.id)["y"].shape == (8, 8)
 
         (cached,) = own_home.glob("*/cache/*.built")
@@ -146,7 +147,8 @@ def test_a_built_engine_runs_with_the_inputs_that_it_declares(version):
         np.testing.assert_allclose(client.tensors(run.id)["y"], dense_values(x)["y"], atol=atol)
         assert run.summary.samples_per_s == 3 * run.summary.throughput_qps
         run = succeeded(client.run("m.engine", BUILT))
-        assert run.conditions["shapes"] == {"x": [1, 8]} and "dim_defaulted" in codes(run)
+        assert run.conditions["shapes"] == {"x": [1, 8]}
+        assert "dim_defaulted" in codes(run)
         for values, cause in (
             ({"inputs.x.shape": "9x8"}, "does not take the shape 9x8 for x"),
             ({"inputs.x.file": "x.bin"}, "has 96 bytes, but 1x8 of float32 is 32"),
@@ -209,7 +211,8 @@ def test_plugins_are_named_by_the_agent():
 def test_a_sick_gpu_is_the_labs_fault_and_is_tried_again():
     with connect(allocation="CUDA_ERROR_ECC_UNCORRECTABLE") as client:
         job = client.run(models.relu(), BRIEF)
-    assert "ECC_UNCORRECTABLE" in failure(job, "lab") and job.runs[0].attempts == 3
+    assert "ECC_UNCORRECTABLE" in failure(job, "lab")
+    assert job.runs[0].attempts == 3
 
 
 @pytest.mark.parametrize(
@@ -233,7 +236,7 @@ def test_a_sick_gpu_is_the_labs_fault_and_is_tried_again():
         ("dense.onnx", {"options.driver": "pycuda", "timing.cuda_graph": True}, "PyCUDA has no CUDA graphs"),
         ("m.plan", {"options.precision": "fp16"}, "already built"),
         ("m.plan", {"collect.layers": True}, "run its ONNX model"),
-        ("m.plan", {"dims.batch": 2}, "use --shape"),
+        ("m.plan", {"dims.batch": 2}, "use `shapes`"),
     ],
 )
 def test_what_no_tensorrt_could_honour_is_refused_before_anything_runs(tmp_path, model, values, cause):

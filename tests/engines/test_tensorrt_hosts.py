@@ -100,7 +100,8 @@ def test_pycuda_serves_where_the_bindings_do_not_suit_the_driver():
 def test_slices_of_one_card_are_told_apart():
     with connect(gpus="A100,A100", mig=1) as client:
         ids = {each.facts["gpu_uuid"] for each in client.devices("kind=cuda")}
-    assert len(ids) == 2 and all(each.startswith("MIG-") for each in ids)
+    assert len(ids) == 2
+    assert all(each.startswith("MIG-") for each in ids)
 
 
 @extended
@@ -124,7 +125,8 @@ def test_doctor_passes_a_dla_by_work_that_ran_on_it(version):
     gpus.configure(gpus.simulated(tensorrt=version, gpus="Orin"))
     found = cli_json("doctor")
     dlas = [each["findings"] for each in found["devices"] if "dla" in each["name"]]
-    assert len(dlas) == 2 and [each for own in dlas for each in own if each["level"] == "failure"] == []
+    assert len(dlas) == 2
+    assert [each for own in dlas for each in own if each["level"] == "failure"] == []
 
 
 @extended
@@ -134,10 +136,12 @@ def test_an_input_that_gives_a_shape_is_never_noise(version):
     model = models.save(graph([node("Expand", ["x", "to"], ["y"])], ports, [port("y")]))
     with connect(version) as client:
         run = succeeded(client.run(model, BRIEF))
-        assert client.tensors(run.id)["y"].shape == (1, 1) and "dim_defaulted" in codes(run)
+        assert client.tensors(run.id)["y"].shape == (1, 1)
+        assert "dim_defaulted" in codes(run)
         given = {"inputs.to.shape": "3x5", "options.max_shapes.to": "8x8", "options.keep_engine": True}
         run = succeeded(client.run(model, BRIEF | given | {"timing.streams": 2}))
-        assert client.tensors(run.id)["y"].shape == (3, 5) and "dim_defaulted" not in codes(run)
+        assert client.tensors(run.id)["y"].shape == (3, 5)
+        assert "dim_defaulted" not in codes(run)
         Path("m.engine").write_bytes(journal_of(client, run.id).file("engine"))
         run, bare = (client.run("m.engine", BUILT | values) for values in ({"inputs.to.shape": "4x6"}, {}))
         assert client.tensors(succeeded(run).id)["y"].shape == (4, 6)
@@ -162,7 +166,8 @@ def test_an_error_that_the_bindings_raise_has_the_loggers_reason():
         run = succeeded(client.run(models.dense(), BRIEF | {"options.keep_engine": True}))
         Path("m.engine").write_bytes(journal_of(client, run.id).file("engine"))
         said = failure(client.run("m.engine", BUILT | {"timing.streams": 2}))
-    assert "each stream needs its own" in said and "is in use" in said
+    assert "each stream needs its own" in said
+    assert "is in use" in said
 
 
 def test_tensorrts_word_for_a_full_gpu_is_known():
@@ -194,7 +199,8 @@ def test_inputs_and_outputs_may_have_other_types_and_layouts(given, taken):
     values = {"options.input_formats": given, "options.output_formats": taken, "inputs.x.file": "x.npy"}
     with connect() as client:
         y = client.tensors(succeeded(client.run(model, BRIEF | values | {"options.precision": "fp16"})).id)["y"]
-    assert y.dtype.itemsize == (2 if "fp16" in taken else 4) and np.array_equal(y, -x)
+    assert y.dtype.itemsize == (2 if "fp16" in taken else 4)
+    assert np.array_equal(y, -x)
 
 
 def with_weights(*types):
@@ -244,7 +250,8 @@ def test_a_gpu_that_the_host_cannot_feed_is_named():
         ]
         assert "host_bound" not in codes(succeeded(client.run(models.relu(), values | {"timing.idle": "1ms"})))
     # Each query takes the host 17 calls, or 3.4 ms. Its phases take 1 ms, and up to 5 calls that fall inside them.
-    assert 41 <= int(re.search(r"idle for (\d+)%", warning.message)[1]) <= 70 and "timing.cuda_graph" in warning.message
+    assert 41 <= int(re.search(r"idle for (\d+)%", warning.message)[1]) <= 70
+    assert "timing.cuda_graph" in warning.message
     with connect() as client:
         assert "host_bound" not in codes(succeeded(client.run(models.relu(), values)))
 
@@ -257,7 +264,8 @@ def test_an_agent_that_would_pass_over_an_option_is_not_given_it(tmp_path):
         )
 
     old = Device("old/cuda:0", "idle", {"tensorrt": {"default": "10.3"}}, {}, {"kind": "cuda"})
-    assert placed(old, precision="fp16") and placed(replace(old, features=["tensorrt_options"]), aux_streams=0)
+    assert placed(old, precision="fp16")
+    assert placed(replace(old, features=["tensorrt_options"]), aux_streams=0)
     with pytest.raises(benchfleet.BenchfleetError, match="too old for these settings"):
         placed(old, aux_streams=0)
 
@@ -298,4 +306,5 @@ print(pathlib.Path({str(log := samples / "trtexec/logs/v10.16.1_build_and_run.lo
     shutil.copy(ROOT / "examples/trtexec.toml", ".")
     gpus.configure(gpus.simulated(), f'[programs]\ntrtexec = "{Path("trtexec").absolute()}"')
     (run,), (imported,) = cli_json("run", "trtexec.toml")["runs"], cli_json("import", log)["runs"]
-    assert run["device"] == "local/cuda:0" and run["summary"] == imported["summary"]
+    assert run["device"] == "local/cuda:0"
+    assert run["summary"] == imported["summary"]

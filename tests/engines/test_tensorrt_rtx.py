@@ -51,7 +51,9 @@ def test_a_network_builds_with_a_profile_and_is_then_cached(build):
         f"options.{bound}_shapes.images": f"{batch}x3x224x224" for bound, batch in (("min", 1), ("opt", 2), ("max", 4))
     }
     first, second = build("net.onnx", values), build("net.onnx", values | {"dims.batch": 3})
-    assert first.data[1:4] == b"trt" and len(first.data) > 4 << 20 and first.build_s > 0
+    assert first.data[1:4] == b"trt"
+    assert len(first.data) > 4 << 20
+    assert first.build_s > 0
     assert (second.data, second.build_s) == (first.data, None)
 
 
@@ -69,10 +71,12 @@ def test_dumped_layers_become_outputs_of_a_second_engine(build):
     from benchfleet_runner.engines.trt_library import LOG, trt
 
     plain, exposing = (build(models.dense(), {"collect.layers": "act*"}, dump) for dump in (False, True))
-    assert exposing.build_s and exposing.data != plain.data
+    assert exposing.build_s
+    assert exposing.data != plain.data
     builder = trt.Builder(LOG)
     network = builder.create_network(0)
-    assert (parser := trt.OnnxParser(network, LOG)).parse_from_file("dense.onnx") and not parser.num_errors
+    assert (parser := trt.OnnxParser(network, LOG)).parse_from_file("dense.onnx")
+    assert not parser.num_errors
     trt_layers.expose(network, {"active", "y", "absent"})
     assert [network.get_output(index).name for index in range(network.num_outputs)] == ["y", "active"]
 

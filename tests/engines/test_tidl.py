@@ -50,7 +50,8 @@ def test_cores_pipelines_and_their_figures():
         assert rate is None or summary.samples_per_s == summary.throughput_qps == pytest.approx(rate, rel=1e-3), (
             run.case
         )
-        assert list(summary.cores) == list(cores) and codes(run) == {
+        assert list(summary.cores) == list(cores), run.case
+        assert codes(run) == {
             "few_iterations",
             *["unlike_cores"] * (run.case == "both"),
         }, run.case
@@ -59,7 +60,8 @@ def test_cores_pipelines_and_their_figures():
             assert (core.compute_ms and core.compute_ms.median) == pytest.approx(device_ms), run.case
             assert core.throughput_qps == pytest.approx(summary.throughput_qps / len(cores))
     assert runs[4].summary.compute_ms is runs[4].summary.total_compute_s is None
-    assert trace.cores[:5].tolist() == ["EVE0", "EVE1", "EVE2", "EVE3", "EVE0"] and list(trace.start_ns) == [
+    assert trace.cores[:5].tolist() == ["EVE0", "EVE1", "EVE2", "EVE3", "EVE0"]
+    assert list(trace.start_ns) == [
         "host",
         "compute",
     ]
@@ -74,7 +76,8 @@ def test_the_defaults_follow_the_board_and_the_configuration():
     with board() as client:
         whole, piped = succeeded(client.run(boards.model(SPLIT), sweep={"options.dsps": [0, 1]}))
         assert (whole.summary.compute_ms.median, list(piped.summary.cores)) == (100, ["EVE0+DSP0"])
-        assert "groups_unused" in codes(whole) and (whole.conditions["dsp_layers"], piped.conditions["dsp_layers"]) == (
+        assert "groups_unused" in codes(whole)
+        assert (whole.conditions["dsp_layers"], piped.conditions["dsp_layers"]) == (
             [],
             [5],
         )
@@ -82,11 +85,10 @@ def test_the_defaults_follow_the_board_and_the_configuration():
             client.run(boards.model(), {"options.dsp_layers": 5, "options.dsps": 0})
         )
         run = succeeded(client.run(boards.model(), {"options.eves": 4, "timing.iterations": 10, "timing.warmup": "0"}))
-        assert (run.summary.iterations, run.summary.warmup_iterations) == (10, 0) and "partial_round" in codes(run)
-    assert (
-        "EVE3" in cli("show", "last").stdout
-        and "cores.EVE3.latency_ms.median" in cli("export", "last", "--format", "csv").stdout
-    )
+        assert (run.summary.iterations, run.summary.warmup_iterations) == (10, 0)
+        assert "partial_round" in codes(run)
+    assert "EVE3" in cli("show", "last").stdout
+    assert "cores.EVE3.latency_ms.median" in cli("export", "last", "--format", "csv").stdout
     assert "Latency: min = 101 ms" in cli("export", "last", "--format", "trtexec-log").stdout
     with board(eves=0, dsps=0) as client, pytest.raises(benchfleet.LabError, match="neither an EVE nor a DSP"):
         client.run(boards.model())
@@ -101,7 +103,8 @@ def test_pauses_and_partial_rounds_give_no_false_figures():
     with board() as client:
         paused, partial, short = succeeded(client.run({"model": boards.model(), "case": cases}))
     assert (paused.summary.latency_ms.max, paused.summary.throughput_qps) == pytest.approx((101, 4 / 0.304), rel=0.07)
-    assert partial.summary.throughput_qps == pytest.approx(4 / 0.104) and "frames_left" in codes(short)
+    assert partial.summary.throughput_qps == pytest.approx(4 / 0.104)
+    assert "frames_left" in codes(short)
 
 
 @pytest.mark.extended
@@ -121,14 +124,16 @@ def assert_dumps_intact(client, run):
     for name, id, dtype, shape in ("batchnorm_1", 1, np.int8, (3, 4, 6)), ("slice_3", 3, np.uint8, (2, 4, 6)):
         integers = np.frombuffer(boards.layer_bytes(frame, id, np.prod(shape)), dtype).reshape(shape)
         np.testing.assert_array_equal(tensors[name], (integers * (256 / (64 * id))).astype(np.float32), strict=True)
-    assert tensors["batchnorm_1"].min() < 0 and tensors["softmax_7"].sum() == 1
+    assert tensors["batchnorm_1"].min() < 0
+    assert tensors["softmax_7"].sum() == 1
 
 
 def test_dumps_have_shape_sign_and_scale_and_keep_tis_names():
     with board() as client:
         run = succeeded(client.run(boards.model(SPLIT + "\nenableTrace = true"), {"options.eves": 4}))
         assert_dumps_intact(client, run)
-        assert run.conditions["dump_core"] == "EVE0" and codes(run) <= {"few_iterations"}
+        assert run.conditions["dump_core"] == "EVE0"
+        assert codes(run) <= {"few_iterations"}
         run = succeeded(client.run(boards.model(), {"collect.layers": ["2", "soft*"]}))
         assert list(client.tensors(run.id)) == ["slice_2", "slice_3", "softmax_7", "output"]
     cli("export", "last", "--format", "raw", "-o", "raw"), cli("export", "last", "--format", "npz", "-o", "all.npz")
@@ -143,7 +148,8 @@ def test_what_is_not_known_of_a_dump_is_not_made_up():
     with board(version="01.02.02") as client:
         assert "the format of TIDL 1.3, and this board has 01.02.02" in failure(client.run(boards.model()))
         run = succeeded(client.run(boards.model(old=True), {"collect.layers": True}))
-        assert "scale_unknown" in codes(run) and client.tensors(run.id)["batchnorm_1"].dtype == np.int8
+        assert "scale_unknown" in codes(run)
+        assert client.tensors(run.id)["batchnorm_1"].dtype == np.int8
     with board(fault="numbers") as client:
         run = succeeded(client.run(boards.model(), {"collect.layers": True}))
         assert {"dumps_unmatched", "layers_missing"} <= codes(run)
@@ -184,7 +190,8 @@ FAULTS = [
 def test_each_failure_has_a_clear_message_the_right_blame_and_leaves_the_heaps_clean(fault, values, whose, message):
     with board(python=needed("BENCHFLEET_PYTHON35"), fault=fault) as client:
         job = client.run(boards.model(), values)
-    assert message in failure(job, whose) and job.runs[0].attempts == (3 if whose == "lab" else 1)
+    assert message in failure(job, whose)
+    assert job.runs[0].attempts == (3 if whose == "lab" else 1)
     assert Path("heap").read_text() == ""
 
 
@@ -249,10 +256,10 @@ def test_a_fleet_with_python_35_and_the_check_of_what_is_inferred(lab):
         )
         for name in ("bbai", "odd")
     )
-    assert "NO  " not in good.stdout.replace("NO   The board's temperature", "") and good.stdout.count("yes  ") >= 7, (
-        good.stderr
-    )
-    assert bad.returncode == 1 and "NO   A dump's number" in bad.stdout
+    assert "NO  " not in good.stdout.replace("NO   The board's temperature", ""), good.stderr
+    assert good.stdout.count("yes  ") >= 7, good.stderr
+    assert bad.returncode == 1
+    assert "NO   A dump's number" in bad.stdout
     lab.assert_sound()
 
 
@@ -277,9 +284,7 @@ def test_the_archive_joins_a_fleet_from_any_folder_and_runs_the_boards_own_pytho
         PATH=f"{old}:{os.environ['PATH']}",
     )
     run = succeeded(admin.run(boards.model(), {"on": "board", "collect.layers": True}))
-    assert (
-        run.conditions["python"][:4] == "3.5."
-        and run.conditions["arch"] == {"armhf": "armv7l", "arm64": "aarch64"}[architecture]
-    )
+    assert run.conditions["python"][:4] == "3.5."
+    assert run.conditions["arch"] == {"armhf": "armv7l", "arm64": "aarch64"}[architecture]
     assert_dumps_intact(admin, run)
     lab.assert_sound()

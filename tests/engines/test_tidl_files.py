@@ -26,10 +26,10 @@ def test_every_real_file_is_read(samples):
     folder = samples / "tidl"
     configs = {path.stem: config.read(path) for path in [*folder.rglob("*.txt"), *folder.rglob("*.cfg")]}
     networks = [network.read(path) for path in sorted(folder.rglob("tidl_net_*.bin"))]
-    assert len(configs) == 22 and [len(each.layers) for each in networks] == [16, 16, 30, 45, 8, 41]
-    assert (
-        configs["tidl_config_mobileNet2"].values["inNumChannels"] == 3 and configs["j11_v2_trace"].values["enableTrace"]
-    )
+    assert len(configs) == 22
+    assert [len(each.layers) for each in networks] == [16, 16, 30, 45, 8, 41]
+    assert configs["tidl_config_mobileNet2"].values["inNumChannels"] == 3
+    assert configs["j11_v2_trace"].values["enableTrace"]
 
     shapes = "3x224x224 3x224x224 32x112x112 32x56x56 64x56x56 64x28x28 128x28x28 128x14x14 256x14x14 256x7x7 512x7x7"
     shapes += " 512x7x7 1x1x512 1x1x1000 1x1x1000"
@@ -40,13 +40,10 @@ def test_every_real_file_is_read(samples):
         ] == expected
     # From the examples' root, with a board's absolute paths, and with the groups that the network itself has.
     for name in "tidl_config_j11_v2_lg2", "stream_config_j11_v2":
-        assert [layer["group"] for layer in tidl.inspect(configs[name].path)["layers"]] == [0, *[1] * 11, 2, 2, 2, 0]
+        assert [layer.group for layer in tidl.inspect(configs[name].path).layers] == [0, *[1] * 11, 2, 2, 2, 0]
     ssd = tidl.inspect(configs["tidl_config_jdetnet"].path)
-    assert (ssd["outputs"][0]["shape"], ssd["outputs"][0]["dtype"], ssd["layers"][-2]["group"]) == (
-        [20, 7],
-        "float32",
-        2,
-    )
+    assert (ssd.outputs[0].shape, ssd.outputs[0].dtype) == ([20, 7], "float32")
+    assert ssd.layers[-2].group == 2
     assert tidl._dsp_layers(configs["tidl_config_jdetnet"], networks[3], tidl.Options())[-3:] == [41, 42, 43]
 
 
@@ -55,15 +52,15 @@ def test_the_real_mnist_digits_go_into_the_first_of_two_channels(samples):
     path, digits = folder / "config/infer/tidl_config_mnist_lenet.txt", folder / "input/digits10_images_28x28.y"
     assert prepared(path)[1]["frames.y"] == digits.read_bytes()[:784] + bytes(784)
     settings, files = prepared(path, {"inputs.input.file": digits})
-    assert (
-        settings["frames"]["shape"] == [10, 2, 28, 28] and files["frames.y"][-1568:-784] == digits.read_bytes()[-784:]
-    )
+    assert settings["frames"]["shape"] == [10, 2, 28, 28]
+    assert files["frames.y"][-1568:-784] == digits.read_bytes()[-784:]
 
 
 @pytest.mark.parametrize("old", [False, True])
 def test_inspect_lists_layers_shapes_and_groups(old):
     shown = cli("inspect", boards.model("layerIndex2LayerGroupId = { {4, 2}, {5,2}, {4, 1} }", old)).stdout
-    assert "7 layers" in shown and re.search(r"2  slice_3 +Slice +2x4x6 +uint8 +1\n", shown)
+    assert "7 layers" in shown
+    assert re.search(r"2  slice_3 +Slice +2x4x6 +uint8 +1\n", shown)
     assert re.search(r"4  innerproduct_6 +InnerProduct +1x1x10 +int8 +2\n", shown)
 
 
@@ -72,7 +69,8 @@ def test_a_file_saved_on_windows_means_the_same(encoding):
     plain = prepared(boards.model("numFrames = 2"))
     text = "# Größe\n" + boards.CONFIG.replace("= frames.y", "= .\\frames.y   # three") + "\tnumFrames=2 # of them\n\n"
     Path("tidl_config.txt").write_bytes(text.replace("\n", "\r\n").encode(encoding))
-    assert prepared("tidl_config.txt") == plain and plain[1]["frames.y"] == b"".join(boards.frames()[:2])
+    assert prepared("tidl_config.txt") == plain
+    assert plain[1]["frames.y"] == b"".join(boards.frames()[:2])
 
 
 @pytest.mark.parametrize(
@@ -84,13 +82,15 @@ def test_files_are_found_from_a_parent_as_in_tis_examples(written):
     Path("net.bin").rename("examples/test/vectors/net.bin")
     Path("net.bin").write_text("a namesake in the working folder")
     settings, files = prepared(Path("tidl_config.txt").rename("examples/test/vectors/infer/config.txt"))
-    assert files["network.bin"] == boards.network() and settings["network"] == "network.bin"
+    assert files["network.bin"] == boards.network()
+    assert settings["network"] == "network.bin"
 
 
 def test_frames_can_be_arrays_or_generated():
     model = boards.model(config="netBinFile = net.bin\nparamsBinFile = param.bin")
     first, again, other = (prepared(model, {"seed": seed})[1]["frames.y"] for seed in (0, 0, 1))
-    assert first == again != other and len(first) == boards.FRAME_BYTES
+    assert first == again != other
+    assert len(first) == boards.FRAME_BYTES
     np.save("x.npy", x := np.arange(144, dtype=np.uint8).reshape(2, 3, 4, 6))
     assert prepared(model, {"inputs.input.file": "x.npy"})[1]["frames.y"] == x.tobytes()
 
@@ -140,9 +140,11 @@ def test_what_would_abort_a_board_or_be_ignored_is_refused_with_its_line(line, v
 def test_sizes_that_are_not_the_networks_give_way_to_it_as_in_tidl():
     Path("wider.y").write_bytes(bytes(range(3 * 4 * 8)))
     settings, files = prepared(boards.model("inWidth = 8\ninData = wider.y"))
-    assert settings["frames"]["shape"] == [1, 3, 4, 6] and files["frames.y"] == bytes(range(boards.FRAME_BYTES))
+    assert settings["frames"]["shape"] == [1, 3, 4, 6]
+    assert files["frames.y"] == bytes(range(boards.FRAME_BYTES))
     (warning,) = settings["warnings"]
-    assert warning["code"] == "size_ignored" and "line 7: inWidth is 8, but the network takes" in warning["message"]
+    assert warning["code"] == "size_ignored"
+    assert "line 7: inWidth is 8, but the network takes" in warning["message"]
 
 
 def test_a_damaged_network_is_refused_or_read_but_never_crashes_the_reader():

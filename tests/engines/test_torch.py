@@ -59,12 +59,17 @@ def test_outputs_profile_and_dumps_equal_the_modules_own(archives, where):
             run_on(client, archives / "net.pt2", where, files | {"collect.profile": True, "collect.layers": "stem.*"})
         )
         tensors, mask = dict(client.tensors(run.id)), client.inputs(run.id)["mask"]
-    assert run.device == ("local/cuda:0" if where else "local/cpu") and run.summary.iterations == 5
-    assert list(tensors)[:2] == ["conv2d", "relu_"] and len(tensors) == 6 and "layers_missing" not in codes(run)
+    assert run.device == ("local/cuda:0" if where else "local/cpu")
+    assert run.summary.iterations == 5
+    assert list(tensors)[:2] == ["conv2d", "relu_"]
+    assert len(tensors) == 6
+    assert "layers_missing" not in codes(run)
     (batch,) = (value for name, value in tensors.items() if name.startswith("sym_size"))
     (half,) = (value for value in tensors.values() if value.dtype == mask.dtype)
     (best,) = (value for name, value in tensors.items() if name.startswith("getitem"))
-    assert batch == 5 and (half == mask + mask.dtype.type(1)).all() and (best == expected["best"]).all()
+    assert batch == 5
+    assert (half == mask + mask.dtype.type(1)).all()
+    assert (best == expected["best"]).all()
     np.testing.assert_allclose(tensors["t"], expected["scores"], atol=1e-5)
     np.testing.assert_allclose(tensors["conv2d"], expected["conv2d"], atol=1e-5)  # before the ReLU overwrote it
     assert {layer.type for layer in run.profile} >= {"conv2d", "relu_", "linear", "max"}
@@ -95,7 +100,8 @@ def test_layouts_derived_dimensions_state_and_repeated_outputs(archives, where):
             run_on(client, archives / "awkward.pt2", where, {"inputs.pairs.shape": [7], "collect.layers": True})
         )
         tensors, image = client.tensors(run.id), client.inputs(run.id)["image"]
-        assert image.shape == (3, 3, 4, 4) and tensors["add_"].tolist() == [1]
+        assert image.shape == (3, 3, 4, 4)
+        assert tensors["add_"].tolist() == [1]
         np.testing.assert_array_equal(tensors["mul"], image.transpose(0, 2, 3, 1).ravel())
         with pytest.raises(benchfleet.BadInput, match=r"has 6 where the model takes 2\*s\d+\+1"):
             client.run(archives / "awkward.pt2", {"inputs.pairs.shape": [6]})

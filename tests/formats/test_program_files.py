@@ -144,7 +144,9 @@ def test_the_sample_logs_give_the_figures_printed_in_them(samples):
     text = (samples / "ck/cntk-logs/SimpleMultiGPU-mpi.log").read_text()
     rates = [float(each) for each in re.findall(r"MPI Rank 0: .*samplesPerSecond = (\S+)", text)]
     ranks = read("SimpleMultiGPU-mpi")
-    assert len(rates) == 160 and ranks["startup_samples_per_s"] == rates[0] and ranks["epoch_4_s"] == 1.54081
+    assert len(rates) == 160
+    assert ranks["startup_samples_per_s"] == rates[0]
+    assert ranks["epoch_4_s"] == 1.54081
     assert ranks["samples_per_s"] == pytest.approx(159 / sum(1 / rate for rate in rates[1:]))
 
 
@@ -182,14 +184,16 @@ def test_profiles_come_out_as_cks_own_results(samples, name):
     for kind in ["profiler", "results"][: 1 + name.startswith("google")]:
         cli("import", f"{stem}.{kind}.json")
         found = json.loads(cli("export", "last", "--format", "ck").stdout)
-        assert found == (expected if kind == "results" else {**expected, ck.MODEL_KEY: ""}) and len(found) == 17
+        assert found == (expected if kind == "results" else {**expected, ck.MODEL_KEY: ""})
+        assert len(found) == 17
 
 
 def test_any_profiled_run_has_cks_results_with_its_memory(client):
     (run,) = client.run(models.dense(), {**QUICK, "collect.profile": True}).runs
     cli("export", run.id, "--format", "ck", "-o", "results.json")
     found = json.loads(Path("results.json").read_text())
-    assert len(found) == 17 and found["memory_bytes"] == run.metrics["peak_memory_mib"].value * 2**20 > 0
+    assert len(found) == 17
+    assert found["memory_bytes"] == run.metrics["peak_memory_mib"].value * 2**20 > 0
     assert [(each["label"], each["time_ms"]) for each in found["per_layer_info"]] == [
         (f"{number:02}: {each.name}", each.mean_ms) for number, each in enumerate(run.profile)
     ]

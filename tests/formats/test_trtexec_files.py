@@ -216,7 +216,8 @@ def test_files_that_are_not_valid_json_and_logs_from_a_ci_server(client):
     run = load(client, saved("output", outputs), saved("p", profile), saved("l", layers), "log")
     tensors = client.tensors(run.id)
     np.testing.assert_array_equal(tensors['a"b\\c'], np.float32([[np.inf, np.nan, -np.inf, 1.5e-7]]), strict=True)
-    assert tensors["nan"].tolist() == [16777217] and run.warnings[0].code == "non_finite_output"
+    assert tensors["nan"].tolist() == [16777217]
+    assert run.warnings[0].code == "non_finite_output"
     assert (run.profile[0].name, run.profile[0].nodes, run.summary.iterations) == ('x"y', ["a[0]", "inf"], 3)
     assert_round_trip(client, run)
 
@@ -236,7 +237,7 @@ def test_what_is_foreign_or_holds_no_result_is_refused_with_the_cause(client):
         ([saved("g", LOG_7.splitlines(keepends=True)[0] + LOG_7 + LOG_7.splitlines()[-1])], "runs that ran at once"),
         ([saved("h", json.dumps(times_7(True))[:-20])], "looks like trtexec's times, but cannot be read"),
         ([saved("i", [*times_7(True), {}])], "no number for"),
-        ([saved("j", times_7(True)[:2])], "give the right one with --warmup"),
+        ([saved("j", times_7(True)[:2])], "give the right one with `warmup`"),
         ([saved("k", [{"name": "y", "dimensions": "2x2", "values": [1]}])], "of 2x2 has 1 values"),
         ([saved("l", [{"count": 1}])], "no layers"),
         ([saved("m", slower), "log"], "not from one run"),
@@ -254,7 +255,9 @@ def test_a_run_of_another_engine_keeps_its_figures_through_all_five_formats(clie
     (run,) = client.run(models.dense(), QUICK | values).runs
     texts = export(client, run)
     rows = json.loads(texts["times"])
-    assert list(texts) == KINDS and len(rows) == 500 + run.summary.warmup_iterations and "endToEndMs" in rows[0]
+    assert list(texts) == KINDS
+    assert len(rows) == 500 + run.summary.warmup_iterations
+    assert "endToEndMs" in rows[0]
     for again in load(client, *texts), load(client, "times", warmup_s=0.2 * (warmup != "0")):
         zeros = dict.fromkeys(("enqueue_ms", "h2d_ms", "d2h_ms"))
         assert replace(again.summary, **zeros, samples_per_s=run.summary.samples_per_s) == run.summary
@@ -269,7 +272,8 @@ def test_an_import_is_a_job_like_any_other_on_a_fleet(lab):
     lab.serve()
     job = cli_json("import", saved("times.json", times_7(True)), saved("a.log", LOG_7), "--tag", "gpu=t4")
     assert (job["name"], job["tags"], job["state"]) == ("times", {"gpu": "t4"}, "succeeded")
-    assert "3.250" in cli("show", "last").stdout and "Host Latency" in cli("logs", "last").stdout
+    assert "3.250" in cli("show", "last").stdout
+    assert "Host Latency" in cli("logs", "last").stdout
     assert len(strict_json(cli("export", "last", "--format", "trtexec-times").stdout)) == 5
     assert "no output to export" in cli("export", "last", "--format", "trtexec-output", status=2).stderr
 

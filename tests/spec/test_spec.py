@@ -16,6 +16,7 @@ from benchfleet.engines.sources import FileResolver
 from benchfleet.spec import document
 from benchfleet.spec.keys import join_key, parse_values, split_key
 from benchfleet.spec.plan import make_plan
+from helpers import raises
 from models import T, node, port
 
 
@@ -148,6 +149,29 @@ def test_a_bad_key_is_named(values, words):
     assert words in refusal(models.relu(), values)
 
 
+@pytest.mark.parametrize(
+    ("values", "code"),
+    [
+        ({"timing.durration": "1s"}, "unknown_name"),
+        ({"inputs.x.shape": "1x17"}, "invalid_value"),
+        ({"inputs.x.file": "none.npy"}, "not_found"),
+        ({"dims.batch": 2**40}, "too_large"),
+        ({"timing.cuda_graph": True}, "no_effect"),
+    ],
+)
+def test_an_error_keeps_its_code_behind_the_names_of_its_file_and_case(values, code):
+    with raises(code, BadInput) as caught:
+        plan(write_spec(), values)
+    assert str(caught.value).startswith("a földer/spec.toml: case swept: ")
+
+
+@pytest.mark.parametrize("engine", ["onnxruntime", "tensorrt"])
+def test_an_input_that_the_model_lacks_is_an_unknown_name(engine):
+    with raises("unknown_name", BadInput) as caught:
+        plan(models.relu(), {"engine": engine, "inputs.z.shape": "1"})
+    assert "has no such input" in str(caught.value)
+
+
 def test_a_dimension_that_only_another_case_has_is_warned_of():
     cases = [{"model": models.relu()}, {"model": models.relu("fixed.onnx", [1, 16])}]
     points = plan({"dims": {"batch": 8}, "case": cases}).points
@@ -176,14 +200,14 @@ def test_bad_model_files():
     lfs = b"version https://git-lfs.github.com/spec/v1\noid sha256:0\nsize 1\n"
     for data, words in [(b"", "is empty"), (b"<html>403</html>", "not an ONNX model"), (lfs, "Git LFS pointer")]:
         Path("bad.onnx").write_bytes(data)
-        assert "bad.onnx" in refusal("bad.onnx") and words in refusal("bad.onnx")
+        assert "bad.onnx" in refusal("bad.onnx")
+        assert words in refusal("bad.onnx")
     for length in range(1, len(whole) - 20, 7):
         Path("bad.onnx").write_bytes(whole[:length])
         assert "truncated" in refusal("bad.onnx")
     assert "gone.onnx: no such file" in refusal("gone.onnx")
-    assert "spec.toml: not valid TOML" in refusal(write_spec("model = ")) and "line 1" in refusal(
-        write_spec("model = \n")
-    )
+    assert "spec.toml: not valid TOML" in refusal(write_spec("model = "))
+    assert "line 1" in refusal(write_spec("model = \n"))
 
 
 def test_bad_weight_files_are_found_even_when_the_model_is_cached():
@@ -219,7 +243,9 @@ def test_input_files_that_do_not_fit():
     expected |= {"records.npy": "not float32", "latin.npy": "cannot read"}
     for name, words in expected.items():
         message = refusal(models.relu(), {"inputs.x.file": name})
-        assert "input x" in message and name in message and words in message
+        assert "input x" in message
+        assert name in message
+        assert words in message
 
 
 def test_every_kind_of_input_file_gives_the_same_bytes():

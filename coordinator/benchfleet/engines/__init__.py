@@ -1,4 +1,4 @@
-"""The coordinator's half of each engine. The other half is the module of the same name in the runner."""
+"""The registry of engines. This package has each one's client side, and the runner has the side that runs a model."""
 
 import importlib
 from pathlib import PurePath
@@ -14,12 +14,14 @@ NAMES = ["onnxruntime", "tensorrt", "torch", "tidl", "command"]
 
 
 def load(name: str) -> "Engine":
+    """Imports the engine of that name."""
     if name.lower() not in NAMES:
-        raise BadInput(f"engine: there is no engine called {name}; {suggest(name, NAMES)}")
+        raise BadInput(f"engine: there is no engine called {name}; {suggest(name, NAMES)}", "unknown_name")
     return cast("Engine", importlib.import_module(f".{name.lower()}", __name__))
 
 
 def for_model(model: str) -> str:
+    """Returns the name of the first engine that recognises the model's file name."""
     for name in NAMES:
         if load(name).recognises(PurePath(model)):
             return name
@@ -27,5 +29,6 @@ def for_model(model: str) -> str:
         f"{model} is not an ONNX model (.onnx, .ort), a composite kernel (.info, .json), "
         f"a TensorRT engine (.engine, .plan, .trt), a torch.export archive "
         "(.pt2), a TIDL configuration (.txt, .cfg) or a spec (.toml); "
-        "if it is a model, name its engine with --engine"
+        "if it is a model, name its engine with `engine`",
+        "invalid_file",
     )

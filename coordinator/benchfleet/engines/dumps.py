@@ -11,30 +11,39 @@ from .setup import Setup
 
 
 def choose_layers(setup: Setup, aliases: dict[str, str], outputs: list[str]) -> list[str]:
-    """The tensors that `collect.layers` matches by name or by alias, but for the outputs, which are always kept."""
-    chosen: set[str] = set()
+    """Returns the tensors that `collect.layers` matches by name or alias, less the outputs, which are always kept."""
+    selected: set[str] = set()
     for pattern in setup.collect.layers:
         matched = _matching(pattern, aliases)
         if not matched and pattern != "*":
-            raise BadInput(f"collect.layers: no tensor of {setup.model} matches {pattern}; {suggest(pattern, aliases)}")
-        chosen.update(matched)
-    chosen.difference_update(outputs)
-    return [name for name in aliases if name in chosen]
+            raise BadInput(
+                f"collect.layers: no tensor of {setup.model} matches {pattern}; {suggest(pattern, aliases)}",
+                "unknown_name",
+            )
+        selected.update(matched)
+    selected.difference_update(outputs)
+    return [name for name in aliases if name in selected]
 
 
 def _matching(pattern: str, aliases: dict[str, str]) -> list[str]:
-    """Takes the pattern as a name if there is one, else its brackets as a name's, and only then as a glob's."""
+    """Returns the names that a pattern matches.
+
+    It is tried as an exact name first, then as a glob whose brackets are part of a name, and last as a whole glob.
+    """
     for glob in [pattern] if pattern == "*" else [escape(pattern), pattern.replace("[", "[[]"), pattern]:
-        found = [
+        names = [
             name for name, alias in aliases.items() if fnmatchcase(name, glob) or fnmatchcase(alias, glob.lstrip("/"))
         ]
-        if found:
-            return found
+        if names:
+            return names
     return []
 
 
 def outputs_before(order: list[str], outputs: list[str], kept: list[str]) -> dict[str, str]:
-    """Outputs are recorded apart from dumps. For one in the middle of the graph, this is the next tensor kept."""
+    """Maps each output in the middle of the graph to the next tensor that is kept.
+
+    Outputs are recorded apart from dumps, so this is what puts them back in the graph's order.
+    """
     wanted, final = set(kept), set(outputs)
     names = [name for name in order if name in wanted]
     return {name: after for name, after in pairwise(names) if name in final}

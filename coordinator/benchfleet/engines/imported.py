@@ -1,4 +1,4 @@
-"""Interprets the journal of a run that was imported, as an engine does that of one which it ran."""
+"""Interprets the journal of an imported run, as an engine interprets that of its own run."""
 
 import json
 from collections.abc import Sequence
@@ -16,12 +16,15 @@ from ..results import RunResult, RunWarning, Summary, Trace
 
 
 def interpret(journal: Journal) -> RunResult:
-    result, trace = serde.load(RunResult, json.loads(journal.file("reported") or b"")), read_trace(journal)
+    """Returns what the other tool reported. Where it left a trace, the summary is computed from that."""
+    result = serde.load(RunResult, json.loads(journal.file("reported") or b""))
+    trace = read_trace(journal)
     if result.error:
         return RunResult(error=result.error, conditions=result.conditions, metrics=result.metrics)
     if trace:
-        told = result.summary and result.summary.warmup_iterations  # from 8.5, trtexec leaves those rows out
-        summary = replace(summarise(trace), warmup_iterations=trace.warmup or told or 0)
+        # From 8.5, trtexec leaves the warm-up's rows out of the trace.
+        reported_warmup = result.summary and result.summary.warmup_iterations
+        summary = replace(summarise(trace), warmup_iterations=trace.warmup or reported_warmup or 0)
         bins = histogram(trace, summary.latency_ms)
         if exact := journal.file("summary"):
             summary = replace(serde.load(Summary, json.loads(exact)), warmup_iterations=summary.warmup_iterations)
@@ -29,9 +32,10 @@ def interpret(journal: Journal) -> RunResult:
     return complete(result, trace, check_outputs(Tensors(journal, ("output",))))
 
 
-def complete(result: RunResult, trace: Trace | None = None, doubts: Sequence[RunWarning] = ()) -> RunResult:
-    """Adds what follows from another tool's figures: samples a second, and warnings."""
-    summary, conditions, warnings = result.summary, result.conditions, list(doubts)
+def complete(result: RunResult, trace: Trace | None = None, more_warnings: Sequence[RunWarning] = ()) -> RunResult:
+    """Adds what follows from another tool's summary: samples a second, and warnings."""
+    summary, conditions = result.summary, result.conditions
+    warnings = list(more_warnings)
     if summary:
         batch = conditions.get("implicit_batch") or shared_batch(conditions.get("shapes", {}))
         summary = replace(
@@ -39,7 +43,9 @@ def complete(result: RunResult, trace: Trace | None = None, doubts: Sequence[Run
         )
         streams = conditions.get("timing", {}).get("streams", 1)
         warnings += timing_warnings(summary, trace, UNSTABLE_ON_ACCELERATOR, streams)
-    found = {warning.code for warning in warnings}
+    codes = {warning.code for warning in warnings}
     return replace(
-        result, summary=summary, warnings=[each for each in result.warnings if each.code not in found] + warnings
+        result,
+        summary=summary,
+        warnings=[warning for warning in result.warnings if warning.code not in codes] + warnings,
     )

@@ -24,6 +24,7 @@ ORT_MODEL = "model/benchfleet-model.ort"  # ONNX Runtime goes by the suffix
 
 
 def _path_of(model: str, sources: FileResolver) -> Path:
+    """Returns the model's ONNX or ORT file. A composite kernel is first converted to ONNX."""
     path = sources.locate(model)
     if not composite.recognises(path):
         return path
@@ -31,50 +32,61 @@ def _path_of(model: str, sources: FileResolver) -> Path:
 
 
 def declared_by(model: str, sources: FileResolver) -> Declared:
+    """Returns what a model declares. It is cached on disk by the file's hash."""
     return sources.cached_metadata(_path_of(model, sources), Declared, onnx_model.declare)
 
 
 class Model:
+    """An ONNX model with its inputs bound, and the settings and conditions that all its engines share."""
+
     def __init__(self, setup: Setup, sources: FileResolver, inputs: list[TensorSpec] | None = None) -> None:
-        """`inputs` take the place of the model's own, where an engine changes their types."""
-        self._setup, path = setup, _path_of(setup.model, sources)
+        """Reads the model. `inputs` replace those that it declares, where an engine changes their types."""
+        self._setup = setup
+        path = _path_of(setup.model, sources)
         self.declared = declared = declared_by(setup.model, sources)
         self.files = files_of(setup.model, path, sources)
         self.sha256 = identity(self.files)
-        self.binding = Binding(inputs or declared.inputs, setup, sources, [port.name for port in declared.outputs])
+        self.binding = Binding(inputs or declared.inputs, setup, sources, [tensor.name for tensor in declared.outputs])
         for name in declared.single_row_indices:
-            if isinstance(described := self.binding.inputs.get(name), dict) and described.get("range", ()) is None:
-                described["range"] = [0, 0]
+            if isinstance(value := self.binding.inputs.get(name), dict) and value.get("range", ()) is None:
+                value["range"] = [0, 0]
         self.settings: dict[str, Any] = {
             "model": ORT_MODEL if ORT_MODEL in self.files else MODEL,
             "inputs": self.binding.inputs,
         }
-        outputs = [port.name for port in declared.outputs]
+        outputs = [tensor.name for tensor in declared.outputs]
         kept = outputs + (self.layers() if setup.collect.layers else [])
         self.settings["outputs_before"] = outputs_before(declared.tensors, outputs, kept)
         self.settings |= serde.dump(declared.links.among(kept))
-        lowered = declared.precisions + ["int8"] * declared.integer_ops
-        self.conditions = {"model_sha256": self.sha256, "model_precision": "+".join(dict.fromkeys(lowered)) or "fp32"}
+        precisions = [*declared.precisions, "int8"] if declared.integer_ops else declared.precisions
+        self.conditions = {
+            "model_sha256": self.sha256,
+            "model_precision": "+".join(dict.fromkeys(precisions)) or "fp32",
+        }
 
     def prepared(
         self, files: dict[str, Blob], settings: dict[str, Any], conditions: dict[str, Any], kinds: list[str]
     ) -> Prepared:
-        prepared, outputs = self.binding.prepared(files, settings, conditions, kinds), self.declared.outputs
+        """Returns a `Prepared` of these arguments, with the model's inputs and outputs added."""
+        prepared = self.binding.prepared(files, settings, conditions, kinds)
+        outputs = self.declared.outputs
         prepared.outputs = (
-            [port.name for port in outputs] if all(port.container == "tensor" for port in outputs) else None
+            [tensor.name for tensor in outputs] if all(tensor.container == "tensor" for tensor in outputs) else None
         )
         return prepared
 
     def layers(self) -> list[str]:
+        """Returns the tensors to dump, in the graph's order."""
         # Exporters start names with a slash, which nobody types.
         aliases = {name: name.lstrip("/") for name in self.declared.tensors}
-        outputs = [port.name for port in self.declared.outputs]
-        chosen = choose_layers(self._setup, aliases, outputs)
-        wanted = {*chosen, *map(self.declared.links.seen_as.get, chosen)}.difference(outputs)
+        outputs = [tensor.name for tensor in self.declared.outputs]
+        selected = choose_layers(self._setup, aliases, outputs)
+        wanted = {*selected, *map(self.declared.links.seen_as.get, selected)}.difference(outputs)
         return [name for name in aliases if name in wanted]
 
 
 def _lowered(path: Path) -> bytes:
+    """Returns a composite kernel as the bytes of an ONNX model."""
     kernel = composite.read(path)
     try:
         return bytes(kernel.to_onnx(kernel.graph.whole).SerializeToString())
@@ -95,7 +107,7 @@ def _inspect_onnx(path: Path) -> ModelInfo:
 
 
 def files_of(reference: str, model: Path, sources: FileResolver) -> dict[str, Blob]:
-    """The model with its external weights."""
+    """Returns the model's file and its external weights, by their names in a task."""
     declared = sources.cached_metadata(model, Declared, onnx_model.declare)
     return sources.memoize((reference, "files"), lambda: _model_files(reference, model, declared, sources))
 
@@ -109,27 +121,30 @@ def _model_files(reference: str, model: Path, declared: Declared, sources: FileR
 
 
 def identity(files: dict[str, Blob]) -> str:
-    """A single file's own hash; with external weights, a hash over all the files' hashes."""
+    """Returns a hash of a set of files: a single file's own, or else a hash over all the files' hashes."""
     if len(files) == 1:
         return next(iter(files.values())).sha256
     return hashlib.sha256("".join(blob.sha256 for _, blob in sorted(files.items())).encode()).hexdigest()
 
 
 def health_check(folder: Path, for_dla: bool = False) -> tuple[dict[str, Any], dict[str, list[float]]]:
-    """A product of a vector and a matrix. A DLA takes it only in fp16, and as a convolution."""
+    """Returns a spec for the product of a vector and a matrix, and its right output.
+
+    A DLA takes it only in fp16, and as a convolution.
+    """
     import numpy as np
     from onnx import helper, numpy_helper
 
     # Small whole numbers, so that the product is exact in any order of summing, and in fp16.
     dtype, name, pixel = (np.dtype("float16"), "dla", [1, 1]) if for_dla else (np.dtype("float32"), "health", [])
     weights, x = (np.arange(64 * 8).reshape(64, 8) % 7 - 3).astype(dtype), np.arange(64, dtype=dtype)[None]
-    ports = [
-        [helper.make_tensor_value_info(port, helper.np_dtype_to_tensor_dtype(dtype), [1, size, *pixel])]
-        for port, size in (("x", 64), ("y", 8))
+    inputs, outputs = [
+        [helper.make_tensor_value_info(tensor, helper.np_dtype_to_tensor_dtype(dtype), [1, size, *pixel])]
+        for tensor, size in (("x", 64), ("y", 8))
     ]
     node = helper.make_node("Conv" if for_dla else "MatMul", ["x", "w"], ["y"])
     stored = numpy_helper.from_array(weights.T.reshape(8, 64, 1, 1) if for_dla else weights, "w")
-    graph = helper.make_graph([node], "health", ports[0], ports[1], [stored])
+    graph = helper.make_graph([node], "health", inputs, outputs, [stored])
     model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 11)], ir_version=6)
     (folder / f"{name}.onnx").write_bytes(model.SerializeToString())
     np.save(folder / f"{name}.npy", x.reshape(1, 64, *pixel))

@@ -12,20 +12,25 @@ Count = Annotated[int, Field(ge=1, lt=2**53)]
 
 
 def as_list(value: object) -> object:
+    """Takes a lone string for a list of one."""
     return [value] if isinstance(value, str) else value
 
 
 def as_text(value: object) -> object:
+    """Takes a number for its text."""
     return str(value) if type(value) in (int, float) else value
 
 
 def _as_name(value: object) -> object:
-    """Older exporters number their tensors. A fraction is no name, since 1.10 would come back as 1.1."""
+    """Takes an integer for a tensor's name, since older exporters number their tensors.
+
+    A fraction is not taken, since 1.10 would come back as 1.1.
+    """
     return str(value) if type(value) is int else value
 
 
 def _as_names(value: object) -> object:
-    return [_as_name(each) for each in value] if isinstance(value, list) else as_list(_as_name(value))
+    return [_as_name(item) for item in value] if isinstance(value, list) else as_list(_as_name(value))
 
 
 def _lowered(value: object) -> object:
@@ -59,6 +64,7 @@ def _celsius(value: object) -> float:
 Percent = Annotated[float, BeforeValidator(parse_percent), Field(le=100)]
 
 
+# The tables have no docstrings, since pydantic would copy them into the JSON Schema. docs/ describes their keys.
 class Timing(SpecModel):
     warmup: Seconds = 0.2
     duration: Annotated[Seconds, Field(gt=0)] | None = None
@@ -89,20 +95,32 @@ class Timing(SpecModel):
         return self
 
     def effective(self) -> dict[str, Any]:
-        """`iterations` alone means exactly that many, `duration` alone that long, and both mean both."""
+        """Returns the timing loop's settings, with their defaults.
+
+        `iterations` alone means exactly that many, and `duration` alone that long. With both, both must be reached.
+        """
         unset = self.duration is None and self.iterations is None
         duration, iterations = (3.0, 10) if unset else (self.duration or 0.0, self.iterations or 1)
-        paced = {"rate": self.rate, "deadline_s": self.deadline or 1 / self.rate} if self.rate else {}
-        return {"warmup_s": self.warmup, "duration_s": duration, "iterations": iterations, "idle_s": self.idle, **paced}
+        fixed_rate = {"rate": self.rate, "deadline_s": self.deadline or 1 / self.rate} if self.rate else {}
+        return {
+            "warmup_s": self.warmup,
+            "duration_s": duration,
+            "iterations": iterations,
+            "idle_s": self.idle,
+            **fixed_rate,
+        }
 
     def cuda(self, driver: str | None = None) -> dict[str, Any]:
+        """Returns the settings that only the CUDA loop reads."""
         if driver == "pycuda" and self.cuda_graph:
-            raise BadInput("timing.cuda_graph needs options.driver = cuda-bindings: PyCUDA has no CUDA graphs")
-        chosen = {key: getattr(self, key) for key in ("streams", "in_flight", "transfers", "cuda_graph", "spin_wait")}
-        return {**chosen, "in_flight": 1} if self.rate else chosen
+            raise BadInput(
+                "timing.cuda_graph needs options.driver = cuda-bindings: PyCUDA has no CUDA graphs", "unsupported"
+            )
+        settings = {key: getattr(self, key) for key in ("streams", "in_flight", "transfers", "cuda_graph", "spin_wait")}
+        return {**settings, "in_flight": 1} if self.rate else settings
 
     def needs_cuda(self) -> list[str]:
-        """The keys that are set, and that only the CUDA loop heeds."""
+        """Returns the keys that only the CUDA loop reads and that are not at their defaults."""
         return [key for key in self.cuda() if getattr(self, key) != Timing.model_fields[key].default]
 
 

@@ -1,4 +1,4 @@
-"""The files that a spec names: where they are, their hashes, and what has been learnt of them before."""
+"""Finds the files that a spec names, hashes them, and caches what is read from them."""
 
 import contextlib
 import hashlib
@@ -21,23 +21,25 @@ SLOW_TO_HASH = 1 << 30
 
 
 def locate(reference: str, base: Path) -> tuple[Path, str]:
-    """The file, and a reference that names it from any folder and on any day."""
+    """Returns the file, and a reference that names the same file from any folder and on any day."""
     if reference.startswith(hub.PREFIX):
         return hub.fetch(reference)
     path = base / os.path.expanduser(reference)
     if not os.path.isfile(path):
-        raise BadInput(f"{path}: {'not a file' if os.path.exists(path) else 'no such file'}")
+        raise BadInput(f"{path}: {'not a file' if os.path.exists(path) else 'no such file'}", "not_found")
     if not os.access(path, os.R_OK):
-        raise BadInput(f"{path}: no permission to read it")
+        raise BadInput(f"{path}: no permission to read it", "invalid_file")
     return path, str(path)
 
 
 def beside(pinned: str) -> Callable[[str], Path]:
-    """Returns what finds a file by its name in the folder of another, on the hub too."""
+    """Returns a function that finds a file by its name in the folder of `pinned`, which may be on the hub."""
     return lambda name: locate(posixpath.join(posixpath.dirname(pinned), name), Path.cwd())[0]
 
 
 class FileResolver:
+    """The files of one submission. `paths` has each blob's file, and `pinned` each reference's lasting form."""
+
     def __init__(
         self, base: Path, cache: Path, scratch: Path, admit: Callable[[int], None] = lambda size: None
     ) -> None:
@@ -49,7 +51,7 @@ class FileResolver:
         self.pinned: dict[str, str] = {}
 
     def memoize(self, key: object, compute: Callable[[], T]) -> T:
-        """A sweep asks the same of a file at each of its points."""
+        """Returns `compute()`, called once for each key, since a sweep reads the same files at every point."""
         if key not in self._memo:
             self._memo[key] = compute()
         return cast(T, self._memo[key])
@@ -62,9 +64,12 @@ class FileResolver:
         return self._base / os.path.expanduser(reference)
 
     def sibling(self, reference: str, name: str) -> Path:
+        """Finds the file `name` in the folder of `reference`."""
         return self.locate(posixpath.join(posixpath.dirname(self.pinned.get(reference, reference)), name))
 
     def blob(self, path: Path) -> Blob:
+        """Hashes a file, and registers it for upload."""
+
         def hashed() -> Blob:
             if (size := path.stat().st_size) > SLOW_TO_HASH:
                 self._admit(size)
@@ -75,6 +80,7 @@ class FileResolver:
         return blob
 
     def blob_of(self, data: bytes) -> Blob:
+        """Writes the bytes to a scratch file, and registers that for upload."""
         blob = Blob(hashlib.sha256(data).hexdigest(), len(data))
         if blob not in self.paths:
             self.paths[blob] = self.scratch / blob.sha256
@@ -82,7 +88,7 @@ class FileResolver:
         return blob
 
     def cached_metadata(self, path: Path, kind: type[T], read: Callable[[Path], T]) -> T:
-        """`read(path)`, kept on disk by the file's hash."""
+        """Returns `read(path)`, which is cached on disk by the file's hash."""
         cached = self._cache / f"{self.blob(path).sha256}-{kind.__name__}-{__version__}.json"
 
         def recall() -> T:

@@ -142,13 +142,16 @@ def _check_sample_outputs(journal: Journal) -> list[RunWarning]:
 
 
 def check_outputs(outputs: Tensors) -> list[RunWarning]:
-    warnings = []
+    """Returns a warning for each output that has NaN or infinite values, up to ten."""
+    output_warnings = []
     for name in outputs:
-        dtype, bad, total = outputs.describe(name)["dtype"], 0, 0
+        dtype = outputs.describe(name)["dtype"]
+        non_finite = total = 0
         if "float" in dtype and dtype not in PACKED_BITS:
             for piece in outputs.pieces(name):
                 values = np.frombuffer(piece, tensors.numpy_type(dtype))
-                bad, total = bad + int((~np.isfinite(values)).sum()), total + len(values)
-        if bad:
-            warnings.append(non_finite_warning(name, bad, total))
-    return warnings[:10]
+                non_finite += int((~np.isfinite(values)).sum())
+                total += len(values)
+        if non_finite:
+            output_warnings.append(non_finite_warning(name, non_finite, total))
+    return output_warnings[:10]

@@ -1,4 +1,4 @@
-"""The traces, profiles and tensors in a journal."""
+"""Reads the settings, traces, profiles, files and tensors in a journal."""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -26,14 +26,17 @@ def read_settings(journal: Journal) -> TaskSettings:
 
 
 def read_trace(journal: Journal) -> Trace | None:
+    """Returns the times of every iteration of the timing pass, or None if the journal has none."""
     entries = journal.find("trace")
     if not entries:
         return None
-    phases, cores, row = entries[0].header["phases"], entries[0].header.get("cores"), 0
-    streams = entries[0].header.get("streams")
+    first = entries[0].header
+    phases, cores, streams = first["phases"], first.get("cores"), first.get("streams")
+    # Each phase has a start and a duration. A last column, if there is one, tells the core or the stream.
     columns = np.empty(
         (2 * len(phases) + bool(cores or streams), sum(entry.header["rows"] for entry in entries)), np.int64
     )
+    row = 0
     for header, body, _ in journal.records(entries):
         columns[:, row : row + header["rows"]] = np.frombuffer(body, "<i8").reshape(len(columns), -1)
         row += header["rows"]
@@ -44,20 +47,20 @@ def read_trace(journal: Journal) -> Trace | None:
         gaps=[(entry.header["gap"][0], entry.header["gap"][1]) for entry in entries],
         cores=np.array(cores)[columns[-1]] if cores else None,
         streams=columns[-1] if streams else None,
-        pace=serde.load(Pace, entries[0].header["pace"]) if "pace" in entries[0].header else None,
+        pace=serde.load(Pace, first["pace"]) if "pace" in first else None,
     )
 
 
 def read_sensor_readings(journal: Journal) -> list[dict[str, Any]]:
-    """The sensors' readings, with `time_ns` on the trace's clock, or from a program's start."""
+    """Returns the sensors' readings. Their `time_ns` is on the trace's clock, or counts from a program's start."""
     first = next(iter(journal.headers("trace") + journal.headers("program")), {})
     origin_ns = first.get("origin_ns", first.get("start_ns", 0))
-    samples = (sample for record in journal.records(journal.find("samples")) for sample in json.loads(record.body))
-    return [{**sample, "time_ns": sample["time_ns"] - origin_ns} for sample in samples]
+    readings = (reading for record in journal.records(journal.find("samples")) for reading in json.loads(record.body))
+    return [{**reading, "time_ns": reading["time_ns"] - origin_ns} for reading in readings]
 
 
 def read_profile(journal: Journal) -> tuple[list[dict[str, Any]], NDArray[np.int64]] | None:
-    """The layers, and their times in nanoseconds with a column to each iteration."""
+    """Returns the layers and their times in nanoseconds, with a row for each layer and a column for each iteration."""
     layers, rows = [], []
     for header, body, _ in journal.records(journal.find("profile")):
         layers += header["layers"]
@@ -66,27 +69,30 @@ def read_profile(journal: Journal) -> tuple[list[dict[str, Any]], NDArray[np.int
 
 
 def read_answers(journal: Journal) -> Iterator[Answer]:
-    """One at a time. Each is a line of JSON and then its outputs' bytes, in a stream that records cut anywhere."""
+    """Yields the outputs of each sample of the data pass, one sample at a time.
+
+    A sample is a line of JSON and then its outputs' bytes. The records may cut that stream anywhere.
+    """
     data, header = bytearray(), None
-    for entry in journal.find("answers"):  # singly, since two journals may be read by turns over one link
+    for entry in journal.find("answers"):  # one by one, since two journals may be read in turns over one link
         for record in list(journal.records([entry])):
             data += record.body
         while True:
             if header is None and (end := data.find(b"\n")) >= 0:
                 header = json.loads(data[:end])
                 del data[: end + 1]
-            if header is None or len(data) < sum(each["size"] for each in header["outputs"]):
+            if header is None or len(data) < sum(output["size"] for output in header["outputs"]):
                 break
             outputs = {}
-            for each in header["outputs"]:
-                outputs[each["name"]] = tensors.decode(each["dtype"], each["shape"], data[: each["size"]])
-                del data[: each["size"]]
+            for output in header["outputs"]:
+                outputs[output["name"]] = tensors.decode(output["dtype"], output["shape"], data[: output["size"]])
+                del data[: output["size"]]
             yield Answer(header["name"], header["label"], header["inputs"], outputs, header.get("attention_mask"))
             header = None
 
 
 class Files(Mapping[str, Iterator[bytes]]):
-    """The files that were kept of a program's folder, each in pieces."""
+    """The files that were kept from a program's folder, by name. Each is read in pieces."""
 
     def __init__(self, journal: Journal) -> None:
         self._journal = journal
@@ -122,9 +128,9 @@ class Tensors(Mapping[str, NDArray[Any]]):
                         pieces.append(entry)
 
     def in_graph_order(self) -> list[str]:
-        """With each output in its place among the layers, rather than after them as the model declares it."""
+        """Returns the names with each output in its place among the layers, not after them all."""
         order = list(self._pieces)
-        for name, after in reversed(settings_of(self._journal).get("outputs_before", {}).items()):
+        for name, after in reversed(read_settings(self._journal).engine.get("outputs_before", {}).items()):
             if name in self._pieces and after in self._pieces:
                 order.remove(name)
                 order.insert(order.index(after), name)
@@ -143,16 +149,20 @@ class Tensors(Mapping[str, NDArray[Any]]):
         data = bytearray()
         for piece in self.pieces(name):
             data += piece
-        described = self.describe(name)
-        stored = tensors.decode(described["dtype"], described["shape"], data)
-        return (stored * described["scale"]).astype(np.float32) if "scale" in described else stored
+        description = self.describe(name)
+        stored = tensors.decode(description["dtype"], description["shape"], data)
+        return (stored * description["scale"]).astype(np.float32) if "scale" in description else stored
 
     def describe(self, name: str) -> dict[str, Any]:
-        """As it is stored. With a `scale`, that is integers, and reading the tensor gives the real values."""
+        """Returns a tensor's type and shape as it is stored.
+
+        A tensor with a `scale` is stored as integers, and reading it gives the real values.
+        """
         header = self._pieces[name][0].header
         return {
             key: header[key] for key in ("name", "role", "dtype", "shape", "scale", "file", "info") if key in header
         }
 
     def pieces(self, name: str) -> Iterator[bytes]:
+        """Yields a tensor's stored bytes, a record at a time."""
         return (record.body for record in self._journal.records(self._pieces[name]))

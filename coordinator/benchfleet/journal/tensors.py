@@ -12,6 +12,7 @@ from .dtypes import PACKED_BITS, is_extended
 
 
 def numpy_type(dtype: str) -> np.dtype[Any]:
+    """Returns numpy's type for a type's name. It imports ml_dtypes only for a type that needs it."""
     if is_extended(dtype):
         import ml_dtypes
 
@@ -21,10 +22,12 @@ def numpy_type(dtype: str) -> np.dtype[Any]:
 
 
 def type_name(array: NDArray[Any]) -> str:
+    """Returns the name that a journal gives to an array's type."""
     return "string" if array.dtype.kind in "OU" else array.dtype.name
 
 
 def decode(dtype: str, shape: Sequence[int], data: bytes | bytearray) -> NDArray[Any]:
+    """Returns the array that `encode` turned into these bytes."""
     if dtype == "string":
         return np.array(json.loads(data), object).reshape(shape)
     if dtype in PACKED_BITS:
@@ -34,6 +37,7 @@ def decode(dtype: str, shape: Sequence[int], data: bytes | bytearray) -> NDArray
 
 
 def encode(array: NDArray[Any]) -> bytes:
+    """Returns an array's bytes in C order. Types narrower than a byte are packed, and strings become a JSON list."""
     dtype = type_name(array)
     if dtype == "string":
         return json.dumps(array.ravel().tolist()).encode()

@@ -1,4 +1,4 @@
-"""A spec as it was written: a file or a table, with flags laid over it, and its cases and sweeps."""
+"""Reads a spec as it was written: a file or a table, the values that override it, and its cases and sweeps."""
 
 import itertools
 import json
@@ -25,21 +25,25 @@ JOB_KEYS = ("spec_version", "name", "tags", "priority")
 
 @dataclass(frozen=True)
 class Spec:
+    """A spec's table, with the overrides applied. Its keys are checked later, when it is planned."""
+
     table: Table
     base: Path  # what its paths are relative to
     origin: str = ""  # the file's name, for messages
 
     def cases(self) -> list[Table]:
-        """Each case with all that it inherits. A spec without cases is one."""
+        """Returns each case with all that it inherits. A spec without cases counts as one case."""
         shared = {key: value for key, value in self.table.items() if key not in (*JOB_KEYS, "case")}
         return [_overlay(shared, case) for case in self.table.get("case", [{}])]
 
     def points(self) -> Iterator[tuple[str | None, dict[str, Any], Table]]:
-        """The case's name, the swept values and the whole table, for each point."""
+        """Yields the case's name, the swept values and the whole table of each point."""
         cases = self.cases()
         count = sum(prod(len(values) for values in case.get("sweep", {}).values()) for case in cases)
         if count > MAX_RUNS:
-            raise BadInput(f"sweep: {count:,} points are past the limit of {MAX_RUNS:,} runs in a job; split it")
+            raise BadInput(
+                f"sweep: {count:,} points are past the limit of {MAX_RUNS:,} runs in a job; split it", "too_large"
+            )
         for case in cases:
             name, sweep = case.pop("case", None), case.pop("sweep", {})
             keys = [nested(split_key(key)) for key in sweep]
@@ -48,18 +52,21 @@ class Spec:
                 yield name, dict(zip(sweep, values, strict=True)), table
 
     def resolved(self, pinned: dict[str, str]) -> Table:
-        """The same job from any folder and on any day."""
+        """Returns the table with absolute paths and pinned hub revisions, so that it is the same job anywhere."""
         table = _map_paths(self.table, lambda path: pinned.get(path) or _absolute(path, self.base))
-        for own, whole in zip(table.get("case", [table]), self.cases(), strict=True):
-            if _ships_from_base(whole):
-                own["options"] = {**own.get("options", {}), "folder": str(self.base)}
+        for case, inherited in zip(table.get("case", [table]), self.cases(), strict=True):
+            if _ships_from_base(inherited):
+                case["options"] = {**case.get("options", {}), "folder": str(self.base)}
         return {"spec_version": 1, **table}
 
 
 def read(
     source: Source, values: Mapping[str, Any] | None = None, sweep: Mapping[str, Sequence[Any]] | None = None
 ) -> Spec:
-    """`source` is a spec file, a model or a table. `values` and `sweep` go by dotted key, and win over every case."""
+    """Reads a spec from a TOML file, a model's name or a table.
+
+    `values` and `sweep` go by dotted key, and override every case.
+    """
     here = Path.cwd()
     if isinstance(source, Mapping):
         spec = Spec(dict(source), here)
@@ -68,16 +75,18 @@ def read(
     else:
         spec = Spec({"model": os.fspath(source)}, here)
     try:
-        flags: Table = {"sweep": dict(sweep)} if sweep else {}
-        flags = assign(flags, ((with_whole_name(split_key(key)), value) for key, value in (values or {}).items()))
-        flags = _normalise(_plain(flags))
-        if both := {join_key(key) for key, _ in leaves(flags)} & set(map(_spelling, flags.get("sweep", {}))):
-            raise BadInput(f"{both.pop()} is both set and swept; drop one")
+        overrides: Table = {"sweep": dict(sweep)} if sweep else {}
+        overrides = assign(
+            overrides, ((with_whole_name(split_key(key)), value) for key, value in (values or {}).items())
+        )
+        overrides = _normalise(_plain(overrides))
+        if both := {join_key(key) for key, _ in leaves(overrides)} & set(map(_spelling, overrides.get("sweep", {}))):
+            raise BadInput(f"{both.pop()} is both set and swept; drop one", "conflict")
         if spec.base != here:
-            flags = _map_paths(flags, lambda path: _absolute(path, here))
-        table = _overlay(_normalise(_plain(spec.table)), flags)
+            overrides = _map_paths(overrides, lambda path: _absolute(path, here))
+        table = _overlay(_normalise(_plain(spec.table)), overrides)
         if "case" in table:
-            for_cases = {key: value for key, value in flags.items() if key not in JOB_KEYS}
+            for_cases = {key: value for key, value in overrides.items() if key not in JOB_KEYS}
             table["case"] = [_overlay(case, for_cases) for case in _checked_cases(table["case"])]
     except BadInput as error:
         raise (error.within(spec.origin) if spec.origin else error) from None
@@ -85,31 +94,39 @@ def read(
 
 
 def _plain(table: Table) -> Table:
-    """A spec is stored as JSON and exported as TOML, so it may hold only what both can."""
+    """Returns the table in plain values, without its Nones.
+
+    A spec is stored as JSON and exported as TOML, so it may hold only what both can.
+    """
 
     def convert(value: Any) -> Any:
         if isinstance(value, os.PathLike):
             return os.fspath(value)
         return value.tolist() if hasattr(value, "tolist") else list(value) if isinstance(value, range) else str(value)
 
+    def without_nones(inner: Table) -> Table:
+        return {key: value for key, value in inner.items() if value is not None}
+
     try:
         text = json.dumps(table, default=convert, allow_nan=False, ensure_ascii=False).encode()
-        return dict(json.loads(text, object_hook=lambda each: {k: v for k, v in each.items() if v is not None}))
+        return dict(json.loads(text, object_hook=without_nones))
     except UnicodeError:
-        raise BadInput("a name or path is not valid UTF-8") from None
+        raise BadInput("a name or path is not valid UTF-8", "invalid_value") from None
     except (ValueError, TypeError, RecursionError):
-        raise BadInput("a value is nan, infinite or nested too deeply") from None
+        raise BadInput("a value is nan, infinite or nested too deeply", "invalid_value") from None
 
 
 def _spelling(swept: str) -> str:
+    """Returns the one spelling of a swept key, however it was quoted."""
     return join_key(nested(split_key(swept)))
 
 
 def _nest(table: Table) -> Table:
+    """Returns the table with each key in the one form that `nested` gives it."""
     values: dict[Key, Any] = {}
     for key, value in leaves(table, keep_empty=True):
         if nested(key) in values:
-            raise BadInput(f"{join_key(nested(key))} is given twice, with quotes and without")
+            raise BadInput(f"{join_key(nested(key))} is given twice, with quotes and without", "conflict")
         values[nested(key)] = value
     return assign({}, values.items())
 
@@ -120,47 +137,53 @@ def _normalise(table: Table) -> Table:
     if "sweep" not in table:
         return table
     if not isinstance(table["sweep"], dict):
-        raise BadInput("sweep: expected a table of keys and their lists of values")
+        raise BadInput("sweep: expected a table of keys and their lists of values", "invalid_value")
     sweep: Table = {}
     spellings = set()
     for path, values in leaves(table["sweep"]):
         key = with_whole_name(split_key(path[0]) + path[1:])
         name = join_key(key)
         if key[0] in (*JOB_KEYS, "case", "sweep"):
-            raise BadInput(f"sweep: {name} belongs to the whole job and cannot be swept")
+            raise BadInput(f"sweep: {name} belongs to the whole job and cannot be swept", "invalid_value")
         if not isinstance(values, list) or not values:
-            raise BadInput(f"sweep: {name} needs a list of one value or more")
+            raise BadInput(f"sweep: {name} needs a list of one value or more", "invalid_value")
         if len({json.dumps(value) for value in values}) < len(values):
-            raise BadInput(f"sweep: {name} lists a value twice; use repeats to measure it again")
+            raise BadInput(f"sweep: {name} lists a value twice; use repeats to measure it again", "invalid_value")
         if _spelling(name) in spellings:
-            raise BadInput(f"sweep: {name} is there twice")
+            raise BadInput(f"sweep: {name} is there twice", "conflict")
         spellings.add(_spelling(name))
         sweep[name] = values
     return {**table, "sweep": sweep}
 
 
 def _checked_cases(cases: Any) -> list[Table]:
+    """Returns the cases, normalised and each with a name. A case without one is called by its number."""
     if not isinstance(cases, list) or not cases or not all(isinstance(case, dict) for case in cases):
-        raise BadInput("case: write each case as a [[case]] table")
+        raise BadInput("case: write each case as a [[case]] table", "invalid_value")
     named = [{**case, "case": str(case.get("case", number))} for number, case in enumerate(cases, 1)]
     seen = set()
     for case in named:
         if case["case"] in seen:
-            raise BadInput(f"case: two cases are called {case['case']}")
+            raise BadInput(f"case: two cases are called {case['case']}", "conflict")
         seen.add(case["case"])
         for key in JOB_KEYS:
             if key in case:
-                raise BadInput(f"case {case['case']}: {key} belongs to the whole job; a case's name is its key `case`")
+                raise BadInput(
+                    f"case {case['case']}: {key} belongs to the whole job; a case's name is its key `case`",
+                    "invalid_value",
+                )
     return [_normalise(case) for case in named]
 
 
 def _overlay(under: Table, over: Table) -> Table:
-    """`over` wins key by key, and a value that it sets is no longer swept."""
+    """Merges two tables. `over` wins key by key, and a key that it sets is no longer swept."""
     table = assign(under, leaves(over))
-    given = {_spelling(key[1]) if key[0] == "sweep" else join_key(key) for key, _ in leaves(over)}
-    if given and "sweep" in under:
-        ended = {name for name in under["sweep"] if name not in over.get("sweep", {}) and _spelling(name) in given}
-        table["sweep"] = {name: values for name, values in table["sweep"].items() if name not in ended}
+    overridden = {_spelling(key[1]) if key[0] == "sweep" else join_key(key) for key, _ in leaves(over)}
+    if overridden and "sweep" in under:
+        no_longer_swept = {
+            name for name in under["sweep"] if name not in over.get("sweep", {}) and _spelling(name) in overridden
+        }
+        table["sweep"] = {name: values for name, values in table["sweep"].items() if name not in no_longer_swept}
     return table
 
 

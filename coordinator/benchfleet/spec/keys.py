@@ -11,49 +11,57 @@ from benchfleet_protocol.util.files import MAX_DEPTH, parse_toml
 
 Key = tuple[str, ...]
 
+# The tables whose own keys are dotted names.
 DOTTED = ("expect",), ("options", "template", "set")
 # The tables whose keys are a model's names, and how many parts of a key follow the name.
-_OF_NAMES: dict[Key, int] = {
+_KEYED_BY_NAME: dict[Key, int] = {
     ("inputs",): 1,
     ("dims",): 0,
-    **{("options", f"{each}_shapes"): 0 for each in ("min", "opt", "max", "calibration")},
-    **{("options", f"layer_{each}"): 0 for each in ("precisions", "output_types", "devices")},
+    **{("options", f"{role}_shapes"): 0 for role in ("min", "opt", "max", "calibration")},
+    **{("options", f"layer_{setting}"): 0 for setting in ("precisions", "output_types", "devices")},
 }
 _QUOTED = r"\"(?:[^\"\\]|\\.)*\"|'[^']*'"
 _PART = rf"{_QUOTED}|[^.\"']+"
 
 
 def split_key(text: str) -> Key:
-    """As TOML splits it, except that only dots and quotes need quoting: `inputs."input.1".shape`, `inputs.x:0.file`."""
+    """Splits a dotted key as TOML does, except that only dots and quotes need quoting.
+
+    Examples are `inputs."input.1".shape` and `inputs.x:0.file`.
+    """
     if not re.fullmatch(rf"(?:{_PART})(?:\.(?:{_PART}))*", text):
-        raise BadInput(f'{text!r} is not a key such as timing.duration or inputs."input.1".shape')
+        raise BadInput(f'{text!r} is not a key such as timing.duration or inputs."input.1".shape', "invalid_value")
     return tuple(str(parse_value(part)) if part[0] in "\"'" else part.strip() for part in re.findall(_PART, text))
 
 
 def with_whole_name(key: Key) -> Key:
     """Joins a name whose dots were not quoted, as in `inputs.past_key_values.0.key.shape`."""
-    for table, after in _OF_NAMES.items():
+    for table, after in _KEYED_BY_NAME.items():
         if key[: len(table)] == table and (end := len(key) - after) > len(table):
             return (*table, ".".join(key[len(table) : end]), *key[end:])
     return key
 
 
 def nested(key: Key) -> Key:
-    """In tables whose own keys are dotted names, quotes make no difference, or one name would have two values."""
+    """Returns a key in the one form that does not depend on how it was quoted.
+
+    In the `DOTTED` tables quotes must make no difference, or one name could have two values.
+    """
     for table in DOTTED:
         if key[: len(table)] == table:
-            return (*table, *(each for part in key[len(table) :] for each in part.split(".")))
+            return (*table, *(word for part in key[len(table) :] for word in part.split(".")))
     return with_whole_name(key)
 
 
 def join_key(key: tuple[object, ...]) -> str:
+    """Returns a key as dotted text, with quotes where `split_key` needs them."""
     return ".".join(
         str(part) if re.fullmatch(r"[\w-]+", str(part)) else json.dumps(part, ensure_ascii=False) for part in key
     )
 
 
 def parse_value(text: str) -> Any:
-    """A TOML value if it is one that a spec can hold, else the text itself."""
+    """Returns the text as a TOML value if it is one that a spec can hold, or else the text itself."""
     with contextlib.suppress(BadInput, TypeError, ValueError):
         if "\n" not in text and "#" not in re.sub(_QUOTED, "", text):
             value = parse_toml(f"value = {text}")["value"]
@@ -63,8 +71,9 @@ def parse_value(text: str) -> Any:
 
 
 def parse_values(text: str) -> list[Any]:
-    """A list with commas between its values. A comma within brackets or quotes belongs to its value."""
-    values, depth, start = [], 0, 0
+    """Parses values that have commas between them. A comma within brackets or quotes belongs to its value."""
+    values = []
+    depth = start = 0
     for token in re.finditer(rf'{_QUOTED}|\\"|[][{{}},]', text):
         depth += (token[0] in ("[", "{")) - (token[0] in ("]", "}"))
         if token[0] == "," and not depth:
@@ -75,20 +84,20 @@ def parse_values(text: str) -> list[Any]:
 
 
 def assign(table: dict[str, Any], changes: Iterable[tuple[Key, Any]]) -> dict[str, Any]:
-    """A copy of `table` with each value at its key."""
-    whole = dict(table)
-    copies = {id(whole): whole}  # an inner table is copied once, however many of its keys change
+    """Returns a copy of `table` with each value at its key."""
+    copy = dict(table)
+    copies = {id(copy): copy}  # an inner table is copied once, however many of its keys change
     for key, value in changes:
         if len(key) > MAX_DEPTH:
-            raise BadInput(f"{join_key(key[:3])}... is nested too deeply")
-        outer = whole
+            raise BadInput(f"{join_key(key[:3])}... is nested too deeply", "invalid_value")
+        outer = copy
         for name in key[:-1]:
             inner = outer.get(name, {})
             if not isinstance(inner, dict):
-                raise BadInput(f"{join_key(key)}: {name} is not a table")
+                raise BadInput(f"{join_key(key)}: {name} is not a table", "invalid_value")
             if id(inner) not in copies:
                 inner = outer[name] = dict(inner)
                 copies[id(inner)] = inner
             outer = inner
         outer[key[-1]] = value
-    return whole
+    return copy

@@ -1,4 +1,4 @@
-"""From a spec to a plan: every point checked and prepared by its engine, before anything is dispatched."""
+"""Turns a spec into a plan. Every point is checked and prepared by its engine before anything is dispatched."""
 
 import json
 from pathlib import PurePath
@@ -55,7 +55,9 @@ def _plan(spec: Spec, sources: FileResolver) -> Plan:
         dims_set.update(keys.dims)
         dims_declared.update(prepared.dims)
         if (runs := runs + keys.repeats) > MAX_RUNS:
-            raise BadInput(f"the sweep and its repeats are past the limit of {MAX_RUNS:,} runs in a job; split it")
+            raise BadInput(
+                f"the sweep and its repeats are past the limit of {MAX_RUNS:,} runs in a job; split it", "too_large"
+            )
     _refuse_unknown_dims(dims_set, dims_declared)
     name = job.name or _default_name(spec.origin or models[0])
     resolved = {"name": name, **spec.resolved(sources.pinned)}

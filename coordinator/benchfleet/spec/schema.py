@@ -12,8 +12,10 @@ Schema = dict[str, Any]
 
 
 class _AsTyped(GenerateJsonSchema):
+    """A schema generator that allows values as a user types them, before they are converted."""
+
     def function_before_schema(self, schema: Any) -> Schema:
-        """Such a key also takes what its validator converts, such as `5s`, `1x3x224x224` or a lone item."""
+        """Also allows what the key's validator converts, such as `5s`, `1x3x224x224` or a lone item."""
         if schema["function"]["function"].__name__ == "parse_duration":
             return {"type": ["string", "number"], "description": "A time with its unit, such as 200ms or 5s"}
         return {"anyOf": [self.generate_inner(schema["schema"]), {"type": ["string", "number", "boolean", "array"]}]}
@@ -25,26 +27,27 @@ class _AsTyped(GenerateJsonSchema):
         return False
 
 
-def _of(kind: type[BaseModel]) -> Schema:
-    """With no references, and nothing required: a case or a flag may give the rest."""
-    whole = kind.model_json_schema(schema_generator=_AsTyped)
+def _schema_of(kind: type[BaseModel]) -> Schema:
+    """Returns a class's schema with its references inlined. No key is required, since a case or a flag may give it."""
+    schema = kind.model_json_schema(schema_generator=_AsTyped)
 
-    def inlined(value: Any, names: bool = False) -> Any:
+    def inlined(value: Any, keys_are_names: bool = False) -> Any:
         if isinstance(value, list):
-            return [inlined(each) for each in value]
+            return [inlined(item) for item in value]
         if not isinstance(value, dict):
             return value
         if "$ref" in value:
-            return inlined(whole["$defs"][value["$ref"].rpartition("/")[2]])
-        dropped = () if names else ("$defs", "required", "title", "default")
-        return {key: inlined(each, key == "properties") for key, each in value.items() if key not in dropped}
+            return inlined(schema["$defs"][value["$ref"].rpartition("/")[2]])
+        dropped = () if keys_are_names else ("$defs", "required", "title", "default")
+        return {key: inlined(item, key == "properties") for key, item in value.items() if key not in dropped}
 
-    return dict(inlined(whole))
+    return dict(inlined(schema))
 
 
 def generate() -> Schema:
-    point = _of(PointKeys)["properties"] | {"engine": {"enum": engines.NAMES}, "sweep": {"type": "object"}}
-    point["options"] = {"anyOf": [{**_of(engines.load(name).Options), "title": name} for name in engines.NAMES]}
+    """Returns the schema of a spec, with the options of every engine."""
+    point = _schema_of(PointKeys)["properties"] | {"engine": {"enum": engines.NAMES}, "sweep": {"type": "object"}}
+    point["options"] = {"anyOf": [{**_schema_of(engines.load(name).Options), "title": name} for name in engines.NAMES]}
     shared = {key: {"$ref": f"#/properties/{key}"} for key in point}
     case = {
         "type": "object",
@@ -55,6 +58,6 @@ def generate() -> Schema:
         "$schema": "http://json-schema.org/draft-07/schema#",
         "title": "A benchfleet spec",
         "type": "object",
-        "properties": {**_of(JobKeys)["properties"], **point, "case": {"type": "array", "items": case}},
+        "properties": {**_schema_of(JobKeys)["properties"], **point, "case": {"type": "array", "items": case}},
         "additionalProperties": False,
     }

@@ -1,4 +1,4 @@
-"""Any program that an agent lists, started once for each run."""
+"""The `command` engine: any program that an agent lists, started once for each run."""
 
 import glob
 import json
@@ -27,14 +27,15 @@ from .options import Options, Reading, Template
 
 MODEL_IS_OPTIONAL = True
 PIECES = ".benchfleet-template.json"
-MAX_TEMPLATE, MAX_PARSED = 1 << 20, 64 << 20
-OWN_METRICS = "wall_s", "cpu_s", "peak_memory_mib", "peak_gpu_memory_mib", "power_w", "energy_j"
-PARSED = {
+MAX_TEMPLATE = 1 << 20
+MAX_PARSED = 64 << 20  # bytes, of a file that metrics are read from
+MEASURED_METRICS = "wall_s", "cpu_s", "peak_memory_mib", "peak_gpu_memory_mib", "power_w", "energy_j"
+PARSER_METRICS = {
     "cntk": ("startup_samples_per_s", "epoch_s", "epoch_[0-9]*_s", "train_*", "final_*"),
     "trtexec": ("latency_median_ms", "load_s", "build_s"),
     "tensorrt-time": ("time_fw_ms",),
 }
-LEADS = {"cntk": "samples_per_s", "trtexec": "median", "tensorrt-time": "time_fw_ms"}
+PRIMARY_METRICS = {"cntk": "samples_per_s", "trtexec": "median", "tensorrt-time": "time_fw_ms"}
 
 
 def recognises(model: PurePath) -> bool:
@@ -42,12 +43,16 @@ def recognises(model: PurePath) -> bool:
 
 
 def inspect(model: Path) -> ModelInfo:
-    raise BadInput("the command engine does not read models; `benchfleet run SPEC --dry-run` shows what it would do")
+    raise BadInput(
+        "the command engine does not read models; `benchfleet run SPEC --dry-run` shows what it would do", "unsupported"
+    )
 
 
 class _Placeholders:
+    """The values of the `{NAME}` placeholders, and which of them were used. Only the agent knows a `Late` one."""
+
     def __init__(self, setup: Setup, options: Options) -> None:
-        self.known: dict[str, Any] = {
+        self.values: dict[str, Any] = {
             **{f"dims.{name}": size for name, size in setup.dims.items()},
             **{f"vars.{name}": value for name, value in options.vars.items()},
             **dict.fromkeys(("folder", "device.name", "device.kind"), Late()),
@@ -58,12 +63,13 @@ class _Placeholders:
 
     def __call__(self, name: str) -> Any:
         self.used.add(name)
-        if name not in self.known and not name.startswith("datasets."):
-            hint = suggest(name, [*self.known, "datasets.NAME"], 0.7)
+        if name not in self.values and not name.startswith("datasets."):
+            hint = suggest(name, [*self.values, "datasets.NAME"], 0.7)
             raise ValueError(f"there is no placeholder {{{name}}}; {hint}\nWrite {{{{{name}}}}} for that very text.")
-        return self.known.get(name, Late())
+        return self.values.get(name, Late())
 
-    def of(self, table: str) -> list[str]:
+    def used_in(self, table: str) -> list[str]:
+        """Returns the names that were used of a table such as `dims`."""
         return sorted(name.partition(".")[2] for name in self.used if name.startswith(f"{table}."))
 
     def expand(self, key: str, value: str) -> Pieces:
@@ -71,79 +77,104 @@ class _Placeholders:
             templates.ARGUMENT.apply(value)
             return templates.expand(value, self)
         except ValueError as error:
-            raise BadInput(f"options.{key}: {error}") from None
+            raise BadInput(f"options.{key}: {error}", "invalid_value") from None
 
 
 def prepare(setup: Setup, options: Options, sources: FileResolver) -> Prepared:
     _refuse_what_has_no_effect(setup, options)
-    placeholders, template = _Placeholders(setup, options), options.template
+    placeholders = _Placeholders(setup, options)
+    template = options.template
     path = sources.locate(template.file) if template else None
     files = sources.memoize((path, options.folder, *options.files), lambda: _shipped(options, path, sources)).copy()
     conditions: dict[str, Any] = options.model_dump(include={"program", "args", "env", "vars"}) | {"dims": setup.dims}
     if files:
         conditions["files_sha256"] = onnx_source.identity(files)
     if setup.model:
-        placeholders.known["model"], own = _model(setup.model, sources)
-        files |= own
-        conditions["model_sha256"] = onnx_source.identity(own)
+        placeholders.values["model"], model_files = _model(setup.model, sources)
+        files |= model_files
+        conditions["model_sha256"] = onnx_source.identity(model_files)
 
-    prepared = Prepared(files, {}, conditions, ["cpu", "cuda"], has_timing_loop=False, programs=[options.program])
+    prepared = Prepared(
+        files,
+        settings={},
+        conditions=conditions,
+        kinds=["cpu", "cuda"],
+        has_timing_loop=False,
+        programs=[options.program],
+    )
     if template and path:
-        placeholders.known["template"] = path.name
+        placeholders.values["template"] = path.name
         _add_template(prepared, template, path, placeholders, sources)
-    read = [each.file for each in options.figures.values() if each.file]
+    metric_files = [rule.file for rule in options.figures.values() if rule.file]
     variables = dict(options.env)
     if options.parser == "tensorrt-time":
-        read.append(ck.PROFILE)
+        metric_files.append(ck.PROFILE)
         variables.setdefault("CK_TENSORRT_CJSON_PATH", ck.PROFILE)
-    for name in files.keys() & set(read):
-        raise BadInput(f"options.files ships {name}, whose old figures could be taken for the run's; leave it out")
+    if stale := files.keys() & set(metric_files):
+        raise BadInput(
+            f"options.files ships {min(stale)}, whose old metrics could be taken for the run's; leave it out",
+            "conflict",
+        )
     prepared.settings |= {
         "program": options.program,
-        "args": serde.dump([placeholders.expand("args", each) for each in options.args]),
-        "env": serde.dump({name: placeholders.expand(f"env.{name}", each) for name, each in variables.items()}),
-        "outputs": list(dict.fromkeys([*options.outputs, *map(glob.escape, read)])),
+        "args": serde.dump([placeholders.expand("args", argument) for argument in options.args]),
+        "env": serde.dump({name: placeholders.expand(f"env.{name}", value) for name, value in variables.items()}),
+        "outputs": list(dict.fromkeys([*options.outputs, *map(glob.escape, metric_files)])),
         "reading": options.model_dump(include=set(Reading.model_fields)),
     }
-    for name in placeholders.known.keys() - placeholders.used:
+    for name in placeholders.values.keys() - placeholders.used:
         if name.startswith("vars.") or name in setup.model_fields_set:
             key = f"options.{name}" if "." in name else name
-            raise BadInput(f"{key} would have no effect: no argument, variable or template has {{{name}}}")
-    prepared.metrics = [*OWN_METRICS, *options.figures, *PARSED.get(options.parser or "", ())]
-    prepared.primary_metric = LEADS.get(options.parser or "") or next(iter(options.figures), "wall_s")
-    return replace(prepared, dims=placeholders.of("dims"), datasets=placeholders.of("datasets"))
+            raise BadInput(f"{key} would have no effect: no argument, variable or template has {{{name}}}", "no_effect")
+    prepared.metrics = [*MEASURED_METRICS, *options.figures, *PARSER_METRICS.get(options.parser or "", ())]
+    prepared.primary_metric = PRIMARY_METRICS.get(options.parser or "") or next(iter(options.figures), "wall_s")
+    return replace(prepared, dims=placeholders.used_in("dims"), datasets=placeholders.used_in("datasets"))
 
 
 def _refuse_what_has_no_effect(setup: Setup, options: Options) -> None:
     timing = setup.timing.model_fields_set - {"timeout", "cool_to", "cool_timeout"}
     collect = [key for key, value in setup.collect if value]
-    given = [*(f"timing.{key}" for key in sorted(timing)), *(f"collect.{key}" for key in collect)]
-    for key in [*given, *sorted(setup.model_fields_set & {"inputs", "tolerance"}), *["data"] * bool(setup.data)]:
-        raise BadInput(f"{key} would have no effect on the command engine, which starts a program once for each repeat")
-    for name in options.figures.keys() & set(OWN_METRICS):
-        raise BadInput(f"options.figures.{name}: benchfleet measures a figure of that name; choose another")
+    keys = [*(f"timing.{key}" for key in sorted(timing)), *(f"collect.{key}" for key in collect)]
+    keys += sorted(setup.model_fields_set & {"inputs", "tolerance"})
+    if setup.data:
+        keys.append("data")
+    if keys:
+        raise BadInput(
+            f"{keys[0]} would have no effect on the command engine, which starts a program once for each repeat",
+            "no_effect",
+        )
+    if taken := options.figures.keys() & set(MEASURED_METRICS):
+        raise BadInput(
+            f"options.figures.{min(taken)}: benchfleet measures a metric of that name; choose another", "conflict"
+        )
     if "" in options.fail_on:
-        raise BadInput("options.fail_on: an empty text would fail every run")
+        raise BadInput("options.fail_on: an empty text would fail every run", "invalid_value")
 
 
 def _shipped(options: Options, template: Path | None, sources: FileResolver) -> dict[str, Blob]:
-    folder, files = template.parent if template and not options.folder else sources.folder(options.folder or "."), {}
+    """Returns the files that `options.files` matches, less the template, by their names in the program's folder."""
+    folder = template.parent if template and not options.folder else sources.folder(options.folder or ".")
+    files = {}
     for pattern in options.files:
         names = [name for name in glob.glob(pattern, root_dir=folder, recursive=True) if (folder / name).is_file()]
         if not names:
-            raise BadInput(f"options.files: {pattern} matches no file in {folder}")
+            raise BadInput(f"options.files: {pattern} matches no file in {folder}", "not_found")
         for name in sorted(names):
             if not (folder / name).resolve().is_relative_to(folder.resolve()):
-                raise BadInput(f"options.files: {name} is a link that leads outside {folder}; copy the file in")
+                raise BadInput(
+                    f"options.files: {name} is a link that leads outside {folder}; copy the file in", "invalid_file"
+                )
             if escape_control_chars(name) != name:
-                raise BadInput(f"options.files: {name!r} has a control character, or is not UTF-8; rename it")
+                raise BadInput(
+                    f"options.files: {name!r} has a control character, or is not UTF-8; rename it", "invalid_file"
+                )
             if folder / name != template:
                 files[name] = sources.blob(folder / name)
     return files
 
 
 def _model(reference: str, sources: FileResolver) -> tuple[str, dict[str, Blob]]:
-    """Its name in the folder, and its files."""
+    """Returns the model's name in the program's folder, and its files."""
     name = f"model/{PurePath(reference).name}"
     if name.lower().endswith(".onnx"):
         model_kinds.refuse_others(sources.locate(reference), model_kinds.ONNX)
@@ -155,10 +186,10 @@ def _add_template(
     prepared: Prepared, template: Template, path: Path, placeholders: _Placeholders, sources: FileResolver
 ) -> None:
     if path.stat().st_size > MAX_TEMPLATE:
-        raise BadInput(f"{path} is past the limit of 1 MiB for a template")
+        raise BadInput(f"{path} is past the limit of 1 MiB for a template", "too_large")
     data = path.read_bytes()
     if data[:2] in UTF_16 or b"\0" in data:
-        raise BadInput(f"{path} is UTF-16, or no text, which a program would misread; save it as UTF-8")
+        raise BadInput(f"{path} is UTF-16, or no text, which a program would misread; save it as UTF-8", "invalid_file")
     original = data.decode(errors="surrogateescape")
     values = flatten(template.set)
     try:
@@ -169,7 +200,7 @@ def _add_template(
         else:
             pieces = templates.expand_file(path.name, original, placeholders)
     except ValueError as error:
-        raise BadInput(f"options.template: {path.name}: {error}") from None
+        raise BadInput(f"options.template: {path.name}: {error}", "invalid_value") from None
     prepared.files[PIECES] = sources.blob_of(json.dumps(serde.dump(pieces)).encode())
     prepared.settings["template"] = {"name": path.name, "pieces": PIECES}
     prepared.conditions |= {"template_sha256": sources.blob(path).sha256, "template": values}
@@ -177,6 +208,7 @@ def _add_template(
 
 
 def interpret(journal: Journal) -> RunResult:
+    """Reads a run's metrics from what its program printed and wrote, and adds those that were measured."""
     from ...analysis import telemetry
     from ...journal import passes
     from ...journal.readers import Files, read_sensor_readings, read_settings
@@ -195,22 +227,22 @@ def interpret(journal: Journal) -> RunResult:
         return text.decode(b"".join(files[name]))
 
     try:
-        found, unread = metrics.read(reading, output, read), None
+        parsed, parse_error = metrics.read(reading, output, read), None
     except ValueError as error:
-        found, unread = RunResult(), str(error)
-    if failure := _failure(journal, settings["program"], ended, found, output) or unread:
-        return RunResult(error=RunError("job", failure), conditions=found.conditions)
+        parsed, parse_error = RunResult(), str(error)
+    if failure := _failure(journal, settings["program"], ended, parsed, output) or parse_error:
+        return RunResult(error=RunError("job", failure), conditions=parsed.conditions)
 
     wall_s = ended["duration_ns"] / 1e9
     sensed = telemetry.assess(read_sensor_readings(journal), (0, ended["duration_ns"]))
     if power := sensed.metrics.get("power_w"):
         sensed.metrics["energy_j"] = Metric(power.value * wall_s, "J", "lower")
-    found = imported.complete(found)
+    parsed = imported.complete(parsed)
     return replace(
-        found,
-        metrics={**found.metrics, "wall_s": Metric(wall_s, "s", "lower"), **passes.metrics(journal), **sensed.metrics},
-        conditions={**found.conditions, **passes.conditions(journal), **sensed.conditions},
-        warnings=[*passes.warnings(journal), *found.warnings, *sensed.warnings],
+        parsed,
+        metrics={**parsed.metrics, "wall_s": Metric(wall_s, "s", "lower"), **passes.metrics(journal), **sensed.metrics},
+        conditions={**parsed.conditions, **passes.conditions(journal), **sensed.conditions},
+        warnings=[*passes.warnings(journal), *parsed.warnings, *sensed.warnings],
     )
 
 

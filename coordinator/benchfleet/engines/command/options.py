@@ -38,6 +38,7 @@ def _variables(table: dict[str, str]) -> dict[str, str]:
 
 
 def _inside(path: str) -> str:
+    """Checks that a path stays within the program's folder, and returns it without `.` parts."""
     parts = [part for part in path.split("/") if part not in ("", ".")]
     if not parts or path.startswith(("/", "~")) or ".." in parts or re.search(r"[\x00-\x1f]", path):
         raise ValueError(f"{path!r} is not within the folder; give a relative path without ..")
@@ -64,6 +65,7 @@ class Template(SpecModel):
     set: dict[str, Any] = Field(default_factory=dict)
 
 
+# An entry of `options.figures`: where to find one metric in a program's output or files.
 class MetricRule(SpecModel):
     pattern: Annotated[str, Field(max_length=2000), AfterValidator(_pattern)] | None = None
     key: str | None = None
@@ -80,7 +82,7 @@ class MetricRule(SpecModel):
 
 
 class Reading(SpecModel):
-    """How figures are read from what the program leaves."""
+    """The options that say how metrics are read from a program's output and files."""
 
     parser: Annotated[Literal["cntk", "trtexec", "tensorrt-time"], ANY_CASE] | None = None
     figures: dict[MetricName, MetricRule] = Field(default_factory=dict)

@@ -25,6 +25,7 @@ __all__ = ["Options", "health_check", "inspect", "interpret", "prepare", "recogn
 
 
 def _level(value: object) -> object:
+    """Also takes ONNX Runtime's own names of the optimisation levels, such as ORT_ENABLE_ALL."""
     level = str(value).lower().removeprefix("ort_").removeprefix("enable_")
     return "none" if level in ("disable", "disabled", "disable_all") else level
 
@@ -50,18 +51,18 @@ def prepare(setup: Setup, options: Options, sources: FileResolver) -> Prepared:
         _refuse_for_ort_format(setup, options)
     model = onnx_source.Model(setup, sources)
     declared, files = model.declared, dict(model.files)
-    chosen: dict[str, Any] = {
+    session_options: dict[str, Any] = {
         **options.model_dump(exclude={"artifacts"}),
         "provider_options": {key: str(value) for key, value in options.provider_options.items()},
     }
-    settings = {**chosen, **model.settings, "nodes": declared.nodes, "random": declared.random}
+    settings = {**session_options, **model.settings, "nodes": declared.nodes, "random": declared.random}
     settings |= {"repeats_nodes": True} if declared.repeats_nodes else {}
-    conditions = {**chosen, **model.conditions}
+    conditions = {**session_options, **model.conditions}
     if options.artifacts:
         folder = sources.folder(options.artifacts)
         shipped = {f"artifacts/{path.name}": sources.blob(path) for path in artifacts.files(folder)}
         files |= shipped
-        settings["provider_options"] = {**chosen["provider_options"], "artifacts_folder": "artifacts"}
+        settings["provider_options"] = {**session_options["provider_options"], "artifacts_folder": "artifacts"}
         # TI compiles to either or to a mixture, and only its own tools can tell which from the artifacts.
         conditions |= {"artifacts_sha256": onnx_source.identity(shipped), "model_precision": "int8 or int16"}
         if setup.collect.layers:
@@ -75,23 +76,24 @@ def prepare(setup: Setup, options: Options, sources: FileResolver) -> Prepared:
         files["dump.pb"] = sources.blob_of(onnx_model.extra_outputs(model.layers()))
         settings["dump"] = {"outputs": "dump.pb", "first": len(declared.outputs)}
     prepared = model.prepared(files, settings, conditions, _kinds(options.provider))
-    prepared.features += ["ort_format"] * (is_ort and setup.collect.profile)  # an older agent would read it as ONNX
+    if is_ort and setup.collect.profile:  # an older agent would read the model as ONNX
+        prepared.features.append("ort_format")
     return prepared
 
 
 def _refuse_for_ort_format(setup: Setup, options: Options) -> None:
     fixed = f"{setup.model} is in ORT format, whose graph is already optimised and fixed"
-    for asked, told in (
+    for asked, refusal in (
         (setup.collect.layers, "layers cannot be dumped"),
         (options.optimization != "all", "options.optimization cannot be chosen"),
         (options.artifacts, "TI's artifacts cannot be used"),
     ):
         if asked:
-            raise BadInput(f"{told}: {fixed}; give the .onnx file that it came from")
+            raise BadInput(f"{refusal}: {fixed}; give the .onnx file that it came from", "unsupported")
 
 
 def _kinds(provider: str | None) -> list[str]:
-    """With no provider named, the device decides."""
+    """Returns the kinds of device that a provider runs on. With no provider named, the device decides."""
     if provider is None:
         return ["cpu", "cuda"]
     return [providers.kind(provider)]
@@ -102,30 +104,33 @@ def interpret(journal: Journal) -> RunResult:
 
     if error := _printed_by_ti(journal):
         return RunResult(error=error)
-    result, known = passes.interpret(journal), passes.conditions(journal)
-    result = _with_cut_profile(result, journal)
-    if result.profile is None or known.get("gpu_profile") or not providers.only_launches(known["provider"]):
+    result = _with_cut_profile(passes.interpret(journal), journal)
+    conditions = passes.conditions(journal)
+    if result.profile is None or conditions.get("gpu_profile") or not providers.only_launches(conditions["provider"]):
         return result
-    # An older agent sends the launches' times as if they were the layers'.
-    told = (
+    # An older agent sends the times of the kernel launches as if they were the layers' times.
+    message = (
         "There is no profile: this ONNX Runtime times only each node's launch, not its work on the GPU. Use "
         "--engine tensorrt, or a build made with --enable_cuda_profiling and an up-to-date agent."
     )
-    metrics = {name: each for name, each in result.metrics.items() if not name.startswith("profile_")}
-    warnings = [*result.warnings, RunWarning("no_gpu_profile", told)]
+    metrics = {name: metric for name, metric in result.metrics.items() if not name.startswith("profile_")}
+    warnings = [*result.warnings, RunWarning("no_gpu_profile", message)]
     return replace(result, profile=None, metrics=metrics, warnings=warnings)
 
 
 def _with_cut_profile(result: RunResult, journal: Journal) -> RunResult:
-    """Flags a profile that met the profiler's cap, which an older agent only logs. Its inferences are whole ones."""
+    """Warns of a profile that hit the profiler's limit, which an older agent only logs.
+
+    The inferences that such a profile has are complete.
+    """
     if result.profile is None:
         return result
-    if any(each.code == "profile_truncated" for each in result.warnings):
+    if any(warning.code == "profile_truncated" for warning in result.warnings):
         return replace(result, profile=result.profile or None)
     if "Maximum number of events reached" not in journal.output():
         return result
-    told = "ONNX Runtime's profiler filled up, so the profile is of only the inferences that ended before then."
-    return replace(result, warnings=[*result.warnings, RunWarning("profile_truncated", told)])
+    message = "ONNX Runtime's profiler filled up, so the profile is of only the inferences that ended before then."
+    return replace(result, warnings=[*result.warnings, RunWarning("profile_truncated", message)])
 
 
 def _printed_by_ti(journal: Journal) -> RunError | None:
@@ -138,10 +143,13 @@ def _printed_by_ti(journal: Journal) -> RunError | None:
 
 
 def _refuse_what_has_no_effect(timing: Timing, options: Options) -> None:
-    for key in timing.needs_cuda():
-        raise BadInput(f"timing.{key} would have no effect on the onnxruntime engine; remove it")
+    if keys := timing.needs_cuda():
+        raise BadInput(f"timing.{keys[0]} would have no effect on the onnxruntime engine; remove it", "no_effect")
     if (options.provider == TIDL) != bool(options.artifacts):
-        raise BadInput("TI's provider and options.artifacts, the folder that its compiler wrote, each need the other")
+        raise BadInput(
+            "TI's provider and options.artifacts, the folder that its compiler wrote, each need the other",
+            "missing_argument",
+        )
     for key, value in options.provider_options.items():
         providers.check_option(options.provider or CPU, key, str(value))
 

@@ -1,4 +1,4 @@
-"""The options of the TensorRT engine. Where TensorRT has an enumeration, its names are those, in small letters."""
+"""The options of the TensorRT engine. The values of TensorRT's enumerations keep their names, in lower case."""
 
 import re
 from typing import Annotated, Any, Literal
@@ -19,19 +19,21 @@ TYPES = {
 LAYOUTS = "linear chw2 chw4 chw16 chw32 cdhw32 hwc hwc8 hwc16 dhwc dhwc8 dla_linear dla_hwc4".split()  # noqa: SIM905
 
 
-def _joined(value: object) -> object:
+def _split_words(value: object) -> object:
+    """Takes `fp16+int8` or `fp16,int8` for a list."""
     return value.replace(",", "+").split("+") if isinstance(value, str) else value
 
 
 def _format(text: str) -> str:
+    """Checks a tensor's format, and returns it as `TYPE:LAYOUT+LAYOUT`."""
     name, _, layouts = text.strip().lower().partition(":")
-    chosen = ["linear" if each in ("chw", "") else each for each in layouts.split("+")]
-    if name not in TYPES or not set(chosen) <= set(LAYOUTS):
+    layout_names = ["linear" if layout in ("chw", "") else layout for layout in layouts.split("+")]
+    if name not in TYPES or not set(layout_names) <= set(LAYOUTS):
         raise ValueError(f"expected a type and layouts, as in fp16:chw or int8:chw4+chw32, got {text}")
-    return f"{name}:{'+'.join(chosen)}"
+    return f"{name}:{'+'.join(layout_names)}"
 
 
-def _budget(value: object) -> object:
+def _streaming_budget(value: object) -> object:
     is_share = isinstance(value, str) and re.fullmatch(r"(100(\.0*)?|\d\d?(\.\d*)?)%", value)
     return value if is_share or value == "auto" else parse_size(value)
 
@@ -73,14 +75,14 @@ class Loading(SpecModel):
     optimization_profile: Annotated[int, Field(ge=0, le=1000)] = 0
     keep_engine: bool = False
     allocation: Annotated[Literal["static", "profile", "runtime"], ANY_CASE] = "static"
-    weight_streaming_budget: Annotated[int | str, BeforeValidator(_budget)] | None = None
+    weight_streaming_budget: Annotated[int | str, BeforeValidator(_streaming_budget)] | None = None
     persistent_cache: Annotated[float, Field(ge=0, le=1)] = 0.0
     temporary_files: list[Literal["in_memory", "temporary"]] | None = None
     start_delay: Seconds = 0.0
 
 
 class Options(Loading, Profile):
-    precision: Annotated[list[Precision], BeforeValidator(_joined)] = Field(default_factory=list)
+    precision: Annotated[list[Precision], BeforeValidator(_split_words)] = Field(default_factory=list)
     strongly_typed: bool = False
     tf32: bool = True
     sparsity: bool = False
@@ -99,9 +101,11 @@ class Options(Loading, Profile):
     output_formats: Formats = Field(default_factory=list)
     precision_constraints: Annotated[Literal["obey", "prefer"], ANY_CASE] | None = None
     layer_precisions: dict[str, Type] = Field(default_factory=dict)
-    layer_output_types: dict[str, Annotated[list[Type], BeforeValidator(_joined)]] = Field(default_factory=dict)
+    layer_output_types: dict[str, Annotated[list[Type], BeforeValidator(_split_words)]] = Field(default_factory=dict)
     layer_devices: dict[str, Annotated[Literal["gpu", "dla"], ANY_CASE]] = Field(default_factory=dict)
-    builder_flags: Annotated[list[Annotated[Flag, ANY_CASE]], BeforeValidator(_joined)] = Field(default_factory=list)
+    builder_flags: Annotated[list[Annotated[Flag, ANY_CASE]], BeforeValidator(_split_words)] = Field(
+        default_factory=list
+    )
     memory_pools: dict[Pool, Size] = Field(default_factory=dict)
     tactic_sources: dict[Tactics, bool] = Field(default_factory=dict)
     preview_features: dict[Annotated[str, Field(pattern=r"^[a-z0-9_]+$")], bool] = Field(default_factory=dict)
@@ -128,7 +132,8 @@ class Options(Loading, Profile):
         return self
 
 
-# What every agent knows. The others are sent only when they are set, and only to an agent that has `FEATURE`.
+# Every agent knows the first release's options, below.
+# The others are sent only when they are set, and only to an agent that has `FEATURE`.
 FEATURE = "tensorrt_options"
 FIRST_LOADING = {"driver", "plugins", "optimization_profile", "keep_engine"}
 FIRST_BUILD = {
@@ -138,8 +143,8 @@ FIRST_BUILD = {
 
 
 def split_options(options: Options) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The settings for loading an engine, and those for building it but for its shapes."""
-    known = options.model_dump(include=FIRST_LOADING | FIRST_BUILD) | options.model_dump(exclude_defaults=True)
-    apart = {*Loading.model_fields, *Profile.model_fields, "profiles", "cache"}
-    loading = {key: value for key, value in known.items() if key in Loading.model_fields}
-    return loading, {key: value for key, value in known.items() if key not in apart}
+    """Returns the settings for loading an engine, and those for building it, less the shapes."""
+    values = options.model_dump(include=FIRST_LOADING | FIRST_BUILD) | options.model_dump(exclude_defaults=True)
+    not_for_building = {*Loading.model_fields, *Profile.model_fields, "profiles", "cache"}
+    loading = {key: value for key, value in values.items() if key in Loading.model_fields}
+    return loading, {key: value for key, value in values.items() if key not in not_for_building}

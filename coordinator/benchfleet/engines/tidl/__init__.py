@@ -34,11 +34,11 @@ def _cores(value: object) -> object:
 
 
 def _layer_indices(value: object) -> object:
-    """From a list, an index, `12-14`, `3+12-14` or `none`."""
+    """Converts an index, `12-14`, `3+12-14` or `none` to a list of indices. A list stays as it is."""
     if not isinstance(value, str):
         return [value] if type(value) is int else value
     spans = [
-        re.fullmatch(r"(\d{1,3})(?:-(\d{1,3}))?", each) for each in re.split(r"[+, ]+", value.strip()) if each != "none"
+        re.fullmatch(r"(\d{1,3})(?:-(\d{1,3}))?", word) for word in re.split(r"[+, ]+", value.strip()) if word != "none"
     ]
     if not all(span and int(span[1]) <= int(span[2] or span[1]) for span in spans):
         raise ValueError(f"expected layers such as 12-14, or none, got {value!r}")
@@ -82,18 +82,21 @@ def inspect(model: Path) -> ModelInfo:
             replace(row, shape=buffer.shape, output=buffer.name, dtype=buffer.dtype) for buffer in layer.outputs
         ] or [row]
     inputs, outputs = (
-        [TensorSpec(tensor["name"], tensor["dtype"], tensor["shape"]) for tensor in _ports(role, buffers)]
+        [TensorSpec(tensor["name"], tensor["dtype"], tensor["shape"]) for tensor in _tensors(role, buffers)]
         for role, buffers in (("input", network.inputs), ("output", network.outputs))
     )
     return ModelInfo(inputs, outputs, layers)
 
 
-def _ports(role: str, buffers: list[Buffer]) -> list[dict[str, Any]]:
-    return [{**each.described(), "name": f"{role}_{at}" if at else role} for at, each in enumerate(buffers)]
+def _tensors(role: str, buffers: list[Buffer]) -> list[dict[str, Any]]:
+    """Describes the inputs or outputs. A network gives them no names, so they are `ROLE`, `ROLE_1` and so on."""
+    return [
+        {**buffer.described(), "name": f"{role}_{index}" if index else role} for index, buffer in enumerate(buffers)
+    ]
 
 
 def _groups(config: Config, network: Network) -> dict[int, int]:
-    """Of the layers that compute: the network's own, with the configuration's laid over them."""
+    """Returns the group of each layer that computes: the configuration's if it gives one, or else the network's."""
     groups = {layer.index: layer.group for layer in network.computing}
     for index, group in config.values.get(GROUPS, {}).items():
         if index >= len(network.layers):
@@ -104,21 +107,23 @@ def _groups(config: Config, network: Network) -> dict[int, int]:
 
 
 def _dsp_layers(config: Config, network: Network, options: Options) -> list[int]:
-    """Group 2 of a network that is split in two; none if it is not."""
+    """Returns the layers of group 2, which run on a DSP, or none if the network is not split in two."""
     groups = _groups(config, network)
     if options.dsp_layers is not None:
-        for index in sorted(set(options.dsp_layers) - groups.keys()):
+        if unknown := set(options.dsp_layers) - groups.keys():
             raise BadInput(
-                f"options.dsp_layers: layer {index} does not compute, or is not there; see `benchfleet inspect`"
+                f"options.dsp_layers: layer {min(unknown)} does not compute, or is not there; see `benchfleet inspect`",
+                "invalid_value",
             )
         if set(options.dsp_layers) == groups.keys():
-            raise BadInput("options.dsp_layers has every layer; for a DSP alone, set options.eves = 0")
+            raise BadInput("options.dsp_layers has every layer; for a DSP alone, set options.eves = 0", "invalid_value")
         groups = {index: 2 if index in options.dsp_layers else 1 for index in groups}
     if len(set(groups.values())) == 1:
         return []
     if set(groups.values()) != {1, 2}:
         raise BadInput(
-            f"{config.path}: the layers are in groups {sorted(set(groups.values()))}; use 1 for EVE and 2 for DSP"
+            f"{config.path}: the layers are in groups {sorted(set(groups.values()))}; use 1 for EVE and 2 for DSP",
+            "invalid_value",
         )
     writers = {buffer.id: layer.index for layer in network.computing for buffer in layer.outputs}
     for layer in network.computing:
@@ -126,7 +131,8 @@ def _dsp_layers(config: Config, network: Network, options: Options) -> list[int]
             if groups[source] > groups[layer.index]:
                 raise BadInput(
                     f"{config.path}: layer {layer.index} is in group 1 but reads layer {source} of group 2, "
-                    "which runs later"
+                    "which runs later",
+                    "invalid_value",
                 )
     return [index for index, group in groups.items() if group == 2]
 
@@ -134,29 +140,38 @@ def _dsp_layers(config: Config, network: Network, options: Options) -> list[int]
 def _refuse_what_has_no_effect(setup: Setup, options: Options) -> None:
     if setup.collect.profile:
         raise BadInput(
-            "AM57x has no per-layer timing: TIDL times only whole frames. Drop --profile; --dump-layers works"
+            "AM57x has no per-layer timing: TIDL times only whole frames. "
+            "Drop `collect.profile`; `collect.layers` works",
+            "unsupported",
         )
-    for key in setup.timing.needs_cuda():
+    if keys := setup.timing.needs_cuda():
         raise BadInput(
-            f"timing.{key} would have no effect on the tidl engine; see options.eves and options.double_buffer"
+            f"timing.{keys[0]} would have no effect on the tidl engine; see options.eves and options.double_buffer",
+            "no_effect",
         )
     if options.eves == 0 == options.dsps:
-        raise BadInput("options.eves and options.dsps are both 0")
+        raise BadInput("options.eves and options.dsps are both 0", "conflict")
 
 
 def _checked_input(config: Config, network: Network) -> Buffer:
-    port, *others = network.inputs
-    if others or any(each.batch != 1 for each in (port, *network.outputs)):
-        raise config.error("netBinFile", "names a network with several inputs or a batch; benchfleet feeds one frame")
-    return port
+    """Returns the network's one input. Raises if it has several, or a batch."""
+    input_buffer, *others = network.inputs
+    if others or any(buffer.batch != 1 for buffer in (input_buffer, *network.outputs)):
+        raise config.error(
+            "netBinFile", "names a network with several inputs or a batch; benchfleet feeds one frame", "unsupported"
+        )
+    return input_buffer
 
 
-def _ignored_sizes(config: Config, port: Buffer) -> list[RunWarning]:
-    """TIDL takes the sizes from the network, and asks only that the file's are above zero."""
+def _ignored_sizes(config: Config, input_buffer: Buffer) -> list[RunWarning]:
+    """Warns of sizes in the configuration that differ from the network's.
+
+    TIDL takes the sizes from the network, and asks only that the configuration's are above zero.
+    """
     warnings = []
-    for key, size in zip(SIZES, port.shape, strict=True):
+    for key, size in zip(SIZES, input_buffer.shape, strict=True):
         if config.values.get(key, size) != size:
-            takes = f"{format_shape(port.shape)} (channels, height, width)"
+            takes = f"{format_shape(input_buffer.shape)} (channels, height, width)"
             error = config.error(key, f"is {config.values[key]}, but the network takes {takes}")
             if not config.values[key]:
                 raise error
@@ -165,7 +180,9 @@ def _ignored_sizes(config: Config, port: Buffer) -> list[RunWarning]:
 
 
 def _checked_parameters(config: Config, network: Network) -> Path:
-    path, least = config.find("paramsBinFile"), sum(layer.weight_bytes for layer in network.layers)
+    """Returns the parameter file. Raises if it is too small for the network's weights."""
+    path = config.find("paramsBinFile")
+    least = sum(layer.weight_bytes for layer in network.layers)
     refuse_placeholder(path)
     if (size := path.stat().st_size) < max(least, 1) or path == config.find("netBinFile"):
         raise config.error(
@@ -181,28 +198,30 @@ def prepare(setup: Setup, options: Options, sources: FileResolver) -> Prepared:
     settings = options.model_dump(include={"eves", "dsps", "double_buffer", "network_heap", "param_heap"})
     settings["must_split"] = bool(options.dsp_layers)
     if path.name == HEALTH_CHECK:
-        return Prepared({}, {**settings, "health_check": True, "dsp_layers": [], "quantisation": {}}, {}, ["tidl"])
+        settings |= {"health_check": True, "dsp_layers": [], "quantisation": {}}
+        return Prepared(files={}, settings=settings, conditions={}, kinds=["tidl"])
     if _is_network(path):
-        raise BadInput(f"{path} has no weights or frames; run the configuration file that names it")
+        raise BadInput(f"{path} has no weights or frames; run the configuration file that names it", "invalid_file")
     config = sources.memoize((path, Config), lambda: tidl.config.read(path))
     network = sources.memoize((path, Network), lambda: tidl.network.read(config.find("netBinFile")))
-    port, dsp_layers = _checked_input(config, network), _dsp_layers(config, network, options)
-    warnings = _ignored_sizes(config, port)
+    input_buffer = _checked_input(config, network)
+    dsp_layers = _dsp_layers(config, network, options)
+    warnings = _ignored_sizes(config, input_buffer)
     frames_blob = sources.memoize(
         (path, setup.seed, repr(setup.inputs), options.file_channels),
-        lambda: sources.blob_of(frames.read(setup, config, port, options.file_channels, sources)),
+        lambda: sources.blob_of(frames.read(setup, config, input_buffer, options.file_channels, sources)),
     )
-    named = {"network": config.find("netBinFile"), "parameters": _checked_parameters(config, network)}
-    files = {**{f"{role}.bin": sources.blob(each) for role, each in named.items()}, "frames.y": frames_blob}
-    frame_count = frames_blob.size // port.size
+    model_files = {"network": config.find("netBinFile"), "parameters": _checked_parameters(config, network)}
+    files = {**{f"{role}.bin": sources.blob(file) for role, file in model_files.items()}, "frames.y": frames_blob}
+    frame_count = frames_blob.size // input_buffer.size
 
-    chosen = options.quant_history_1, options.quant_history_2, options.quant_margin
+    overrides = options.quant_history_1, options.quant_history_2, options.quant_margin
     quantisation = {key: config.values[key] for key in QUANTISATION if key in config.values}
-    quantisation |= {key: value for key, value in zip(QUANTISATION, chosen, strict=True) if value is not None}
+    quantisation |= {key: value for key, value in zip(QUANTISATION, overrides, strict=True) if value is not None}
     settings |= {
-        **{role: f"{role}.bin" for role in named},
-        "frames": {"file": "frames.y", "dtype": port.dtype, "shape": [frame_count, *port.shape]},
-        "outputs": _ports("output", network.outputs),
+        **{role: f"{role}.bin" for role in model_files},
+        "frames": {"file": "frames.y", "dtype": input_buffer.dtype, "shape": [frame_count, *input_buffer.shape]},
+        "outputs": _tensors("output", network.outputs),
         "layers": [layer.index for layer in network.computing],
         "dsp_layers": dsp_layers,
         "quantisation": quantisation,
@@ -217,33 +236,34 @@ def prepare(setup: Setup, options: Options, sources: FileResolver) -> Prepared:
         ).hexdigest(),
         "model_precision": "int8",
         "inputs_sha256": frames_blob.sha256,
-        **{f"{role}_file": str(each) for role, each in named.items()},
+        **{f"{role}_file": str(file) for role, file in model_files.items()},
         "frames": frame_count,
-        "shapes": {frames.NAME: [1, *port.shape]},
+        "shapes": {frames.NAME: [1, *input_buffer.shape]},
         "quantisation": dict(zip(QUANTISATION, (20, 5, 0), strict=True)) | quantisation,
     }
     frame = {
-        "dtype": port.dtype,
-        "shape": [1, *port.shape],
-        "raw_size": frames.raw_size(port, options.file_channels),
+        "dtype": input_buffer.dtype,
+        "shape": [1, *input_buffer.shape],
+        "raw_size": frames.raw_size(input_buffer, options.file_channels),
     }
     return Prepared(
         files,
         settings,
         conditions,
-        ["tidl"],
+        kinds=["tidl"],
         batch=1,
         warnings=warnings,
         inputs={frames.NAME: frame},
-        outputs=[each["name"] for each in settings["outputs"]],
+        outputs=[output["name"] for output in settings["outputs"]],
     )
 
 
 def _dump(setup: Setup, network: Network) -> dict[str, Any]:
+    """Returns the settings of the dump pass: the tensors to keep, and the layout of every buffer."""
     aliases = {buffer.name: str(layer.index) for layer in network.computing for buffer in layer.outputs}
     tensors = [
-        {**each.described(), "id": each.id, "height": each.shape[1], "width": each.shape[2]}
-        for each in network.buffers.values()
+        {**buffer.described(), "id": buffer.id, "height": buffer.shape[1], "width": buffer.shape[2]}
+        for buffer in network.buffers.values()
     ]
     return {"names": choose_layers(setup, aliases, []), "tensors": tensors}
 
@@ -258,10 +278,11 @@ def interpret(journal: Journal) -> RunResult:
 
 
 def explain(error: RunError, journal: Journal) -> RunError:
-    return faults.explain(error, journal.output(), any(each["name"] == "dump" for each in journal.headers("pass")))
+    """Replaces the error of a run that TIDL ended with one that says what to do."""
+    return faults.explain(error, journal.output(), any(header["name"] == "dump" for header in journal.headers("pass")))
 
 
 def health_check(folder: Path, kind: str) -> tuple[dict[str, Any], dict[str, list[float]]]:
-    """The known output is on the board too, so the runner compares."""
+    """Returns a spec that runs TI's example on the board. Its known output is there too, so the runner compares."""
     (folder / HEALTH_CHECK).touch()
     return {"model": str(folder / HEALTH_CHECK)}, {}

@@ -1,4 +1,4 @@
-"""What TIDL's errors and last words mean, and whose fault they are. It often dies with no more than those."""
+"""Explains TIDL's errors, and says whose fault they are. It often dies with no more than a line on stderr."""
 
 import re
 from typing import Literal
@@ -63,6 +63,7 @@ _ABORTED = r"exited with status 6 |SIGABRT"  # TI's runtime turns the signal int
 
 
 def explain(error: RunError, output: str, dumping: bool) -> RunError:
+    """Returns a clearer error if the message or the output has a known cause, or else the same error."""
     if dumping and re.search("Memory allocation failed|malloc_ddr", f"{error.message}\n{output}"):
         return RunError(
             "job",
@@ -71,7 +72,9 @@ def explain(error: RunError, output: str, dumping: bool) -> RunError:
         )
     for pattern, fault, message in _CAUSES:
         if match := re.search(pattern, f"{error.message}\n{output}"):
-            words = (each.lower() if each in ("Network", "Param") else each.strip()[:300] for each in match.groups())
+            words = (
+                group.lower() if group in ("Network", "Param") else group.strip()[:300] for group in match.groups()
+            )
             return RunError(fault, message.format(*words))
     if "met its time limit" in error.message:
         return RunError("job", f"TIDL did not return, and has no time limit of its own: {error.message}")

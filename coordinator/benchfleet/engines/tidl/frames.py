@@ -21,58 +21,73 @@ MAX_FRAMES = 64 << 20  # bytes, which a board holds in memory
 MNIST = [2, 28, 28]
 
 
-def read(setup: Setup, config: Config, port: Buffer, file_channels: int | None, sources: FileResolver) -> bytes:
-    """Whole frames, end to end."""
-    for name in setup.inputs.keys() - {NAME}:
-        raise BadInput(f"inputs.{name}: a TIDL network has one input, called {NAME}")
+def read(setup: Setup, config: Config, buffer: Buffer, file_channels: int | None, sources: FileResolver) -> bytes:
+    """Returns whole frames, end to end. `buffer` is the network's input."""
+    if unknown := setup.inputs.keys() - {NAME}:
+        raise BadInput(f"inputs.{min(unknown)}: a TIDL network has one input, called {NAME}", "unknown_name")
     given = setup.inputs.get(NAME, Input())
-    if given.range or given.shape not in (None, port.shape, [1, *port.shape]):
-        raise BadInput(f"inputs.{NAME}: the network fixes it at {format_shape(port.shape)}, and it takes only a file")
-    most = max(MAX_FRAMES // port.size, 1)
+    if given.range or given.shape not in (None, buffer.shape, [1, *buffer.shape]):
+        raise BadInput(
+            f"inputs.{NAME}: the network fixes it at {format_shape(buffer.shape)}, and it takes only a file",
+            "invalid_value",
+        )
+    max_frames = max(MAX_FRAMES // buffer.size, 1)
     if given.file:
         path = sources.locate(given.file)
-        return _planar(path, port, file_channels, most) if is_raw(path) else _array(path, port)[: most * port.size]
+        return (
+            _planar(path, buffer, file_channels, max_frames)
+            if is_raw(path)
+            else _array(path, buffer)[: max_frames * buffer.size]
+        )
     if "inData" in config.values:
-        most = min(config.values.get("numFrames") or most, most)
-        declared = prod(config.values.get(key, size) for key, size in zip(SIZES, port.shape, strict=True))
-        return _planar(config.find("inData"), port, file_channels, most, declared)
-    return hashlib.shake_256(json.dumps([setup.seed, NAME, port.dtype, port.shape]).encode()).digest(port.size)
+        max_frames = min(config.values.get("numFrames") or max_frames, max_frames)
+        declared = prod(config.values.get(key, size) for key, size in zip(SIZES, buffer.shape, strict=True))
+        return _planar(config.find("inData"), buffer, file_channels, max_frames, declared)
+    return hashlib.shake_256(json.dumps([setup.seed, NAME, buffer.dtype, buffer.shape]).encode()).digest(buffer.size)
 
 
-def raw_size(port: Buffer, channels: int | None) -> int:
-    """A file may hold fewer channels than the network takes. TI's MNIST takes two, and its digits have one."""
-    channels = channels or (1 if port.shape == MNIST else port.shape[0])
-    if channels > port.shape[0]:
-        raise BadInput(f"options.file_channels is {channels}, but the network takes {port.shape[0]}")
-    return port.size // port.shape[0] * channels
+def raw_size(buffer: Buffer, channels: int | None) -> int:
+    """Returns the bytes of one frame in a raw file, which may hold fewer channels than the network takes.
+
+    TI's MNIST network takes two channels, and its digits have one.
+    """
+    channels = channels or (1 if buffer.shape == MNIST else buffer.shape[0])
+    if channels > buffer.shape[0]:
+        raise BadInput(f"options.file_channels is {channels}, but the network takes {buffer.shape[0]}", "invalid_value")
+    return buffer.size // buffer.shape[0] * channels
 
 
-def _planar(path: Path, port: Buffer, channels: int | None, most: int, declared: int = 0) -> bytes:
-    """A file of frames of the `declared` size will do too, and is cut at the network's, as TI's programs cut it."""
+def _planar(path: Path, buffer: Buffer, channels: int | None, max_frames: int, declared: int = 0) -> bytes:
+    """Reads the frames of a raw file, and pads missing channels with zeros.
+
+    A file of frames of the `declared` size is taken too. It is cut at the network's size, as TI's programs cut it.
+    """
     refuse_placeholder(path)
-    size, step = path.stat().st_size, raw_size(port, channels)
+    size, step = path.stat().st_size, raw_size(buffer, channels)
     if size < step or (size % step and size % (declared or step)):
-        shape = format_shape([step * port.shape[0] // port.size, *port.shape[1:]])
+        shape = format_shape([step * buffer.shape[0] // buffer.size, *buffer.shape[1:]])
         raise BadInput(
             f"{path} has {size:,} bytes, which is no whole number of {shape} frames of {step:,}; "
-            "TIDL takes planar bytes with no header, already resized"
+            "TIDL takes planar bytes with no header, already resized",
+            "invalid_file",
         )
     with path.open("rb") as file:
-        return b"".join(file.read(step).ljust(port.size, b"\0") for _ in range(min(size // step, most)))
+        return b"".join(file.read(step).ljust(buffer.size, b"\0") for _ in range(min(size // step, max_frames)))
 
 
-def _array(path: Path, port: Buffer) -> bytes:
+def _array(path: Path, buffer: Buffer) -> bytes:
     from ...formats import input_files
 
-    array = input_files.read(path, TensorSpec(NAME, port.dtype, None))
+    array = input_files.read(path, TensorSpec(NAME, buffer.dtype, None))
     if (
-        array.dtype.name != port.dtype
-        or list(array.shape[-3:]) != port.shape
+        array.dtype.name != buffer.dtype
+        or list(array.shape[-3:]) != buffer.shape
         or array.ndim > 4
         or not prod(array.shape)
     ):
         holds = f"{format_shape(array.shape)} of {array.dtype.name}"
         raise BadInput(
-            f"{path} holds {holds}, but the network takes frames of {format_shape(port.shape)} of {port.dtype}"
+            f"{path} holds {holds}, but the network takes frames of {format_shape(buffer.shape)} of {buffer.dtype}",
+            "invalid_value",
         )
-    return bytes(array.astype(port.dtype).tobytes())
+    return bytes(array.astype(buffer.dtype).tobytes())

@@ -46,8 +46,9 @@ def prepare(setup: Setup, options: Options, sources: FileResolver) -> Prepared:
     archive = (
         _HEALTH_ARCHIVE if path.name == HEALTH_CHECK else sources.cached_metadata(path, Archive, torch_archive.declare)
     )
-    binding, model = Binding(archive.inputs, setup, sources), sources.blob(path)
-    outputs = [port and port.name for port in archive.outputs]
+    binding = Binding(archive.inputs, setup, sources)
+    model = sources.blob(path)
+    outputs = [output and output.name for output in archive.outputs]
     settings: dict[str, Any] = {
         **options.model_dump(),
         "model": None if archive is _HEALTH_ARCHIVE else MODEL,
@@ -59,16 +60,18 @@ def prepare(setup: Setup, options: Options, sources: FileResolver) -> Prepared:
     }
     if setup.collect.layers:
         modules = {layer.output.name: layer.module for layer in archive.layers}
-        settings["dump"] = choose_layers(setup, modules, [port.name for port in archive.outputs if port])
-    named = [name for name in outputs if name]
+        settings["dump"] = choose_layers(setup, modules, [output.name for output in archive.outputs if output])
+    output_names = [name for name in outputs if name]
     order = [layer.output.name for layer in archive.layers]
-    settings["outputs_before"] = outputs_before(order, named, named + settings.get("dump", []))
+    settings["outputs_before"] = outputs_before(order, output_names, output_names + settings.get("dump", []))
     types = {layer.output.dtype for layer in archive.layers}
-    lowered = [name for name, dtype in (("fp16", "float16"), ("bf16", "bfloat16"), ("int8", "int8")) if dtype in types]
-    conditions = {"model_sha256": model.sha256, "model_precision": "+".join(lowered) or "fp32"}
+    precisions = [
+        name for name, dtype in (("fp16", "float16"), ("bf16", "bfloat16"), ("int8", "int8")) if dtype in types
+    ]
+    conditions = {"model_sha256": model.sha256, "model_precision": "+".join(precisions) or "fp32"}
     on_gpu_only = setup.timing.needs_cuda() or options.driver or options.tf32 is not None
     prepared = binding.prepared({MODEL: model}, settings, conditions, ["cuda"] if on_gpu_only else ["cpu", "cuda"])
-    return replace(prepared, outputs=named)
+    return replace(prepared, outputs=output_names)
 
 
 def interpret(journal: Journal) -> RunResult:
@@ -83,7 +86,10 @@ _HEALTH_ARCHIVE = Archive(
 
 
 def health_check(folder: Path, kind: str) -> tuple[dict[str, Any], dict[str, list[float]]]:
-    """An archive can be written only by torch, and for its own version. So the runner squares a matrix of its own."""
+    """Returns a spec that squares a matrix, and its right output.
+
+    The runner exports that program itself, since only torch can write an archive, and only for its own version.
+    """
     import numpy as np
 
     x = (np.arange(64).reshape(8, 8) % 7 - 3).astype(np.float32)

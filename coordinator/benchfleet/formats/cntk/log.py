@@ -11,19 +11,25 @@ from ...results import Metric, RunError, RunResult, RunWarning
 
 MARK = r"Epoch\[ *\d+ of \d+\]|\bCNTK \d[\w.+]* \(|EXCEPTION occurred"
 EPOCHS_LISTED = 10
-N = r"(-?\d{1,20}(?:\.\d*)?(?:e[-+]?\d{1,3})?)"
-WINDOW = re.compile(rf"Epoch\[ *(\d+) of \d+\]-Minibatch\[ *(-?\d+)-[^\]]*\]: (.*?)time = {N}s; samplesPerSecond = {N}")
-EPOCH = re.compile(  # the second form is the Python API's
-    rf"Finished Epoch\[ *(\d+) of \d+\]: \[Training\] (.*?)(?:epochTime= ?{N}s| {N}s \( *{N} samples/s\))"
+NUMBER = r"(-?\d{1,20}(?:\.\d*)?(?:e[-+]?\d{1,3})?)"
+WINDOW = re.compile(
+    rf"Epoch\[ *(\d+) of \d+\]-Minibatch\[ *(-?\d+)-[^\]]*\]: (.*?)time = {NUMBER}s; samplesPerSecond = {NUMBER}"
 )
-CRITERION = re.compile(rf"\b(\w+) = {N}(%?) \* \d")
-BANNER, RANK = r"\bCNTK (\d[\w.+]*) \(", r"MPI Rank (\d{1,6}):"
+EPOCH = re.compile(  # the second form is the Python API's
+    rf"Finished Epoch\[ *(\d+) of \d+\]: \[Training\] (.*?)"
+    rf"(?:epochTime= ?{NUMBER}s| {NUMBER}s \( *{NUMBER} samples/s\))"
+)
+CRITERION = re.compile(rf"\b(\w+) = {NUMBER}(%?) \* \d")
+BANNER = r"\bCNTK (\d[\w.+]*) \("
+RANK = r"MPI Rank (\d{1,6}):"
 END = r"COMPLETED|Finished Epoch\[ *(\d+) of \1\].*samples/s\);"  # the Python API prints only its last epoch
 MAX_LINE = 2000
 
 
 @dataclass(frozen=True)
 class Span:
+    """A window of minibatches or a whole epoch, with the samples and the time that it took."""
+
     samples: int
     seconds: float
     epoch: int
@@ -35,7 +41,7 @@ class Span:
 
 
 def parse(text: str) -> RunResult:
-    """Raises ValueError."""
+    """Reads the log of one training. Raises ValueError if it is cut short, or holds none or several."""
     lines = [line[:MAX_LINE] for line in text.split("\n")]
     conditions = _conditions(lines)
     if failure := next((line for line in lines if "EXCEPTION occurred" in line), None):
@@ -50,12 +56,13 @@ def parse(text: str) -> RunResult:
         raise ValueError("it ends before its last epoch or COMPLETED, so the training was cut short")
 
     metrics, warnings = {}, []
-    conditions["lead"] = "samples_per_s"  # even where it is missing: the start-up's rate is no stand-in for it
+    conditions["lead"] = "samples_per_s"  # even if it is missing, since the start-up's rate cannot replace it
     # A training that resumes has its banner, and starts up in whichever epoch comes first.
     is_tail = "engine_version" not in conditions and not (windows or epochs)[0].is_first
-    later = [each for each in epochs if not each.is_first] if is_tail else epochs[1:]
-    if steady := windows[not is_tail :] or later:
-        conditions["rate_from"] = "windows" if windows[not is_tail :] else "epochs"
+    later_epochs = [epoch for epoch in epochs if not epoch.is_first] if is_tail else epochs[1:]
+    later_windows = windows if is_tail else windows[1:]
+    if steady := later_windows or later_epochs:
+        conditions["rate_from"] = "windows" if later_windows else "epochs"
         metrics["samples_per_s"] = _rate(steady)
     else:
         message = "The log has only the start-up's rate. Run more epochs, or lower numMBsToShowResult."
@@ -64,8 +71,8 @@ def parse(text: str) -> RunResult:
         warnings.append(RunWarning("log_cut", "The log lacks the training's start, so its figures are of the rest."))
     else:
         metrics["startup_samples_per_s"] = _rate((windows or epochs)[:1])
-    if later:
-        metrics["epoch_s"] = Metric(fmean(each.seconds for each in later), "s", "lower")
+    if later_epochs:
+        metrics["epoch_s"] = Metric(fmean(epoch.seconds for epoch in later_epochs), "s", "lower")
     for number, epoch in enumerate(epochs, 1):
         if (number := epoch.epoch if is_tail else number) <= EPOCHS_LISTED:
             metrics[f"epoch_{number}_s"] = Metric(epoch.seconds, "s", "lower")
@@ -78,12 +85,16 @@ def _conditions(lines: list[str]) -> dict[str, Any]:
     text = "\n".join(lines)
     version, device = re.search(BANNER, text), re.search(r" nodes\. Using (GPU|CPU)", text)
     ranks = re.search(r"numNodes = (\d{1,6})", text)
-    found = {"engine_version": version and version[1], "computed_on": device and device[1]}
-    return {key: value for key, value in {**found, "ranks": ranks and int(ranks[1])}.items() if value}
+    conditions = {
+        "engine_version": version and version[1],
+        "computed_on": device and device[1],
+        "ranks": ranks and int(ranks[1]),
+    }
+    return {key: value for key, value in conditions.items() if value}
 
 
 def _one_rank(lines: list[str]) -> list[str]:
-    """Every rank reports the samples of them all."""
+    """Returns the lines of the rank that reports most. One is enough, since every rank reports the samples of all."""
     ranks = [match[1] if (match := re.search(RANK, line)) else None for line in lines]
     reports = Counter(rank for line, rank in zip(lines, ranks, strict=True) if "Epoch[" in line)
     first = min(filter(None, ranks), key=lambda rank: (-reports[rank], int(rank)), default=None)  # one may be cut
@@ -91,10 +102,14 @@ def _one_rank(lines: list[str]) -> list[str]:
 
 
 def _spans(lines: list[str]) -> tuple[list[Span], list[Span], str]:
-    """The windows, the epochs, and the last epoch's criteria. Ranks that share a console repeat each other's lines."""
+    """Returns the windows, the epochs, and the last epoch's criteria.
+
+    A line that is repeated counts once, since ranks that share a console repeat each other.
+    """
     windows: dict[tuple[str, str], Span] = {}
     epochs: dict[str, Span] = {}
-    criteria, trained = "", False
+    criteria = ""
+    trained = False
     for line in lines:
         trained |= 'Action "train" complete' in line or "COMPLETED" in line
         epoch = EPOCH.search(line)
@@ -126,7 +141,7 @@ def _span(samples: int, seconds: float, epoch: str, minibatch: str = "1") -> Spa
 
 
 def _rate(spans: list[Span]) -> Metric:
-    rate = sum(each.samples for each in spans) / sum(each.seconds for each in spans)
+    rate = sum(span.samples for span in spans) / sum(span.seconds for span in spans)
     return Metric(float(f"{rate:.12g}"), "samples/s", "higher")
 
 

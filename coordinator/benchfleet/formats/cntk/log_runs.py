@@ -1,4 +1,4 @@
-"""Parts a log into the runs of CNTK that were appended to it."""
+"""Splits a log into the runs of CNTK that were appended to it."""
 
 import re
 from dataclasses import replace
@@ -8,37 +8,41 @@ from . import log
 
 
 def parse(text: str) -> list[tuple[str, RunResult]]:
-    """Reads each run's text. Of several, one that stops before its end has failed. Raises ValueError."""
+    """Returns the text and the result of each run. Raises ValueError.
+
+    Where there are several, a run that stops before its end counts as failed.
+    """
     parts = _split(text)
     if not parts[1:]:
         return [(text, log.parse(text))]
-    found, untrained = [], 0
+    runs = []
+    untrained = 0
     for number, part in enumerate(parts, 1):
         if not (re.search(log.END, part) or "EXCEPTION occurred" in part):
             last = part.strip().rpartition("\n")[2][:300]
             crash = RunError("job", f"CNTK crashed or was killed, or its log is cut short; the last line is: {last}")
-            found.append((part, RunResult(error=crash)))
+            runs.append((part, RunResult(error=crash)))
         elif not ("Epoch[" in part or "EXCEPTION occurred" in part):
             untrained += 1
         else:
             try:
-                found.append((part, log.parse(part)))
+                runs.append((part, log.parse(part)))
             except ValueError as error:
                 raise ValueError(f"its run {number}: {error}") from None
-    if not found:
+    if not runs:
         raise ValueError("none of its runs has a finished epoch or minibatch")
     if untrained:
-        left = RunWarning("log_cut", f"Left out: {untrained} of the log's runs, in which no training shows.")
-        found[0] = found[0][0], replace(found[0][1], warnings=[*found[0][1].warnings, left])
-    return found
+        warning = RunWarning("log_cut", f"Left out: {untrained} of the log's runs, in which no training shows.")
+        runs[0] = runs[0][0], replace(runs[0][1], warnings=[*runs[0][1].warnings, warning])
+    return runs
 
 
 def _split(text: str) -> list[str]:
-    """A run starts where a rank starts again. Ranks may print in turn, or repeat each other on one console."""
+    """Splits the text wherever a rank starts again. Ranks may print in turn, or repeat each other on one console."""
     parts: list[list[str]] = [[]]
     stages: dict[str | None, str] = {}  # by rank: window, epoch, trained, or ended
-    for whole in text.split("\n"):
-        line = whole[: log.MAX_LINE]
+    for whole_line in text.split("\n"):
+        line = whole_line[: log.MAX_LINE]
         rank = match[1] if (match := re.search(log.RANK, line)) else None
         stage = stages.get(rank)
         if re.search(log.BANNER, line):
@@ -50,7 +54,7 @@ def _split(text: str) -> list[str]:
         if starts:
             parts.append([])
             stages = {}
-        parts[-1].append(whole)
+        parts[-1].append(whole_line)
         if re.search(log.END, line) or "EXCEPTION occurred" in line:
             stages[rank] = "ended"
         elif 'Action "train" complete' in line:

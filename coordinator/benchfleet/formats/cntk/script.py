@@ -14,7 +14,10 @@ _NAME = re.compile(r"[\s\ufeff]*([A-Za-z_]\w*)[ \t]*=(?![=>])(?:\s*(?=[\[{])|[ \
 
 @dataclass(frozen=True)
 class Assignment:
-    """`start` and `end` enclose its value. The records of a list are numbered in `path`, from 1."""
+    """A `NAME = VALUE` statement. `start` and `end` enclose the value.
+
+    `path` has the names of the blocks around it, then its own. The records of a list are numbered in it, from 1.
+    """
 
     path: tuple[str, ...]
     start: int
@@ -28,7 +31,7 @@ class Assignment:
 
 @dataclass
 class _Group:
-    """A pair of brackets: those within it, and the places where its statements end."""
+    """A pair of brackets, with the pairs within it and the places where its statements end."""
 
     start: int
     end: int = 0
@@ -37,12 +40,14 @@ class _Group:
 
 
 def assignments(text: str) -> list[Assignment]:
-    """Raises ValueError."""
+    """Returns every assignment, those within blocks too. Raises ValueError for unmatched brackets or quotes."""
     code = _COMMENT.sub(lambda comment: " " * len(comment[0]), text)
-    return list(_of_block(code, _groups(code), ()))
+    return list(_block_assignments(code, _groups(code), ()))
 
 
 def _groups(code: str) -> _Group:
+    """Returns the tree of brackets, whose root is the whole file."""
+
     def fault(at: int, what: str) -> ValueError:
         return ValueError(f"the {code[at]} on line {code.count(chr(10), 0, at) + 1} {what}")
 
@@ -67,27 +72,32 @@ def _groups(code: str) -> _Group:
     return stack[0]
 
 
-def _of_block(code: str, block: _Group, path: tuple[str, ...]) -> Iterator[Assignment]:
-    start, groups, name = block.start + 1, block.inner[::-1], None
+def _block_assignments(code: str, block: _Group, path: tuple[str, ...]) -> Iterator[Assignment]:
+    start, name = block.start + 1, None
+    groups = block.inner[::-1]
     for end in [*block.breaks, block.end]:
         if not name and code[start:end].strip():
             name = _NAME.match(code, start, block.end)
         if name and name.end() > end:  # its bracket is on a later line
             continue
-        own = []
+        value_groups = []
         while groups and groups[-1].start < end:
-            own.append(groups.pop())
+            value_groups.append(groups.pop())
         if name:
-            records = list(_records(code, own, name.end()))
+            records = list(_records(code, value_groups, name.end()))
             value = code[name.end() : end].rstrip()
             yield Assignment((*path, name[1]), name.end(), name.end() + len(value), bool(records))
             for number, record in enumerate(records, 1):
-                yield from _of_block(code, record, (*path, name[1], *[str(number)] * (len(records) > 1)))
+                position = (str(number),) if len(records) > 1 else ()
+                yield from _block_assignments(code, record, (*path, name[1], *position))
         start, name = end + 1, None
 
 
 def _records(code: str, groups: list[_Group], start: int) -> Iterator[_Group]:
-    """Those of `{...}` or `({...}:{...})`. Brackets after a name, as in `Input {10}`, are a call."""
+    """Yields the records of a value `{...}` or `({...}:{...})`.
+
+    Brackets after a name, as in `Input {10}`, are a call.
+    """
     for group in groups:
         if code[start : group.start].strip() in ("", ":"):
             if code[group.start] == "(":
@@ -97,32 +107,39 @@ def _records(code: str, groups: list[_Group], start: int) -> Iterator[_Group]:
         start = group.end + 1
 
 
-def _within(wanted: list[str], path: tuple[str, ...]) -> bool:
+def _fits(wanted: list[str], path: tuple[str, ...]) -> bool:
+    """Tells whether a key's parts end in the path's name, and name some of its blocks in their order."""
     blocks = iter(part.lower() for part in path[:-1])
     return wanted[-1] == path[-1].lower() and all(part in blocks for part in wanted[:-1])
 
 
-def find(key: str, found: list[Assignment]) -> tuple[list[Assignment], list[str]]:
-    """The assignments of one key, and the keys of deeper blocks that it also fits. Raises ValueError.
+def find(key: str, candidates: list[Assignment]) -> tuple[list[Assignment], list[str]]:
+    """Returns the assignments of one key, and the keys in deeper blocks that it also fits. Raises ValueError.
 
     A key may leave blocks out, as long as only one assignment fits, or one fits with none left out.
     """
     wanted = [part.strip() for part in key.lower().split(".")]
-    fitting = [each for each in found if _within(wanted, each.path)]
-    chosen = [each for each in fitting if len(each.path) == len(wanted)] or fitting
-    if not chosen:
-        values = [each for each in found if not each.is_block]
-        names = get_close_matches(wanted[-1], {each.path[-1].lower() for each in values}, 2, 0.7)
-        near = [each for name in names for each in values if each.path[-1].lower() == name]
-        raise ValueError(f"matches nothing; {'the nearest are' if near else 'there are'}: {_keys(near or values)}")
-    if len({each.key.lower() for each in chosen}) > 1:
-        raise ValueError(f"is ambiguous; name one of: {_keys(chosen)}")
-    if any(each.is_block for each in chosen):
-        inside = [each for each in found if chosen[0].start < each.start < chosen[0].end and not each.is_block]
-        raise ValueError(f"is a block; name one of its values: {_keys(inside)}")
-    return chosen, [each.key for each in fitting if each.key.lower() != chosen[0].key.lower()]
+    fitting = [assignment for assignment in candidates if _fits(wanted, assignment.path)]
+    matches = [assignment for assignment in fitting if len(assignment.path) == len(wanted)] or fitting
+    if not matches:
+        values = [assignment for assignment in candidates if not assignment.is_block]
+        names = get_close_matches(wanted[-1], {assignment.path[-1].lower() for assignment in values}, 2, 0.7)
+        near = [assignment for name in names for assignment in values if assignment.path[-1].lower() == name]
+        raise ValueError(
+            f"matches nothing; {'the nearest are' if near else 'there are'}: {_listed_keys(near or values)}"
+        )
+    if len({assignment.key.lower() for assignment in matches}) > 1:
+        raise ValueError(f"is ambiguous; name one of: {_listed_keys(matches)}")
+    if any(assignment.is_block for assignment in matches):
+        inside = [
+            assignment
+            for assignment in candidates
+            if matches[0].start < assignment.start < matches[0].end and not assignment.is_block
+        ]
+        raise ValueError(f"is a block; name one of its values: {_listed_keys(inside)}")
+    return matches, [assignment.key for assignment in fitting if assignment.key.lower() != matches[0].key.lower()]
 
 
-def _keys(found: list[Assignment]) -> str:
-    keys = list(dict.fromkeys(each.key for each in found))
+def _listed_keys(listed: list[Assignment]) -> str:
+    keys = list(dict.fromkeys(assignment.key for assignment in listed))
     return ", ".join(keys[:12]) + (", ..." if keys[12:] else "") or "none"

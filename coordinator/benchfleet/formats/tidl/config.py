@@ -10,12 +10,13 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from benchfleet_protocol.errors import BadInput
+from benchfleet_protocol.errors import BadInput, Code
 from benchfleet_protocol.util.suggest import suggest
 
 from ..text import decode
 
-MAX_CONFIG, MAX_PATH = 1 << 20, 4096
+MAX_CONFIG = 1 << 20
+MAX_PATH = 4096
 QUANTISATION = ["quantHistoryParam1", "quantHistoryParam2", "quantMargin"]
 SIZES = ["inNumChannels", "inHeight", "inWidth"]
 NUMBERS = [*SIZES, "numFrames", "preProcType", *QUANTISATION]
@@ -27,20 +28,26 @@ KEYS = [*NUMBERS, *PATHS, *CONVERSIONS, GROUPS, "enableTrace"]
 
 @dataclass(frozen=True)
 class Config:
+    """A configuration's values by key, and the line that each is on."""
+
     path: Path
     values: dict[str, Any] = field(default_factory=dict)
     lines: dict[str, int] = field(default_factory=dict)
 
-    def error(self, key: str, cause: str) -> BadInput:
-        return BadInput(f"{self.path}, line {self.lines[key]}: {key} {cause}")
+    def error(self, key: str, cause: str, code: Code = "invalid_file") -> BadInput:
+        """Returns an error about a key, which names its file and line."""
+        return BadInput(f"{self.path}, line {self.lines[key]}: {key} {cause}", code)
 
     def find(self, key: str) -> Path:
+        """Returns the file that a key names."""
         written = self.values[key]
         for candidate in _candidates(PurePosixPath(written.replace("\\", "/")), self.path.absolute().parent):
-            if os.path.isfile(candidate):  # which, unlike a Path, raises nothing for a name that is too long
+            if os.path.isfile(candidate):  # `Path.is_file` would raise for a name that is too long
                 return candidate.resolve()
         raise self.error(
-            key, f"names {written}, which is not beside this file, in a folder above it or in the working folder"
+            key,
+            f"names {written}, which is not beside this file, in a folder above it or in the working folder",
+            "not_found",
         )
 
 
@@ -49,16 +56,18 @@ def read(path: Path) -> Config:
         data = file.read(MAX_CONFIG + 1)
     text = decode(data)
     if len(data) > MAX_CONFIG or "\0" in text:
-        raise BadInput(f"{path} is not a TIDL configuration, which is a short text of KEY = VALUE lines")
+        raise BadInput(
+            f"{path} is not a TIDL configuration, which is a short text of KEY = VALUE lines", "invalid_file"
+        )
     config = Config(path)
     for number, line in enumerate(text.split("\n"), 1):
         if not line.strip() or line.lstrip().startswith("#"):
             continue
         key, equals, value = (part.strip() for part in line.partition("="))
         if not equals:
-            raise BadInput(f"{path}, line {number}: expected KEY = VALUE, got {line.strip()[:60]!r}")
+            raise BadInput(f"{path}, line {number}: expected KEY = VALUE, got {line.strip()[:60]!r}", "invalid_file")
         if key not in KEYS:
-            raise BadInput(f"{path}, line {number}: unknown key {key[:60]}; {suggest(key, KEYS)}")
+            raise BadInput(f"{path}, line {number}: unknown key {key[:60]}; {suggest(key, KEYS)}", "unknown_name")
         config.lines[key] = number
         try:
             config.values[key] = _value(key, value)
@@ -66,12 +75,12 @@ def read(path: Path) -> Config:
             raise config.error(key, f"must be {error}, not {value[:60]!r}") from None
     for key in "netBinFile", "paramsBinFile":
         if key not in config.values:
-            raise BadInput(f"{path} has no {key}, which a TIDL configuration needs")
+            raise BadInput(f"{path} has no {key}, which a TIDL configuration needs", "invalid_file")
     return config
 
 
 def _value(key: str, text: str) -> Any:
-    """Raises ValueError with what was expected."""
+    """Parses a key's value. Raises ValueError, whose message is what was expected."""
     if key in PATHS:
         match = len(text) <= MAX_PATH and re.fullmatch(r'"([^"]+)"\s*(?:#.*)?|([^"#][^"]*?)(?:(?<=\S)\s+#.*)?', text)
         if not match:
@@ -98,7 +107,7 @@ def _value(key: str, text: str) -> Any:
 
 
 def _candidates(written: PurePosixPath, folder: Path) -> Iterator[Path]:
-    """TI's paths are from the folder of some example program, or are those of a board."""
+    """Yields the places where a file may be. TI's paths start at some example program's folder, or are a board's."""
     bases = [folder, Path.cwd(), *folder.parents]
     yield from (base / written for base in bases)
     parts = [part for part in written.parts if part not in ("/", "..")]

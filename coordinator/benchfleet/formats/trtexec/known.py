@@ -2,7 +2,7 @@
 
 from typing import Any
 
-# A flag without a value, and the key of a spec that it sets.
+# Flags without a value, each with the table, key and value that it sets in a spec.
 SWITCHES: dict[str, tuple[str, str, Any]] = {
     "noTF32": ("options", "tf32", False),
     "stronglyTyped": ("options", "strongly_typed", True),
@@ -29,10 +29,12 @@ BUILDER_FLAGS = {
     "versionCompatible": "version_compatible",
 }
 PRECISIONS = {**{name: [name] for name in ("fp16", "bf16", "fp8", "int8", "int4")}, "best": ["fp16", "int8"]}
+# Flags that decide what is printed or written.
 PRINTED = [
     *("verbose", "dumpProfile", "dumpLayerInfo", "dumpInput", "dumpOutput", "skipInference"),
     *("dumpOptimizationProfile", "dumpRawBindingsToFile", "timeDeserialize"),
 ]
+# Flags that ask for what benchfleet always does.
 ALWAYS_SO = ["explicitBatch", "explicitPrecision", "separateProfileRun", "ignoreParsedPluginLibs"]
 EXPORTS = {"exportTimes": "times", "exportProfile": "profile", "exportOutput": "output", "exportLayerInfo": "layers"}
 SHAPES = ["minShapes", "optShapes", "maxShapes"]

@@ -14,37 +14,40 @@ _TYPE_WORDS = {"fp16": "half|fp16", "bf16": "bf16|bfloat16", "fp8": "fp8", "int8
 
 
 def parse(text: str) -> Layers:
-    """Raises ValueError. Some versions leave control characters unescaped, and write a bare inf or nan."""
+    """Parses layer information, or raises ValueError.
+
+    Some versions leave control characters unescaped, and write a bare inf or nan.
+    """
     bare = r'("(?:[^"\\]|\\.)*"?)|(-?\b(?:inf|nan)\b)'
     quoted = re.sub(bare, lambda match: match[1] or f'"{match[2]}"', text, flags=re.DOTALL)
-    found = json.loads(quoted, strict=False, parse_constant=str)
-    listed = found.get("Layers") if isinstance(found, dict) else None
-    if not isinstance(listed, list) or not all(isinstance(_described(layer).get("Name"), str) for layer in listed):
+    document = json.loads(quoted, strict=False, parse_constant=str)
+    listed = document.get("Layers") if isinstance(document, dict) else None
+    if not isinstance(listed, list) or not all(isinstance(_as_dict(layer).get("Name"), str) for layer in listed):
         raise ValueError("it has no list of named layers")
-    return dict(found)
+    return dict(document)
 
 
 def write(layers: Layers) -> str:
     return json.dumps(layers, indent=1) + "\n"
 
 
-def _described(layer: Any) -> dict[str, Any]:
-    """A layer is a bare name unless the engine was built with detailed verbosity."""
+def _as_dict(layer: Any) -> dict[str, Any]:
+    """Returns a layer as a dict. It is a bare name unless the engine was built with detailed verbosity."""
     return layer if isinstance(layer, dict) else {"Name": layer}
 
 
-def of_time(layer: LayerTime) -> dict[str, str] | str:
-    """Another engine's layer, as the inspector would describe it."""
-    nodes = {} if layer.nodes is None else {"Metadata": "\x1e".join(f"[ONNX Layer: {each}]" for each in layer.nodes)}
+def from_layer_time(layer: LayerTime) -> dict[str, str] | str:
+    """Describes a layer of another engine's profile as TensorRT's inspector would."""
+    nodes = {} if layer.nodes is None else {"Metadata": "\x1e".join(f"[ONNX Layer: {node}]" for node in layer.nodes)}
     return {"Name": layer.name, "LayerType": layer.type, **nodes} if layer.type else layer.name
 
 
 def names(layers: Layers) -> list[str]:
-    return [_described(layer)["Name"] for layer in layers["Layers"]]
+    return [_as_dict(layer)["Name"] for layer in layers["Layers"]]
 
 
 def fuller(exported: Layers | None, printed: Layers | None) -> Layers | None:
-    """The file's, unless it has only names where the log has types."""
+    """Returns the exported layers, unless they have only names where the printed ones have types."""
 
     def has_types(layers: Layers | None) -> bool:
         return any(isinstance(layer, dict) for layer in (layers or {}).get("Layers", []))
@@ -53,8 +56,12 @@ def fuller(exported: Layers | None, printed: Layers | None) -> Layers | None:
 
 
 def annotate(profile: list[LayerTime] | None, layers: Layers, nodes: Iterable[str] = ()) -> list[LayerTime] | None:
-    """Adds each layer's type and ONNX nodes. Before 8.6 only its name tells, held against all the `nodes`."""
-    by_name, known = {each["Name"]: each for each in map(_described, layers["Layers"])}, set(nodes)
+    """Adds each layer's type and ONNX nodes to a profile.
+
+    Before 8.6 only a layer's name tells its nodes, so the name's parts are looked up in `nodes`, which has them all.
+    """
+    by_name = {layer["Name"]: layer for layer in map(_as_dict, layers["Layers"])}
+    node_names = set(nodes)
 
     def annotated(time: LayerTime) -> LayerTime:
         layer = by_name.get(time.name, {})
@@ -64,8 +71,8 @@ def annotate(profile: list[LayerTime] | None, layers: Layers, nodes: Iterable[st
                 re.fullmatch(r"\[ONNX Layer: (.*)\]", part) for part in re.split("[\x1e\x1f]", str(layer["Metadata"]))
             )
             fused = list(dict.fromkeys(part[1] for part in parts if part))
-        elif known and not time.name.startswith("Reformatting"):  # which is named for a neighbour
-            fused = [part for part in re.split(r" \+ | \|\| |PWN\(|, |\)", time.name) if part in known] or None
+        elif node_names and not time.name.startswith("Reformatting"):  # such a layer is named after a neighbour
+            fused = [part for part in re.split(r" \+ | \|\| |PWN\(|, |\)", time.name) if part in node_names] or None
         else:
             fused = None
         kind = layer.get("LayerType")
@@ -75,11 +82,12 @@ def annotate(profile: list[LayerTime] | None, layers: Layers, nodes: Iterable[st
 
 
 def uses(layers: Layers, precision: str) -> bool:
+    """Tells whether any layer takes or gives a precision. It is true if the layers' types are not known."""
     tensors = [
         tensor
-        for layer in map(_described, layers["Layers"])
+        for layer in map(_as_dict, layers["Layers"])
         for key in ("Inputs", "Outputs")
         for tensor in layer.get(key, [])
     ]
     types = [f"{tensor.get('Format/Datatype', '')} {tensor.get('Datatype', '')}" for tensor in tensors]
-    return not types or any(re.search(_TYPE_WORDS[precision], each, re.IGNORECASE) for each in types)
+    return not types or any(re.search(_TYPE_WORDS[precision], text, re.IGNORECASE) for text in types)

@@ -1,7 +1,7 @@
-"""Reads what trtexec printed. Builds mix the traits of neighbouring versions, so it goes by labels alone."""
+"""Reads what trtexec printed. It goes by labels and not by version, since builds mix the traits of versions."""
 
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from numpy.typing import NDArray
@@ -16,11 +16,13 @@ DATED = re.compile(r"\[\d\d/\d\d/\d{4}-[\d:]+\] \[([IWEVF])\] ?(.*)")
 UNDATED = re.compile(r"\[([IWEVF])\] ?(.*)")
 BANNER = re.compile(r"&&&& (RUNNING|PASSED|FAILED) TensorRT\S*(?: \[TensorRT[^\]]* v(\d{4,6})\])?[^#]*(?:# (.*))?")
 MAX_STAMP = 500
-N = r"(\d{1,15}(?:\.\d*)?(?:e[-+]?\d\d)?)"
+NUMBER = r"(\d{1,15}(?:\.\d*)?(?:e[-+]?\d\d)?)"
 
 
 @dataclass
 class Message:
+    """A message of the log, with its level: I, W, E, V or F."""
+
     level: str
     text: str
     more: list[str]  # the lines that follow it without a prefix
@@ -28,42 +30,54 @@ class Message:
 
 @dataclass
 class Log:
+    """What one run of trtexec printed."""
+
     engine: str
     reported: RunResult
-    layers: Layers | None
-    outputs: dict[str, NDArray[Any]]
-    states: list[str]  # of its banners: RUNNING, then PASSED or FAILED, unless it was cut
-    output_shapes: dict[str, list[int]]
+    layers: Layers | None = None
+    outputs: dict[str, NDArray[Any]] = field(default_factory=dict)
+    states: list[str] = field(default_factory=list)  # of its banners: RUNNING, then PASSED or FAILED, unless it was cut
+    output_shapes: dict[str, list[int]] = field(default_factory=dict)
 
 
 def parse(text: str) -> Log:
-    """Raises ValueError."""
-    entries, banners = _split(text)
-    lines = [entry.text for entry in entries if entry.level == "I" and not entry.text.startswith("[TRT]")]
+    """Reads the log of one run. Raises ValueError if it holds several, or a part of it is cut short."""
+    messages, banners = _split(text)
+    lines = [message.text for message in messages if message.level == "I" and not message.text.startswith("[TRT]")]
     states = [banner[1] for banner in banners]
     summaries = sum(line.startswith(("GPU Compute Time: min", "total compute time:")) for line in lines)
     if (runs := max(states.count("RUNNING"), len(states) - states.count("RUNNING"), summaries)) > 1:
         raise ValueError(f"it holds {runs} runs; split it at each `&&&& RUNNING`")
 
-    said = "\n".join(line for line in lines if not line.startswith("Average on "))
-    other = re.search(rf"^{labels.OTHER_ENGINE}: (\w+) ?(.*)", said, re.MULTILINE)
-    conditions = _conditions(said, banners[0] if banners else None)
-    if other and other[2]:
-        conditions["engine_version"] = other[2]
-    found = {name: _find(rf"{label} {N} sec", said) for label, name in labels.METRICS.items() if label in said}
-    metrics = {name: Metric(seconds, "s", "lower") for name, seconds in found.items() if seconds is not None}
-    log = Log(
-        other[1] if other else "tensorrt", RunResult(conditions=conditions, metrics=metrics), None, {}, states, {}
-    )
+    info_text = "\n".join(line for line in lines if not line.startswith("Average on "))
+    other_engine = re.search(rf"^{labels.OTHER_ENGINE}: (\w+) ?(.*)", info_text, re.MULTILINE)
+    conditions = _conditions(info_text, banners[0] if banners else None)
+    if other_engine and other_engine[2]:
+        conditions["engine_version"] = other_engine[2]
+    durations = {
+        name: _find_number(rf"{label} {NUMBER} sec", info_text)
+        for label, name in labels.METRICS.items()
+        if label in info_text
+    }
+    metrics = {name: Metric(seconds, "s", "lower") for name, seconds in durations.items() if seconds is not None}
+    engine = other_engine[1] if other_engine else "tensorrt"
+    reported = RunResult(conditions=conditions, metrics=metrics)
     if "FAILED" in states:
-        return replace(log, reported=replace(log.reported, error=RunError("job", _failure(entries))))
+        return Log(engine, replace(reported, error=RunError("job", _failure(messages))), states=states)
 
-    warned = "\n".join(entry.text for entry in entries if entry.level == "W")
-    summary = _summary(said, warned, conditions.get("implicit_batch", 1))
+    warning_text = "\n".join(message.text for message in messages if message.level == "W")
+    summary = _summary(info_text, warning_text, conditions.get("implicit_batch", 1))
     profile = _profile(lines, conditions)
-    ours = [RunWarning(*each) for each in re.findall(r"^\* \[([a-z0-9_]+)\] (.*)", warned, re.MULTILINE)]
-    reported = replace(log.reported, summary=summary, profile=profile, warnings=ours)
-    return Log(log.engine, reported, _layers(entries), _outputs(lines), states, _shapes("output", said))
+    warnings = [RunWarning(*groups) for groups in re.findall(r"^\* \[([a-z0-9_]+)\] (.*)", warning_text, re.MULTILINE)]
+    reported = replace(reported, summary=summary, profile=profile, warnings=warnings)
+    return Log(
+        engine,
+        reported,
+        layers=_layers(messages),
+        outputs=_outputs(lines),
+        states=states,
+        output_shapes=_shapes("output", info_text),
+    )
 
 
 def flag(command: str | None, name: str) -> str | None:
@@ -72,89 +86,100 @@ def flag(command: str | None, name: str) -> str | None:
     return values[-1].strip() if values else None
 
 
-def _shapes(role: str, said: str) -> dict[str, list[int]]:
+def _shapes(role: str, info_text: str) -> dict[str, list[int]]:
     pattern = rf"^(?:Created {role}|{role.title()}) binding for (.*) with dimensions ([\dx]*)(?: |$)"
-    return {name: parse_shape(shape) for name, shape in re.findall(pattern, said, re.MULTILINE)}
+    return {name: parse_shape(shape) for name, shape in re.findall(pattern, info_text, re.MULTILINE)}
 
 
 def _split(text: str) -> tuple[list[Message], list[re.Match[str]]]:
-    """What stands before a date or a banner, such as a CI server's stamp, is dropped from the lines after it too."""
-    entries, banners, stamp = [Message("", "", [])], [], ""
+    """Splits a log into its messages and banners.
+
+    A prefix before a date or a banner, such as a CI server's timestamp, is dropped from the lines after it too.
+    """
+    messages = [Message("", "", [])]
+    banners = []
+    stamp = ""
     for line in text.split("\n"):
         dated = DATED.search(line)
         if marked := dated or BANNER.search(line.rstrip()):
             stamp = line[: marked.start()]
         else:
             line = _unstamped(line, stamp)
-        if entry := dated or UNDATED.match(line):
-            entries.append(Message(entry[1], entry[2].rstrip(), []))
+        if message := dated or UNDATED.match(line):
+            messages.append(Message(message[1], message[2].rstrip(), []))
         elif marked:
             banners.append(marked)
         else:
-            entries[-1].more.append(line.rstrip())
-    return entries, banners
+            messages[-1].more.append(line.rstrip())
+    return messages, banners
 
 
 def _unstamped(line: str, stamp: str) -> str:
-    """One stamp differs from the next in its digits. An empty line may have lost the space after its own."""
+    """Returns the line without a prefix like `stamp`, from which it may differ in its digits.
+
+    An empty line may have lost the space after its prefix.
+    """
     if not 0 < len(stamp) <= MAX_STAMP:
         return line
-    ours, theirs = (re.sub(r"\d", "0", each).rstrip() for each in (line[: len(stamp)], stamp))
-    return line[len(stamp) :] if ours == theirs else line
+    line_form, stamp_form = (re.sub(r"\d", "0", prefix).rstrip() for prefix in (line[: len(stamp)], stamp))
+    return line[len(stamp) :] if line_form == stamp_form else line
 
 
-def _find(pattern: str, said: str) -> float | None:
-    match = re.search(f"^{pattern}", said, re.MULTILINE)
+def _find_number(pattern: str, info_text: str) -> float | None:
+    match = re.search(f"^{pattern}", info_text, re.MULTILINE)
     return float(match[1]) if match else None
 
 
-def _failure(entries: list[Message]) -> str:
+def _failure(messages: list[Message]) -> str:
     errors = [
-        each
-        for each in entries
-        if each.level in "EF" and each.text and not re.search("--- (Begin|End) node", each.text)
+        message
+        for message in messages
+        if message.level in "EF" and message.text and not re.search("--- (Begin|End) node", message.text)
     ]
     if not errors:
-        return f"trtexec failed without an error line; the last that it printed was: {entries[-1].text[:300]}".rstrip()
-    return " ".join(" | ".join(" ".join([each.text, *each.more]) for each in errors).split())[:1500].rstrip()
+        return f"trtexec failed without an error line; the last that it printed was: {messages[-1].text[:300]}".rstrip()
+    return " ".join(" | ".join(" ".join([message.text, *message.more]) for message in errors).split())[:1500].rstrip()
 
 
-def _version(said: str, tag: str | None) -> str | None:
-    """8401 is 8.4.1, and 101601 is 10.16.1."""
-    printed = re.search(r"^TensorRT version: (\S+)", said, re.MULTILINE)
+def _version(info_text: str, tag: str | None) -> str | None:
+    """Returns TensorRT's version with dots: 8401 is 8.4.1, and 101601 is 10.16.1."""
+    printed = re.search(r"^TensorRT version: (\S+)", info_text, re.MULTILINE)
     digits = printed[1] if printed else tag
     parts = re.fullmatch(r"(\d)(\d)(\d\d)|(\d\d)(\d\d)(\d\d)", digits or "")
     return ".".join(str(int(part)) for part in parts.groups() if part) if parts else digits
 
 
-def _conditions(said: str, banner: re.Match[str] | None) -> dict[str, Any]:
-    options = dict(reversed(re.findall(r"^([\w -]+): (.+)", said, re.MULTILINE)))
-    found: dict[str, Any] = {
+def _conditions(info_text: str, banner: re.Match[str] | None) -> dict[str, Any]:
+    options = dict(reversed(re.findall(r"^([\w -]+): (.+)", info_text, re.MULTILINE)))
+    conditions: dict[str, Any] = {
         "command": banner and banner[3],
-        "engine_version": _version(said, banner and banner[2]),
+        "engine_version": _version(info_text, banner and banner[2]),
         "precision": options.get("Precision") if "Load engine" not in options else None,  # or it is only a default
         **{key: options[label].removesuffix(unit) for label, (key, unit) in labels.DEVICE.items() if label in options},
-        "timing": _timing(said, options) or None,
+        "timing": _timing(info_text, options) or None,
     }
     # The tail of a log has lost the options, but repeats the command.
-    if re.fullmatch(r"[1-9]\d{0,8}", batch := options.get("Batch") or flag(found["command"], "batch") or ""):
-        found["implicit_batch"] = int(batch)
+    if re.fullmatch(r"[1-9]\d{0,8}", batch := options.get("Batch") or flag(conditions["command"], "batch") or ""):
+        conditions["implicit_batch"] = int(batch)
     if (
-        "warmup_s" not in (found["timing"] or {})
-        and (warmup_ms := _find(N, flag(found["command"], "warmUp") or "")) is not None
+        "warmup_s" not in (conditions["timing"] or {})
+        and (warmup_ms := _find_number(NUMBER, flag(conditions["command"], "warmUp") or "")) is not None
     ):
-        found["timing"] = {**(found["timing"] or {}), "warmup_s": warmup_ms / 1000}
-    found["shapes"] = _shapes("input", said) or None
-    return {key: value for key, value in found.items() if value is not None}
+        conditions["timing"] = {**(conditions["timing"] or {}), "warmup_s": warmup_ms / 1000}
+    conditions["shapes"] = _shapes("input", info_text) or None
+    return {key: value for key, value in conditions.items() if value is not None}
 
 
-def _timing(said: str, options: dict[str, str]) -> dict[str, Any]:
-    warmup_ms = _find(rf"(?:Duration: .*\(\+ |Warmup completed \d+ queries over ){N} ?ms", said)
-    idle_ms, streams = _find(rf"Idle time: {N}ms", said), _find(r"(?:Inference )?Streams: ([1-9]\d{0,3})$", said)
-    iterations = _find(r"Iterations: (\d{1,15})$", said)
+def _timing(info_text: str, options: dict[str, str]) -> dict[str, Any]:
+    warmup_ms = _find_number(rf"(?:Duration: .*\(\+ |Warmup completed \d+ queries over ){NUMBER} ?ms", info_text)
+    idle_ms, streams = (
+        _find_number(rf"Idle time: {NUMBER}ms", info_text),
+        _find_number(r"(?:Inference )?Streams: ([1-9]\d{0,3})$", info_text),
+    )
+    iterations = _find_number(r"Iterations: (\d{1,15})$", info_text)
     timing = {
         "warmup_s": warmup_ms and warmup_ms / 1000,
-        "duration_s": _find(rf"Duration: {N}s", said),
+        "duration_s": _find_number(rf"Duration: {NUMBER}s", info_text),
         "iterations": None if iterations is None else int(iterations * (streams or 1)),  # trtexec counts per stream
         "idle_s": idle_ms and idle_ms / 1000,
         "streams": streams and int(streams),
@@ -164,45 +189,61 @@ def _timing(said: str, options: dict[str, str]) -> dict[str, Any]:
     return {key: value for key, value in timing.items() if value is not None}
 
 
-def _figures(said: str) -> dict[str, dict[str, float]]:
-    """By phase, then by name: min, max, mean, median, and percentiles such as p99."""
-    figures: dict[str, dict[str, float]] = {}
+def _statistics(info_text: str) -> dict[str, dict[str, float]]:
+    """Returns the printed statistics by phase, then by name: min, max, mean, median, and percentiles such as p99."""
+    by_phase: dict[str, dict[str, float]] = {}
     blocks = {"host latency": "latency_ms", "enqueue time": "enqueue_ms", "gpu compute": "compute_ms"}  # of 7.x
     block = None
-    for line in said.split("\n"):
+    for line in info_text.split("\n"):
         label, _, rest = line.partition(": ")
         block = blocks.get(line.lower(), block)
         if label in labels.PHASES:
-            for name, percent, value in re.findall(rf"(min|max|mean|median|percentile\({N}%\)) = {N} ms", rest):
-                figures.setdefault(labels.PHASES[label], {})[f"p{float(percent):g}" if percent else name] = float(value)
+            for name, percent, value in re.findall(
+                rf"(min|max|mean|median|percentile\({NUMBER}%\)) = {NUMBER} ms", rest
+            ):
+                by_phase.setdefault(labels.PHASES[label], {})[f"p{float(percent):g}" if percent else name] = float(
+                    value
+                )
         elif block and label in ("min", "max", "mean", "median", "percentile"):
-            values = re.findall(rf"{N} ms(?: at {N}%)?", rest)
+            values = re.findall(rf"{NUMBER} ms(?: at {NUMBER}%)?", rest)
             for phase, (value, percent) in zip((block, "end_to_end_ms"), values, strict=False):
-                figures.setdefault(phase, {})[f"p{float(percent):g}" if percent else label] = float(value)
-    return figures
+                by_phase.setdefault(phase, {})[f"p{float(percent):g}" if percent else label] = float(value)
+    return by_phase
 
 
-def _summary(said: str, warned: str, batch: int) -> Summary | None:
-    """With an implicit batch, trtexec counts samples as queries. 7.x counts none at all for an explicit one."""
-    figures = _figures(said)
-    if not figures and "Performance summary" not in said:
+def _summary(info_text: str, warning_text: str, batch: int) -> Summary | None:
+    """Returns the printed summary, or None if there is none.
+
+    With an implicit batch, trtexec counts samples as queries. With an explicit one, 7.x counts no queries at all.
+    """
+    by_phase = _statistics(info_text)
+    if not by_phase and "Performance summary" not in info_text:
         return None
     phases = {
         phase: Stats(
-            each["min"], each["max"], each.get("mean"), each["median"], *map(each.get, ("p90", "p95", "p99", "cv"))
+            min=values["min"],
+            max=values["max"],
+            mean=values.get("mean"),
+            median=values["median"],
+            p90=values.get("p90"),
+            p95=values.get("p95"),
+            p99=values.get("p99"),
+            cv_percent=None,
         )
-        for phase, each in figures.items()
-        if each.keys() >= {"min", "max", "median"}
+        for phase, values in by_phase.items()
+        if values.keys() >= {"min", "max", "median"}
     }
-    walltime_s = _find(rf"(?:Total Host Walltime|walltime): {N} s", said)
-    total_s = _find(rf"(?:Total GPU Compute Time|total compute time): {N} s", said)
+    walltime_s = _find_number(rf"(?:Total Host Walltime|walltime): {NUMBER} s", info_text)
+    total_s = _find_number(rf"(?:Total GPU Compute Time|total compute time): {NUMBER} s", info_text)
     if walltime_s is None or total_s is None or not phases.keys() >= {"latency_ms", "compute_ms"}:
         raise ValueError("its summary is cut short")
-    compute = replace(phases["compute_ms"], cv_percent=_find(rf".*coefficient of variance = {N}%", warned))
-    queries, warmup = (
-        _find(rf"{start} (\d{{1,15}}) queries", said) for start in ("Timing trace has", "Warmup completed")
+    compute = replace(
+        phases["compute_ms"], cv_percent=_find_number(rf".*coefficient of variance = {NUMBER}%", warning_text)
     )
-    throughput = _find(rf"[Tt]hroughput: {N} qps", said)
+    queries, warmup = (
+        _find_number(rf"{start} (\d{{1,15}}) queries", info_text) for start in ("Timing trace has", "Warmup completed")
+    )
+    throughput = _find_number(rf"[Tt]hroughput: {NUMBER} qps", info_text)
     return Summary(
         iterations=int(queries // batch) if queries else None,
         warmup_iterations=int(warmup // batch) if queries and warmup is not None else None,
@@ -222,6 +263,7 @@ def _summary(said: str, warned: str, batch: int) -> Summary | None:
 
 
 def _profile(lines: list[str], conditions: dict[str, Any]) -> list[LayerTime] | None:
+    """Reads the profile's table, and adds its count of iterations to `conditions`."""
     titles = (
         (at, match) for at, line in enumerate(lines) if (match := re.match(r"=== Profile \((\d{1,15}) iter", line))
     )
@@ -230,9 +272,10 @@ def _profile(lines: list[str], conditions: dict[str, Any]) -> list[LayerTime] | 
         return None
     conditions["profile_iterations"] = int(title[1])
     header, *rows = lines[at + 1 :] or [""]
-    figures = r"\s+".join([r"(-?nan|\d{1,15}(?:\.\d*)?)"] * (4 if "Median" in header else 3))
+    numbers = r"\s+".join([r"(-?nan|\d{1,15}(?:\.\d*)?)"] * (4 if "Median" in header else 3))
     name_first = header.lstrip().startswith("Layer")  # up to 8.5
-    pattern, layers = re.compile(rf"(.*\S)\s+{figures}" if name_first else rf"{figures}\s+(.*)"), []
+    pattern = re.compile(rf"(.*\S)\s+{numbers}" if name_first else rf"{numbers}\s+(.*)")
+    layers = []
     for row in rows:
         if not (match := pattern.fullmatch(row.strip())):
             break
@@ -244,27 +287,29 @@ def _profile(lines: list[str], conditions: dict[str, Any]) -> list[LayerTime] | 
     return layers[:-1]
 
 
-def _layers(entries: list[Message]) -> Layers | None:
-    entry = next((each for each in entries if each.level == "I" and each.text == "Layers:"), None)
-    if not entry:
+def _layers(messages: list[Message]) -> Layers | None:
+    message = next(
+        (candidate for candidate in messages if candidate.level == "I" and candidate.text == "Layers:"), None
+    )
+    if not message:
         return None
-    listed, *rest = "\n".join(entry.more).strip().split("\n\n")
+    listed, *rest = "\n".join(message.more).strip().split("\n\n")
     detailed = (re.match(r"Name: (.*?), LayerType: (\w+)", line) or line for line in listed.splitlines())
-    found: Layers = {
-        "Layers": [each if isinstance(each, str) else {"Name": each[1], "LayerType": each[2]} for each in detailed]
+    layers: Layers = {
+        "Layers": [layer if isinstance(layer, str) else {"Name": layer[1], "LayerType": layer[2]} for layer in detailed]
     }
     if rest and rest[0].startswith("Bindings:"):
-        found["Bindings"] = rest[0].splitlines()[1:]
-    return found if found["Layers"] else None
+        layers["Bindings"] = rest[0].splitlines()[1:]
+    return layers if layers["Layers"] else None
 
 
 def _outputs(lines: list[str]) -> dict[str, NDArray[Any]]:
-    found = {}
+    arrays = {}
     rest = lines[lines.index("Output Tensors:") + 1 :] if "Output Tensors:" in lines else []
     for title, values in zip(rest[::2], rest[1::2], strict=False):
         if not (match := re.fullmatch(r"(.*): \(([\dx]*)\)", title)):
             break
-        found[match[1]] = outputs.array(
+        arrays[match[1]] = outputs.array(
             match[2], [int(word) if word.lstrip("-").isdigit() else word for word in values.split()]
         )
-    return found
+    return arrays

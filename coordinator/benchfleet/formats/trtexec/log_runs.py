@@ -1,4 +1,4 @@
-"""Parts a log into the runs of trtexec that were appended to it, and says what became of those that are cut."""
+"""Splits a log into the runs of trtexec that were appended to it, and says what became of those that are cut."""
 
 import re
 from dataclasses import dataclass, field, replace
@@ -11,12 +11,14 @@ _SUMMARY_END = re.compile(r"\[I\] (Total GPU Compute Time|total compute time):")
 _START = re.compile(
     r"\[I\] (=== Model Options|Warmup completed|=== Performance summary|Throughput:|Latency:|Host [Ll]at)"
 )
-_FIGURES = re.compile(r"\[I\] (=== |Host [Ll]atency|GPU Compute)")
+_RESULT_LINE = re.compile(r"\[I\] (=== |Host [Ll]atency|GPU Compute)")
 _UNENDED = "The log ends before trtexec's last line, so it does not say whether the run passed."
 
 
 @dataclass
 class _Part:
+    """The lines of one run, with its opening and closing banners if it has them."""
+
     lines: list[str] = field(default_factory=list)
     opening: re.Match[str] | None = None
     closing: re.Match[str] | None = None
@@ -24,49 +26,60 @@ class _Part:
 
 
 def parse(text: str) -> list[tuple[str, Log]]:
-    """Reads each run's text. Of several, one that stops before its result has failed. Raises ValueError."""
+    """Returns the text and the parsed log of each run. Raises ValueError.
+
+    Where there are several, a run that stops before its result counts as failed.
+    """
     parts = _split(text)
     if not parts[1:]:
         log = log_reader.parse(text)
-        return [(text, _warned(log, _UNENDED) if log.states == ["RUNNING"] else log)]
+        return [(text, _with_cut_warning(log, _UNENDED) if log.states == ["RUNNING"] else log)]
     _refuse_mixed(parts)
-    found, lost = [], 0
+    runs = []
+    lost = 0
     for number, part in enumerate(parts, 1):
-        own, is_unended = "\n".join(part.lines), part.opening and not part.closing
+        run_text = "\n".join(part.lines)
+        is_unended = part.opening and not part.closing
         try:
-            log = log_reader.parse(own)
+            log = log_reader.parse(run_text)
         except ValueError as error:
             if not (is_unended or not part.opening):
                 raise ValueError(f"its run {number}: {error}") from None
             log = log_reader.parse(part.opening[0] if part.opening else "")
         if has_result(log):
-            found.append((own, _warned(log, _UNENDED) if is_unended else log))
+            runs.append((run_text, _with_cut_warning(log, _UNENDED) if is_unended else log))
         elif is_unended:
             last = next(line for line in reversed(part.lines) if line.strip()).strip()[:300]
             crash = RunError("job", f"trtexec crashed or was killed, or its log is cut short; the last line is: {last}")
-            found.append((own, replace(log, reported=replace(log.reported, error=crash))))
+            runs.append((run_text, replace(log, reported=replace(log.reported, error=crash))))
         elif part.opening:  # it only built an engine
-            found.append((own, log))
+            runs.append((run_text, log))
         else:
             lost += 1
-    if not found:
+    if not runs:
         raise ValueError("each of its runs is cut to less than a summary")
     if lost:
-        found[0] = found[0][0], _warned(found[0][1], f"Left out: {lost} of the log's runs, cut to less than a summary.")
-    return found
+        runs[0] = (
+            runs[0][0],
+            _with_cut_warning(runs[0][1], f"Left out: {lost} of the log's runs, cut to less than a summary."),
+        )
+    return runs
 
 
 def has_result(log: Log) -> bool:
     return bool(log.reported.error or log.reported.summary or log.reported.profile or log.layers or log.outputs)
 
 
-def _warned(log: Log, message: str) -> Log:
+def _with_cut_warning(log: Log, message: str) -> Log:
     reported = replace(log.reported, warnings=[*log.reported.warnings, RunWarning("log_cut", message)])
     return replace(log, reported=reported)
 
 
 def _split(text: str) -> list[_Part]:
-    """A run's first lines, or both of its banners, may have been cut off. What is no run's is dropped."""
+    """Splits the text into runs, and drops lines that belong to none.
+
+    A run's first lines, or both of its banners, may have been cut off.
+    """
     parts = [_Part()]
     for line in text.split("\n"):
         part, banner = parts[-1], BANNER.search(line.rstrip())
@@ -80,7 +93,7 @@ def _split(text: str) -> list[_Part]:
     return [
         part
         for part in parts
-        if part.opening or (part.closing and part.closing[3]) or any(map(_FIGURES.search, part.lines))
+        if part.opening or (part.closing and part.closing[3]) or any(map(_RESULT_LINE.search, part.lines))
     ]
 
 

@@ -1,4 +1,4 @@
-"""A run of any engine as trtexec would print it, with every line that 8.2 has, so that scripts can parse it."""
+"""Writes a run of any engine as trtexec would print it, with every line that 8.2 has, so that scripts can parse it."""
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
@@ -40,7 +40,7 @@ _EXPLANATIONS = {
 
 @dataclass(frozen=True)
 class Report:
-    """What a log says besides the run's own figures."""
+    """What a log shows besides the run's own result, and which of its sections are printed."""
 
     created_at: str
     command: str | None = None
@@ -56,14 +56,17 @@ class Report:
 
 
 def banner(state: str, command: str | None, version: str | None = None) -> str:
+    """Returns a log's first or last line. `state` is RUNNING, PASSED or FAILED."""
     tag = ""
     if parts := re.match(r"(\d+)\.(\d+)\.(\d+)", version or ""):
         major, minor, patch = map(int, parts.groups())
-        tag = f" [TensorRT v{major}{minor:0{1 + (major > 9)}}{patch:02}]"
+        minor_digits = 2 if major > 9 else 1
+        tag = f" [TensorRT v{major}{minor:0{minor_digits}}{patch:02}]"
     return escape_control_chars(f"&&&& {state} TensorRT.trtexec{tag}" + (f" # {command}" if command else "")) + "\n"
 
 
 def write(run: Run, report: Report) -> Lines:
+    """Yields the lines of a run's log."""
     command = report.command or run.conditions.get("command")
     version = run.conditions.get("engine_version") if run.engine == "tensorrt" else None
     stamp = re.sub(r"(\d+)-(\d+)-(\d+)T(.*)Z", r"\2/\3/\1-\4", report.created_at)
@@ -75,6 +78,7 @@ def write(run: Run, report: Report) -> Lines:
 
 
 def _body(run: Run, report: Report) -> Lines:
+    """Yields the lines between the banners, each with its level, such as `[I] `, before it."""
     yield from (f"[I] {line}" for line in _prolog(run, report))
     if run.state != "succeeded":
         yield f"[E] {run.error.message if run.error else f'the run is {run.state}'}"
@@ -105,13 +109,13 @@ def _body(run: Run, report: Report) -> Lines:
 
 
 def _prolog(run: Run, report: Report) -> Lines:
-    """Only what is known."""
-    known, timing = run.conditions, run.conditions.get("timing", {})
-    if precision := known.get("precision") or "+".join(
-        dict.fromkeys(["fp32", *known["build"]["precision"]] if "build" in known else [])
+    """Yields the options and the device's properties, as far as the run's conditions have them."""
+    conditions, timing = run.conditions, run.conditions.get("timing", {})
+    if precision := conditions.get("precision") or "+".join(
+        dict.fromkeys(["fp32", *conditions["build"]["precision"]] if "build" in conditions else [])
     ):
-        yield from ("=== Build Options ===", f"Precision: {precision.upper() if 'build' in known else precision}")
-    yield from ("=== Inference Options ===", f"Batch: {known.get('implicit_batch', 'Explicit')}")
+        yield from ("=== Build Options ===", f"Precision: {precision.upper() if 'build' in conditions else precision}")
+    yield from ("=== Inference Options ===", f"Batch: {conditions.get('implicit_batch', 'Explicit')}")
     if "iterations" in timing:
         yield f"Iterations: {-(-timing['iterations'] // timing.get('streams', 1))}"
     if "duration_s" in timing:
@@ -125,18 +129,20 @@ def _prolog(run: Run, report: Report) -> Lines:
     yield from (f"{label}: {'Enabled' if on else 'Disabled'}" for label, on in switches.items())
     yield from ("=== Reporting Options ===", f"Verbose: {'Enabled' if report.verbose else 'Disabled'}")
     yield f"Averages: {report.avg_runs} inferences"
-    yield f"Percentiles: {','.join(f'{each:g}' for each in report.percentiles)}"
+    yield f"Percentiles: {','.join(f'{percent:g}' for percent in report.percentiles)}"
     yield from ("", "=== Device Information ===", f"Fleet Device: {run.device}")
-    yield from (f"{label}: {known[key]}{unit}" for label, (key, unit) in labels.DEVICE.items() if key in known)
+    yield from (
+        f"{label}: {conditions[key]}{unit}" for label, (key, unit) in labels.DEVICE.items() if key in conditions
+    )
     yield ""
     if run.engine != "tensorrt":
-        yield f"{labels.OTHER_ENGINE}: {run.engine} {known.get('engine_version', '')}".rstrip()
-    elif "engine_version" in known:
-        yield f"TensorRT version: {known['engine_version']}"
+        yield f"{labels.OTHER_ENGINE}: {run.engine} {conditions.get('engine_version', '')}".rstrip()
+    elif "engine_version" in conditions:
+        yield f"TensorRT version: {conditions['engine_version']}"
     for name, label in {name: label for label, name in reversed(labels.METRICS.items())}.items():
         if name in run.metrics:
             yield f"{label} {run.metrics[name].value:.6g} sec."
-    for name, shape in known.get("shapes", {}).items():
+    for name, shape in conditions.get("shapes", {}).items():
         yield f"Created input binding for {name} with dimensions {'x'.join(map(str, shape))}"
 
 
@@ -176,10 +182,14 @@ def _timing(run: Run, summary: Summary, report: Report) -> Lines:
 
 
 def _columns(trace: Trace) -> dict[str, NDArray[np.float64]]:
-    whole = times.complete(trace, 0)
-    columns = {f"{phase}_ms": durations for phase, durations in whole.duration_ns.items()}
-    columns["end_to_end_ms"] = whole.start_ns["d2h"] + whole.duration_ns["d2h"] - whole.start_ns["h2d"]
-    return {"latency_ms": trace.latency_ms, **{phase: each[trace.warmup :] / 1e6 for phase, each in columns.items()}}
+    """Returns the milliseconds of each phase of the measured queries."""
+    completed = times.complete(trace, 0)
+    columns = {f"{phase}_ms": durations for phase, durations in completed.duration_ns.items()}
+    columns["end_to_end_ms"] = completed.start_ns["d2h"] + completed.duration_ns["d2h"] - completed.start_ns["h2d"]
+    return {
+        "latency_ms": trace.latency_ms,
+        **{phase: values_ns[trace.warmup :] / 1e6 for phase, values_ns in columns.items()},
+    }
 
 
 def _averages(columns: dict[str, NDArray[np.float64]], runs: int) -> Lines:
@@ -194,20 +204,21 @@ def _averages(columns: dict[str, NDArray[np.float64]], runs: int) -> Lines:
 
 
 def _stats(stats: Stats, values: NDArray[np.float64] | None, percentiles: Sequence[float]) -> str:
-    figures = {"min": stats.min, "max": stats.max, "mean": stats.mean, "median": stats.median}
+    by_name = {"min": stats.min, "max": stats.max, "mean": stats.mean, "median": stats.median}
     ordered = None if values is None else np.sort(values)
     for percent in percentiles:
         ranked = None if ordered is None else ordered[percentile_rank(percent, len(ordered))]
-        figures[f"percentile({percent:g}%)"] = getattr(stats, f"p{percent:g}", ranked)
-    return ", ".join(f"{name} = {value:.6g} ms" for name, value in figures.items() if value is not None)
+        by_name[f"percentile({percent:g}%)"] = getattr(stats, f"p{percent:g}", ranked)
+    return ", ".join(f"{name} = {value:.6g} ms" for name, value in by_name.items() if value is not None)
 
 
 def _profile(layers: list[LayerTime], count: int) -> Lines:
-    medians = [each.median_ms for each in layers if each.median_ms is not None]
-    sums = sum(each.total_ms for each in layers), sum(each.mean_ms for each in layers)
+    medians = [layer.median_ms for layer in layers if layer.median_ms is not None]
+    sums = sum(layer.total_ms for layer in layers), sum(layer.mean_ms for layer in layers)
     yield from ("", f"=== Profile ({count} iterations ) ===")
-    yield f"   Time(ms)     Avg.(ms){'   Median(ms)' * bool(medians)}   Time(%)   Layer"
-    for each in [*layers, LayerTime("Total", *sums, sum(medians), 100)]:
-        median = f"{each.median_ms or 0:13.4f}" if medians else ""
-        yield f"{each.total_ms:11.2f} {each.mean_ms:12.4f}{median} {each.percent:9.1f}   {each.name or '(unnamed)'}"
+    median_title = "   Median(ms)" if medians else ""
+    yield f"   Time(ms)     Avg.(ms){median_title}   Time(%)   Layer"
+    for layer in [*layers, LayerTime("Total", *sums, sum(medians), 100)]:
+        median = f"{layer.median_ms or 0:13.4f}" if medians else ""
+        yield f"{layer.total_ms:11.2f} {layer.mean_ms:12.4f}{median} {layer.percent:9.1f}   {layer.name or '(unnamed)'}"
     yield ""

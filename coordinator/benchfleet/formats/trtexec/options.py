@@ -1,4 +1,4 @@
-"""From trtexec's flags to the options and inputs of a spec for TensorRT."""
+"""Turns trtexec's flags into the options and inputs of a spec for TensorRT."""
 
 import re
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ from benchfleet_protocol.errors import BadInput
 from benchfleet_runner.wildcards import matching
 
 from . import known, values
-from .values import Given, by_name, whole, word
+from .values import Flags, by_name, whole, word
 
 Shapes = dict[str, list[int]]
 
@@ -26,26 +26,30 @@ _FEATURES = {
 _LEVELS = {"none": None, "ampere+": "ampere_plus", "sameComputeCapability": "same_compute_capability"}
 
 
-def inputs(given: Given, profiles: Sequence[Given]) -> dict[str, dict[str, Any]]:
-    """Without --shapes or a file that has a shape, an input has the opt shape of the profile that is used."""
-    index = whole(given, "useProfile", 0)
+def inputs(flags: Flags, profiles: Sequence[Flags]) -> dict[str, dict[str, Any]]:
+    """Returns the spec's `inputs`.
+
+    Without --shapes or a file that has a shape, an input has the opt shape of the profile that is used.
+    """
+    index = whole(flags, "useProfile", 0)
     usual = _profile(profiles[index], {})["opt_shapes"] if index < len(profiles) else {}
-    shapes, files = by_name(given, "shapes"), by_name(given, "loadInputs", str)
+    shapes, files = by_name(flags, "shapes"), by_name(flags, "loadInputs", str)
     settled = [*shapes, *(name for name, file in files.items() if file.lower().endswith((".npy", ".npz")))]
     usual = {name: shape for name, shape in usual.items() if not matching(name, settled)}
-    found = {name: {"shape": shape} for name, shape in (usual | shapes).items()}
+    table = {name: {"shape": shape} for name, shape in (usual | shapes).items()}
     for name, file in files.items():
-        found.setdefault(name, {})["file"] = file
-    return found
+        table.setdefault(name, {})["file"] = file
+    return table
 
 
-def _profile(given: Given, run: Shapes) -> dict[str, Shapes]:
-    """A missing opt shape is the max, or else the min; and a missing bound is the opt, widened to what is run.
+def _profile(flags: Flags, run: Shapes) -> dict[str, Shapes]:
+    """Returns a profile's min, opt and max shapes, with those that are missing filled in.
 
+    A missing opt shape is the max, or else the min. A missing bound is the opt, widened to the shape that is run.
     Beside a single bound, which trtexec would take for the only shape, the opt is the shape that is run.
     """
-    least, usual, most = (by_name(given, flag) for flag in known.SHAPES)
-    run = {name: run[found] for name in least | most | usual if (found := matching(name, run))}
+    least, usual, most = (by_name(flags, flag) for flag in known.SHAPES)
+    run = {name: run[pattern] for name in least | most | usual if (pattern := matching(name, run))}
     usual = least | most | {name: run[name] for name in (least.keys() ^ most.keys()) & run.keys()} | usual
 
     def bounds(choose: Any) -> Shapes:
@@ -55,94 +59,100 @@ def _profile(given: Given, run: Shapes) -> dict[str, Shapes]:
     return {"min_shapes": bounds(min) | least, "opt_shapes": usual, "max_shapes": bounds(max) | most}
 
 
-def for_loading(given: Given) -> dict[str, Any]:
-    word(given, "useRuntime", ["full"], "; the lean and dispatch runtimes are not hosted")
-    allocation, controls = word(given, "allocationStrategy", ["static", "profile", "runtime"]), "tempfileControls"
+def for_loading(flags: Flags) -> dict[str, Any]:
+    """Returns the options that a built engine takes too."""
+    word(flags, "useRuntime", ["full"], "; the lean and dispatch runtimes are not hosted")
+    allocation = word(flags, "allocationStrategy", ["static", "profile", "runtime"])
     options = {
-        "plugins": given["plugins"].split(",") if "plugins" in given else None,
-        "keep_engine": "saveEngine" in given,
-        "optimization_profile": whole(given, "useProfile", 0),
+        "plugins": flags["plugins"].split(",") if "plugins" in flags else None,
+        "keep_engine": "saveEngine" in flags,
+        "optimization_profile": whole(flags, "useProfile", 0),
         "allocation": allocation != "static" and allocation,
-        "weight_streaming_budget": _budget(given.get("weightStreamingBudget", "-2")),
-        "persistent_cache": values.number("persistentCacheRatio", given.get("persistentCacheRatio", "0"), 0, 1),
-        "start_delay": (delay := values.number("sleepTime", given.get("sleepTime", "0"))) and f"{delay:f}ms",
+        "weight_streaming_budget": _streaming_budget(flags.get("weightStreamingBudget", "-2")),
+        "persistent_cache": values.number("persistentCacheRatio", flags.get("persistentCacheRatio", "0"), 0, 1),
+        "start_delay": (delay := values.number("sleepTime", flags.get("sleepTime", "0"))) and f"{delay:f}ms",
     }
-    chosen = {key: value for key, value in options.items() if value}
-    if controls in given:
-        said = {"in_memory": "allow", "temporary": "allow"} | by_name(given, controls, str)
-        if len(said) > 2 or set(said.values()) - {"allow", "deny"}:
-            raise BadInput(f"--{controls}: expected in_memory or temporary, each with allow or deny")
-        chosen["temporary_files"] = [name for name, each in said.items() if each == "allow"]
-    return chosen
+    set_options = {key: value for key, value in options.items() if value}
+    if "tempfileControls" in flags:
+        permissions = {"in_memory": "allow", "temporary": "allow"} | by_name(flags, "tempfileControls", str)
+        if len(permissions) > 2 or set(permissions.values()) - {"allow", "deny"}:
+            raise BadInput(
+                "--tempfileControls: expected in_memory or temporary, each with allow or deny", "invalid_value"
+            )
+        set_options["temporary_files"] = [name for name, permission in permissions.items() if permission == "allow"]
+    return set_options
 
 
-def _budget(text: str) -> str | None:
+def _streaming_budget(text: str) -> str | None:
     special = {"-2": None, "-1": "auto"}
     return (
         special[text] if text in special else text if "%" in text else values.size("weightStreamingBudget", text, "B")
     )
 
 
-def for_building(given: Given, profiles: Sequence[Given]) -> dict[str, Any]:
-    word(given, "runtimePlatform", ["SameAsBuild"], "; an engine for another platform cannot be measured")
-    precision = sorted({name for flag in known.PRECISIONS if flag in given for name in known.PRECISIONS[flag]})
-    if "useDLACore" in given and "int8" not in precision and "stronglyTyped" not in given:
+def for_building(flags: Flags, profiles: Sequence[Flags]) -> dict[str, Any]:
+    """Returns the options for building an engine from ONNX."""
+    word(flags, "runtimePlatform", ["SameAsBuild"], "; an engine for another platform cannot be measured")
+    precision = sorted({name for flag in known.PRECISIONS if flag in flags for name in known.PRECISIONS[flag]})
+    if "useDLACore" in flags and "int8" not in precision and "stronglyTyped" not in flags:
         precision = sorted({*precision, "fp16"})  # as trtexec does, since a DLA has no fp32
-    formats = {f"{side}_formats": given.get(f"{side}IOFormats") for side in ("input", "output")}
-    has_int8 = "int8" in precision or any("int8:" in (each or "").replace("uint8", "") for each in formats.values())
-    constraints = word(given, "precisionConstraints", ["none", "obey", "prefer"])
+    formats = {f"{side}_formats": flags.get(f"{side}IOFormats") for side in ("input", "output")}
+    has_int8 = "int8" in precision or any("int8:" in (text or "").replace("uint8", "") for text in formats.values())
+    constraints = word(flags, "precisionConstraints", ["none", "obey", "prefer"])
     options = {
         "precision": precision,
-        "best": "best" in given,
-        "calibration_cache": given.get("calib"),
-        "calibration_shapes": _calibration_shapes(given, profiles),
-        "dummy_scales": has_int8 and not given.keys() & {"calib", "stronglyTyped"},
-        "dla_defaults": "useDLACore" in given,
-        "timing_cache": given.get("timingCacheFile"),
-        "sparsity": word(given, "sparsity", ["disable", "enable"], "; benchfleet never alters weights") == "enable",
-        "builder_flags": [name for flag, name in known.BUILDER_FLAGS.items() if flag in given],
+        "best": "best" in flags,
+        "calibration_cache": flags.get("calib"),
+        "calibration_shapes": _calibration_shapes(flags, profiles),
+        "dummy_scales": has_int8 and not flags.keys() & {"calib", "stronglyTyped"},
+        "dla_defaults": "useDLACore" in flags,
+        "timing_cache": flags.get("timingCacheFile"),
+        "sparsity": word(flags, "sparsity", ["disable", "enable"], "; benchfleet never alters weights") == "enable",
+        "builder_flags": [name for flag, name in known.BUILDER_FLAGS.items() if flag in flags],
         "precision_constraints": constraints != "none" and constraints,
-        "layer_precisions": by_name(given, "layerPrecisions", str),
-        "layer_output_types": by_name(given, "layerOutputTypes", str),
-        "layer_devices": by_name(given, "layerDeviceTypes", str),
-        "tactic_sources": {_tactics(name): each for name, each in values.signed(given, "tacticSources").items()},
-        "preview_features": {_feature(name): each for name, each in values.signed(given, "preview").items()},
-        "hardware_compatibility": _LEVELS[word(given, "hardwareCompatibilityLevel", _LEVELS)],
-        "timing_iterations": "avgTiming" in given and whole(given, "avgTiming", 0, 1),
-        "debug_tensors": values.names(given, "markDebug"),
+        "layer_precisions": by_name(flags, "layerPrecisions", str),
+        "layer_output_types": by_name(flags, "layerOutputTypes", str),
+        "layer_devices": by_name(flags, "layerDeviceTypes", str),
+        "tactic_sources": {_tactics(name): enabled for name, enabled in values.signed(flags, "tacticSources").items()},
+        "preview_features": {_feature(name): enabled for name, enabled in values.signed(flags, "preview").items()},
+        "hardware_compatibility": _LEVELS[word(flags, "hardwareCompatibilityLevel", _LEVELS)],
+        "timing_iterations": "avgTiming" in flags and whole(flags, "avgTiming", 0, 1),
+        "debug_tensors": values.names(flags, "markDebug"),
         **formats,
-        **_pools(given),
-        **_shapes(given, profiles),
+        **_pools(flags),
+        **_shapes(flags, profiles),
     }
-    chosen = {key: value for key, value in options.items() if value}
+    set_options = {key: value for key, value in options.items() if value}
     for flag, key in ("builderOptimizationLevel", "optimization_level"), ("maxAuxStreams", "aux_streams"):
-        if given.get(flag, "-1") != "-1":  # which leaves it to TensorRT
-            chosen[key] = whole(given, flag, 0)
-    return chosen
+        if flags.get(flag, "-1") != "-1":  # -1 leaves it to TensorRT
+            set_options[key] = whole(flags, flag, 0)
+    return set_options
 
 
-def _shapes(given: Given, profiles: Sequence[Given]) -> dict[str, Any]:
-    used, run = whole(given, "useProfile", 0), by_name(given, "shapes")
-    ranges = [_profile(each, run if index == used else {}) for index, each in enumerate(profiles)]
+def _shapes(flags: Flags, profiles: Sequence[Flags]) -> dict[str, Any]:
+    used, run = whole(flags, "useProfile", 0), by_name(flags, "shapes")
+    ranges = [_profile(profile, run if index == used else {}) for index, profile in enumerate(profiles)]
     return {"profiles": ranges} if ranges[1:] else ranges[0]
 
 
-def _calibration_shapes(given: Given, profiles: Sequence[Given]) -> Shapes:
-    """Calibration has one shape, so of the three flags trtexec heeds only the opt."""
-    if given.keys() & {"minShapesCalib", "maxShapesCalib"} and "optShapesCalib" not in given:
-        raise BadInput("--minShapesCalib and --maxShapesCalib need --optShapesCalib")
-    if (index := whole(given, "calibProfile", 0)) >= len(profiles):
-        raise BadInput(f"--calibProfile={index}: there is no such --profile")
-    return by_name(given, "optShapesCalib") or (_profile(profiles[index], {})["opt_shapes"] if index else {})
+def _calibration_shapes(flags: Flags, profiles: Sequence[Flags]) -> Shapes:
+    """Returns the shapes to calibrate with. Calibration has one shape, so trtexec heeds only the opt of its flags."""
+    if flags.keys() & {"minShapesCalib", "maxShapesCalib"} and "optShapesCalib" not in flags:
+        raise BadInput("--minShapesCalib and --maxShapesCalib need --optShapesCalib", "missing_argument")
+    if (index := whole(flags, "calibProfile", 0)) >= len(profiles):
+        raise BadInput(f"--calibProfile={index}: there is no such --profile", "invalid_value")
+    return by_name(flags, "optShapesCalib") or (_profile(profiles[index], {})["opt_shapes"] if index else {})
 
 
-def _pools(given: Given) -> dict[str, Any]:
-    sizes = {"workspace": given["workspace"]} if "workspace" in given else {}
-    for name, text in by_name(given, "memPoolSize", str).items():
+def _pools(flags: Flags) -> dict[str, Any]:
+    sizes = {"workspace": flags["workspace"]} if "workspace" in flags else {}
+    for name, text in by_name(flags, "memPoolSize", str).items():
         if name not in _POOLS or name in sizes:
-            raise BadInput(f"--memPoolSize: {name} is given twice, or is not one of {', '.join(_POOLS)}")
+            raise BadInput(
+                f"--memPoolSize: {name} is given twice, or is not one of {', '.join(_POOLS)}", "invalid_value"
+            )
         sizes[name] = text
-    flag = "memPoolSize" if "memPoolSize" in given else "workspace"
+    flag = "memPoolSize" if "memPoolSize" in flags else "workspace"
     pools = {_POOLS[name]: values.size(flag, text, "M") for name, text in sizes.items()}
     return {"workspace": pools.pop("workspace", None), "memory_pools": pools}
 
@@ -152,6 +162,9 @@ def _tactics(name: str) -> str:
 
 
 def _feature(name: str) -> str:
-    """TensorRT's name for it. profileSharing0806 ends in _0806, but aliasedPluginIO1003 in _10_03."""
+    """Returns TensorRT's name for a preview feature.
+
+    profileSharing0806 ends in _0806, but aliasedPluginIO1003 ends in _10_03.
+    """
     words = re.findall(r"[A-Z]+(?![a-z])|[A-Z]?[a-z]+|\d+", name)
     return _FEATURES.get(name) or re.sub(r"_(1\d)(\d\d)$", r"_\1_\2", "_".join(words).lower())

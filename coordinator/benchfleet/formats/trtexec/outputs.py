@@ -15,7 +15,7 @@ from .profile import loads
 
 
 def parse(text: str) -> dict[str, NDArray[Any]]:
-    """Raises ValueError."""
+    """Returns the outputs by name. Raises ValueError."""
 
     def quoted(values: re.Match[str]) -> str:
         return re.sub(r'(?<![\w"-])(-?(?:inf|nan))(?:\(ind\))?(?![\w"])', r'"\1"', values[0])
@@ -30,7 +30,7 @@ def parse(text: str) -> dict[str, NDArray[Any]]:
 
 
 def array(dimensions: str, values: list[Any]) -> NDArray[Any]:
-    """The file does not give the type. It is float32, unless that would lose digits."""
+    """Builds an output's array. The file gives no type, so it is float32 unless that would lose digits."""
     shape = parse_shape("" if dimensions == "scalar" else dimensions)
     if None in values:
         raise ValueError("a value is null")
@@ -52,16 +52,16 @@ def dimensions(values: NDArray[Any]) -> str:
 
 
 def words(values: NDArray[Any]) -> list[str]:
-    """Each value in the fewest digits that give it back."""
+    """Returns each value as text, in the fewest digits that give it back."""
     if values.dtype.kind == "O":
-        return [json.dumps(each) for each in values.ravel()]
+        return [json.dumps(value) for value in values.ravel()]
     if values.dtype.kind not in "iu" and values.dtype != np.float64:
         values = values.astype(np.uint8 if values.dtype.kind == "b" else np.float32)
     return list(values.ravel().astype(str))
 
 
 def write(outputs: Mapping[str, NDArray[Any]]) -> Iterator[str]:
-    """JSON has no infinity or NaN, so those are the strings "inf", "-inf" and "nan"."""
+    """Yields the file in pieces. JSON has no infinity or NaN, so those are the strings "inf", "-inf" and "nan"."""
     yield "[\n"
     for number, (name, values) in enumerate(outputs.items()):
         listed = ", ".join(f'"{word}"' if word in ("inf", "-inf", "nan") else word for word in words(values))

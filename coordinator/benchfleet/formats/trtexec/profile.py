@@ -9,7 +9,7 @@ from ...results import LayerTime
 
 
 def loads(text: str, key_after_name: str) -> Any:
-    """trtexec does not escape names, so one with a quote or a backslash makes its JSON invalid."""
+    """Parses trtexec's JSON, which is invalid if a name has a quote or a backslash, since names are not escaped."""
     try:
         return json.loads(text, strict=False)
     except ValueError:
@@ -18,8 +18,8 @@ def loads(text: str, key_after_name: str) -> Any:
 
 
 def parse(text: str) -> tuple[list[LayerTime], int]:
-    """The layers and the count of passes. Raises ValueError."""
-    first, *rows = loads(re.sub(r'("percentage"\s*:\s*)-?nan', r"\g<1>0", text), "timeMs")  # of a total of 0
+    """Returns the layers and the count of passes. Raises ValueError."""
+    first, *rows = loads(re.sub(r'("percentage"\s*:\s*)-?nan', r"\g<1>0", text), "timeMs")  # nan if the total is 0
     if not rows:
         raise ValueError("it has no layers")
     try:
@@ -27,20 +27,20 @@ def parse(text: str) -> tuple[list[LayerTime], int]:
             raise ValueError("a layer has no name")
         layers = [
             LayerTime(
-                row["name"],
-                _figure(row["timeMs"]),
-                _figure(row["averageMs"]),
-                _figure(row["medianMs"]) if "medianMs" in row else None,
-                _figure(row["percentage"]),
+                name=row["name"],
+                total_ms=_number(row["timeMs"]),
+                mean_ms=_number(row["averageMs"]),
+                median_ms=_number(row["medianMs"]) if "medianMs" in row else None,
+                percent=_number(row["percentage"]),
             )
             for row in rows
         ]
-        return layers, int(_figure(first["count"]))
+        return layers, int(_number(first["count"]))
     except (KeyError, TypeError, OverflowError) as error:
         raise ValueError(f"a layer has no {error}" if isinstance(error, KeyError) else "a layer is malformed") from None
 
 
-def _figure(value: Any) -> float:
+def _number(value: Any) -> float:
     if isinstance(value, str | bool) or not (math.isfinite(value) and 0 <= value < 1e15):
         raise ValueError(f"{value!r} is not a time")
     return float(value)
@@ -48,10 +48,10 @@ def _figure(value: Any) -> float:
 
 def write(layers: list[LayerTime], count: int) -> str:
     rows = [
-        {"name": each.name, "timeMs": each.total_ms, "averageMs": each.mean_ms}
-        | ({} if each.median_ms is None else {"medianMs": each.median_ms})
-        | {"percentage": each.percent}
-        for each in layers
+        {"name": layer.name, "timeMs": layer.total_ms, "averageMs": layer.mean_ms}
+        | ({} if layer.median_ms is None else {"medianMs": layer.median_ms})
+        | {"percentage": layer.percent}
+        for layer in layers
     ]
     return (
         "[\n  " + "\n, ".join(json.dumps(row, separators=(", ", " : ")) for row in [{"count": count}, *rows]) + "\n]\n"

@@ -17,7 +17,7 @@ Column = NDArray[np.int64]
 
 
 def parse(text: str) -> Trace:
-    """Raises ValueError. Nothing in the file says which rows are warm-up."""
+    """Returns the queries' times, or raises ValueError. Nothing in the file says which rows are warm-up."""
     rows = json.loads(text)
 
     def column(key: str) -> Column:
@@ -39,7 +39,7 @@ def parse(text: str) -> Trace:
     durations = dict(zip(("h2d", "compute", "d2h"), map(column, keys), strict=True))
     if "enqueue" in names:
         durations = {"enqueue": column(f"end{names['enqueue']}Ms") - starts["enqueue"], **durations}
-    if any((each < 0).any() for each in durations.values()):
+    if any((values < 0).any() for values in durations.values()):
         raise ValueError("a query has a negative duration")
 
     if "endToEndMs" in rows[0]:
@@ -52,30 +52,33 @@ def parse(text: str) -> Trace:
 
 
 def with_warmup(trace: Trace, warmup_s: float) -> Trace:
+    """Returns the trace with the queries that start within `warmup_s` marked as warm-up."""
     warm = trace.start_ns["compute"] >= round(warmup_s * 1e9)
     return replace(trace, warmup=int(warm.argmax()) if warm.any() else len(warm))
 
 
 def complete(trace: Trace, warmup_s: float) -> Trace:
-    """As trtexec would have it: all four phases, no gaps, and the warm-up ending at `warmup_s`."""
-    if "host" in trace.start_ns:  # which trtexec has no place for, and which is the latency
+    """Returns the trace as trtexec would have it: all four phases, no gaps, and a warm-up that ends at `warmup_s`."""
+    if "host" in trace.start_ns:  # this phase is the latency, and trtexec has no place for it
         trace = replace(
             trace, start_ns={"compute": trace.start_ns["host"]}, duration_ns={"compute": trace.duration_ns["host"]}
         )
-    start, nothing = trace.start_ns["compute"], np.zeros_like(trace.start_ns["compute"])
+    start, zeros = trace.start_ns["compute"], np.zeros_like(trace.start_ns["compute"])
     starts = {"enqueue": start, "h2d": start, "d2h": start + trace.duration_ns["compute"], **trace.start_ns}
-    durations = {phase: trace.duration_ns.get(phase, nothing) for phase in PHASES}
+    durations = {phase: trace.duration_ns.get(phase, zeros) for phase in PHASES}
     gap_starts, lengths = np.array(sorted([(-(2**62), 0), *trace.gaps])).T
     paused = np.cumsum(lengths)[np.searchsorted(gap_starts, starts["h2d"], side="right") - 1]
-    closed, boundary = start - paused, round(warmup_s * 1e9)
-    if closed[trace.warmup] < boundary or (closed[: trace.warmup] >= boundary).any():
-        paused += closed[trace.warmup] - boundary
+    gapless = start - paused
+    boundary = round(warmup_s * 1e9)
+    if gapless[trace.warmup] < boundary or (gapless[: trace.warmup] >= boundary).any():
+        paused += gapless[trace.warmup] - boundary
     return Trace({phase: starts[phase] - paused for phase in PHASES}, durations, trace.warmup)
 
 
 def write(trace: Trace, warmup_s: float) -> Iterator[str]:
-    """With the keys of 8.2, which has them all, and to the nanosecond."""
-    trace, columns = complete(trace, warmup_s), dict[str, Any]()
+    """Yields the file in pieces, to the nanosecond. It has the keys of 8.2, the version that has them all."""
+    trace = complete(trace, warmup_s)
+    columns: dict[str, Any] = {}
     starts, durations = trace.start_ns, trace.duration_ns
     for phase, name in PHASES.items():
         columns[f"start{name}Ms"], columns[f"end{name}Ms"] = starts[phase], starts[phase] + durations[phase]
