@@ -23,18 +23,13 @@ from ..results import Metric, RunError, RunResult, RunWarning
 from . import tensors
 from .dtypes import PACKED_BITS
 from .readers import Tensors, read_answers, read_profile, read_sensor_readings, read_settings, read_trace
-from .settings import AnalysisSettings
 
 _UNSTABLE_ABOVE = {"cpu": UNSTABLE_ON_CPU, "cuda": UNSTABLE_ON_GPU, "dla": UNSTABLE_ON_GPU}  # by kind of device
 
 
 def conditions(journal: Journal) -> dict[str, Any]:
     """Returns the run's conditions: the agent's, then the plan's, then those that were recorded while it ran."""
-    return _conditions(journal, read_settings(journal).analysis)
-
-
-def _conditions(journal: Journal, analysis: AnalysisSettings) -> dict[str, Any]:
-    merged = {**journal.attempt.conditions, **analysis.conditions}
+    merged = {**journal.attempt.conditions, **read_settings(journal).analysis.conditions}
     for entry in journal.entries:
         if entry.header["kind"] == "conditions" or entry.header.get("during") == "timing":
             merged.update(entry.header["values"])
@@ -54,12 +49,8 @@ def recorded_warnings(journal: Journal) -> list[RunWarning]:
 
 def warnings(journal: Journal) -> list[RunWarning]:
     """Returns the plan's warnings and the recorded ones, and adds one if the device did not cool in time."""
-    analysis = read_settings(journal).analysis
-    return _warnings(journal, analysis, _conditions(journal, analysis))
-
-
-def _warnings(journal: Journal, analysis: AnalysisSettings, run_conditions: dict[str, Any]) -> list[RunWarning]:
-    run_warnings = [*analysis.warnings, *recorded_warnings(journal)]
+    run_warnings = [*read_settings(journal).analysis.warnings, *recorded_warnings(journal)]
+    run_conditions = conditions(journal)
     target_c = run_conditions.get("cool_to_c")
     if target_c is not None and (start_c := run_conditions["start_temperature_c"]) > target_c:
         message = f"After {run_conditions['cooling_s']:g} s the device was still at {start_c:g} C, not {target_c:g}"
@@ -74,7 +65,7 @@ def interpret(journal: Journal) -> RunResult:
         return RunResult(error=RunError("job", "the runner measured nothing"))
     settings = read_settings(journal)
     analysis = settings.analysis
-    run_conditions = _conditions(journal, analysis)
+    run_conditions = conditions(journal)
     # A model that declares nothing leaves its shapes to the runner.
     batch = analysis.batch if "shapes" in analysis.conditions else shared_batch(run_conditions.get("shapes", {}))
     summary = summarise(trace, batch)
@@ -89,7 +80,7 @@ def interpret(journal: Journal) -> RunResult:
     if analysis.known_outputs:
         sensed.conditions["known_output"] = True
     run_metrics = metrics(journal)
-    run_warnings = [*_warnings(journal, analysis, run_conditions), *check_outputs(outputs), *sensed.warnings]
+    run_warnings = [*warnings(journal), *check_outputs(outputs), *sensed.warnings]
     unstable_above = analysis.unstable_above
     if unstable_above is None:
         unstable_above = _UNSTABLE_ABOVE.get(DeviceId("", journal.attempt.device).kind, UNSTABLE_ON_ACCELERATOR)

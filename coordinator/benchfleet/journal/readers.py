@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator, Mapping
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +15,8 @@ from ..results import Answer, Pace, Trace
 from . import tensors
 from .settings import TaskSettings
 
+_SETTINGS: WeakKeyDictionary[Journal, TaskSettings] = WeakKeyDictionary()  # so that each journal's are parsed once
+
 
 def settings_of(journal: Journal) -> dict[str, Any]:
     """Returns the task's settings as the flat map that the journal holds."""
@@ -22,7 +25,9 @@ def settings_of(journal: Journal) -> dict[str, Any]:
 
 def read_settings(journal: Journal) -> TaskSettings:
     """Returns the task's settings, with defaults for those that the journal lacks. An import lacks them all."""
-    return TaskSettings.from_wire(journal.attempt.settings)
+    if journal not in _SETTINGS:
+        _SETTINGS[journal] = TaskSettings.from_wire(journal.attempt.settings)
+    return _SETTINGS[journal]
 
 
 def read_trace(journal: Journal) -> Trace | None:
