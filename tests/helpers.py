@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from benchfleet import BenchfleetError
+from benchfleet.api.journals import latest_journal
 from benchfleet.cli import run_command
 from benchfleet_runner.cuda.driver import is_installed
 
@@ -120,3 +121,8 @@ def pause(pid):
 def needed_package(name):
     if not is_installed(name):
         (pytest.fail if os.environ.get("BENCHFLEET_REQUIRE_ALL") else pytest.skip)(f"{name} is not installed")
+
+
+def journal_of(client, run_id):
+    """Returns the journal of a run's latest attempt."""
+    return latest_journal(client._connection, run_id)

@@ -32,6 +32,7 @@ from benchfleet.spec.schema import generate
 from benchfleet.transport.home import Home
 from benchfleet_agent.config import Config
 from benchfleet_protocol import messages, requests, serde
+from benchfleet_protocol.errors import Code
 from helpers import BIN, QUICK, finish, start
 
 HERE = Path(__file__).parent.absolute()
@@ -69,10 +70,10 @@ def _python():
     for name in benchfleet.__all__:
         value = getattr(benchfleet, name)
         yield f"python {name}"
-        yield from (
-            f"python {name}.{each.name}"
-            for each in (dataclasses.fields(value) if dataclasses.is_dataclass(value) else [])
-        )
+        for field in dataclasses.fields(value) if dataclasses.is_dataclass(value) else []:
+            yield f"python {name}.{field.name}"
+            if serde.key_of(field) != field.name:  # any other field's key is its name, which the line above holds
+                yield f"json {name}.{serde.key_of(field)}"
         members = (
             {
                 f"{name}.{key}": each
@@ -112,6 +113,7 @@ def surface():
             *_fields(Config, "agent.toml"),
             *(each.removesuffix("_s") for each in _fields(Settings, "coordinator.toml")),
             *_python(),
+            *(f"error {code}" for code in typing.get_args(Code)),
             *routes,
             *(line for each in wire for line in [f"wire {each.wire_name}", *_fields(each, f"wire {each.wire_name}")]),
             *_fields(requests.Plan, "wire Plan"),

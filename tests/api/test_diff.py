@@ -74,7 +74,7 @@ def test_an_output_in_the_middle_keeps_its_place_and_unlike_runs_are_an_error(cl
     for other, options, cause in (
         (seeded, {}, "had different inputs"),
         (renamed, {"maps": ["y=s"]}, "B has no tensor s"),
-        (b, {"values": False}, "--profile"),
+        (b, {"times": True}, "`collect.profile`"),
     ):
         with pytest.raises(BadInput, match=cause):
             diff(client, a, other, **options)

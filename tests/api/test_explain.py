@@ -182,14 +182,14 @@ def test_stored_runs_need_no_file_but_do_need_a_dump(client):
     for path in a, b, "large/w.bin":
         Path(path).unlink()
     assert client.explain(first.id, dumped.id).layers[0].name == "conv1"
-    with pytest.raises(BadInput, match=r"(?s)has no layer dumps.*--dump-layers.*benchfleet explain .*a\.onnx"):
+    with pytest.raises(BadInput, match=r"(?s)has no layer dumps.*`collect.layers`.*benchfleet explain .*a\.onnx"):
         client.explain(first.id, plain.id)
 
 
 def test_a_model_that_cannot_be_matched_says_what_to_do(client):
     a = chain("a.onnx", ("Sin", "x", "p"), ("Cos", "p", "y"))
     b = chain("b.onnx", ("Tan", "x", "other"), ("Cos", "other", "y"))
-    with pytest.raises(BadInput, match=r"(?s)no layer of B matches.*--map"):
+    with pytest.raises(BadInput, match=r"(?s)no layer of B matches.*`maps="):
         client.explain(a, b)
     assert client.explain(a, b, maps=["p=other"]).layers[0].name == "p"
 

@@ -3,13 +3,16 @@
 import csv
 import json
 import os
+import shutil
 import signal
 from pathlib import Path
 
 import numpy as np
+import onnxruntime
 import pytest
 
 import models
+from benchfleet_protocol.util.files import parse_toml
 from helpers import (
     QUICK_FLAGS,
     ROOT,
@@ -34,8 +37,10 @@ def test_the_demo_and_the_commands_that_it_suggests():
     report = cli("demo").stdout
     assert max(map(len, report.splitlines())) <= 80 and "\x1b" not in report
     assert all(words in report for words in ("batch=4", "median ms", "slowest layers", "█", "is in no layer"))
-    for line in report.partition("Next:\n")[2].splitlines()[:3]:
-        assert cli(*line.strip().split("  ")[0].split()[1:]).stdout
+    suggested = [line.strip().split("  ")[0].split()[1:] for line in report.partition("Next:\n")[2].splitlines()]
+    run, _, spec = (cli(*words).stdout for words in suggested[:3])
+    assert run.startswith(f"run {suggested[0][1]}  succeeded  batch=1")
+    assert parse_toml(spec)["sweep"] == {"dims.batch": [1, 2, 4]}
     dumps = np.load("layers.npz")
     assert dumps["fire9/concat"].shape == (1, 512, 13, 13) and dumps["fire9/concat"].std() > 0
 
@@ -243,7 +248,12 @@ def test_one_command_can_cancel_anothers_job():
 def test_doctor_on_this_machine():
     (device, *_) = cli_json("doctor")["devices"]
     levels = {each["check"]: each["level"] for each in device["findings"] if each["level"] != "note"}
-    assert levels["engine"] == "ok" and levels.keys() == {"engine", "disk", "clock", "governor", "load"}
+    assert levels.keys() == {"engine", "disk", "clock", "governor", "load"}
+    assert (device["name"], levels["engine"], levels["clock"]) == ("local/cpu", "ok", "ok")
+    messages = [finding["message"] for finding in device["findings"]]
+    assert f"onnxruntime in default ({onnxruntime.__version__}) gave the known output" in messages
+    free_mib = int(next(message for message in messages if message.endswith("MiB free")).split()[0].replace(",", ""))
+    assert free_mib == pytest.approx(shutil.disk_usage(".").free / 2**20, rel=0.2)
 
 
 def test_the_example_spec_is_valid():

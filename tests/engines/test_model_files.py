@@ -329,7 +329,7 @@ def test_another_devices_ceilings_are_pointed_out(client, monkeypatch):
     monkeypatch.setattr(device_peaks, "stored", lambda *_: replace(device_peaks.NOMINAL, source="measured elsewhere"))
     monkeypatch.setattr(client._connection, "notify", told.append)
     for device in run.device, "orin-1/cuda:0":
-        device_peaks.named(client, device, [run])
+        device_peaks.named(client._connection, device, [run])
     assert told == ["These ceilings are not those of local/cpu with onnxruntime: they were measured elsewhere."]
 
 

@@ -31,7 +31,7 @@ def planned(model, values=None, sweep=None):
 
 def typed(model, **given):
     """The settings that these flags give."""
-    return [point.task.settings for point in planned(model, *flags.read(given))]
+    return [point.task.settings for point in planned(model, flags.spec_values(given), flags.sweep(given.get("sweep")))]
 
 
 def with_sizes(*sizes):
@@ -67,27 +67,27 @@ def sizes_and_warnings(settings):
 )
 def test_a_dimension_follows_from_its_symbols_in_a_run_and_in_a_graph(expression, size):
     model = with_sizes(expression, "a", "b")
-    assert sizes_and_warnings(typed(model, dim=["a=9", "b=4"])[0]) == ([size, 9, 4], [])
+    assert sizes_and_warnings(typed(model, dims=["a=9", "b=4"])[0]) == ([size, 9, 4], [])
     assert graph_files.read(Path(model), {"a": 9, "b": 4}, {}).graph.values["y"].shape == (1, size + 13)
 
 
 @pytest.mark.parametrize(
     ("declared", "given", "sizes", "warnings"),
     [
-        (["past", "past + 1"], {"shape": ["x1=1x9"]}, [8, 9], []),
-        (["past", "past + 1"], {"dim": ["past + 1=9"]}, [8, 9], []),
-        (["past", "past + 1"], {"dim": ["past=0"]}, [0, 1], []),
-        (["past", "past + 1"], {"shape": ["x1=1x1"]}, [0, 1], []),
-        (["past", "new", "past + new"], {"shape": ["x2=1x12"], "dim": ["new=4"]}, [8, 4, 12], []),
-        (["n", "10 - n"], {"shape": ["x1=1x3"]}, [7, 3], []),
-        (["floor(h/2)", "h"], {"shape": ["x0=1x4", "x1=1x9"]}, [4, 9], []),
-        (["height / 8"], {"dim": ["height=512"]}, [64], []),
+        (["past", "past + 1"], {"shapes": ["x1=1x9"]}, [8, 9], []),
+        (["past", "past + 1"], {"dims": ["past + 1=9"]}, [8, 9], []),
+        (["past", "past + 1"], {"dims": ["past=0"]}, [0, 1], []),
+        (["past", "past + 1"], {"shapes": ["x1=1x1"]}, [0, 1], []),
+        (["past", "new", "past + new"], {"shapes": ["x2=1x12"], "dims": ["new=4"]}, [8, 4, 12], []),
+        (["n", "10 - n"], {"shapes": ["x1=1x3"]}, [7, 3], []),
+        (["floor(h/2)", "h"], {"shapes": ["x0=1x4", "x1=1x9"]}, [4, 9], []),
+        (["height / 8"], {"dims": ["height=512"]}, [64], []),
         (["floor(h/2)", "h"], {}, [1, 2], ["dim_defaulted"]),
         (["a - b", "a", "b"], {}, [1, 2, 1], ["dim_defaulted"] * 2),
-        (["past", "past + 1"], {"dim": ["past=8"], "shape": ["x1=1x12"]}, [8, 12], ["dim_mismatch"]),
-        (["s0", "2*s0+1"], {"shape": ["x1=1x7"]}, [3, 7], []),
-        (["dim-1", "batch-size", "N/A"], {"dim": ["dim-1=5", "batch-size=6", "N/A=7"]}, [5, 6, 7], []),
-        (["p2o.Dim.0", "batch size"], {"sets": ["dims.p2o.Dim.0=3"], "dim": ["'batch size'=2"]}, [3, 2], []),
+        (["past", "past + 1"], {"dims": ["past=8"], "shapes": ["x1=1x12"]}, [8, 12], ["dim_mismatch"]),
+        (["s0", "2*s0+1"], {"shapes": ["x1=1x7"]}, [3, 7], []),
+        (["dim-1", "batch-size", "N/A"], {"dims": ["dim-1=5", "batch-size=6", "N/A=7"]}, [5, 6, 7], []),
+        (["p2o.Dim.0", "batch size"], {"values": ["dims.p2o.Dim.0=3"], "dims": ["'batch size'=2"]}, [3, 2], []),
     ],
 )
 def test_sizes_settle_each_other(declared, given, sizes, warnings):
@@ -97,13 +97,13 @@ def test_sizes_settle_each_other(declared, given, sizes, warnings):
 @pytest.mark.parametrize(
     ("declared", "given", "words"),
     [
-        (["h / 8"], {"dim": ["h=12"]}, "h is 12, so the dimension h / 8 is 3/2"),
-        (["n - 3", "n"], {"dim": ["n=1"]}, "n is 1, so the dimension n - 3 is -2"),
-        (["a // b"], {"dim": ["a=1", "b=0"]}, "a // b is undefined"),
-        (["s0", "2*s0"], {"shape": ["x1=1x7"]}, "has 7 where the model takes 2*s0"),
-        (["s0", "2*s0"], {"shape": ["x1=1x8"], "dim": ["s0=3"]}, "makes 2*s0 8, but dims.s0 makes it 6"),
-        (["n"], {"dim": ["n=0"]}, "with 0 every input is empty"),
-        (["n"], {"dim": ["n=-1"]}, "greater than or equal to 0"),
+        (["h / 8"], {"dims": ["h=12"]}, "h is 12, so the dimension h / 8 is 3/2"),
+        (["n - 3", "n"], {"dims": ["n=1"]}, "n is 1, so the dimension n - 3 is -2"),
+        (["a // b"], {"dims": ["a=1", "b=0"]}, "a // b is undefined"),
+        (["s0", "2*s0"], {"shapes": ["x1=1x7"]}, "has 7 where the model takes 2*s0"),
+        (["s0", "2*s0"], {"shapes": ["x1=1x8"], "dims": ["s0=3"]}, "makes 2*s0 8, but dims.s0 makes it 6"),
+        (["n"], {"dims": ["n=0"]}, "with 0 every input is empty"),
+        (["n"], {"dims": ["n=-1"]}, "greater than or equal to 0"),
     ],
 )
 def test_a_size_that_cannot_be_is_refused(declared, given, words):
@@ -112,13 +112,13 @@ def test_a_size_that_cannot_be_is_refused(declared, given, words):
 
 
 def test_a_graph_asks_for_the_symbol_of_an_expression():
-    with pytest.raises(BadInput, match=r"past \+ 1 of the input x0 is unbound; pass --dim past=N"):
+    with pytest.raises(BadInput, match=r"past \+ 1 of the input x0 is unbound; pass `dims.past=N`"):
         graph_files.read(Path(with_sizes("past + 1")), {}, {})
 
 
 def test_samples_settle_an_expression_and_may_vary_in_it():
     np.savez("sample.npz", x0=np.ones(5, "f"), x1=np.ones(4, "f"))
-    (settings,) = typed(with_sizes("past + 1", "past"), sets=["data.files=sample.npz"])
+    (settings,) = typed(with_sizes("past + 1", "past"), values=["data.files=sample.npz"])
     assert sizes_and_warnings(settings) == ([5, 4], [])
     assert [each["free"] for each in settings["data"]["ports"].values()] == [[0], [0]]
 
@@ -138,16 +138,16 @@ def test_an_input_and_a_dimension_of_any_name(name):
     np.save("lr=0.1/x.npy", np.ones((3, 2), "f"))
     np.savez("x.npz", **{name: np.ones((3, 2), "f"), "other": 0})
     ways = [
-        {"shape": [f"{name}=3x2"]},
-        {"shape": [f'"{name}"=3,2']},
-        {"dim": [f"{name} size=3"]},
-        {"input": [f"{name}=lr=0.1/x.npy"]},
-        {"input": [f"{name}=x.npz"]},
-        {"sets": [f'inputs."{name}".shape=3x2']},
+        {"shapes": [f"{name}=3x2"]},
+        {"shapes": [f'"{name}"=3,2']},
+        {"dims": [f"{name} size=3"]},
+        {"inputs": [f"{name}=lr=0.1/x.npy"]},
+        {"inputs": [f"{name}=x.npz"]},
+        {"values": [f'inputs."{name}".shape=3x2']},
         {"sweep": [f'dims."{name} size"=3']},
     ]
     if name in PLAIN:
-        ways += [{"sets": [f"inputs.{name}.shape=3x2"]}, {"sweep": [f"inputs.{name}.file=x.npz"]}]
+        ways += [{"values": [f"inputs.{name}.shape=3x2"]}, {"sweep": [f"inputs.{name}.file=x.npz"]}]
         ways += [{"sweep": [f"dims.{name} size=3"]}]
     assert [typed(model, **way)[0]["inputs"][name]["shape"] for way in ways] == [[3, 2]] * len(ways)
 
@@ -165,7 +165,7 @@ def test_trtexecs_flags_take_any_name(name):
 def test_a_star_in_an_inputs_own_name_is_no_wildcard():
     ports = [port("a*b", shape=["n"]), port("axb", shape=["m"])]
     model = models.save(models.graph([node("Add", ["a*b", "axb"], ["y"])], ports, [port("y")]))
-    (settings,) = typed(model, engine="tensorrt", shape=["a*b=4"], sets=['options.max_shapes."a*b"=8'])
+    (settings,) = typed(model, engine="tensorrt", shapes=["a*b=4"], values=['options.max_shapes."a*b"=8'])
     assert settings["build"]["shapes"] == {"a*b": [[4], [4], [8]], "axb": [[1], [1], [1]]}
 
 
@@ -177,7 +177,7 @@ def chain(*names):
 @pytest.mark.parametrize("name", PLAIN + ODD)
 def test_a_layer_of_any_name(name):
     model = chain(name, "x0", "axb")  # which the name matches if it is taken for a glob
-    assert typed(model, engine="tensorrt", sets=[f"collect.layers={name}"])[0]["dump"] == [name]
+    assert typed(model, engine="tensorrt", values=[f"collect.layers={name}"])[0]["dump"] == [name]
     graph = graph_files.read(Path(model), {}, {}).graph
     for spelt in name, f'"{name}"':
         assert split.by_names(graph, f"{spelt}, x0|axb") == [[0, 1], [2], [3]]
@@ -187,7 +187,7 @@ def test_a_layer_of_any_name(name):
 def test_brackets_in_a_glob_are_a_names_if_one_has_them():
     model = chain("/block[0]/a", "/block0/a", "/block1/a")
     chosen = [
-        typed(model, engine="tensorrt", sets=[f"collect.layers={pattern}"])[0]["dump"]
+        typed(model, engine="tensorrt", values=[f"collect.layers={pattern}"])[0]["dump"]
         for pattern in ("block[0]/*", "block[01]/*")
     ]
     assert chosen == [["/block[0]/a"], ["/block0/a", "/block1/a"]]
@@ -201,7 +201,7 @@ def test_a_spec_needs_no_quotes_around_dots_and_numbers():
     assert planned("a.toml")[0].task.settings["build"]["shapes"] == {"x.1": [[2, 16], [2, 16], [4, 16]]}
     np.savez("s.npz", x=np.ones((2, 4), "f"), label=[0, 1])
     model = models.save(models.graph([node("Neg", ["x"], ["495"])], [port("x", shape=[1, 4])], [port("495")]))
-    (settings,) = typed(model, sets=["data.files=s.npz", "data.label_array=label", "data.output=495"])
+    (settings,) = typed(model, values=["data.files=s.npz", "data.label_array=label", "data.output=495"])
     assert settings["data"]["output"] == "495"
 
 

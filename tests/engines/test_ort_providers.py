@@ -13,7 +13,6 @@ import pytest
 import benchfleet
 import gpus
 import models
-from benchfleet.api.importing import journal_of
 from benchfleet.engines import onnxruntime as engine
 from benchfleet.engines.sources import FileResolver
 from benchfleet.spec import document, plan
@@ -22,7 +21,7 @@ from benchfleet_runner.engines import onnxruntime as runner
 from benchfleet_runner.engines import ort_profile
 from benchfleet_runner.recorder import Recorder
 from gpus import codes, failure, succeeded
-from helpers import QUICK, ROOT, cli_json
+from helpers import QUICK, ROOT, cli_json, journal_of
 from models import node, port
 
 STANDIN = ROOT / "tests/standins/ort_gpu"

@@ -10,8 +10,8 @@ import pytest
 import benchfleet
 import gpus
 import models
-from benchfleet.api.importing import journal_of
 from gpus import codes, failure, succeeded
+from helpers import journal_of
 from models import T, graph, node, port
 
 BRIEF = {"engine": "tensorrt", "timing.warmup": "0", "timing.iterations": 4}

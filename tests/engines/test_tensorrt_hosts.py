@@ -18,7 +18,6 @@ import benchfleet
 import gpus
 import models
 from benchfleet.analysis.diff_values import precision
-from benchfleet.api.importing import journal_of
 from benchfleet.engines.sources import FileResolver
 from benchfleet.formats import onnx_model
 from benchfleet.results import Device
@@ -26,7 +25,7 @@ from benchfleet.server.scheduling import placement
 from benchfleet.spec import document, plan
 from benchfleet_runner.cuda.driver import fault
 from gpus import codes, failure, succeeded
-from helpers import ROOT, cli, cli_json
+from helpers import ROOT, cli, cli_json, journal_of
 from models import T, graph, node, port
 
 extended = pytest.mark.extended

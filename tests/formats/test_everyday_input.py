@@ -138,8 +138,8 @@ def test_brainscript_keeps_its_mark_and_line_ends_and_is_refused_as_utf_16():
 )
 def test_shapes(shape):
     model = models.relu(shape=("n", 3, "h", "w"))
-    for given in {"shape": [f"x={shape}"]}, {"sets": [f"inputs.x.shape={shape}"]}:
-        (point,) = plan(model, flags.read(given)[0]).points
+    for given in {"shapes": [f"x={shape}"]}, {"values": [f"inputs.x.shape={shape}"]}:
+        (point,) = plan(model, flags.spec_values(given)).points
         assert point.task.settings["conditions"]["shapes"] == {"x": [1, 3, 224, 224]}
     inputs = trtexec_flags.parse(["--onnx=m", f"--shapes=x:{shape.strip('()')},0:5"]).spec["inputs"]
     assert inputs == {"x": {"shape": [1, 3, 224, 224]}, "0": {"shape": [5]}}

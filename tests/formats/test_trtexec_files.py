@@ -10,19 +10,14 @@ import pytest
 
 import models
 from benchfleet import BadInput
-from benchfleet.api import importing as exchange
-from benchfleet.formats import importing
 from benchfleet.formats.trtexec import writing
-from helpers import QUICK, cli, cli_json, strict_json
+from helpers import QUICK, cli, cli_json, journal_of, strict_json
 
 KINDS = ["log", "times", "profile", "output", "layers"]
 
 
 def load(client, *paths, warmup_s=None):
-    paths = list(map(Path, paths))
-    (run,) = client.job(
-        exchange.import_files(client._connection, paths, importing.read(paths, warmup_s), None, {})
-    ).runs
+    (run,) = client.import_results(*paths, warmup=warmup_s).runs
     return run
 
 
@@ -31,9 +26,7 @@ def export(client, run, kinds=KINDS):
     texts = {}
     for kind in kinds if run.state == "succeeded" else ["log"]:
         try:
-            texts[kind] = "".join(
-                writing.export(kind, run, exchange.journal_of(client, run.id), "2020-01-02T03:04:05Z")
-            )
+            texts[kind] = "".join(writing.export(kind, run, journal_of(client, run.id), "2020-01-02T03:04:05Z"))
         except BadInput:
             continue
         Path(kind).write_text(texts[kind])

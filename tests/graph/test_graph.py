@@ -10,7 +10,7 @@ import pytest
 import composites
 import models
 from benchfleet import BadInput
-from benchfleet.api import subgraphs as measuring
+from benchfleet.api import subgraphs
 from benchfleet.formats import graph_files, onnx_graph
 from benchfleet.graph import cost, fusion, split
 from benchfleet.graph.cost import NOMINAL
@@ -45,7 +45,7 @@ def valid_auto(source):
 
 def assert_chained_parts_give_the_whole(source, parts, rtol=1e-5):
     """Through the files that -o writes."""
-    live = measuring.feed(source.graph, {})
+    live = subgraphs.feed(source.graph, {})
     whole = onnx_graph.run(source.to_onnx(source.graph.whole), live, "the whole")
     for part in (reloaded(source, each) for each in parts):
         live |= onnx_graph.run(part.to_onnx(part.graph.whole), live, "a part")
@@ -66,7 +66,7 @@ def test_a_softmax_is_cut_after_each_reduction_and_lowers_to_a_softmax():
     source = read(composites.softmax())
     parts = valid_auto(source)
     assert names(source.graph, parts) == [["top"], ["shifted", "raised", "total"], ["y"]]
-    raised = np.exp(measuring.feed(source.graph, {})["x"])
+    raised = np.exp(subgraphs.feed(source.graph, {})["x"])
     found = assert_chained_parts_give_the_whole(source, parts)["y"]
     np.testing.assert_allclose(found, raised / raised.sum(1, keepdims=True), 1e-5)
 
@@ -189,10 +189,10 @@ def test_parts_are_measured_on_the_tensors_that_reach_them(client):
     source, x = read(path), np.linspace(-2, 2, 128, dtype=np.float32).reshape(8, 16)
     np.save("x.npy", x)
     values = {"timing.warmup": 0, "timing.iterations": 3}
-    job = client.wait(measuring.submit(client, source, parts := valid_auto(source), {"x": "x.npy"}, values))
+    job = client.wait(subgraphs.submit(client._connection, source, parts := valid_auto(source), {"x": "x.npy"}, values))
     outputs = {run.case: client.tensors(run.id) for run in job.runs}
     np.testing.assert_allclose(outputs["2"]["y"], np.exp(x) / np.exp(x).sum(1, keepdims=True), 1e-5)
-    found = measuring.results(job, "local/cpu", source.graph, parts, NOMINAL, False)
+    found = subgraphs.measurement(job, "local/cpu", source.graph, parts, NOMINAL, False)
     assert found.cuts_ms == pytest.approx(sum(each.measured_ms for each in found.parts) - found.whole.measured_ms)
 
 

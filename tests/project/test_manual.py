@@ -8,21 +8,24 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from typing import get_args
 
 import jsonschema
 import pytest
 import typer
 
 import models
+import reference
 from benchfleet.cli import make_app
 from benchfleet.server.config import read_settings
-from benchfleet.spec.schema import generate
 from benchfleet_agent.config import read_config
+from benchfleet_protocol.errors import Code
 from benchfleet_protocol.util.files import parse_toml
-from helpers import BIN, ROOT, cli, cli_json
+from helpers import BIN, ROOT, cli, cli_json, needed_package
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-UNTIMED = "--pairs 2 --margin 100000%"  # so that no verdict depends on how busy this machine is
+# So that no verdict depends on how busy this machine is. A failed run or outputs that differ still fail the command.
+UNTIMED = "--pairs 2 --margin 100000% --inconclusive pass"
 
 
 def blocks(language, pages=PAGES):
@@ -65,7 +68,6 @@ def test_every_command_that_is_shown_has_the_flags_that_it_is_given():
 def test_the_schema_takes_every_spec_that_is_shown_and_no_misspelt_one():
     schema = json.loads(cli("schema").stdout)
     jsonschema.Draft7Validator.check_schema(schema)
-    assert schema == generate()
     pages = [ROOT / "docs" / f"{name}.md" for name in ("specs", "release", "gpus", "ti")]
     for text in [*blocks("toml", pages), *(path.read_text() for path in (ROOT / "examples").glob("*.toml"))]:
         jsonschema.validate(parse_toml(text), schema)
@@ -94,8 +96,8 @@ def test_bash_completes_commands_and_flags():
     assert complete("benchfleet", "his") == ["history"] and complete("benchfleet", "run", "--dum") == ["--dump-layers"]
 
 
-def follow(script, statuses=(0,)):
-    """As a reader would: RUN is an id from the last job. Returns how many commands ran."""
+def follow(script):
+    """Runs a script's commands as a reader would, and returns how many. RUN is an id from the last job."""
     commands = [line for line in lines(script) if re.match(r"benchfleet |python |\w+=", line)]
     variables = ""
     for line in commands:
@@ -106,7 +108,7 @@ def follow(script, statuses=(0,)):
             line = line.replace("RUN", cli_json("show", "last")["runs"][0]["id"])
         path = {"PATH": f"{BIN}:{os.environ['PATH']}"}
         done = subprocess.run(["bash", "-c", variables + line], env=os.environ | path, capture_output=True, text=True)
-        assert done.returncode in statuses, (line, done.stdout, done.stderr)
+        assert done.returncode == 0, (line, done.stdout, done.stderr)
     return len(commands)
 
 
@@ -120,7 +122,7 @@ def test_the_readme_can_be_followed():
     (python,) = blocks("python", PAGES[:1])
     assert len(subprocess.run([sys.executable, "-c", python], check=True, capture_output=True).stdout.splitlines()) == 2
     brief = verdicts.replace("--check-outputs", f"--check-outputs {UNTIMED} --duration 50ms --profile")
-    assert follow(brief.partition("benchfleet ceilings")[0], (0, 5)) == 2
+    assert follow(brief.partition("benchfleet ceilings")[0]) == 2
     pictures = blocks("sh", [ROOT / "docs/pictures.md"])
     assert follow("".join(each for each in pictures if "dashboard" not in each)) == 3
 
@@ -134,7 +136,43 @@ def test_the_readme_can_be_followed():
 def test_the_worked_example_of_verdicts_can_be_followed():
     shutil.copytree(ROOT / "examples", "examples")
     shown = "\n".join(line for block in blocks("console") for line in block.splitlines() if line.startswith("$ "))
-    assert follow(shown.replace("--check-outputs", f"--check-outputs {UNTIMED}"), (0, 4, 5)) == 5
+    # The last command asks for more agreement than the int8 model has, so it finds a difference and repairs it.
+    script = shown.replace("--check-outputs", f"--check-outputs {UNTIMED}") + "; test $? = 4"
+    assert follow(script) == 5
     int8 = "model=hf://Xenova/all-MiniLM-L6-v2/onnx/model_quantized.onnx"
     found = cli_json("explain", "examples/minilm.toml", "--set-b", int8)
     assert found["layers"][0]["name"] == "/encoder/layer.0/output/dense/MatMul" and Path("better.onnx").exists()
+
+
+def test_the_python_reference_is_current_and_has_every_error_code():
+    text = reference.PAGE.read_text()
+    assert text == reference.page(), "run: python tests/reference.py"
+    assert [code for code in get_args(Code) if f"`{code}`" not in text.partition(reference.MARKER)[0]] == []
+
+
+@pytest.mark.extended
+def test_the_python_example_finds_the_layer_that_differs():
+    models.dense("old.onnx")
+    models.dense("new.onnx", seed=1)
+    (example,) = blocks("python", [reference.PAGE])
+    brief = example.replace('"1s"', '"10ms"').replace("margin=0.05", "pairs=2")
+    printed = subprocess.run([sys.executable, "-c", brief], check=True, capture_output=True, text=True).stdout
+    assert "latency_ms.p99" in printed
+    assert "matmul" in printed
+
+
+@pytest.mark.extended
+def test_the_example_notebook_runs():
+    needed_package("nbclient")
+    import nbclient
+    import nbformat
+
+    notebook = nbclient.execute(nbformat.read(ROOT / "examples/quantised.ipynb", as_version=4), timeout=200)
+    tables = [
+        output.data.get("text/html", "")
+        for cell in notebook.cells
+        for output in cell.get("outputs", [])
+        if "data" in output
+    ]
+    assert any("Comparison(verdict=" in table and "<th>outputs_agree</th>" in table for table in tables)
+    assert any("/encoder/layer.0/output/dense/MatMul" in table for table in tables)

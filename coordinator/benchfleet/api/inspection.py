@@ -2,8 +2,6 @@
 
 from pathlib import Path
 
-from benchfleet_protocol import serde
-
 from .. import engines
 from ..engines.sources import locate
 from ..results.models import ModelInfo
@@ -12,4 +10,4 @@ from ..results.models import ModelInfo
 def inspect_model(model: str, engine: str | None, base: Path) -> ModelInfo:
     """Returns a model's inputs, outputs and layers. Its path is relative to `base`."""
     path, _ = locate(model, base)
-    return serde.load(ModelInfo, serde.dump(engines.load(engine or engines.for_model(model)).inspect(path)))
+    return engines.load(engine or engines.for_model(model)).inspect(path)

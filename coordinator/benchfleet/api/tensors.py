@@ -22,7 +22,7 @@ from ..analysis.matching import Links
 from ..journal.readers import Tensors
 from ..results import Run
 from ..transport.connection import Connection
-from .arguments import FilePath, Maps, listed
+from .arguments import Maps, listed
 from .journals import result_journal
 
 
@@ -49,8 +49,7 @@ Matches = Mapping[str, Match]
 def read_map(maps: Maps) -> dict[str, Match]:
     """Reads a dict of `"A": "B"` and `"A": {"name": "B", ...}`, TOML files of the same, or texts `A=B`."""
     table: dict[str, Any] = dict(maps) if isinstance(maps, Mapping) else {}
-    items: list[FilePath] = [] if isinstance(maps, Mapping) else listed(maps)
-    for item in map(os.fspath, items):
+    for item in [] if isinstance(maps, Mapping) else map(str, listed(maps)):
         ways = [] if os.path.isfile(item) else splits(item, "=")
         table |= {ways[0][0]: unquoted(ways[0][1])} if ways else read_toml(Path(item))
     matches = {}

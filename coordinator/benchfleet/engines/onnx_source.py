@@ -96,14 +96,10 @@ def _lowered(path: Path) -> bytes:
 
 def inspect(model: Path) -> ModelInfo:
     if not composite.recognises(model):
-        return _inspect_onnx(model)
+        return onnx_model.inspect(model)
     with scratch.folder() as folder:
         (lowered := folder / "lowered.onnx").write_bytes(_lowered(model))
-        return _inspect_onnx(lowered)
-
-
-def _inspect_onnx(path: Path) -> ModelInfo:
-    return serde.load(ModelInfo, serde.dump(onnx_model.inspect(path)))
+        return onnx_model.inspect(lowered)
 
 
 def files_of(reference: str, model: Path, sources: FileResolver) -> dict[str, Blob]:

@@ -63,7 +63,7 @@ def join_key(key: tuple[object, ...]) -> str:
 def parse_value(text: str) -> Any:
     """Returns the text as a TOML value if it is one that a spec can hold, or else the text itself."""
     with contextlib.suppress(BadInput, TypeError, ValueError):
-        if "\n" not in text and "#" not in re.sub(_QUOTED, "", text):
+        if "\n" not in text and "#" not in re.sub(rf'{_QUOTED}|\\"', "", text):
             value = parse_toml(f"value = {text}")["value"]
             json.dumps(value, allow_nan=False)
             return text.strip() if text.strip().startswith("0x") else value  # 0x3 is a shape
