@@ -93,6 +93,11 @@ class DurableScheduler:
         with self._lock:
             return question(self._scheduler, self.now())
 
+    def has_open_jobs(self) -> bool:
+        """Tells whether a run is queued or running, or a change is still waiting to be committed."""
+        with self._lock:
+            return bool(self._unwritten or self._scheduler.open_jobs())
+
     def write(self, write: Callable[[], T], transaction: bool = True) -> T:
         """Runs `write` on the writing thread. It is given up if that is stuck on a full disk."""
         if self._store.read_only:
