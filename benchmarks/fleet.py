@@ -23,7 +23,10 @@ DUMP = {"on": "a", "timing.iterations": 1, "timing.warmup": "0", "collect.layers
 
 
 def empty_runs() -> Iterator[Row]:
-    """Dask runs only in its turns, since its idle workers would take a core. It gets the better of two tries."""
+    """Compares runs a second with Dask's tasks.
+
+    Dask runs only in its turns, since its idle workers would take a core. It gets the better of two tries.
+    """
     model, count = models.relu(), 3000
     with rig.simulated_fleet("lab", 32, iterations=1) as lab, rig.bare("runs") as (_, address):
 
@@ -47,13 +50,13 @@ def empty_runs() -> Iterator[Row]:
 
 
 def dumps() -> Iterator[Row]:
-    """The coordinator is stopped while the runner writes, so that only the delivery is timed."""
+    """Times the delivery of 1 GiB. The coordinator is stopped while the runner writes, so that nothing else counts."""
     model = models.swelling(values=GIB // 4)
     with Lab(Path.cwd()) as lab:
         admin, agent = lab.serve(heartbeat="10s", lease="5m"), lab.agent("a")
 
         def ours() -> float:
-            started, ended = (len(agent.events(each)) for each in ("runner started", "attempt ended"))
+            started, ended = (len(agent.events(event)) for event in ("runner started", "attempt ended"))
             job = admin.submit(model, DUMP)
             until(lambda: agent.events("runner started")[started:])
             lab.server.process.send_signal(signal.SIGSTOP)
@@ -62,7 +65,7 @@ def dumps() -> Iterator[Row]:
             return 1024 / seconds(lambda: admin.wait(job))
 
         def bare() -> float:
-            path = max(Path("home/journals").iterdir(), key=lambda each: each.stat().st_size)
+            path = max(Path("home/journals").iterdir(), key=lambda file: file.stat().st_size)
             with rig.bare("file") as (_, address):
                 return 1024 / seconds(
                     lambda: rig.send_all(address, itertools.chain(read_range(path, 0, GIB), [b""]), 8)
@@ -74,9 +77,9 @@ def dumps() -> Iterator[Row]:
 
 
 def backlog() -> Iterator[Row]:
-    """The timed run is queued behind one that leaves 1 GiB."""
+    """Checks that a run's median does not suffer when it is queued behind a run that leaves 1 GiB."""
     Path("demo.onnx").write_bytes(squeezenet.build())
-    model, gate, logs = models.swelling(values=GIB // 4), ComparisonConfig(pairs=80), []
+    model, config, logs = models.swelling(values=GIB // 4), ComparisonConfig(pairs=80), []
     with Lab(Path.cwd()) as lab:
         admin, _ = lab.serve(heartbeat="2s"), lab.agent("a")
 
@@ -88,10 +91,10 @@ def backlog() -> Iterator[Row]:
             values = {"on": "a", "timing.duration": "1s", "options.threads": 1}
             return admin.run("demo.onnx", values).runs[0].summary.latency_ms.median
 
-        for look in interim_sample_sizes(gate.pairs):
-            pairs = in_turns(lambda: median_ms(True), lambda: median_ms(False), look - len(logs))
+        for sample_size in interim_sample_sizes(config.pairs):
+            pairs = in_turns(lambda: median_ms(True), lambda: median_ms(False), sample_size - len(logs))
             logs += [math.log(a / b) for a, b in pairs]
-            if (cell := sequential_test(CellComparison(None, None, {}), logs, gate)).verdict != "inconclusive":
+            if (cell := sequential_test(CellComparison(None, None, {}), logs, config)).verdict != "inconclusive":
                 break
     detail = f"{cell.verdict}: {cell.ratio:.3f} ({cell.low:.3f} to {cell.high:.3f}) in {cell.pairs} pairs"
     yield Row("median behind a 1 GiB journal / idle, upper bound", cell.high, detail, most=1.05)

@@ -47,7 +47,11 @@ def simulated_fleet(name: str, count: int, iterations: int = 0) -> Iterator[Lab]
     folder = Path(name).absolute()
     with contextlib.closing(Store(folder / "home")) as store, store.transaction():
         for number, secret in enumerate(write_secrets(folder, count)):
-            store.rows("INSERT INTO keys VALUES (?, ?, 'agent', 0, NULL)", public_key(secret), f"agent-{number}")
+            store.rows(
+                "INSERT INTO keys (key, name, role, created) VALUES (?, ?, 'agent', 0)",
+                public_key(secret),
+                f"agent-{number}",
+            )
     with Lab(folder) as lab:
         lab.serve(heartbeat="2s")
         with agents(folder, lab.address, public_key((folder / "home/coordinator.key").read_text()), iterations):
@@ -57,7 +61,7 @@ def simulated_fleet(name: str, count: int, iterations: int = 0) -> Iterator[Lab]
 
 @contextlib.contextmanager
 def bare(job: str) -> Iterator[tuple[int, str]]:
-    """Its process and its address."""
+    """Runs one of the loops of bare.py, and gives its process id and its address."""
     with running(sys.executable, ROOT / "benchmarks/bare.py", job, SECRET) as process:
         yield process.pid, f"127.0.0.1:{process.stdout.readline().strip()}"
 
@@ -67,19 +71,19 @@ def send_all(address: str, pieces: Iterator[bytes], window: int) -> None:
         socket.curve_serverkey = public_key(SECRET).encode()
         socket.curve_publickey, socket.curve_secretkey = zmq.curve_keypair()
         socket.connect(f"tcp://{address}")
-        flying = 0
+        in_flight = 0
         for piece in pieces:
-            if flying == window:
+            if in_flight == window:
                 socket.recv()
             socket.send(piece, copy=False)
-            flying = min(flying + 1, window)
-        for _ in range(flying):
+            in_flight = min(in_flight + 1, window)
+        for _ in range(in_flight):
             socket.recv()
 
 
 @contextlib.contextmanager
 def dask(workers: int) -> Iterator[tuple[object, list[int]]]:
-    """Its client, and the process of each worker. All on loopback, with no dashboard."""
+    """Runs a Dask cluster on loopback, with no dashboard. Gives its client, and the process id of each worker."""
     from distributed import Client
 
     quiet = "env", "DASK_LOGGING__DISTRIBUTED=error", BIN / "dask"
@@ -102,4 +106,4 @@ def dask(workers: int) -> Iterator[tuple[object, list[int]]]:
         ]
         client = stack.enter_context(Client(scheduler_file="dask.json", timeout=120))
         client.wait_for_workers(workers, timeout=300)
-        yield client, [each.pid for each in started]
+        yield client, [worker.pid for worker in started]

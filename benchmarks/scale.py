@@ -59,7 +59,7 @@ def _finished(lab: Lab) -> int:
 
 
 def many_runs() -> Iterator[Row]:
-    """In jobs of 100 runs, since the number of jobs is what a scheduler has to choose among."""
+    """Measures with jobs of 100 runs, since the number of jobs is what a scheduler has to choose among."""
     model, values = models.relu(), {**rig.EMPTY_RUN, "repeats": 100, "wait": "1h"}
     with contextlib.ExitStack() as stack:
         labs = large, small = [stack.enter_context(rig.simulated_fleet(name, 8, iterations=1)) for name in "ab"]
@@ -69,7 +69,7 @@ def many_runs() -> Iterator[Row]:
             lab.ask(ChangeHold("all", action))
 
         def rate(lab: Lab, jobs: int) -> float:
-            """Seconds for each run, with the queue filled up to so many jobs first."""
+            """Returns the milliseconds for each run, with the queue filled up to so many jobs first."""
             for _ in range(jobs - sum(job.state in ("queued", "running") for job in lab.admin.jobs(10**6))):
                 lab.admin.submit(model, values)
             before, started = _finished(lab), time.perf_counter()
@@ -84,7 +84,9 @@ def many_runs() -> Iterator[Row]:
         yield ratio("scheduling with 100,000 runs queued / 1,000", pairs, "ms a run", most=2)
         for state in "queued", "stored":
             for words in [["jobs"]] * 2, [["show", job] for job in shown]:
-                timers = (functools.partial(_command_s, lab, *each) for lab, each in zip(labs, words, strict=True))
+                timers = (
+                    functools.partial(_command_s, lab, *command) for lab, command in zip(labs, words, strict=True)
+                )
                 yield ratio(f"{words[0][0]} with 100,000 runs {state} / 1,000", in_turns(*timers, 7), "s", most=2)
             for lab in labs if state == "queued" else []:
                 hold(lab, "resume")
@@ -103,7 +105,9 @@ def reports() -> Iterator[Row]:
     views = json.loads(gzip.decompress(base64.b64decode(re.search(r'data-views="([^"]+)"', page)[1])))
     charts = (json.loads(re.search(r"""aria-label="Over time" data-figure='([^']+)'""", view)[1]) for view in views)
     yield Row("  its size, MB", len(page.encode()) / 1e6, most=10)
-    yield Row("  runs whose spike it shows", sum(max(each["data"][0]["y"]) == SPIKE_MS for each in charts), least=1000)
+    yield Row(
+        "  runs whose spike it shows", sum(max(chart["data"][0]["y"]) == SPIKE_MS for chart in charts), least=1000
+    )
 
 
 BENCHMARKS = many_agents, many_runs, reports

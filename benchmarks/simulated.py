@@ -2,7 +2,7 @@
 
     python simulated.py ADDRESS SERVER_KEY SECRETS_FILE [ITERATIONS]
 
-Without iterations they only keep their heartbeat. With them, each order gets a journal with so long a trace.
+Without iterations they only keep their heartbeat. With them, each assignment gets a journal with so long a trace.
 """
 
 import contextlib
@@ -32,18 +32,20 @@ from benchfleet_protocol.transfer import SMALL
 from benchfleet_protocol.util.files import new_id
 
 FACTS = {"os": "Simulated Linux", "kernel": "6.1.0", "arch": "aarch64", "cpu": "Cortex-A78AE", "cores": "8"}
-OFFER = Capabilities([DeviceCapabilities("cpu", {"onnxruntime": {"default": "0"}}, FACTS)], {"class": "simulated"})
+CAPABILITIES = Capabilities(
+    [DeviceCapabilities("cpu", {"onnxruntime": {"default": "0"}}, FACTS)], {"class": "simulated"}
+)
 SPIKE_MS = 50
 
 
-def records(order: messages.Assignment, iterations: int) -> bytes:
-    """Iterations of about 1 ms, of which one is a spike."""
-    first = {"format": journal.FORMAT, "attempt": order.attempt, "device": order.device, "conditions": FACTS}
+def records(assignment: messages.Assignment, iterations: int) -> bytes:
+    """Returns a journal whose iterations take about 1 ms, but for one spike."""
+    first = {"format": journal.FORMAT, "attempt": assignment.attempt, "device": assignment.device, "conditions": FACTS}
     durations = np.random.randint(950_000, 1_050_000, iterations)
     durations[np.random.randint(iterations)] = SPIKE_MS * 10**6
     trace = {"kind": "trace", "phases": ["compute"], "rows": iterations, "warmup": False, "gap": [0, 0]}
     return (
-        journal.encode({"kind": "attempt", "task": serde.dump(order.task), **first})
+        journal.encode({"kind": "attempt", "task": serde.dump(assignment.task), **first})
         + journal.encode(trace, np.concatenate([np.cumsum(durations) - durations, durations]).astype("<i8").tobytes())
         + journal.encode({"kind": "outcome", "error": None, "rebooted": False})
     )
@@ -56,11 +58,9 @@ class Agent:
         socket.curve_publickey, socket.immediate = public_key(secret).encode(), True
         socket.reconnect_ivl, socket.reconnect_ivl_max = 1000, 8000
         socket.connect(address)
-        self.machine, self._iterations, self._attempt = (
-            AgentStateMachine(new_id(), "simulated", OFFER, []),
-            iterations,
-            "",
-        )
+        self.machine = AgentStateMachine(new_id(), "simulated", CAPABILITIES, [])
+        self._iterations = iterations
+        self._attempt = ""
 
     def _send(self, message: messages.Message) -> None:
         with contextlib.suppress(zmq.Again):
@@ -71,7 +71,8 @@ class Agent:
             if isinstance(action, Status):
                 self._send(action)
             elif isinstance(action, Start):
-                data, self._attempt = records(action.order, self._iterations), action.order.attempt
+                self._attempt = action.order.attempt
+                data = records(action.order, self._iterations)
                 commit = CommitUpload("journal", self._attempt, len(data), hashlib.sha256(data).hexdigest())
                 if len(data) > SMALL:
                     self._send(Put("journal", self._attempt, 0, data))
@@ -91,7 +92,9 @@ class Agent:
 def main(address: str, server_key: str, secrets: str, iterations: str = "0") -> None:
     context = zmq.Context()
     context.set(zmq.MAX_SOCKETS, 20_000)
-    agents = [Agent(context, address, server_key, each, int(iterations)) for each in Path(secrets).read_text().split()]
+    agents = [
+        Agent(context, address, server_key, secret, int(iterations)) for secret in Path(secrets).read_text().split()
+    ]
     poller, by_socket = zmq.Poller(), {agent.socket: agent for agent in agents}
     for agent in agents if int(iterations) else []:  # polling thousands would take a core
         poller.register(agent.socket, zmq.POLLIN)

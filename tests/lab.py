@@ -26,12 +26,17 @@ if "run" in sys.argv:
 
 
 class Daemon:
+    """A coordinator or an agent in a process of its own, with its home and its log."""
+
     def __init__(self, home, command, **variables):
-        self.home, self.command, self.log, self.process = home, command, home.with_suffix(".log"), None
+        self.home, self.command = home, command
+        self.log = home.with_suffix(".log")
+        self.process = None
         self.variables = {"BENCHFLEET_HOME": str(home), "BENCHFLEET_LOCK_DIR": f"{home}.locks", **variables}
         home.mkdir(exist_ok=True)
 
     def start(self, ready=None):
+        """Starts the process, and waits until it logs the event `ready`."""
         before = len(self.events(ready))
         with self.log.open("a") as log:
             self.process = subprocess.Popen(self.command, stderr=log, env={**os.environ, **self.variables})
@@ -59,9 +64,12 @@ class Daemon:
 
 
 class Lab(contextlib.ExitStack):
+    """A coordinator, its agents and its users. All their processes end with it."""
+
     def __init__(self, folder):
         super().__init__()
-        self.folder, self.daemons = folder, []
+        self.folder = folder
+        self.daemons = []
         self.callback(self._kill_all)
 
     def _kill_all(self):
@@ -75,6 +83,7 @@ class Lab(contextlib.ExitStack):
                 daemon.kill()
 
     def serve(self, lease="30s", settings="", heartbeat="400ms"):
+        """Starts the coordinator, and returns its admin's client."""
         self.server = Daemon(self.folder / "home", [BIN / "benchfleet", "serve", "--listen", "127.0.0.1:0"])
         self.daemons.append(self.server)
         (self.server.home / "coordinator.toml").write_text(f'heartbeat = "{heartbeat}"\nlease = "{lease}"\n{settings}')
@@ -84,6 +93,7 @@ class Lab(contextlib.ExitStack):
         return self.admin
 
     def ask(self, request):
+        """Sends a request as the admin, and returns the reply's JSON."""
         return self.admin._connection.call(request)
 
     def invite(self, role, relay=None, replace=None, seconds=600):
@@ -103,6 +113,7 @@ class Lab(contextlib.ExitStack):
         program=BIN / "benchfleet-agent",
         **variables,
     ):
+        """Starts an agent. Its runners with the numbers in `holds` stop themselves, for `held_runner`."""
         command = [program, "--join", token or self.invite("agent", relay), "--name", name, *flags]
         self.daemons.append(agent := Daemon(self.folder / name, command, **variables))
         (agent.home / "agent.toml").write_text(config)
@@ -112,6 +123,7 @@ class Lab(contextlib.ExitStack):
         return agent.start(ready)
 
     def person(self, name, role):
+        """Enrols a person, and returns their client."""
         from benchfleet_protocol.enrol import enrol
 
         enrol(self.invite(role), name, False, self.folder / name / "login")
@@ -124,7 +136,7 @@ class Lab(contextlib.ExitStack):
         return self.admin.devices(name)[0].state
 
     def assert_sound(self):
-        """The store is consistent, and every agent has delivered all that it had."""
+        """Checks that the store is consistent, and that every agent has delivered all that it had."""
         until(lambda: not list(self.folder.glob("*/agent/spool/*")))
         assert self.ask(CheckStore())["problems"] == []
         for daemon in self.daemons:
@@ -136,7 +148,8 @@ class Relay:
 
     def __init__(self, target):
         host, port = target.rsplit(":", 1)
-        self._target, self._sockets = (host, int(port)), set()
+        self._target = host, int(port)
+        self._sockets = set()
         self._listener = socket.create_server(("127.0.0.1", 0))
         self.address = f"tcp://127.0.0.1:{self._listener.getsockname()[1]}"
         self.passed = {"up": 0, "down": 0}
@@ -144,7 +157,10 @@ class Relay:
         threading.Thread(target=self._accept, daemon=True).start()
 
     def mend(self):
-        self.limit, self.bytes_per_s, self._refusing = {"up": float("inf"), "down": float("inf")}, None, False
+        """Ends any cut, stall or rate limit."""
+        self.limit = {"up": float("inf"), "down": float("inf")}
+        self.bytes_per_s = None
+        self._refusing = False
 
     def stall(self):
         self.limit = {"up": 0, "down": 0}
@@ -153,19 +169,20 @@ class Relay:
         return self.passed[direction] >= self.limit[direction]
 
     def cut(self):
+        """Closes every connection, and refuses new ones until `mend`."""
         self._refusing = True
-        for each in list(self._sockets):
-            self._drop(each)
+        for connection in list(self._sockets):
+            self._drop(connection)
 
     def close(self):
         self._drop(self._listener)
         self.cut()
 
-    def _drop(self, each):
-        self._sockets.discard(each)
+    def _drop(self, connection):
+        self._sockets.discard(connection)
         with contextlib.suppress(OSError):
-            each.shutdown(socket.SHUT_RDWR)
-        each.close()
+            connection.shutdown(socket.SHUT_RDWR)
+        connection.close()
 
     def _accept(self):
         with contextlib.suppress(OSError):

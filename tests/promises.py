@@ -27,7 +27,7 @@ import benchfleet
 import models
 from benchfleet.cli import export, make_app
 from benchfleet.dashboard.app import make
-from benchfleet.server.settings import Settings
+from benchfleet.server.scheduling.settings import Settings
 from benchfleet.spec.schema import generate
 from benchfleet.transport.home import Home
 from benchfleet_agent.config import Config

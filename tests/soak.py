@@ -32,7 +32,9 @@ from benchfleet_protocol.util import scratch
 from helpers import QUICK, alive, cli_json, descendants, start, until
 from lab import Lab
 
-HEALTHY, WIDTH, MODELS = "healthy", 128, 4
+HEALTHY = "healthy"  # the host that has no fault of its own
+WIDTH = 128
+MODELS = 4
 AGENT_MIB, COORDINATOR_MIB = 24, 400
 STRAYS = ".DS_Store", "notes.txt", "core.1234"
 
@@ -74,7 +76,10 @@ class Victim:
 
     def full_disk(self):
         ballast = disks.fill(self.daemon.home, but=self.chance.choice([0, 0, 50_000, 2_000_000]))
-        self.kill() if self.chance.random() < 0.2 else self.linger()
+        if self.chance.random() < 0.2:
+            self.kill()
+        else:
+            self.linger()
         ballast.unlink()
 
     def read_only(self):
@@ -93,14 +98,15 @@ class Victim:
         pattern, which, deadline = self.chance.choice(self.FILES), self.chance.random(), time.monotonic() + 2
         while time.monotonic() < deadline:
             with contextlib.suppress(OSError):
-                if found := sorted(self.daemon.home.glob(pattern)):
-                    self.damaged.append(path := found[int(which * len(found))])
+                if paths := sorted(self.daemon.home.glob(pattern)):
+                    self.damaged.append(path := paths[int(which * len(paths))])
                     return damage(path)
             time.sleep(0.01)
 
 
 class Host(Victim):
-    GAP_S, FOLDERS = 1.5, ("agent/spool", "agent/cache")
+    GAP_S = 1.5
+    FOLDERS = "agent/spool", "agent/cache"
     FILES = "agent/spool/*/journal", "agent/spool/*/journal", "agent/cache/[0-9a-f]*"
     FAULTS = "kill stop pause full_disk read_only delete_file cut_file".split()  # noqa: SIM905
     FAULTS += "kill_runner power_cut cut_link stall_link slow_link stray_file".split()  # noqa: SIM905
@@ -145,7 +151,9 @@ class Host(Victim):
 
 
 class Coordinator(Victim):
-    GAP_S, FOLDERS, FILES = 3.0, ["incoming", "journals", "blobs"], ["incoming/*", "incoming/*", "blobs/*"]
+    GAP_S = 3.0
+    FOLDERS = "incoming", "journals", "blobs"
+    FILES = "incoming/*", "incoming/*", "blobs/*"
     FAULTS = "kill stop pause full_disk read_only delete_file cut_file".split()  # noqa: SIM905
     FAULTS += "kill_worker kill_worker collect delete_index".split()  # noqa: SIM905
 
@@ -158,15 +166,15 @@ class Coordinator(Victim):
             time.sleep(0.1)
 
     def collect(self):
-        """At times on a full disk, and at times the coordinator dies under it."""
+        """Runs `store gc`, at times on a full disk, and at times kills the coordinator under it."""
         ballast = disks.fill(self.daemon.home, but=self.chance.choice([0, 1 << 40]))
         command = start("store", "gc", "--dumps-older-than", "0", "--yes", BENCHFLEET_HOME="admin")
         if self.chance.random() < 0.3:
             time.sleep(self.chance.uniform(0.3, 1))
             self.kill()
-        _, said = command.communicate(timeout=120)
+        _, stderr = command.communicate(timeout=120)
         ballast.unlink()
-        assert "a bug in benchfleet" not in said, said
+        assert "a bug in benchfleet" not in stderr, stderr
 
     def delete_index(self):
         (self.daemon.home / "store.db").unlink()
@@ -229,7 +237,7 @@ def soak(lab, count, seed):
         suffering = [threads.submit(host.suffer, share) for host in hosts]
         suffering.append(threads.submit(Coordinator(lab.server, "serving", seed).suffer, count - 3 * share))
         try:
-            faults = Counter(fault for each in suffering for fault in each.result())
+            faults = Counter(fault for future in suffering for fault in future.result())
         finally:
             feeder.done.set()
         feeding.result()
@@ -239,7 +247,9 @@ def soak(lab, count, seed):
     jobs = [admin.wait(job.id) for job in admin.jobs(10**6)]
     runs, oversized = [run for job in jobs for run in job.runs], sum("large" in job.tags["kind"] for job in jobs)
     print(f"{len(jobs)} jobs, {oversized} oversized; {len(runs)} runs: {dict(Counter(run.state for run in runs))}")
-    print(f"attempts: {dict(Counter(each.state for run in runs for each in run.attempt_log))}; {len(failed)} retried")
+    print(
+        f"attempts: {dict(Counter(attempt.state for run in runs for attempt in run.attempt_log))}; {len(failed)} retried"
+    )
     with contextlib.ExitStack() as audits:  # each runs, the last first, even if another fails
         audits.callback(audit_leftovers, lab)
         audits.callback(audit_rebuild, lab, runs)
@@ -275,11 +285,13 @@ def audit_blame(failed, killed):
 def audit_results(admin, jobs):
     for job in jobs:
         for run in job.runs:
-            counted = [each for each in run.attempt_log if each.state == "counted"]
+            counted = [attempt for attempt in run.attempt_log if attempt.state == "counted"]
             if job.tags["kind"].startswith("large"):
-                assert run.state == "failed" and len(counted) <= 1, run
+                assert run.state == "failed", run
+                assert len(counted) <= 1, run
                 continue
-            assert run.state == "succeeded" and len(counted) == 1, run
+            assert run.state == "succeeded", run
+            assert len(counted) == 1, run
             if job.tags["kind"] != "program":
                 product = admin.inputs(run.id)["x"] @ models.dense_weights(int(job.tags["kind"]), WIDTH)
                 np.testing.assert_allclose(admin.tensors(run.id)["y"], np.tanh(product.clip(0)), atol=1e-4)
@@ -290,14 +302,15 @@ def audit_attempts(lab, destroyed):
     """Every attempt that ended well is in the store, unless we destroyed its only copy. None ran twice."""
     until(lambda: all(path.name in STRAYS for path in lab.folder.glob("*/agent/spool/*")))
     agents = [daemon for daemon in lab.daemons if daemon is not lab.server]
-    started = Counter(each["attempt"] for agent in agents for each in agent.events("runner started"))
+    started = Counter(event["attempt"] for agent in agents for event in agent.events("runner started"))
     assert max(started.values()) == 1, "an attempt ran twice"
-    ended = {each["attempt"] for agent in agents for each in agent.events("attempt ended") if not each["error"]}
+    ended = {event["attempt"] for agent in agents for event in agent.events("attempt ended") if not event["error"]}
     with contextlib.closing(Store(lab.server.home)) as store:
         stored = {row[0] for row in store.rows("SELECT id FROM attempts WHERE size")}
     assert ended - destroyed <= stored, f"results were lost: {ended - destroyed - stored}"
-    blamed = Counter(each["device"] for each in lab.server.events("fault counted"))
-    assert f"{HEALTHY}/cpu" not in blamed and blamed, blamed
+    blamed = Counter(event["device"] for event in lab.server.events("fault counted"))
+    assert f"{HEALTHY}/cpu" not in blamed, blamed
+    assert blamed, blamed
     assert cli_json("store", "check", BENCHFLEET_HOME=lab.server.home)["ok"]
     for daemon in lab.daemons:
         assert "Traceback" not in daemon.log.read_text(), daemon.log
@@ -310,14 +323,15 @@ def audit_rebuild(lab, runs):
     with contextlib.closing(Store(lab.server.home)) as store:
         counted = store.rows("SELECT run, journal FROM attempts WHERE state = 'counted' AND error IS NULL")
     in_files = {run for run, journal in counted if (copy / "journals" / journal).exists()}
-    assert cli_json("store", "rebuild", BENCHFLEET_HOME=copy)["ok"] and in_files
+    assert cli_json("store", "rebuild", BENCHFLEET_HOME=copy)["ok"]
+    assert in_files
     with benchfleet.connect(copy) as client:
         rebuilt = {run.id: run for job in client.jobs(10**6) for run in client.job(job.id).runs}
-    for run in (each for each in runs if each.id in in_files):
+    for run in (run for run in runs if run.id in in_files):
         kept = ("job", "state", "device", "params", "repeat", "summary", "metrics", "conditions", "warnings")
         assert [getattr(rebuilt[run.id], key) for key in kept] == [getattr(run, key) for key in kept], run
     assert cli_json("store", "check", BENCHFLEET_HOME=copy)["ok"]
-    print(f"{len(in_files)} runs were rebuilt with equal figures")
+    print(f"{len(in_files)} runs were rebuilt with equal results")
 
 
 def audit_leftovers(lab):
@@ -331,12 +345,12 @@ def audit_leftovers(lab):
 
 
 def processes_in(folder):
-    found = []
+    pids = []
     for path in Path("/proc").glob("[0-9]*/environ"):
         with contextlib.suppress(OSError):
             pid = int(path.parent.name)
-            found += [pid] if f"TMPDIR={folder}".encode() in path.read_bytes() and alive(pid) else []
-    return found
+            pids += [pid] if f"TMPDIR={folder}".encode() in path.read_bytes() and alive(pid) else []
+    return pids
 
 
 def main(count=2000, seed=0):

@@ -1,4 +1,4 @@
-"""Trading an invitation for a key of one's own."""
+"""Trades an invitation for a key of one's own."""
 
 import contextlib
 import os
@@ -18,24 +18,26 @@ def saved_credential(path: Path) -> Credential | None:
 
 
 def stored_invitation(token_file: Path | None) -> str | None:
-    """From a file, else from the environment: neither shows in the host's process list."""
+    """Reads an invitation from a file, else from the environment. Neither shows in the host's process list."""
     if token_file is None:
         return os.environ.get("BENCHFLEET_INVITATION", "").strip() or None
     if str(token_file).startswith((INVITATION, LOGIN)) and not os.path.exists(token_file):
-        raise BadInput("--token-file takes the name of a file, not the token itself")  # which is not to be logged
+        raise BadInput(
+            "--token-file takes the name of a file, not the token itself", "invalid_value"
+        )  # never log the token
     return read_secret(token_file) or None
 
 
 def check_name(name: str) -> str:
     if not re.fullmatch(NAME_PATTERN, name):
-        raise BadInput(f"the name {name!r} will not do: use up to 63 letters, digits and . _ @ -")
+        raise BadInput(f"the name {name!r} will not do: use up to 63 letters, digits and . _ @ -", "invalid_value")
     return name
 
 
 def enrol(token: str, name: str, agent: bool, path: Path) -> tuple[Credential, Welcome]:
     """Enrols a new key and saves the credential at `path`."""
     invitation = Credential.parse(token, INVITATION, "the invitation")
-    # The key is saved first. If the answer is lost, the next try offers the same key and spends no second use.
+    # The key is saved first. If the reply is lost, the next try offers the same key and spends no second use.
     pending = path.with_suffix(".pending")
     if not pending.exists():
         write_private(pending, new_secret())

@@ -1,4 +1,4 @@
-"""Reading a journal: the append-only record of all that an attempt produced. docs/formats.md lists its records."""
+"""Reads a journal: the append-only record of all that an attempt produced. docs/formats.md lists its records."""
 
 import contextlib
 import functools
@@ -32,7 +32,7 @@ FORMAT = 1
 
 @dataclass(frozen=True)
 class Entry:
-    """A record's header and its place."""
+    """A record's header, and the record's range of bytes in its journal."""
 
     header: dict[str, Any]
     start: int
@@ -53,7 +53,7 @@ class AttemptHeader:
 
 
 class Journal:
-    """Headers at hand and bodies on demand, from a file or across the network."""
+    """A journal whose headers are in memory, and whose bodies are read on demand from a file or across the network."""
 
     def __init__(self, entries: list[Entry], read: Callable[[int, int], Iterable[bytes]]) -> None:
         self.entries = entries
@@ -65,9 +65,10 @@ class Journal:
     def open(source: Path | bytes, strict: bool = True) -> "Journal":
         """Indexes the whole records. A journal that is still arriving may end in part of one.
 
-        Unless `strict`, damage ends it too.
+        A damaged record raises `DamagedRecord` if `strict`, and otherwise ends the index.
         """
-        entries, start = [], 0
+        entries = []
+        start = 0
         tolerated = () if strict else (DamagedRecord,)
         with (
             io.BytesIO(source) if isinstance(source, bytes) else source.open("rb") as file,
@@ -107,7 +108,10 @@ class Journal:
         return [entry.header for entry in self.find(kind)]
 
     def records(self, entries: list[Entry]) -> Iterator[Record]:
-        """These records, checked. Near neighbours are read in one go, which matters on a slow link."""
+        """Reads these records and verifies their checksums.
+
+        Neighbours are read in one go, which matters on a slow link.
+        """
         spans: list[list[int]] = []
         for entry in entries:
             if spans and 0 <= entry.start - spans[-1][1] <= 1 << 16:
@@ -126,17 +130,17 @@ class Journal:
                 raise DamagedRecord("the journal is cut short")
 
     def file(self, name: str) -> bytes | None:
-        """Something of the engine's own that the runner kept."""
+        """Returns a file of the engine's own that the runner kept, or None."""
         entries = [entry for entry in self.find("file") if entry.header["name"] == name]
         return b"".join(record.body for record in self.records(entries)) if entries else None
 
     def output(self) -> str:
-        """What the runner printed."""
+        """Returns what the runner printed."""
         return b"".join(record.body for record in self.records(self.find("output"))).decode(errors="replace")
 
 
 def intact_records(path: Path) -> Iterator[Record]:
-    """The records up to the first that is torn or damaged, as a power cut leaves them."""
+    """Yields the records up to the first that is torn or damaged, as a power cut leaves them."""
     decoder = Decoder()
     try:
         for data in read_range(path, 0, path.stat().st_size):

@@ -26,6 +26,8 @@ ANSWER_S = 20.0
 
 
 class Link:
+    """A connection that sends requests and matches replies to them. It is for one thread."""
+
     def __init__(self, credential: Credential, abandoned: Callable[[], bool] = lambda: False) -> None:
         """Connects. Any wait ends in `Unreachable` soon after `abandoned()` turns true."""
         self.where = credential.address.removeprefix("tcp://")
@@ -90,10 +92,11 @@ class Link:
             self._socket.close(linger_ms)
 
     def send(self, message: Message) -> int:
+        """Sends a message, and returns the `ref` that its reply will carry."""
         self._ref += 1
         data = messages.encode(message, self._ref)
         if len(data) > MAX_MESSAGE:
-            raise LabError(f"a {message.wire_name} message is past the limit of 1 MiB")
+            raise LabError(f"a {message.wire_name} message is past the limit of 1 MiB", "too_large")
         try:
             self._socket.send(data, zmq.DONTWAIT, copy=False)
         except zmq.Again:
@@ -101,7 +104,7 @@ class Link:
         return self._ref
 
     def receive(self, timeout_s: float, wake: int | None = None) -> tuple[Message, int] | None:
-        """The next message, or None after the timeout or once the descriptor `wake` is readable."""
+        """Returns the next message and its `ref`, or None after the timeout or once descriptor `wake` is readable."""
         poller = zmq.Poller()
         for source in (self._socket, self._monitor) if wake is None else (self._socket, self._monitor, wake):
             poller.register(source, zmq.POLLIN)
@@ -116,11 +119,11 @@ class Link:
         return None
 
     def answer(self, ref: int, kind: type[M], timeout_s: float = ANSWER_S) -> M:
-        """Waits for the answer to a request, passing over late answers to earlier ones."""
+        """Waits for the reply to a request, skipping late replies to earlier ones. A refusal is raised."""
         deadline = time.monotonic() + timeout_s
         while time.monotonic() < deadline and not self._abandoned():
-            message, answered = self.receive(0.2) or (None, None)
-            if answered == ref:
+            message, reply_ref = self.receive(0.2) or (None, None)
+            if reply_ref == ref:
                 self.answered = True
                 if isinstance(message, kind):
                     return message
@@ -128,4 +131,5 @@ class Link:
         raise Unreachable(f"the coordinator at {self.where} did not answer within {timeout_s:.0f} s")
 
     def call(self, message: Message, kind: type[M], timeout_s: float = ANSWER_S) -> M:
+        """Sends a request and waits for its reply."""
         return self.answer(self.send(message), kind, timeout_s)

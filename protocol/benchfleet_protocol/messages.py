@@ -38,6 +38,8 @@ class Message:
 
 
 class Undecodable(Malformed):
+    """Bytes that are not a message this release can read. `ref` and `code` are for the refusal."""
+
     def __init__(self, message: str, ref: int = 0, code: str = "malformed") -> None:
         super().__init__(message)
         self.ref, self.code = ref, code
@@ -49,6 +51,7 @@ def encode(message: Message, ref: int = 0) -> bytes:
 
 
 def decode(data: bytes | memoryview) -> tuple[Message, int]:
+    """Unpacks and checks a message. Returns it with its `ref`."""
     if len(data) > MAX_MESSAGE:
         raise Undecodable(f"a message of {len(data)} bytes is past the limit of 1 MiB")
     try:
@@ -59,7 +62,8 @@ def decode(data: bytes | memoryview) -> tuple[Message, int]:
         raise Undecodable("not a benchfleet message")
     if type(fields.get("type")) is not str:
         raise Undecodable("the message has no type")
-    ref, name = fields.get("ref", 0), fields["type"][:60]
+    ref = fields.get("ref", 0)
+    name = fields["type"][:60]
     if fields["v"] > VERSION and name != "Refused":
         problem = f"protocol {fields['v']} is too new for a peer that speaks {VERSION}; upgrade the coordinator first"
         raise Undecodable(problem, ref, "version")
@@ -81,10 +85,12 @@ class Refused(Message, wire_name="Refused"):
 
     @staticmethod
     def because(error: BenchfleetError) -> "Refused":
+        """Makes the refusal that carries an error to the peer."""
         code = "input" if isinstance(error, BadInput) else "access" if isinstance(error, AccessRefused) else "lab"
         return Refused(code, str(error), error.code)
 
     def error(self) -> BenchfleetError:
+        """Returns the error that the peer raised."""
         kind = {"input": BadInput, "access": AccessRefused}.get(self.code, LabError)
         code: Any = "version_mismatch" if self.code == "version" else self.error_code  # a newer peer may know more
         return kind(self.message, code)
@@ -112,6 +118,8 @@ class DeviceId(NamedTuple):
 
 @dataclass(frozen=True)
 class Blob:
+    """A file, known by its content."""
+
     sha256: Sha256
     size: int
 
@@ -136,6 +144,8 @@ class Task:
 
 @dataclass(frozen=True)
 class Assignment:
+    """An attempt that an agent is to start on one of its devices."""
+
     attempt: Id
     device: DeviceName
     task: Task
@@ -144,6 +154,8 @@ class Assignment:
 
 @dataclass(frozen=True)
 class DeviceCapabilities:
+    """One device of an agent, with the engines that can run on it."""
+
     name: DeviceName
     engines: dict[str, dict[str, str]]  # engine -> environment -> version
     facts: dict[str, str] = field(default_factory=dict)
@@ -151,6 +163,8 @@ class DeviceCapabilities:
 
 @dataclass(frozen=True)
 class Capabilities:
+    """All that an agent offers."""
+
     devices: list[DeviceCapabilities]
     labels: dict[str, str] = field(default_factory=dict)
     problems: list[str] = field(default_factory=list)  # what is broken
@@ -164,6 +178,8 @@ class Capabilities:
 
 @dataclass(frozen=True)
 class AttemptStatus:
+    """An attempt that an agent holds, from its start until its journal is committed."""
+
     attempt: Id
     device: DeviceName
     phase: str = "fetch"
@@ -179,14 +195,14 @@ class Status(Message, wire_name="Status"):
     held: list[AttemptStatus]
     # Sent until the coordinator replies.
     capabilities: Capabilities | None = field(default=None, metadata=serde.key("offer"))
-    name: Name = LOCAL  # counts only for an embedded agent: any other is named by its key
+    name: Name = LOCAL  # used only for an embedded agent: any other is named by its key
     leaving: bool = False
     clock: float | None = None  # Unix time, only to report the offset
 
 
 @dataclass(frozen=True)
 class Assignments(Message, wire_name="Orders"):
-    """What the coordinator wants of an agent, given its status number `seen`."""
+    """The attempts that an agent is to start and to stop, given its status number `seen`."""
 
     session_id: Id = field(metadata=serde.key("life"))
     seen: int
@@ -197,6 +213,8 @@ class Assignments(Message, wire_name="Orders"):
 
 @dataclass(frozen=True)
 class Put(Message, wire_name="Put"):
+    """One chunk of an upload. The reply is an `UploadAck`."""
+
     kind: Literal["blob", "journal"]
     id: Id  # a blob's hash, a journal's attempt
     offset: int
@@ -205,6 +223,8 @@ class Put(Message, wire_name="Put"):
 
 @dataclass(frozen=True)
 class CommitUpload(Message, wire_name="Seal"):
+    """A request to verify an upload against its size and hash, and to keep it. The reply is an `UploadAck`."""
+
     kind: Literal["blob", "journal"]
     id: Id
     size: int
@@ -215,7 +235,7 @@ class CommitUpload(Message, wire_name="Seal"):
 
 @dataclass(frozen=True)
 class UploadAck(Message, wire_name="Have"):
-    """The receiver has synced this many bytes. Its offset always wins."""
+    """The number of bytes that the receiver has synced. The sender always goes on from this offset."""
 
     offset: int
     committed: bool = field(default=False, metadata=serde.key("sealed"))
@@ -224,21 +244,25 @@ class UploadAck(Message, wire_name="Have"):
 
 @dataclass(frozen=True)
 class Get(Message, wire_name="Get"):
+    """A request for one chunk of a file. The kind `parked` is a reply that was too large for a message."""
+
     kind: Literal["blob", "journal", "parked"]
     id: Id
     offset: int
     length: int
-    attempt: Id | None = None  # what entitles an agent to the blob
+    attempt: Id | None = None  # the attempt whose files include the blob, which entitles the sender to it
 
 
 @dataclass(frozen=True)
 class Chunk(Message, wire_name="Chunk"):
+    """The reply to a `Get`."""
+
     data: bytes
 
 
 @dataclass(frozen=True)
 class Enrol(Message, wire_name="Enrol"):
-    """Sent under an invitation's key, to have `key` admitted in its place."""
+    """A request, sent under an invitation's key, to have `key` admitted in its place."""
 
     key: str
     name: Name
@@ -247,12 +271,12 @@ class Enrol(Message, wire_name="Enrol"):
 
 @dataclass(frozen=True)
 class Ping(Message, wire_name="Ping"):
-    pass
+    """A request for a `Welcome`."""
 
 
 @dataclass(frozen=True)
 class Welcome(Message, wire_name="Welcome"):
-    """Who the coordinator takes the sender to be."""
+    """The name and role that the coordinator knows the sender by."""
 
     name: str
     role: Annotated[Role, serde.OPEN]
@@ -260,7 +284,7 @@ class Welcome(Message, wire_name="Welcome"):
 
 
 def choose_environment(offered: dict[str, str], wanted: str | None) -> str | None:
-    """Of the environments that have an engine: the one asked for, else `default`, else the only one."""
+    """Chooses among the environments that have an engine: the one asked for, else `default`, else the only one."""
     if wanted is None and "default" not in offered and len(offered) == 1:
         return next(iter(offered))
     return (wanted or "default") if (wanted or "default") in offered else None

@@ -24,7 +24,7 @@ class Point:
 
     task: Task
     on: list[str]
-    kind: str  # of device, where the selector names none
+    kind: str  # the kind of device, where the selector names none
     pick: str = "all"
     wait_s: float = 600.0
     repeats: int = 1
@@ -58,6 +58,8 @@ class ClaimBlobs(Message, wire_name="Claim"):
 
 @dataclass(frozen=True)
 class Submit(Message, wire_name="Submit"):
+    """Queues a job, whose `Plan` was uploaded as a blob. A dry run only says where its runs would go."""
+
     job: Id
     plan: Blob
     local: bool = False
@@ -80,7 +82,7 @@ class Import(Message, wire_name="Import"):
 
 @dataclass(frozen=True)
 class Rerun(Message, wire_name="Again"):
-    """A new job that repeats some runs of the job `source`, on the same devices and from the same files."""
+    """Queues a new job that repeats some runs of the job `source`, on the same devices and from the same files."""
 
     job: Id
     source: Id
@@ -104,6 +106,8 @@ class GetExplanation(Message, wire_name="GetExplanation"):
 
 @dataclass(frozen=True)
 class ResolveId(Message, wire_name="Find"):
+    """Asks which job, run or explanation an alias or the start of an id names."""
+
     id: str
 
 
@@ -133,14 +137,14 @@ class QueryRuns(Message, wire_name="QueryRuns"):
 
 @dataclass(frozen=True)
 class Watch(Message, wire_name="Watch"):
-    """Answered with the job's progress once one of its runs changes, or after half a second."""
+    """Asks for a job's progress. The reply comes once one of its runs changes, or after half a second."""
 
     job: Id
 
 
 @dataclass(frozen=True)
 class GetOverview(Message, wire_name="GetOverview"):
-    """Answered with null by a coordinator that serves no fleet."""
+    """Asks for the state of the whole fleet. A coordinator that serves no fleet replies with null."""
 
 
 @dataclass(frozen=True)
@@ -157,11 +161,15 @@ class Cancel(Message, wire_name="Cancel"):
 
 @dataclass(frozen=True)
 class Retry(Message, wire_name="Retry"):
+    """Queues a job's failed runs again."""
+
     job: Id
 
 
 @dataclass(frozen=True)
 class Pin(Message, wire_name="Pin"):
+    """Gives a job an alias, which keeps it from being collected, or takes the alias away."""
+
     job: Id
     alias: Name
     remove: bool = False
@@ -175,6 +183,8 @@ class ListDevices(Message, wire_name="ListDevices"):
 
 @dataclass(frozen=True)
 class ChangeHold(Message, wire_name="ChangeHold"):
+    """Drains, resumes, reserves or releases the devices that match a selector."""
+
     selector: str
     action: Literal["drain", "resume", "reserve", "release"]
     reason: str = ""
@@ -183,7 +193,7 @@ class ChangeHold(Message, wire_name="ChangeHold"):
 
 @dataclass(frozen=True)
 class Invite(Message, wire_name="Invite"):
-    """The admin makes the invitation's key pair, so the coordinator never holds its secret."""
+    """Registers an invitation. The admin makes its key pair, so the coordinator never holds its secret."""
 
     key: str
     role: Role
@@ -217,6 +227,8 @@ class Backup(Message, wire_name="Backup"):
 
 @dataclass(frozen=True)
 class CollectGarbage(Message, wire_name="Collect"):
+    """Deletes old layer dumps, old jobs and unused files. Unless `delete`, it only lists them."""
+
     dumps_older_s: float
     jobs_older_s: float | None
     delete: bool

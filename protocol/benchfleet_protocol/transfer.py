@@ -12,9 +12,10 @@ from .link import ANSWER_S, Link
 from .messages import Chunk, CommitUpload, Get, Put, UploadAck
 from .util.files import hash_file, sync
 
-WINDOW = 16
-SMALL = 32 << 10  # on the slowest link that works, this still arrives before its answer is given up
-MIN_CHUNK, MAX_CHUNK = 8 << 10, 512 << 10
+WINDOW = 16  # chunks in flight
+SMALL = 32 << 10  # on the slowest link that works, this still arrives before its reply times out
+MIN_CHUNK = 8 << 10
+MAX_CHUNK = 512 << 10
 
 
 # Once it has freed a block this large, glibc keeps smaller ones for reuse. Else every chunk is mapped and zeroed anew.
@@ -22,23 +23,25 @@ bytes(WINDOW * MAX_CHUNK)
 
 
 class DamagedInTransfer(LabError):
-    """A file failed its seal twice."""
+    """A file was cut short, or twice did not match its hash."""
+
+    code = "damaged"
 
 
 class _Window:
-    """Requests in flight. Chunks shrink on a slow link, so that heartbeats behind them still get through."""
+    """The requests in flight. Chunks shrink on a slow link, so that heartbeats behind them still get through."""
 
     def __init__(self, link: Link) -> None:
         self.link = link
         self.chunk = 2 * MIN_CHUNK
-        self.flying: deque[tuple[int, int, float]] = deque()
+        self.in_flight: deque[tuple[int, int, float]] = deque()
 
     def send(self, message: Put | Get, end: int) -> None:
-        self.flying.append((self.link.send(message), end, time.monotonic()))
+        self.in_flight.append((self.link.send(message), end, time.monotonic()))
 
-    def land(self) -> tuple[int, int]:
-        """The oldest request's ref, and the offset at which its chunk ends."""
-        ref, end, sent = self.flying.popleft()
+    def pop_oldest(self) -> tuple[int, int]:
+        """Returns the oldest request's ref and the offset at which its chunk ends, and adapts the chunk size."""
+        ref, end, sent = self.in_flight.popleft()
         self.chunk = (
             min(self.chunk * 2, MAX_CHUNK) if time.monotonic() - sent < 0.2 else max(self.chunk // 2, MIN_CHUNK)
         )
@@ -51,64 +54,70 @@ def _never() -> bool:
 
 def upload(link: Link, put: Put, path: Path, size: int, interrupted: Callable[[], bool] = _never) -> int:
     """Sends `path` from `put.offset` towards `size`, and returns the offset that the receiver has reached."""
-    window, sent, have = _Window(link), put.offset, put.offset
+    window = _Window(link)
+    sent = acknowledged = put.offset
     with path.open("rb") as file:
         while True:
-            while sent < size and len(window.flying) < WINDOW and not interrupted():
+            while sent < size and len(window.in_flight) < WINDOW and not interrupted():
                 data = os.pread(file.fileno(), min(window.chunk, size - sent), sent)
                 if not data:
                     raise DamagedInTransfer(f"{path} shrank while it was being sent")
                 window.send(replace(put, offset=sent, data=data), sent + len(data))
                 sent += len(data)
-            if not window.flying:
-                return have
-            ref, end = window.land()
-            have = link.answer(ref, UploadAck).offset
-            if not end <= have <= sent:
-                window.flying.clear()
-                sent = have
+            if not window.in_flight:
+                return acknowledged
+            ref, end = window.pop_oldest()
+            acknowledged = link.answer(ref, UploadAck).offset
+            if not end <= acknowledged <= sent:
+                window.in_flight.clear()
+                sent = acknowledged
 
 
 class Delivery:
-    """Brings a whole file to the receiver and has it sealed, over as many links as that takes."""
+    """The upload and commit of a whole file, over as many links as that takes."""
 
     def __init__(self, commit: CommitUpload, path: Path) -> None:
         self.commit, self._path = commit, path
-        self._failed_seals = 0
+        self._failed_commits = 0
 
     def ask(self, link: Link) -> UploadAck:
-        # Before it answers, the receiver hashes the file, perhaps on a slow disk.
-        have = link.call(self.commit, UploadAck, ANSWER_S + self.commit.size / 10e6)
-        self._failed_seals += have.damaged
-        if self._failed_seals > 1:
+        """Asks the receiver to commit the file. If it lacks some, the reply says where to go on."""
+        # Before it replies, the receiver hashes the file, perhaps on a slow disk.
+        ack = link.call(self.commit, UploadAck, ANSWER_S + self.commit.size / 10e6)
+        self._failed_commits += ack.damaged
+        if self._failed_commits > 1:
             raise DamagedInTransfer(f"the {self.commit.kind} arrived damaged twice")
-        return have
+        return ack
 
     def send(self, link: Link, offset: int, interrupted: Callable[[], bool] = _never) -> None:
+        """Uploads the file from `offset` on."""
         upload(link, Put(self.commit.kind, self.commit.id, offset, b""), self._path, self.commit.size, interrupted)
 
     def complete(self, link: Link) -> None:
+        """Uploads until the receiver has committed the file. A small one travels within the commit."""
         if 0 < self.commit.size <= SMALL and self.commit.data is None:
             with self._path.open("rb") as file:
                 self.commit = replace(self.commit, data=file.read(self.commit.size))
-        while not (have := self.ask(link)).committed:
-            self.send(link, have.offset)
+        while not (ack := self.ask(link)).committed:
+            self.send(link, ack.offset)
 
 
 def download(link: Link, get: Get, interrupted: Callable[[], bool] = _never) -> Iterator[bytes]:
-    """The bytes that `get` describes, however many."""
-    window, asked, have, last = _Window(link), get.offset, get.offset, get.offset + get.length
+    """Yields the bytes that `get` describes, however many, in chunks."""
+    window = _Window(link)
+    requested = received = get.offset
+    last = get.offset + get.length
     while True:
-        while asked < last and len(window.flying) < WINDOW and not interrupted():
-            length = min(window.chunk, last - asked)
-            window.send(replace(get, offset=asked, length=length), asked + length)
-            asked += length
-        if not window.flying:
+        while requested < last and len(window.in_flight) < WINDOW and not interrupted():
+            length = min(window.chunk, last - requested)
+            window.send(replace(get, offset=requested, length=length), requested + length)
+            requested += length
+        if not window.in_flight:
             return
-        ref, end = window.land()
+        ref, end = window.pop_oldest()
         data = link.answer(ref, Chunk).data
-        have += len(data)
-        if have != end:
+        received += len(data)
+        if received != end:
             raise DamagedInTransfer(
                 f"the coordinator's {get.kind} {get.id[:12]} is cut short; run `benchfleet store check`"
             )
@@ -116,11 +125,11 @@ def download(link: Link, get: Get, interrupted: Callable[[], bool] = _never) -> 
 
 
 class Partial:
-    """The receiving end: a file that only grows, until it is sealed or thrown away."""
+    """The receiving end of an upload: a file that only grows, until it is committed or thrown away."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._named = False  # durably
+        self._folder_synced = False
 
     @property
     def size(self) -> int:
@@ -138,22 +147,25 @@ class Partial:
                 file.write(memoryview(data)[size - offset :])
 
     def synced_size(self) -> int:
-        """Another thread may append meanwhile."""
+        """Syncs the file, and returns how many bytes are sure to be durable. Another thread may append meanwhile."""
         if size := self.size:
             sync(self.path)
-            if not self._named:
+            if not self._folder_synced:
                 sync(self.path.parent)
-                self._named = True
+                self._folder_synced = True
         return size
 
     def commit(self, size: int, sha256: str, destination: Path) -> UploadAck:
-        """Hashes the file, not what was written to it: the sender will delete its copy on this word."""
+        """Verifies a complete file and moves it to `destination`, durably. One that is damaged is deleted.
+
+        It hashes the file on disk, not the chunks as they came, because the sender deletes its copy on this reply.
+        """
         if self.size < size:
             return UploadAck(self.synced_size())
         self.append(self.size, b"")
         if self.size > size or hash_file(self.path) != sha256:
             self.path.unlink()
-            self._named = False
+            self._folder_synced = False
             return UploadAck(0, damaged=True)
         sync(self.path)
         destination.parent.mkdir(exist_ok=True)

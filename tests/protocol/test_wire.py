@@ -16,6 +16,7 @@ from benchfleet_protocol import journal, keys, messages, requests, serde
 from benchfleet_protocol.errors import BadInput
 from benchfleet_protocol.messages import Assignment, Assignments, AttemptStatus, Blob, Status, Task
 from benchfleet_protocol.transfer import Partial
+from helpers import raises
 
 RECORDS = st.lists(
     st.tuples(st.fixed_dictionaries({"kind": st.text(max_size=5), "n": st.integers()}), st.binary(max_size=40)),
@@ -37,8 +38,8 @@ def joined(records):
 @given(RECORDS, st.integers(1, 50))
 def test_records_survive_being_cut_anywhere(records, step):
     data, decoder = joined(records), journal.Decoder()
-    found = [record for at in range(0, len(data), step) for record in decoder.feed(data[at : at + step])]
-    assert [(record.header, record.body) for record in found] == records
+    decoded = [record for at in range(0, len(data), step) for record in decoder.feed(data[at : at + step])]
+    assert [(record.header, record.body) for record in decoded] == records
 
 
 @given(RECORDS, st.data())
@@ -49,13 +50,13 @@ def test_a_torn_zeroed_or_altered_journal_keeps_exactly_its_whole_records(record
     damaged = data[:at] + choose.draw(st.sampled_from([b"", bytes(len(data) - at + 30), flipped]))
     Path("journal").write_bytes(damaged)
     whole = max(count for count in range(len(records) + 1) if damaged.startswith(joined(records[:count])))
-    assert [(each.header, each.body) for each in journal.intact_records(Path("journal"))] == records[:whole]
+    assert [(record.header, record.body) for record in journal.intact_records(Path("journal"))] == records[:whole]
 
 
 @given(st.binary(max_size=60) | RECORDS.map(joined))
 def test_bytes_that_are_no_journal_are_a_lab_fault(data):
     Path("journal").write_bytes(data)
-    assert parse_journal(Path("journal"), "a" * 16)["error"]["fault"] == "lab"
+    assert parse_journal(Path("journal"), "a" * 16).error.fault == "lab"
 
 
 @given(RECORDS, st.data())
@@ -63,7 +64,7 @@ def test_any_records_can_be_read_alone(records, choose):
     Path("journal").write_bytes(joined(records) + b"\1\0")
     opened = journal.Journal.open(Path("journal"))
     wanted = sorted(choose.draw(st.sets(st.integers(0, len(records) - 1))))
-    assert [each.body for each in opened.records([opened.entries[n] for n in wanted])] == [
+    assert [record.body for record in opened.records([opened.entries[n] for n in wanted])] == [
         records[n][1] for n in wanted
     ]
 
@@ -125,7 +126,7 @@ def test_a_token_survives_wrapping_but_not_a_slip():
     token = credential.token(keys.INVITATION)
     assert keys.Credential.parse(f" {token[:50]}\r\n{token[50:]}", keys.INVITATION, "it") == credential
     for wrong in token[:-3], token[:30] + token[31:], credential.token(keys.LOGIN), "":
-        with pytest.raises(BadInput):
+        with raises("invalid_value", BadInput):
             keys.Credential.parse(wrong, keys.INVITATION, "it")
 
 
@@ -140,13 +141,13 @@ def test_a_receiver_takes_repeats_and_overlaps_but_no_holes():
     assert (partial.size, Path("whole").read_bytes()) == (0, b"abcde")
 
 
-def test_damage_that_leaves_no_trace_in_a_files_size_or_time_still_fails_its_seal():
+def test_damage_that_leaves_no_trace_in_a_files_size_or_time_still_fails_its_commit():
     partial = Partial(Path("arriving"))
     partial.append(0, b"whole")
     stat = partial.path.stat()
     partial.path.write_bytes(b"wrong")
     os.utime(partial.path, ns=(stat.st_atime_ns, stat.st_mtime_ns))
-    assert partial.commit(5, hashlib.sha256(b"whole").hexdigest(), Path("sealed")).damaged
+    assert partial.commit(5, hashlib.sha256(b"whole").hexdigest(), Path("committed")).damaged
 
 
 def test_a_client_takes_states_and_faults_of_a_later_release():

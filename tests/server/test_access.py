@@ -31,8 +31,8 @@ def link_as(lab, name, role):
 
 
 def refusal(link, message):
-    answer = link.call(message, m.Message)
-    return answer.code if isinstance(answer, m.Refused) else None
+    reply = link.call(message, m.Message)
+    return reply.code if isinstance(reply, m.Refused) else None
 
 
 def test_each_way_of_failing_to_join_has_its_own_message(lab):
@@ -65,7 +65,7 @@ def test_each_way_of_failing_to_join_has_its_own_message(lab):
         Link(Credential(good.address))  # no CURVE
 
 
-def test_an_enrolment_whose_answer_was_lost_can_be_repeated_and_an_invitation_can_do_nothing_else(lab):
+def test_an_enrolment_whose_reply_was_lost_can_be_repeated_and_an_invitation_can_do_nothing_else(lab):
     lab.serve()
     with contextlib.closing(Link(Credential.parse(lab.invite("admin"), INVITATION, ""))) as link:
         assert refusal(link, r.ListJobs(1)) == "access"
@@ -81,12 +81,13 @@ def test_each_role_is_refused_what_it_may_not_do(lab):
         (
             people,
             [
-                r.Find("a"),
+                r.ResolveId("a"),
                 r.GetJob(ID),
                 r.GetExplanation(ID),
                 r.ListJobs(1),
+                r.QueryRuns("name", 1),
                 r.Watch(ID),
-                r.Index(ID),
+                r.GetJournalIndex(ID),
                 r.GetOverview(),
                 r.ListDevices(),
                 m.Get("journal", SHA, 0, 1),
@@ -95,13 +96,13 @@ def test_each_role_is_refused_what_it_may_not_do(lab):
         (
             writers,
             [
-                r.Claim(ID, []),
+                r.ClaimBlobs(ID, []),
                 r.Submit(ID, m.Blob(SHA, 1)),
                 r.Import(ID, ID, m.Blob(SHA, 1), "tensorrt", "name", []),
                 r.Cancel(ID),
                 r.Retry(ID),
                 r.Pin(ID, "x"),
-                r.Again(ID, ID, [], 1),
+                r.Rerun(ID, ID, [], 1),
                 r.SaveExplanation(ID, ID, m.Blob(SHA, 1)),
                 r.ChangeHold("x", "drain"),
             ],
@@ -115,7 +116,7 @@ def test_each_role_is_refused_what_it_may_not_do(lab):
                 r.Revoke("x"),
                 r.CheckStore(),
                 r.Backup(ID, True),
-                r.Collect(1, None, False),
+                r.CollectGarbage(1, None, False),
                 r.Rebuild(),
             ],
         ),
@@ -125,7 +126,7 @@ def test_each_role_is_refused_what_it_may_not_do(lab):
         (set(), [m.Assignments(ID, 1, [], [], 1), m.Enrol("k" * 40, "x", False)]),
     ]
     covered = {type(message) for _, group in table for message in group}
-    assert covered >= {each for each in m.Message.__subclasses__() if each.__module__ == r.__name__} - {r.Reply}
+    assert covered >= {kind for kind in m.Message.__subclasses__() if kind.__module__ == r.__name__} - {r.Reply}
     for role in "agent", *sorted(people):
         link = link_as(lab, f"some-{role}", role)
         for allowed, group in table:
@@ -153,12 +154,14 @@ def test_revoking_cuts_off_a_live_connection_and_a_login_can_live_in_a_variable(
     agent, link = lab.agent("a"), link_as(lab, "leaver", "admin")
     ci = {"BENCHFLEET_HOME": lab.folder / "ci"}
     ci["BENCHFLEET_LOGIN"] = cli("login", lab.invite("viewer"), "--name", "ci", "--print", **ci).stdout.strip()
-    assert len(cli_json("devices", **ci)) == 1 and not (lab.folder / "ci/login").exists()
+    assert len(cli_json("devices", **ci)) == 1
+    assert not (lab.folder / "ci/login").exists()
     assert "needs the role operator" in cli("drain", "a", status=6, **ci).stderr
     assert refusal(link, r.Invite("k" * 40, "admin", 1, 600)) is None
     for name in "leaver", "a":
         cli("revoke", name)
-    assert refusal(link, r.ListJobs(1)) == "access" and lab.admin.devices() == []
+    assert refusal(link, r.ListJobs(1)) == "access"
+    assert lab.admin.devices() == []
     assert {key["name"]: key["state"] for key in cli_json("keys")} == {
         "a": "revoked",
         "ci": "active",
@@ -179,8 +182,8 @@ def test_a_peer_that_misbehaves_disturbs_nobody_else(lab):
         m.Get("blob", blob, 0, 9, attempt),
     ):
         assert rogue.call(message, m.Refused).message == "the attempt is not rogue's"
-    with contextlib.closing(Link(saved_credential(agent.home / "agent/login"))) as own:
-        assert [refusal(own, m.Get("blob", each, 0, 9, attempt)) for each in (blob, SHA)] == [None, "access"]
+    with contextlib.closing(Link(saved_credential(agent.home / "agent/login"))) as rightful:
+        assert [refusal(rightful, m.Get("blob", id, 0, 9, attempt)) for id in (blob, SHA)] == [None, "access"]
     assert rogue.call(m.Ping(), m.Welcome).name == "rogue"
     rogue.send(
         m.Status(
@@ -200,7 +203,10 @@ def test_a_peer_that_misbehaves_disturbs_nobody_else(lab):
 
     assert "too new" in raw(msgpack.packb({"v": 2, "type": "Status"}))
     assert "malformed Put: id" in raw(msgpack.packb({"v": 1, "type": "Put", "kind": "journal", "id": "../x"}))
-    assert raw(b"") and raw(b"\xc1") and raw(b"\x91" * 5000) and raw(b"one", b"two")
+    assert raw(b"")
+    assert raw(b"\xc1")
+    assert raw(b"\x91" * 5000)
+    assert raw(b"one", b"two")
     for field in b"\xa4type", b"\xa3ref":
         assert raw(b"\x82\xa1v\x01" + field + b"\x91" * 1010 + b"\x01")
     with pytest.raises(BenchfleetError, match="was lost"):

@@ -40,7 +40,7 @@ def trouble(monkeypatch):
     return Path("site/trouble")
 
 
-def launches(agent):
+def runners_started(agent):
     return len(agent.events("runner started"))
 
 
@@ -52,11 +52,11 @@ def test_a_worker_that_is_killed_costs_nothing(lab, trouble):
     trouble.unlink()
     for pid in descendants(lab.server.process.pid):
         os.kill(pid, signal.SIGKILL)
-    assert (admin.wait(job).state, launches(agent), lab.state("a")) == ("succeeded", 1, "idle")
+    assert (admin.wait(job).state, runners_started(agent), lab.state("a")) == ("succeeded", 1, "idle")
 
 
 @pytest.mark.parametrize(
-    ("order", "told", "logged"),
+    ("order", "message", "logged"),
     [
         (DIE, "its worker died (it exited with 9)", "out of luck"),
         ("raise ZeroDivisionError('our bug')", "ZeroDivisionError: our bug", "in troubled"),
@@ -65,30 +65,34 @@ def test_a_worker_that_is_killed_costs_nothing(lab, trouble):
     ],
     ids=["death", "bug", "no descriptors", "time limit"],
 )
-def test_a_journal_that_cannot_be_read_is_kept_and_read_again(lab, trouble, order, told, logged):
+def test_a_journal_that_cannot_be_read_is_kept_and_read_again(lab, trouble, order, message, logged):
     admin, agent = lab.serve(settings='quarantine_after = 1\ninterpret_timeout = "3s"'), lab.agent("a")
     trouble.write_text(order)
     first, second = (admin.run(models.relu(), {**ON, "name": "bad"}).runs[0] for _ in range(2))
-    assert first.error.fault == "lab" and told in first.error.message
+    assert first.error.fault == "lab"
+    assert message in first.error.message
     until(lambda: lab.state("a") == "idle" and logged in lab.server.log.read_text())
     trouble.unlink()
     assert cli_json("retry", first.job)["runs"][0]["summary"]["iterations"] == 3
     lab.server.stop()
     lab.server.start("serving")
     until(lambda: admin.job(second.job).state == "succeeded")
-    assert launches(agent) == 2 and cli_json("store", "check")["ok"]
+    assert runners_started(agent) == 2
+    assert cli_json("store", "check")["ok"]
 
 
 def test_a_slow_journal_holds_up_no_other_and_a_worker_may_print(lab, trouble):
     admin = lab.serve()
-    lab.agent("a"), lab.agent("b")
+    lab.agent("a")
+    lab.agent("b")
     trouble.write_text("print('noise')\nwhile os.path.exists(order): time.sleep(0.05)")
     slow = admin.submit(models.relu(), {**ON, "name": "bad"})
     until(trouble.with_suffix(".met").exists)
     assert admin.run(models.relu(), {**QUICK, "on": "b"}).state == "succeeded"
     assert admin.job(slow).state == "running"
     trouble.unlink()
-    assert admin.wait(slow).runs[0].attempts == 1 and admin.job(slow).state == "succeeded"
+    assert admin.wait(slow).runs[0].attempts == 1
+    assert admin.job(slow).state == "succeeded"
     until(lambda: "noise" in lab.server.log.read_text())
 
 
@@ -109,7 +113,7 @@ def test_a_journal_that_the_coordinator_loses_before_it_is_read_is_sent_again(la
     admin, agent = lab.serve(settings="quarantine_after = 1"), lab.agent("a")
     trouble.write_text("os.remove(order); os.truncate(source, 999)")
     job = admin.run(models.swelling(values=50_000), {**ON, "name": "bad", "collect.layers": True})
-    assert (job.state, launches(agent), admin.tensors(job.id)["wide"].size) == ("succeeded", 1, 50_000)
+    assert (job.state, runners_started(agent), admin.tensors(job.id)["wide"].size) == ("succeeded", 1, 50_000)
 
 
 @pytest.mark.parametrize("what", ["model", "dump", "program"])
@@ -126,7 +130,8 @@ def test_a_job_too_large_for_an_agents_disk_fails_alone_or_goes_elsewhere(small_
         ),
     }[what]
     error = admin.run(model, {**values, "on": "a"}).runs[0].error
-    assert error.fault == "lab" and ("room for" in error.message or "No space" in error.message)
+    assert error.fault == "lab"
+    assert "room for" in error.message or "No space" in error.message
     assert admin.run(models.relu(), {**ON, "wait": "0"}).state == "succeeded"
     assert disks.free(lab.folder / "a") > 9 << 20
     assert sum(path.stat().st_size for path in Path("home/journals").iterdir()) < 1 << 20
@@ -150,7 +155,7 @@ def test_an_agent_that_is_shut_down_is_not_blamed(lab):
     agent.held_runner()
     agent.stop()
     agent.start()
-    assert [each.state for each in admin.wait(job).runs[0].attempt_log] == ["retried", "counted"]
+    assert [attempt.state for attempt in admin.wait(job).runs[0].attempt_log] == ["retried", "counted"]
 
 
 def test_a_model_cut_short_under_the_runner_is_not_the_jobs_fault(lab):
@@ -160,7 +165,8 @@ def test_a_model_cut_short_under_the_runner_is_not_the_jobs_fault(lab):
     os.truncate(next(agent.home.glob("agent/cache/*")), 99)
     os.kill(pid, signal.SIGCONT)
     (run,) = admin.wait(job).runs
-    assert run.state == "succeeded" and "cut short on the agent" in run.attempt_log[0].error.message
+    assert run.state == "succeeded"
+    assert "cut short on the agent" in run.attempt_log[0].error.message
 
 
 def test_a_failed_run_shows_its_lost_attempt_everywhere(lab):
@@ -170,14 +176,15 @@ def test_a_failed_run_shows_its_lost_attempt_everywhere(lab):
     agent.kill()
     run = admin.wait(job).runs[0].id
     cli("report", job)
-    said = [cli(*words).stdout for words in (["show", run], ["show", job], ["logs", job])]
-    said += [cli("export", job, "--format", each).stdout for each in ("markdown", "junit")]
-    for each in [*said, Path("report.html").read_text()]:
-        assert "was not heard from" in " ".join(each.split())
+    outputs = [cli(*words).stdout for words in (["show", run], ["show", job], ["logs", job])]
+    outputs += [cli("export", job, "--format", format).stdout for format in ("markdown", "junit")]
+    for text in [*outputs, Path("report.html").read_text()]:
+        assert "was not heard from" in " ".join(text.split())
 
 
 def test_a_failed_run_shows_its_warnings():
     nodes = [models.node("Concat", ["x", "z"], ["y"], axis=0)]
-    ports = [models.port("x", shape=[1, 4]), models.port("z", shape=[1, "width"])], [models.port("y")]
-    shown = cli("run", models.save(models.graph(nodes, *ports)), *QUICK_FLAGS, status=1).stdout
-    assert "job fault" in shown and "dim_defaulted" in shown
+    tensors = [models.port("x", shape=[1, 4]), models.port("z", shape=[1, "width"])], [models.port("y")]
+    shown = cli("run", models.save(models.graph(nodes, *tensors)), *QUICK_FLAGS, status=1).stdout
+    assert "job fault" in shown
+    assert "dim_defaulted" in shown

@@ -2,7 +2,6 @@
 
 import os
 import signal
-import threading
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +14,7 @@ from benchfleet_protocol import journal
 from benchfleet_protocol.enrol import enrol
 from benchfleet_protocol.requests import CheckStore
 from benchfleet_protocol.util.files import hash_file
-from helpers import QUICK, QUICK_FLAGS, alive, cli, finish, pause, runner_pid, start, until
+from helpers import QUICK, QUICK_FLAGS, alive, cli, descendants, finish, pause, runner_pid, start, until
 
 ON = {**QUICK, "on": "a"}
 VALUES = 4_000_000  # 16 MB of dump
@@ -116,7 +115,8 @@ def test_a_stopped_coordinator_costs_no_lease(lab):
     until(lambda: "gone silent" in agent.log.read_text())  # which takes longer than the lease
     lab.server.process.send_signal(signal.SIGCONT)
     os.kill(pid, signal.SIGCONT)
-    assert outcome(lab, job) == ("succeeded", ["counted"]) and not lab.server.events("attempt lost")
+    assert outcome(lab, job) == ("succeeded", ["counted"])
+    assert not lab.server.events("attempt lost")
 
 
 @pytest.mark.extended
@@ -145,7 +145,8 @@ def test_a_result_behind_a_stalled_link_counts_when_it_comes_and_a_slow_link_is_
     until(lambda: admin.job(job).state == "queued")
     relay.mend()
     relay.bytes_per_s = 100_000  # the journal takes longer than a lease
-    assert outcome(lab, job) == ("succeeded", ["counted"]) and len(lab.server.events("attempt lost")) == 1
+    assert outcome(lab, job) == ("succeeded", ["counted"])
+    assert len(lab.server.events("attempt lost")) == 1
 
 
 @pytest.mark.parametrize(
@@ -163,7 +164,7 @@ def test_a_power_cut_that_damages_a_finished_journal(lab, damage):
     agent.kill()
     first, *rest = journal.intact_records(path)
     path.write_bytes(
-        damage(journal.encode({**first.header, "boot": "an earlier one"}) + b"".join(each.raw for each in rest))
+        damage(journal.encode({**first.header, "boot": "an earlier one"}) + b"".join(record.raw for record in rest))
     )
     relay.mend()
     agent.start()
@@ -174,7 +175,7 @@ def test_a_power_cut_that_damages_a_finished_journal(lab, damage):
 @pytest.mark.parametrize(
     ("side", "attempts"), [("home/incoming/*", ["counted"]), ("a/agent/spool/*/journal", ["retried", "counted"])]
 )
-def test_a_seal_that_fails_is_fetched_once_more_and_then_is_a_lab_fault(lab, side, attempts):
+def test_an_upload_that_fails_its_hash_is_fetched_once_more_and_then_is_a_lab_fault(lab, side, attempts):
     lab.serve()
     relay = lab.relay()
     agent = lab.agent("a", relay=relay)
@@ -230,7 +231,8 @@ def test_an_agents_clock_may_step_by_decades(lab):
     lab.agent("a", PYTHONPATH=str(Path("clock").absolute()))
     job = admin.submit(models.relu(), {"on": "a", "timing.duration": "300ms"})
     assert outcome(lab, job) == ("succeeded", ["counted"])
-    assert 0.3 <= admin.job(job).runs[0].summary.walltime_s < 60 and abs(admin.devices()[0].clock_offset_s) > 1e8
+    assert 0.3 <= admin.job(job).runs[0].summary.walltime_s < 60
+    assert abs(admin.devices()[0].clock_offset_s) > 1e8
 
 
 @pytest.mark.extended
@@ -249,29 +251,51 @@ def test_a_coordinator_restored_from_a_backup_taken_in_mid_run(lab):
     Path("backup").rename(lab.server.home)
     lab.server.start("serving")
     assert outcome(lab, job) == ("succeeded", ["lost", "counted"])
-    assert admin.job(early.id) == early and len(admin.jobs()) == 2 and not alive(unknown)
+    assert admin.job(early.id) == early
+    assert len(admin.jobs()) == 2
+    assert not alive(unknown)
 
 
-def test_a_cancel_that_races_completion_has_one_winner(lab):
+def test_a_cancel_wins_over_a_result_that_is_still_on_its_agent(lab):
     admin, relay = lab.serve(), lab.relay()
-    agent = lab.agent("a", holds=range(1, 7), relay=relay)
-    for number, head_start in enumerate([None, 0, 0.003, 0.01, 0.03, 0.1], 1):
-        job = admin.submit(models.relu(), ON)
-        pid = agent.held_runner(number)
-        relay.limit["up"] = 0
-        os.kill(pid, signal.SIGCONT)
-        until(lambda number=number: len(agent.events("attempt ended")) == number)
-        if head_start is not None:
-            relay.mend()
-            threading.Event().wait(head_start)
+    agent = lab.agent("a", holds=[1], relay=relay)
+    job = admin.submit(models.relu(), ON)
+    pid = agent.held_runner()
+    relay.limit["up"] = 0
+    os.kill(pid, signal.SIGCONT)
+    until(lambda: agent.events("attempt ended"))
+    admin.cancel(job)
+    assert admin.job(job).state == "cancelled"
+    relay.mend()
+    assert outcome(lab, job) == ("cancelled", ["superseded"])
+    assert admin.job(job).runs[0].summary is None
+
+
+def test_a_cancel_wins_over_a_result_that_has_arrived_but_is_not_committed(lab):
+    admin = lab.serve()
+    lab.agent("a")
+    admin.run(models.relu(), ON)  # which starts the worker
+    (worker,) = descendants(lab.server.process.pid)
+    pause(worker)
+    try:
+        job = admin.submit(models.swelling(values=50_000), {**ON, "collect.layers": True})
+        until(lambda: list((lab.server.home / "journals").iterdir()))
         admin.cancel(job)
-        told = admin.job(job)
-        relay.mend()
-        assert outcome(lab, job) in [
-            ("cancelled", ["superseded"]),
-            *([] if head_start is None else [("succeeded", ["counted"])]),
-        ]
-        assert (admin.job(job).state, bool(told.runs[0].summary)) == (told.state, told.state == "succeeded")
+        assert admin.job(job).state == "cancelled"
+    finally:
+        os.kill(worker, signal.SIGCONT)
+    assert outcome(lab, job) == ("cancelled", ["superseded"])
+    assert admin.job(job).runs[0].summary is None
+
+
+def test_a_committed_result_wins_over_a_cancel(lab):
+    admin = lab.serve()
+    lab.agent("a")
+    job = admin.run(models.relu(), ON)
+    admin.cancel(job.id)
+    assert outcome(lab, job.id) == ("succeeded", ["counted"])
+    assert job.runs[0].summary
+    assert admin.job(job.id) == job
 
 
 @pytest.mark.extended
@@ -283,7 +307,8 @@ def test_a_full_disk_on_the_agent_is_a_lab_fault(small_disk, lab, room):
     job = submit_dump(lab)
     assert outcome(lab, job) == ("failed", ["retried", "retried", "counted"])
     error = admin.job(job).runs[0].error
-    assert error.fault == "lab" and ("room for" if room else "No space") in error.message
+    assert error.fault == "lab"
+    assert ("room for" if room else "No space") in error.message
     ballast.unlink()
     admin.retry(job)
     assert outcome(lab, job)[0] == "succeeded"

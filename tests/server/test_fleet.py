@@ -9,9 +9,10 @@ import numpy as np
 import pytest
 
 import models
+from benchfleet import BadInput
 from benchfleet.api import submission
 from benchfleet.spec import document
-from helpers import BIN, QUICK, QUICK_FLAGS, alive, cli, cli_json, finish, runner_pid, start, until
+from helpers import BIN, QUICK, QUICK_FLAGS, alive, cli, cli_json, finish, raises, runner_pid, start, until
 from lab import Daemon
 
 
@@ -28,17 +29,20 @@ def test_from_nothing_to_a_table_by_device_from_another_machine(lab):
     assert "--on SELECTOR" in cli(*run, status=2, **laptop).stderr
     job = cli(*run, "--on", "all", "--repeats", "2", "--detach", **laptop).stdout.strip()
     table = cli("watch", job, **laptop).stdout
-    assert all(f"{name}/cpu" in table for name in ("orin-1", "orin-2", "big-1")) and table.count("2 of 2") == 3
+    assert all(f"{name}/cpu" in table for name in ("orin-1", "orin-2", "big-1"))
+    assert table.count("2 of 2") == 3
     grouped = cli_json("show", "last", "--group-by", "class", **laptop)
-    assert {each["group"]: each["succeeded"] for each in grouped["groups"]} == {"big": 2, "orin": 4}
+    assert {group["group"]: group["succeeded"] for group in grouped["groups"]} == {"big": 2, "orin": 4}
     cli("export", grouped["runs"][0]["id"], "--format", "npz", "-o", "out.npz", **laptop)
     assert list(np.load("out.npz")) == ["product", "active", "y"]
 
     for where in laptop, {}:  # logged in, and on the coordinator's own home
         local = cli_json(*run, "--local", **where)
-        assert local["runs"][0]["device"] == "local/cpu" and cli_json("show", "last", **where) == local
+        assert local["runs"][0]["device"] == "local/cpu"
+        assert cli_json("show", "last", **where) == local
         assert "on" not in local["spec"]
-    assert "with --local" in cli("retry", local["id"], status=2).stderr
+    with raises("no_device", BadInput):  # the agent that it ran on has gone with its command
+        lab.admin.retry(local["id"])
     assert len(lab.admin.devices()) == 3
     lab.assert_sound()
     for daemon in *agents, lab.server:
@@ -53,7 +57,8 @@ def test_a_second_daemon_on_one_home_is_refused(lab):
     second = subprocess.run(
         [BIN / "benchfleet-agent", "--home", agent.home], capture_output=True, text=True, timeout=60
     )
-    assert second.returncode == 6 and "another agent is running" in second.stderr
+    assert second.returncode == 6
+    assert "another agent is running" in second.stderr
 
 
 @pytest.mark.extended
@@ -70,7 +75,8 @@ def test_sigterm_cancels_a_waiting_run_but_a_closed_laptop_does_not(lab):
         finish(command, status)
         assert admin.jobs()[0].state == state
     agent.stop()
-    assert not alive(pid) and "shut down" in admin.job("last").runs[0].attempt_log[0].error.message
+    assert not alive(pid)
+    assert "shut down" in admin.job("last").runs[0].attempt_log[0].error.message
 
 
 @pytest.mark.extended
@@ -96,7 +102,8 @@ def test_drains_and_reservations_outlive_the_coordinator(lab):
     lab.server.kill()
     lab.server.start("serving")
     (run,) = lab.admin.run(models.relu(), {"on": "a", "wait": "0"}).runs
-    assert run.error.fault == "lab" and "reserved by lender (probe on)" in run.error.message
+    assert run.error.fault == "lab"
+    assert "reserved by lender (probe on)" in run.error.message
     cli("release", "a")
     assert cli_json("drain", "a", "--reason", "fan")[0]["state"] == "drained"
     assert cli_json("resume", "a")[0]["hold"] is None
@@ -140,7 +147,8 @@ def test_no_bulk_data_moves_during_a_timing_pass_but_running_statistics_do(lab):
     job = admin.submit(models.relu(), {"on": "a", "timing.duration": "3s", "options.threads": 1})
     (run,) = admin.wait(job, note).runs
     early = [sent for iterations, sent in seen if iterations < 0.8 * run.summary.iterations]
-    assert early and max(early) < 100_000 < 16 * run.summary.iterations < relay.passed["up"]
+    assert early
+    assert max(early) < 100_000 < 16 * run.summary.iterations < relay.passed["up"]
 
 
 def test_a_repeated_submit_makes_one_job(lab):
@@ -149,7 +157,8 @@ def test_a_repeated_submit_makes_one_job(lab):
     with submission.prepared(admin._connection, document.read(models.relu(), {**QUICK, "on": "a"})) as prepared:
         for _ in range(2):
             submission.send(admin._connection, "a" * 16, *prepared)
-    assert [job.id for job in admin.jobs()] == ["a" * 16] and len(admin.wait("a" * 16).runs) == 1
+    assert [job.id for job in admin.jobs()] == ["a" * 16]
+    assert len(admin.wait("a" * 16).runs) == 1
 
 
 def test_two_agents_on_one_host_never_measure_at_once(lab):
@@ -174,12 +183,14 @@ def test_a_cloned_board_is_noticed_and_a_reflashed_one_keeps_its_name_labels_and
     lab.daemons.append(clone := Daemon(lab.folder / "clone", board.command).start())
     until(lambda: any("two hosts" in problem for problem in admin.devices()[0].problems))
     before = admin.run(models.relu(), {**QUICK, "on": "all"})
-    assert before.state == "succeeded" and not clone.events("runner started") and "was cloned" in clone.log.read_text()
+    assert before.state == "succeeded"
+    assert not clone.events("runner started")
+    assert "was cloned" in clone.log.read_text()
     clone.kill()
     board.kill()
 
     lab.agent("fresh", token=cli("invite", "--replace", "board").stdout)
-    assert [(each.name, each.labels) for each in admin.devices()] == [("board/cpu", {"class": "orin"})]
+    assert [(device.name, device.labels) for device in admin.devices()] == [("board/cpu", {"class": "orin"})]
     assert admin.run(models.relu(), {**QUICK, "on": "class=orin"}).runs[0].device == admin.job(before.id).runs[0].device
     board.start()
     until(lambda: "refused this key" in board.log.read_text())
@@ -210,12 +221,14 @@ def test_a_broken_environment_is_explained_and_a_quarantine_lasts_until_doctor_p
     assert (run.error.fault, run.attempts, lab.state("a")) == ("lab", 3, "quarantined")
     assert not cli_json("doctor", "--on", "a", status=6)["ok"]
     cache.unlink()
-    assert cli_json("doctor", "--on", "a")["ok"] and admin.devices()[0].hold is None
+    assert cli_json("doctor", "--on", "a")["ok"]
+    assert admin.devices()[0].hold is None
 
 
-def test_an_answer_larger_than_a_message_arrives(lab):
+def test_a_reply_larger_than_a_message_arrives(lab):
     admin = lab.serve()
     lab.agent("a").stop()
     job = admin.run(models.relu(), {"on": "a", "repeats": 5000, "wait": "0"})
-    assert job.counts == {"failed": 5000} and len({run.id for run in job.runs}) == 5000
+    assert job.counts == {"failed": 5000}
+    assert len({run.id for run in job.runs}) == 5000
     assert not list(Path("home/incoming").iterdir())

@@ -9,18 +9,19 @@ from benchfleet.analysis.selector import select
 from benchfleet.results import RunError
 from benchfleet.server.scheduling.placement import place
 from benchfleet.server.scheduling.scheduler import Scheduler
+from benchfleet.server.scheduling.settings import Settings
 from benchfleet.server.scheduling.state import FinishedAttempt
-from benchfleet.server.settings import Settings
 from benchfleet.store.changes import AttemptStarted, OpenJob, OpenRun, RunChanged
 from benchfleet_protocol.errors import AccessRefused
 from benchfleet_protocol.messages import AttemptStatus, Blob, Capabilities, DeviceCapabilities, Status, Task
 from benchfleet_protocol.requests import ChangeHold, Plan, Point
+from helpers import raises
 
 TASK = Task("engine", {}, {}, 1, 1)
 LAB = RunError("lab", "disk full")
 
 
-class AgentContext:
+class ScriptedFleet:
     """A scheduler whose agents do as they are told."""
 
     def __init__(self, *names):
@@ -59,8 +60,10 @@ class AgentContext:
     def finish(self, name="a", error=None, rebooted=False, **blame):
         attempt = self.running.pop(name)
         self.note(
-            self.scheduler.committed(
-                FinishedAttempt(attempt.id, attempt.run[0], attempt.device, Blob("", 0), error, {}, rebooted, **blame),
+            self.scheduler.finish(
+                FinishedAttempt(
+                    attempt.id, attempt.run[0], attempt.device, Blob("", 0), error, rebooted=rebooted, **blame
+                ),
                 self.now,
             )
         )
@@ -81,143 +84,148 @@ class AgentContext:
 
 
 def test_jobs_take_turns_and_priority_goes_first():
-    bench = AgentContext("a")
-    bench.submit("s", runs=5000)
-    bench.submit("t", runs=2)
-    bench.submit("u", runs=2, priority=1)
+    lab = ScriptedFleet("a")
+    lab.submit("s", runs=5000)
+    lab.submit("t", runs=2)
+    lab.submit("u", runs=2, priority=1)
     for _ in range(7):
-        bench.finish()
-    assert " ".join(bench.started).replace("@a", "") == "s0 u0 u1 t0 s1 t1 s2 s3"
+        lab.finish()
+    assert " ".join(lab.started).replace("@a", "") == "s0 u0 u1 t0 s1 t1 s2 s3"
 
 
 def test_a_jobs_fault_is_final_and_a_labs_is_tried_three_times_then_quarantines():
-    bench = AgentContext("a")
-    bench.submit("j", runs=3)
-    bench.finish(error=RunError("job", "bad model"))
+    lab = ScriptedFleet("a")
+    lab.submit("j", runs=3)
+    lab.finish(error=RunError("job", "bad model"))
     for _ in range(3):
-        bench.finish(error=LAB)
-    assert bench.started == ["j0@a", "j1@a", "j1@a", "j1@a"]
-    assert bench.runs["j1"].error == RunError("lab", "disk full (attempt 3 of 3)") and bench.states() == ["quarantined"]
-    bench.submit("h", runs=2, health_check=True)
-    bench.finish(error=RunError("job", "wrong output"))
-    assert bench.states() == ["quarantined"]
-    bench.finish()
-    assert bench.started[-1] == "j2@a"
+        lab.finish(error=LAB)
+    assert lab.started == ["j0@a", "j1@a", "j1@a", "j1@a"]
+    assert lab.runs["j1"].error == RunError("lab", "disk full (attempt 3 of 3)")
+    assert lab.states() == ["quarantined"]
+    lab.submit("h", runs=2, health_check=True)
+    lab.finish(error=RunError("job", "wrong output"))
+    assert lab.states() == ["quarantined"]
+    lab.finish()
+    assert lab.started[-1] == "j2@a"
 
 
 @pytest.mark.parametrize(("blame", "tries"), [({"device_at_fault": False}, 3), ({"final": True}, 1)])
 def test_a_fault_that_is_not_the_devices_neither_counts_against_it_nor_clears_it(blame, tries):
-    bench = AgentContext("a")
-    bench.submit("k")
-    bench.finish(error=LAB)
-    bench.note(bench.scheduler.cancel("k", bench.now))
-    bench.finish()
-    bench.submit("j")
+    lab = ScriptedFleet("a")
+    lab.submit("k")
+    lab.finish(error=LAB)
+    lab.note(lab.scheduler.cancel("k", lab.now))
+    lab.finish()
+    lab.submit("j")
     for _ in range(tries):
-        bench.finish(error=LAB, **blame)
-    assert (bench.runs["j0"].state, bench.scheduler.fleet.standing("a/cpu").faults) == ("failed", ["k"])
+        lab.finish(error=LAB, **blame)
+    assert (lab.runs["j0"].state, lab.scheduler.fleet.status_of("a/cpu").faults) == ("failed", ["k"])
 
 
 @pytest.mark.parametrize("comes_back", [True, False])
-def test_an_order_that_the_coordinators_restart_lost_is_not_the_devices_fault(comes_back):
-    bench = AgentContext()
-    bench.scheduler = Scheduler(
-        Settings(), lambda: "b" * 8, {"a": Capabilities([DeviceCapabilities("cpu", {})])}, {}, bench.now
+def test_an_assignment_that_the_coordinators_restart_lost_is_not_the_devices_fault(comes_back):
+    lab = ScriptedFleet()
+    lab.scheduler = Scheduler(
+        Settings(), lambda: "b" * 8, {"a": Capabilities([DeviceCapabilities("cpu", {})])}, {}, lab.now
     )
-    run = OpenRun("j0", TASK, frozenset(["a/cpu"]), 600, 1, "a" * 8, "a/cpu", running=True)
-    bench.scheduler.add(OpenJob("j", "ann"), [run], bench.now)
-    bench.report("a") if comes_back else bench.wait(40)
-    assert (bench.runs["j0"].state, bench.scheduler.fleet.standing("a/cpu").faults) == ("queued", [])
+    run = OpenRun("j0", TASK, frozenset(["a/cpu"]), 600, tries=1, attempt="a" * 8, device="a/cpu", running=True)
+    lab.scheduler.add(OpenJob("j", "ann"), [run], lab.now)
+    if comes_back:
+        lab.report("a")
+    else:
+        lab.wait(40)
+    assert (lab.runs["j0"].state, lab.scheduler.fleet.status_of("a/cpu").faults) == ("queued", [])
 
 
 def test_an_attempt_that_an_agent_held_and_dropped_is_its_fault():
-    bench = AgentContext("a")
-    bench.submit("j")
-    bench.report("a")
-    del bench.running["a"]
-    bench.report("a")
-    assert bench.scheduler.fleet.standing("a/cpu").faults == ["j"]
+    lab = ScriptedFleet("a")
+    lab.submit("j")
+    lab.report("a")
+    del lab.running["a"]
+    lab.report("a")
+    assert lab.scheduler.fleet.status_of("a/cpu").faults == ["j"]
 
 
 def test_a_retry_prefers_another_device_but_does_not_insist():
-    bench = AgentContext("a", "b")
-    bench.submit("x", on="b")
-    bench.submit("j", on="ab", wait_s=5)
-    bench.finish("a", LAB)
-    assert "a" not in bench.running
-    bench.talking.remove("b")
-    bench.wait(40)
-    assert bench.started == ["x0@b", "j0@a", "j0@a"]
+    lab = ScriptedFleet("a", "b")
+    lab.submit("x", on="b")
+    lab.submit("j", on="ab", wait_s=5)
+    lab.finish("a", LAB)
+    assert "a" not in lab.running
+    lab.talking.remove("b")
+    lab.wait(40)
+    assert lab.started == ["x0@b", "j0@a", "j0@a"]
 
 
 def test_an_offline_device_is_waited_for_but_a_busy_one_for_ever():
-    bench = AgentContext("a", "b")
-    bench.talking.remove("b")
-    bench.wait(31)
-    bench.submit("j", runs=2, on="a", wait_s=10)
-    bench.submit("k", runs=2, on="b", wait_s=10)
-    bench.wait(10)
-    assert not bench.runs and bench.scheduler.waiting("k", bench.now) == ["b/cpu is offline"]
-    bench.wait(1)
-    assert {id: run.error.fault for id, run in bench.runs.items()} == {"k0": "lab", "k1": "lab"}
+    lab = ScriptedFleet("a", "b")
+    lab.talking.remove("b")
+    lab.wait(31)
+    lab.submit("j", runs=2, on="a", wait_s=10)
+    lab.submit("k", runs=2, on="b", wait_s=10)
+    lab.wait(10)
+    assert not lab.runs
+    assert lab.scheduler.waiting("k", lab.now) == ["b/cpu is offline"]
+    lab.wait(1)
+    assert {id: run.error.fault for id, run in lab.runs.items()} == {"k0": "lab", "k1": "lab"}
 
 
 def test_a_lost_attempt_that_turns_up_is_taken_back_unless_a_newer_has_started():
-    bench = AgentContext("a", "b", "c")
-    bench.submit("j", on="a")
-    bench.submit("k", on="bc")
-    bench.talking = {"c"}
-    bench.wait(31)
-    assert (bench.runs["j0"].state, bench.started[-1]) == ("queued", "k0@c")
-    bench.finish("a")
-    bench.finish("b")
-    assert (bench.runs["j0"].state, bench.started.count("j0@a")) == ("succeeded", 1)
-    assert bench.runs["k0"].state != "succeeded"
+    lab = ScriptedFleet("a", "b", "c")
+    lab.submit("j", on="a")
+    lab.submit("k", on="bc")
+    lab.talking = {"c"}
+    lab.wait(31)
+    assert (lab.runs["j0"].state, lab.started[-1]) == ("queued", "k0@c")
+    lab.finish("a")
+    lab.finish("b")
+    assert (lab.runs["j0"].state, lab.started.count("j0@a")) == ("succeeded", 1)
+    assert lab.runs["k0"].state != "succeeded"
 
 
 def test_a_coordinator_that_stalled_extends_every_lease():
-    bench = AgentContext("a")
-    bench.submit("j")
-    bench.talking.clear()
-    bench.now += 3600
-    bench.wait(25)
-    assert not bench.runs
+    lab = ScriptedFleet("a")
+    lab.submit("j")
+    lab.talking.clear()
+    lab.now += 3600
+    lab.wait(25)
+    assert not lab.runs
 
 
 def test_a_job_under_which_two_hosts_reboot_is_stopped_and_they_are_not_blamed():
-    bench = AgentContext("a", "b", "c")
-    bench.submit("j", runs=5, on="abc")
-    bench.finish("a", LAB, rebooted=True)
-    assert not any(run.error for run in bench.runs.values())
-    bench.finish("b", LAB, rebooted=True)
-    assert [run.error for run in bench.runs.values()] == [
+    lab = ScriptedFleet("a", "b", "c")
+    lab.submit("j", runs=5, on="abc")
+    lab.finish("a", LAB, rebooted=True)
+    assert not any(run.error for run in lab.runs.values())
+    lab.finish("b", LAB, rebooted=True)
+    assert [run.error for run in lab.runs.values()] == [
         RunError("job", "the job was stopped because a and b rebooted under it")
     ] * 5
-    assert not any(standing.faults for standing in bench.scheduler.fleet.standings.values())
+    assert not any(status.faults for status in lab.scheduler.fleet.statuses.values())
 
 
 def test_a_reservation_serves_its_holder_until_it_runs_out():
-    bench = AgentContext("a")
-    bench.hold("reserve", seconds=10)
-    bench.submit("b", owner="bob")
-    bench.submit("j")
-    bench.finish()
-    assert (bench.started, bench.states()) == (["j0@a"], ["reserved"])
+    lab = ScriptedFleet("a")
+    lab.hold("reserve", seconds=10)
+    lab.submit("b", owner="bob")
+    lab.submit("j")
+    lab.finish()
+    assert (lab.started, lab.states()) == (["j0@a"], ["reserved"])
     for action in "reserve", "release":
         with pytest.raises(AccessRefused, match="reserved by ann"):
-            bench.hold(action, by="bob", seconds=1)
-    bench.wait(10)
-    assert bench.started == ["j0@a", "b0@a"]
+            lab.hold(action, by="bob", seconds=1)
+    lab.wait(10)
+    assert lab.started == ["j0@a", "b0@a"]
 
 
 def test_a_drain_lets_a_run_finish_and_starts_no_other():
-    bench = AgentContext("a")
-    bench.submit("j", runs=2)
-    bench.hold("drain", reason="new fan")
-    bench.finish()
-    assert bench.scheduler.waiting("j", bench.now) == ["a/cpu is drained by ann (new fan)"]
-    bench.hold("resume")
-    assert bench.started == ["j0@a", "j1@a"]
+    lab = ScriptedFleet("a")
+    lab.submit("j", runs=2)
+    lab.hold("drain", reason="new fan")
+    lab.finish()
+    assert lab.scheduler.waiting("j", lab.now) == ["a/cpu is drained by ann (new fan)"]
+    lab.hold("resume")
+    assert lab.started == ["j0@a", "j1@a"]
 
 
 def device(name, environments=("default",), **labels):
@@ -235,7 +243,7 @@ DEVICES = [
 
 
 @pytest.mark.parametrize(
-    ("selector", "chosen"),
+    ("selector", "expected"),
     [
         ("all", [0, 2, 3]),
         ("orin-*", [0, 2]),
@@ -247,8 +255,8 @@ DEVICES = [
         ("fan!=on", [0, 2, 3]),
     ],
 )
-def test_selectors(selector, chosen):
-    assert select(selector, DEVICES, "cuda") == [DEVICES[index] for index in chosen]
+def test_selectors(selector, expected):
+    assert select(selector, DEVICES, "cuda") == [DEVICES[index] for index in expected]
 
 
 def test_a_selector_that_matches_nothing_says_which_term_excluded_what():
@@ -266,14 +274,13 @@ def test_pick_and_environments():
         runs, notes = place(Plan("job", [point], {}), DEVICES, str)
         return [sorted(name.split("/")[0] for name in run.pool) for run in runs], notes
 
-    assert (
-        pools("all")[0] == [["orin-1"], ["big"]]
-        and "orin-2/cuda:0 has engine in the environments old, new" in pools("all")[1][0]
-    )
+    assert pools("all")[0] == [["orin-1"], ["big"]]
+    assert "orin-2/cuda:0 has engine in the environments old, new" in pools("all")[1][0]
     assert pools("any")[0] == pools("one-per:rack")[0] == [["big", "orin-1"]]
     assert pools("all", "new")[0] == [["orin-2"]]
-    with pytest.raises(LabError, match="not in newest"):
+    with raises("no_device", LabError) as caught:
         pools("all", "newest")
+    assert "not in newest" in str(caught.value)
 
 
 def test_a_version_is_that_of_the_runs_own_environment():
@@ -284,6 +291,7 @@ def test_a_version_is_that_of_the_runs_own_environment():
         point = Point(Task("engine", {}, {}, 1, 1, environment), [selector], "cpu")
         return place(Plan("job", [point], {}), devices, lambda: "id")[0]
 
-    assert placed("new", "engine=10.*") and placed(None, "engine=8.*")
+    assert placed("new", "engine=10.*")
+    assert placed(None, "engine=8.*")
     with pytest.raises(LabError, match=r"excluded a/cpu \(10\.3\.0\)"):
         placed("new", "engine=8.*")

@@ -14,4 +14,5 @@ def test_a_short_soak():
     needed("BENCHFLEET_MAY_MOUNT")
     done = subprocess.run([sys.executable, ROOT / "tests/soak.py", "64", "1"], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert "delete_index" in done.stdout and "kill_worker" in done.stdout
+    assert "delete_index" in done.stdout
+    assert "kill_worker" in done.stdout

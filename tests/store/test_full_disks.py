@@ -43,12 +43,15 @@ def size_of_home():
 def test_a_journal_that_does_not_fit_waits_says_why_holds_up_no_other_and_comes_after_gc(small_disk, lab):
     small_disk(HOME.absolute(), 20)
     admin = lab.serve()
-    lab.agent("a"), lab.agent("b")
+    lab.agent("a")
+    lab.agent("b")
     old, new = admin.run(dump(10), DUMP), admin.submit(dump(10), DUMP)
     assert "a/cpu has its result, but the coordinator's disk is full" in waiting(admin, new)
-    assert admin.run(dump(1), {**DUMP, "on": "b"}).state == "succeeded" and disks.free(HOME) > 1 << 20
+    assert admin.run(dump(1), {**DUMP, "on": "b"}).state == "succeeded"
+    assert disks.free(HOME) > 1 << 20
     assert cli_json("store", "gc", "--dumps-older-than", "0", "--yes")["bytes"] > 10 << 20
-    assert admin.wait(new).runs[0].attempts == 1 and admin.tensors(new)["wide"].size == 10 << 18
+    assert admin.wait(new).runs[0].attempts == 1
+    assert admin.tensors(new)["wide"].size == 10 << 18
     assert list(admin.tensors(old.id)) == ["y"]
     lab.assert_sound()
 
@@ -90,9 +93,11 @@ def test_gc_works_on_a_disk_that_something_else_has_filled(small_disk, lab, coor
     os.kill(pid, signal.SIGCONT)
     if coordinator == "stuck":
         assert "cannot write to its store" in waiting(admin, job)
-    assert len(cli_json("jobs")) == 2 and cli_json("store", "gc", flag, "0")["bytes"] > 10 << 20
+    assert len(cli_json("jobs")) == 2
+    assert cli_json("store", "gc", flag, "0")["bytes"] > 10 << 20
     assert cli_json("store", "gc", flag, "0", "--yes")["bytes"] > 10 << 20
-    assert disks.free(HOME) > 7 << 20 and (HOME / "reserve").stat().st_size > 1 << 20
+    assert disks.free(HOME) > 7 << 20
+    assert (HOME / "reserve").stat().st_size > 1 << 20
     if coordinator == "none":
         lab.server.start("serving")
     until(lambda: len(agent.events("attempt ended")) == 2)
@@ -119,7 +124,8 @@ def test_a_journal_whose_rest_is_larger_than_the_reserve(small_disk, client, lay
     disks.fill(HOME)
     cli("store", "gc", "--dumps-older-than", "0", "--yes", status=status)
     left = client.tensors("last")
-    assert len(left) == (layers if status else 1) and np.array_equal(left[f"t{layers}"], client.inputs("last")["t0"])
+    assert len(left) == (layers if status else 1)
+    assert np.array_equal(left[f"t{layers}"], client.inputs("last")["t0"])
     assert cli_json("store", "check")["ok"]
 
 
@@ -145,7 +151,8 @@ def test_without_a_reserve_gc_says_so_and_a_deleted_index_is_saved_elsewhere(sma
     until(lambda: disks.fill(HOME) and lab.server.events("cannot write to the store; waiting for room"))
     assert "free a few MiB by hand" in cli("store", "gc", "--yes", status=6).stderr
     (HOME / "store.db").unlink()
-    assert lab.server.process.wait(60) == 6 and "there is a copy at" in lab.server.log.read_text()
+    assert lab.server.process.wait(60) == 6
+    assert "there is a copy at" in lab.server.log.read_text()
     assert sqlite3.connect(next(Path().glob("benchfleet-index-*/store.db"))).execute(
         "SELECT id FROM jobs"
     ).fetchall() == [(job,)]
@@ -184,7 +191,8 @@ def test_gc_reports_what_the_disk_gained_from_small_journals(index):
     )
     cli("run", "s.toml")
     before, claimed = size_of_home(), cli_json("store", "gc", "--older-than", "0", "--yes")["bytes"]
-    assert claimed > 20 * 25_000 and before - size_of_home() == pytest.approx(claimed, abs=8192)
+    assert claimed > 20 * 25_000
+    assert before - size_of_home() == pytest.approx(claimed, abs=8192)
 
 
 def test_gc_counts_no_file_that_is_gone_or_has_another_name_and_names_a_job_that_it_had_to_leave(client):
@@ -195,6 +203,7 @@ def test_gc_counts_no_file_that_is_gone_or_has_another_name_and_names_a_job_that
     os.link(linked, "snapshot")
     os.truncate(cut, 5 << 19)
     trimmed = cli_json("store", "gc", "--dumps-older-than", "0", "--yes", status=6)
-    assert [job["id"] for job in trimmed["jobs"]] == [jobs[1].id] and trimmed["bytes"] < 1 << 16
+    assert [job["id"] for job in trimmed["jobs"]] == [jobs[1].id]
+    assert trimmed["bytes"] < 1 << 16
     assert f"job {jobs[2].id[:8]} was left" in trimmed["problems"][0]
     assert cli_json("store", "gc", "--older-than", "0", "--yes")["bytes"] == pytest.approx(5 << 19, abs=1 << 16)

@@ -49,7 +49,10 @@ def test_a_lost_index_is_noticed_spared_by_gc_and_rebuilt(loss):
     job = run(models.dense(), {**LARGE, "name": "nightly", "tags.v": "7", "repeats": 2}, sweep={"seed": [1, 2]})
     age_files()
     files = sorted(HOME.glob("[bj]*s/*"))
-    INDEX.unlink() if loss == "deleted" else INDEX.write_bytes(b"junk" * 999 * (loss == "overwritten"))
+    if loss == "deleted":
+        INDEX.unlink()
+    else:
+        INDEX.write_bytes(b"junk" * 999 if loss == "overwritten" else b"")
     checked = cli("store", "check", status=6)
     assert "store rebuild" in checked.stdout + checked.stderr
     if loss != "overwritten":
@@ -60,8 +63,10 @@ def test_a_lost_index_is_noticed_spared_by_gc_and_rebuilt(loss):
 
     assert cli_json("store", "rebuild")["jobs"] == [{"id": job.id, "name": "nightly", "runs": 4}]
     rebuilt = stored(job.id)
-    assert replace(rebuilt, tags=job.tags) == job and rebuilt.tags == {"v": "7", "recovered": "4 of 4 runs"}
-    assert cli_json("store", "check")["ok"] and cli_json("store", "rebuild")["journals"] == 0
+    assert replace(rebuilt, tags=job.tags) == job
+    assert rebuilt.tags == {"v": "7", "recovered": "4 of 4 runs"}
+    assert cli_json("store", "check")["ok"]
+    assert cli_json("store", "rebuild")["journals"] == 0
     cli("diff", job.runs[0].id, job.runs[1].id)
 
 
@@ -72,14 +77,16 @@ def test_a_job_that_comes_back_in_part_says_so_and_takes_its_place_by_age():
     journal_of(old.runs[2]).rename("late")
     cli("store", "rebuild")
     assert [job["id"] for job in cli_json("jobs")] == [new.id, old.id]
-    assert [each for each in stored(old.id).runs if each.summary] == old.runs[1:2]
-    assert "1 of 3 runs" in cli("show", old.id).stdout and stored(old.id).counts == {"succeeded": 1, "failed": 2}
+    assert [run for run in stored(old.id).runs if run.summary] == old.runs[1:2]
+    assert "1 of 3 runs" in cli("show", old.id).stdout
+    assert stored(old.id).counts == {"succeeded": 1, "failed": 2}
     assert "lost with the index" in cli("retry", old.id, status=6).stdout
     for words in ["report", old.id], ["export", old.id, "--format", "junit"], ["history", "dense"], ["logs", old.id]:
         cli(*words)
     Path("late").rename(HOME / "journals" / hashlib.sha256(Path("late").read_bytes()).hexdigest())
     cli("store", "rebuild")
-    assert stored(old.id).runs[1:] == old.runs[1:] and stored(old.id).counts == {"succeeded": 2, "failed": 1}
+    assert stored(old.id).runs[1:] == old.runs[1:]
+    assert stored(old.id).counts == {"succeeded": 2, "failed": 1}
 
 
 def test_a_comparison_an_import_and_a_trimmed_journal_are_rebuilt():
@@ -99,19 +106,20 @@ def test_a_comparison_an_import_and_a_trimmed_journal_are_rebuilt():
     cli("compare", compared["id"], status=6), cli("show", compared["id"]), cli("report", compared["id"])
 
 
-def test_journals_that_name_no_job_come_back_in_one_and_unlike_ones_are_not_repeats():
+def test_journals_that_name_no_job_come_back_in_one_and_different_ones_are_not_repeats():
     job = run(models.dense(), {**LARGE, "repeats": 2}, sweep={"seed": [1, 2]})
     for path in list(HOME.glob("journals/*")):
         first, *rest = journal.intact_records(path)
         del first.header["origin"]
-        data = journal.encode(first.header) + b"".join(each.raw for each in rest)
+        data = journal.encode(first.header) + b"".join(record.raw for record in rest)
         path.unlink()
         path.with_name(hashlib.sha256(data).hexdigest()).write_bytes(data)
     INDEX.unlink()
-    (found,) = cli_json("store", "rebuild")["jobs"]
-    recovered = stored(found["id"])
-    assert recovered.name == "recovered" and [len(cell.runs) for cell in recovered.cells] == [2, 2]
-    assert {each.summary for each in recovered.runs} == {each.summary for each in job.runs}
+    (listed,) = cli_json("store", "rebuild")["jobs"]
+    recovered = stored(listed["id"])
+    assert recovered.name == "recovered"
+    assert [len(cell.runs) for cell in recovered.cells] == [2, 2]
+    assert {run.summary for run in recovered.runs} == {run.summary for run in job.runs}
 
 
 @pytest.fixture
@@ -125,8 +133,9 @@ def released_home():
 def test_a_released_stores_journals_are_recovered(released_home):
     long, files = stored("long").runs[0], len(list(HOME.glob("journals/*")))
     INDEX.unlink()
-    (found,) = cli_json("store", "rebuild")["jobs"]
-    assert found["runs"] == files and long.summary in [each.summary for each in stored(found["id"]).runs]
+    (listed,) = cli_json("store", "rebuild")["jobs"]
+    assert listed["runs"] == files
+    assert long.summary in [run.summary for run in stored(listed["id"]).runs]
 
 
 def test_an_index_that_is_damaged_is_kept_aside_and_gives_up_its_small_journals():
@@ -138,10 +147,11 @@ def test_an_index_that_is_damaged_is_kept_aside_and_gives_up_its_small_journals(
         file.write(bytes(4096))
     assert "store rebuild" in cli("store", "check", status=6).stdout
     assert "store rebuild" in cli("show", small.id, status=6).stderr
-    assert Path(cli_json("store", "rebuild")["damaged_index"]).exists() and stored(small.id).runs == small.runs
+    assert Path(cli_json("store", "rebuild")["damaged_index"]).exists()
+    assert stored(small.id).runs == small.runs
 
 
-def test_a_damaged_stranger_is_named_and_left_and_other_peoples_files_are_no_concern():
+def test_a_damaged_unknown_journal_is_named_and_left_and_other_peoples_files_are_no_concern():
     job = run(models.dense(), LARGE)
     strangers = [HOME / folder / name for folder in ("journals", "blobs", "incoming") for name in (".DS_Store", "x")]
     for path in strangers:
@@ -161,7 +171,8 @@ def test_an_index_that_is_deleted_under_a_coordinator_is_written_back(lab):
     INDEX.unlink()
     assert lab.server.process.wait(60) == 6
     lab.server.start("serving")
-    assert admin.job(job.id) == job and until(lambda: lab.state("a") == "idle")
+    assert admin.job(job.id) == job
+    assert until(lambda: lab.state("a") == "idle")
 
 
 def test_an_older_index_is_brought_up_to_date_while_it_serves(lab):
@@ -171,7 +182,8 @@ def test_an_older_index_is_brought_up_to_date_while_it_serves(lab):
     shutil.copy("older.db", INDEX)
     admin = lab.serve()
     assert [job["id"] for job in cli_json("store", "rebuild")["jobs"]] == [second.id]
-    assert admin.job(first.id) == first and admin.job(second.id).runs == second.runs
+    assert admin.job(first.id) == first
+    assert admin.job(second.id).runs == second.runs
 
 
 def test_an_index_from_before_a_gc_finds_its_trimmed_journal():
@@ -189,7 +201,8 @@ def test_gc_keeps_a_model_that_an_unknown_journal_needs():
     run("dense.onnx", LARGE)
     assert cli_json("store", "gc", "--older-than", "0", "--yes")["files"] == []
     cli("store", "rebuild")
-    assert (HOME / "blobs" / hashlib.sha256(Path("dense.onnx").read_bytes()).hexdigest()).exists() and stored(lost.id)
+    assert (HOME / "blobs" / hashlib.sha256(Path("dense.onnx").read_bytes()).hexdigest()).exists()
+    assert stored(lost.id)
 
 
 def test_a_submit_replaces_a_model_or_plan_that_was_cut_short():
@@ -235,23 +248,26 @@ def test_every_view_of_a_job_shows_what_is_left_when_one_journal_is_damaged(dama
     ):
         assert f"the journal of run {bad.id[:8]}" in cli(*words, job.id).stderr
     assert "Damaged journals" in Path("report.html").read_text()
-    assert any(each["ph"] == "X" and each["pid"] == 2 for each in json.loads(Path("t.json").read_text())["traceEvents"])
-    assert (
-        set(pq.read_table("p/traces.parquet")["run"].to_pylist()) == {good.id}
-        and len(pq.read_table("p/runs.parquet")) == 2
+    assert any(
+        event["ph"] == "X" and event["pid"] == 2 for event in json.loads(Path("t.json").read_text())["traceEvents"]
     )
-    assert len(cli_json("logs", job.id)) == 2 and stored(job.id) == job
+    assert set(pq.read_table("p/traces.parquet")["run"].to_pylist()) == {good.id}
+    assert len(pq.read_table("p/runs.parquet")) == 2
+    assert len(cli_json("logs", job.id)) == 2
+    assert stored(job.id) == job
     assert cli_json("diff", bad.id, good.id, "--times")["times"]
     assert "store check" in cli("export", bad.id, "--format", "trtexec-times", status=6).stderr
 
 
 def test_a_journal_cut_in_its_dump_gives_its_whole_passes_and_no_verdict():
     job = run(models.dense(), {**LARGE, "repeats": 2})
-    path, heard = journal_of(job.runs[0]), []
+    path, notes = journal_of(job.runs[0]), []
     os.truncate(path, path.read_bytes().rindex(b'"role":"layer"'))
-    with benchfleet.connect(notify=heard.append) as client:
-        assert len(client.trace(job.runs[0].id).latency_ms) == 3 and list(client.tensors(job.runs[0].id)) == ["y"]
-    assert len(heard) == 2 and "cut short" in heard[0]
+    with benchfleet.connect(notify=notes.append) as client:
+        assert len(client.trace(job.runs[0].id).latency_ms) == 3
+        assert list(client.tensors(job.runs[0].id)) == ["y"]
+    assert len(notes) == 2
+    assert "cut short" in notes[0]
     assert "cut short" in cli("diff", job.runs[0].id, job.runs[1].id, status=6).stderr
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from benchfleet_protocol import messages, requests
 from benchfleet_protocol.errors import AccessRefused, BadInput
-from benchfleet_protocol.messages import Message
+from benchfleet_protocol.messages import DeviceId, Message
 
 from ..store import keys
 from ..store.database import Store
@@ -55,12 +55,15 @@ MAY_SEND: dict[str, set[type[Message]]] = {"agent": _AGENT, "viewer": _VIEWER, "
 
 @dataclass(frozen=True)
 class Caller:
+    """The sender of a message."""
+
     name: str
     role: str
-    owner: bool = False  # of the home, connected over ipc://; its embedded agent too
+    owner: bool = False  # it is the home's owner, or that owner's embedded agent, connected over ipc://
 
 
 def home_owner() -> Caller:
+    """Returns the caller behind every ipc:// connection: this process's user, as an admin."""
     try:
         return Caller(getpass.getuser(), "admin", owner=True)
     except (KeyError, OSError):  # a container's user may have no name
@@ -68,6 +71,7 @@ def home_owner() -> Caller:
 
 
 def identify(store: Store, key: str) -> Caller:
+    """Returns the holder of a key, or raises `AccessRefused`."""
     if holder := keys.holder(store, key):
         return Caller(holder["name"], holder["role"])
     raise AccessRefused(
@@ -76,6 +80,7 @@ def identify(store: Store, key: str) -> Caller:
 
 
 def authorise(caller: Caller, message: Message) -> None:
+    """Raises `AccessRefused` unless the caller's role may send this message."""
     if isinstance(message, messages.Status) and caller.owner:
         return
     allowed = type(message) in MAY_SEND[caller.role]
@@ -85,16 +90,17 @@ def authorise(caller: Caller, message: Message) -> None:
         wants_model = caller.role == "operator" and message.attempt is not None  # `Transfers.get` checks that it is one
         allowed &= caller.role == "admin" or wants_model or (message.kind == "blob") == (caller.role == "agent")
     if not allowed:
-        able = next(
+        needed_role = next(
             (role for role in ("operator", "admin") if type(message) in MAY_SEND[role] - MAY_SEND[caller.role]), None
         )
-        need = f"; it needs the role {able}" if able else ""
+        remedy = f"; it needs the role {needed_role}" if needed_role else ""
         raise AccessRefused(
-            f"{caller.name} has the role {caller.role}, which may not do this ({message.wire_name}){need}"
+            f"{caller.name} has the role {caller.role}, which may not do this ({message.wire_name}){remedy}"
         )
 
 
 def check_attempt(caller: Caller, device: str) -> None:
-    if not caller.owner and device.partition("/")[0] != caller.name:
+    """Raises an error unless the caller is the agent of the attempt's device, or the home's owner."""
+    if not caller.owner and DeviceId.parse(device).agent != caller.name:
         # Not AccessRefused, which an agent waits out: one that has joined anew must let its old journals go.
         raise BadInput(f"the attempt is not {caller.name}'s")

@@ -26,10 +26,13 @@ class Route(NamedTuple):
 
 
 class Bus:
+    """The sockets, and the loop that reads and writes them."""
+
     def __init__(self, endpoint: str) -> None:
         self._context = zmq.Context()  # its own, because a context has one ZAP handler
         self._outbox: Mailbox[tuple[Route, bytes] | None] = Mailbox()
-        self._stopping, self._thread = False, 0
+        self._stopping = False
+        self._thread = 0  # the id of the thread that serves
         self._owner = self._router()
         self._owner.bind(endpoint)
         self._tcp: zmq.Socket[bytes] | None = None
@@ -37,27 +40,33 @@ class Bus:
 
     def _router(self) -> "zmq.Socket[bytes]":
         socket: zmq.Socket[bytes] = self._context.socket(zmq.ROUTER)
-        socket.linger, socket.router_mandatory, socket.maxmsgsize, socket.rcvhwm = 0, True, MAX_FRAME, 64
+        socket.linger = 0
+        socket.router_mandatory = True
+        socket.maxmsgsize = MAX_FRAME
+        socket.rcvhwm = 64
         return socket
 
     def listen(self, address: str, secret: str) -> int:
-        """Returns the port."""
+        """Opens the TCP socket, and returns its port."""
         self._zap = self._context.socket(zmq.REP)
         self._zap.bind("inproc://zeromq.zap.01")  # first: without a handler CURVE admits any key
         self._tcp = tcp = self._router()
-        tcp.curve_secretkey, tcp.curve_server, tcp.zap_domain = secret.encode(), True, b"benchfleet"
-        tcp.backlog, tcp.ipv6 = 4096, "[" in address
+        tcp.curve_secretkey = secret.encode()
+        tcp.curve_server = True
+        tcp.zap_domain = b"benchfleet"
+        tcp.backlog = 4096
+        tcp.ipv6 = "[" in address
         tcp.heartbeat_ivl, tcp.heartbeat_timeout = 30_000, 180_000  # only to free the descriptors of vanished peers
         try:
             tcp.bind(f"tcp://{address}")
         except zmq.ZMQError as error:
             raise LabError(
-                f"cannot listen on {address}: {zmq.strerror(error.errno or 0)}; choose another with --listen"
+                f"cannot listen on {address}: {zmq.strerror(error.errno or 0)}; choose another with `listen`"
             ) from None
         return int(tcp.getsockopt_string(zmq.LAST_ENDPOINT).rpartition(":")[2])
 
     def send(self, route: Route, message: Message, ref: int = 0) -> None:
-        """From any thread."""
+        """Queues a message for the loop to send. Safe from any thread."""
         self._outbox.put((route, messages.encode(message, ref)), ring=threading.get_ident() != self._thread)
 
     def stop(self) -> None:
@@ -71,7 +80,14 @@ class Bus:
         unreachable: Callable[[Route], None],
         tick: Callable[[], None],
     ) -> None:
-        poller, next_tick, self._thread = zmq.Poller(), 0.0, threading.get_ident()
+        """Runs the loop until `stop`.
+
+        It asks `admits` about each key that connects, gives each message to `receive`, tells `unreachable` of a
+        connection that has closed, and calls `tick` every `TICK_S`.
+        """
+        self._thread = threading.get_ident()
+        poller = zmq.Poller()
+        next_tick = 0.0
         for source in self._owner, self._tcp, self._zap, self._outbox.fileno():
             if source is not None:
                 poller.register(source, zmq.POLLIN)
@@ -104,9 +120,9 @@ class Bus:
                 frames.append(socket.recv(copy=False))
             if len(frames) > 1:
                 route = Route(frames[0].bytes, str(frames[1].get("User-Id")) if socket is self._tcp else None)
-                self._take(route, frames[1:], receive)
+                self._decode(route, frames[1:], receive)
 
-    def _take(self, route: Route, frames: list[zmq.Frame], receive: Callable[[Route, Message, int], None]) -> None:
+    def _decode(self, route: Route, frames: list[zmq.Frame], receive: Callable[[Route, Message, int], None]) -> None:
         try:
             if len(frames) != 1:
                 raise messages.Undecodable("a message has one frame")

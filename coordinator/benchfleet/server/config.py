@@ -1,36 +1,55 @@
-"""A coordinator's `coordinator.toml`. Every key is optional."""
+"""Reads a coordinator's `coordinator.toml`, in which every key is optional."""
 
+import reprlib
 from dataclasses import fields
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from benchfleet_protocol import serde
 from benchfleet_protocol.errors import BadInput
 from benchfleet_protocol.util.files import read_toml
 from benchfleet_protocol.util.suggest import suggest
 from benchfleet_protocol.util.units import parse_duration
 
-from .settings import Settings
+from .scheduling.settings import Settings
 
 FILE = "coordinator.toml"
 KEY_FILE = "coordinator.key"
 
 
 def read_settings(home: Path) -> Settings:
+    """Returns the home's settings, or the defaults if it has no file."""
     path = home / FILE
-    names = {field.name.removesuffix("_s"): field.name for field in fields(Settings)}
-    values: dict[str, Any] = {}
-    for key, value in (read_toml(path) if path.exists() else {}).items():
-        if key not in names:
-            raise BadInput(f"{path}: unknown key {key}; {suggest(key, names)}")
+    if not path.exists():
+        return Settings()
+    table = read_toml(path)
+    try:
+        return _validate(table)
+    except BadInput as error:
+        raise error.within(path) from None
+
+
+def _validate(table: dict[str, Any]) -> Settings:
+    from pydantic import Field, TypeAdapter, ValidationError  # late, since most homes have no file
+
+    types: dict[Any, Any] = {
+        int: Annotated[int, Field(strict=True, gt=0, lt=2**63)],
+        float: Annotated[float, Field(strict=True, gt=0, allow_inf_nan=False)],
+    }
+    by_key = {field.name.removesuffix("_s"): field for field in fields(Settings)}
+    values = {}
+    for key, value in table.items():
+        if not (field := by_key.get(key)):
+            raise BadInput(f"unknown key {key}; {suggest(key, by_key)}", "unknown_name")
         try:
-            values[names[key]] = value = parse_duration(value) if names[key] != key else value
-            serde.load(Settings, values)
-            if value <= 0:
-                raise ValueError("must be above zero")
+            values[field.name] = TypeAdapter(types[field.type]).validate_python(
+                parse_duration(value) if field.name != key else value
+            )
+        except ValidationError as error:
+            problem = error.errors()[0]["msg"].removeprefix("Input ")
+            raise BadInput(f"{key}: {problem}, got {reprlib.repr(value)}", "invalid_value") from None
         except ValueError as error:
-            raise BadInput(f"{path}: {key}: {str(error).removeprefix(key + ': ')}") from None
+            raise BadInput(f"{key}: {error}", "invalid_value") from None
     settings = Settings(**values)
     if settings.lease_s < 4 * settings.heartbeat_s:
-        raise BadInput(f"{path}: lease must be at least four times heartbeat")
+        raise BadInput("lease must be at least four times heartbeat", "conflict")
     return settings

@@ -1,4 +1,4 @@
-"""A coordinator on one home: it takes each message from the bus to whoever answers it."""
+"""Puts a coordinator together, and takes each message from the bus to the part that handles it."""
 
 import contextlib
 import socket
@@ -7,7 +7,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any, cast
 
@@ -19,7 +19,7 @@ from benchfleet_protocol.util.files import write_private
 from benchfleet_protocol.util.logs import Log
 
 from ..store import keys
-from ..store.database import INDEX, Store, explain, is_corrupt, to_json
+from ..store.database import INDEX, Store, error_code, explain, is_corrupt, to_json
 from . import access
 from .bus import Bus, Route
 from .config import KEY_FILE, read_settings
@@ -29,14 +29,19 @@ from .ingest.pool import WorkerPool
 from .ingest.transfers import Transfers
 from .ingest.worker_process import WorkerProcess
 from .scheduling.durable import DurableScheduler
+from .services import Services
 
 DEFAULT_PORT = 7733
 REQUESTS_PER_PEER = 64
 
 
 class Coordinator:
+    """The coordinator of one home. With `fleet` it serves enrolled agents, and otherwise only a command's own."""
+
     def __init__(self, home: Path, log: Log, interpreter: WorkerProcess, fleet: bool = False) -> None:
-        self._log, self._owner, self._fleet = log, access.home_owner(), fleet
+        self._log = log
+        self._fleet = fleet
+        self._owner = access.home_owner()
         settings = read_settings(home)
         with contextlib.ExitStack() as stack:
             self.store = stack.enter_context(contextlib.closing(Store(home)))
@@ -47,25 +52,27 @@ class Coordinator:
             self.endpoint = f"ipc://{stack.enter_context(scratch.folder(Path(parent)))}/bus"
             self._bus = bus = stack.enter_context(contextlib.closing(Bus(self.endpoint)))
             try:
-                self._core = DurableScheduler(
+                self._durable = DurableScheduler(
                     self.store, settings, fleet, lambda send: bus.send(cast(Route, send.route), send.message), log
                 )
             except sqlite3.Error as error:
-                raise LabError(f"cannot open the store in {home}: {explain(error)}") from None
+                raise LabError(f"cannot open the store in {home}: {explain(error)}", error_code(error)) from None
+            self._durable.start()
             workers = WorkerPool(interpreter, settings.interpret_timeout_s, log)
-            ingester = ResultIngester(self.store, self._core, workers, log)
+            ingester = ResultIngester(self.store, self._durable, workers, log)
             self._transfers = stack.enter_context(contextlib.closing(Transfers(self.store, settings, ingester)))
             self._threads = stack.enter_context(ThreadPoolExecutor(64))
             stack.callback(workers.close)  # before the threads are waited for, which may be waiting for these two
-            stack.callback(self._core.close)
-            self._handler = RequestHandler(self.store, self._core, self._transfers, ingester)
+            stack.callback(self._durable.close)
+            self._services = Services(self.store, self._durable, self._transfers, ingester)
+            self._handler = RequestHandler(self._services)
             if fleet:
                 stack.callback((stop := threading.Event()).set)
                 self._threads.submit(self._handler.maintenance.keep_tidy, stop, log)
             self._resources = stack.pop_all()
-        self._pending: dict[Route, int] = {}
-        self._known: dict[str, access.Caller] = {}
-        self._known_at = 0
+        self._pending: dict[Route, int] = {}  # how many requests each peer has under way
+        self._callers: dict[str, access.Caller] = {}  # by key
+        self._callers_at_write = 0
         self._counting = threading.Lock()
 
     def listen(self, listen: str, advertise: str | None) -> str:
@@ -74,20 +81,22 @@ class Coordinator:
         key_file = self.store.home / KEY_FILE
         if not key_file.exists():
             write_private(key_file, new_secret())
-        secret, everywhere = key_file.read_text().strip(), host in ("", "*", "0.0.0.0", "[::]")
+        secret = key_file.read_text().strip()
+        everywhere = host in ("", "*", "0.0.0.0", "[::]")
         try:
             interface = (host or "*") if everywhere or host.startswith("[") else socket.gethostbyname(host)
         except OSError as error:
-            raise BadInput(f"--listen {listen}: {error.strerror}") from None
+            raise BadInput(f"`listen` {listen}: {error.strerror}", "invalid_value") from None
         port = self._bus.listen(f"{interface}:{port or '*'}", secret)
-        host, port = (
-            split_address(advertise, port) if advertise else (socket.gethostname() if everywhere else host, port)
-        )
-        self._handler.public = Credential(f"tcp://{host}:{port}", public_key(secret))
+        if advertise:
+            host, port = split_address(advertise, port)
+        elif everywhere:
+            host = socket.gethostname()
+        self._services.public = Credential(f"tcp://{host}:{port}", public_key(secret))
         return f"{host}:{port}"
 
     def serve(self, alive: Callable[[], object] = lambda: None) -> None:
-        """Calls `alive` several times a second, from the bus loop."""
+        """Runs the bus loop until `stop`, and calls `alive` from it several times a second."""
 
         def tick() -> None:
             self._tick()
@@ -97,10 +106,10 @@ class Coordinator:
 
     def has_open_jobs(self) -> bool:
         """Tells whether a run is queued or running, or a result is not yet durable. Safe from any thread."""
-        return self._core.has_open_jobs()
+        return self._durable.has_open_jobs()
 
     def stop(self) -> None:
-        """Safe in a signal handler."""
+        """Makes `serve` return. Safe in a signal handler."""
         self._bus.stop()
 
     def close(self) -> None:
@@ -108,7 +117,7 @@ class Coordinator:
 
     def _save_deleted_index(self) -> None:
         if self.store.is_deleted():
-            raise LabError(f"{INDEX} was deleted from {self.store.home}. {self.store.write_back()}")
+            raise LabError(f"{INDEX} was deleted from {self.store.home}. {self.store.write_back()}", "damaged")
 
     def _admits(self, key: str) -> bool:
         try:
@@ -121,20 +130,19 @@ class Coordinator:
         return admitted
 
     def _tick(self) -> None:
-        if self._core.failure:
-            raise LabError(f"the coordinator cannot write to its store: {explain(self._core.failure)}")
+        self._durable.check_failure()
         if self._fleet and self.store.is_deleted():
             self.stop()
-        if not self._core.stalled:  # agents get no answers meanwhile, so their silence is no fault of theirs
-            self._core.apply(lambda scheduler, now: scheduler.tick(now))
+        if not self._durable.stalled:  # agents get no replies meanwhile, so their silence is no fault of theirs
+            self._durable.apply(lambda scheduler, now: scheduler.tick(now))
 
     def _unreachable(self, route: Route) -> None:
-        self._core.apply(lambda scheduler, _: scheduler.unreachable(route))
+        self._durable.apply(lambda scheduler, _: scheduler.unreachable(route))
 
     def _receive(self, route: Route, message: Message, ref: int) -> None:
         try:
             if isinstance(message, Enrol) and (invitation := route.key):
-                return self._later(self._threads, route, ref, lambda: self._enrol(invitation, message))
+                return self._reply_later(self._threads, route, ref, lambda: self._enrol(invitation, message))
             caller = self._identify(route.key) if route.key else self._owner
             access.authorise(caller, message)
         except (BenchfleetError, sqlite3.Error) as error:
@@ -143,17 +151,19 @@ class Coordinator:
         match message:
             case Status():
                 name = self._embedded_name(message) if caller.owner else caller.name
-                self._core.apply(lambda scheduler, now: scheduler.status(name, route, message, now, caller.owner))
+                self._durable.apply(lambda scheduler, now: scheduler.status(name, route, message, now, caller.owner))
             case Ping():
                 self._bus.send(route, Welcome(caller.name, cast(Any, caller.role)), ref)
             case Put():
-                self._later(transfers.lane(message.id), route, ref, lambda: transfers.put(caller, message))
+                self._reply_later(transfers.thread_for(message.id), route, ref, lambda: transfers.put(caller, message))
             case CommitUpload():
-                self._later(transfers.lane(message.id), route, ref, lambda: transfers.commit(caller, message))
+                self._reply_later(
+                    transfers.thread_for(message.id), route, ref, lambda: transfers.commit(caller, message)
+                )
             case Get():
-                self._later(transfers.lane(message.id), route, ref, lambda: transfers.get(caller, message))
+                self._reply_later(transfers.thread_for(message.id), route, ref, lambda: transfers.get(caller, message))
             case _:
-                self._later(
+                self._reply_later(
                     self._threads,
                     route,
                     ref,
@@ -161,37 +171,42 @@ class Coordinator:
                 )
 
     def _identify(self, key: str) -> access.Caller:
-        """Keys change only by a direct write, so what is remembered holds until the next."""
-        if self._known_at != (writes := self._core.writes):
-            self._known_at, self._known = writes, {}
-        if key not in self._known:
-            self._known[key] = access.identify(self.store, key)
-        return self._known[key]
+        """Returns a key's holder. Keys change only by a direct write, so the cache holds until the next one."""
+        if self._callers_at_write != (writes := self._durable.writes):
+            self._callers_at_write = writes
+            self._callers = {}
+        if key not in self._callers:
+            self._callers[key] = access.identify(self.store, key)
+        return self._callers[key]
 
     def _embedded_name(self, status: Status) -> str:
+        """Returns the name that an embedded agent asks for, unless an enrolled key has it."""
         return LOCAL if keys.is_taken(self.store, status.name) else status.name
 
     def _enrol(self, invitation: str, request: Enrol) -> Welcome:
-        welcome = self._core.write(lambda: keys.enrol(self.store, invitation, request, self._owner.name, time.time()))
+        welcome = self._durable.write(
+            lambda: keys.enrol(self.store, invitation, request, self._owner.name, time.time())
+        )
         self._log.info("enrolled", name=welcome.name, role=welcome.role)
         return welcome
 
-    def _later(self, threads: ThreadPoolExecutor, route: Route, ref: int, work: Callable[[], Any]) -> None:
-        """Answers with what `work` returns: a message, or the future of one."""
+    def _reply_later(self, threads: Executor, route: Route, ref: int, work: Callable[[], Any]) -> None:
+        """Runs `work` in a thread, and replies with what it returns: a message, or the future of one."""
         if self._count(route, +1) > REQUESTS_PER_PEER:
             self._count(route, -1)
             return self._bus.send(route, Refused("lab", "too many requests at once"), ref)
 
-        def answer(done: "Future[Any]") -> None:
+        def reply(done: "Future[Any]") -> None:
             error = LabError("the coordinator is shutting down") if done.cancelled() else done.exception()
             if error is None and isinstance(done.result(), Future):
-                return cast("Future[Any]", done.result()).add_done_callback(answer)
+                return cast("Future[Any]", done.result()).add_done_callback(reply)
             self._count(route, -1)
             self._bus.send(route, self._refusal(error) if error else done.result(), ref)
 
-        threads.submit(work).add_done_callback(answer)
+        threads.submit(work).add_done_callback(reply)
 
     def _count(self, route: Route, change: int) -> int:
+        """Changes a peer's count of requests under way, and returns it."""
         with self._counting:
             if count := self._pending.pop(route, 0) + change:
                 self._pending[route] = count
@@ -202,13 +217,16 @@ class Coordinator:
             return Refused.because(type(error)(str(error)[:4000].encode(errors="replace").decode(), error.code))
         expected = isinstance(error, OSError | sqlite3.OperationalError) or is_corrupt(error)
         self._log.error("request failed", reason=str(error), exc_info=None if expected else error)
-        return Refused("lab", f"on the coordinator: {explain(error) if expected else repr(error)}"[:1000])
+        return Refused(
+            "lab", f"on the coordinator: {explain(error) if expected else repr(error)}"[:1000], error_code(error)
+        )
 
 
 def split_address(address: str, default_port: int) -> tuple[str, int]:
+    """Splits HOST[:PORT], where HOST may be an IPv6 address in brackets."""
     host, colon, port = address.removeprefix("tcp://").rpartition(":")
     if not colon or port.endswith("]"):
         return address, default_port
     if not port.isdecimal() or int(port) > 65535:
-        raise BadInput(f"{address}: expected HOST:PORT")
+        raise BadInput(f"{address}: expected HOST:PORT", "invalid_value")
     return host, int(port)

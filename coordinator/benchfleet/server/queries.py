@@ -1,7 +1,6 @@
 """Answers the requests that only read the store. A client calls these itself when no coordinator is running."""
 
 import time
-from pathlib import Path
 from typing import Any
 
 from benchfleet_protocol import requests
@@ -9,7 +8,7 @@ from benchfleet_protocol.errors import BadInput
 from benchfleet_protocol.messages import Get, Message
 from benchfleet_protocol.transfer import DamagedInTransfer
 
-from ..store import explanations, jobs, journals, keys, queue
+from ..store import explanations, files, jobs, journals, keys, queue
 from ..store.database import Store
 from .replies import JournalIndex
 
@@ -41,7 +40,7 @@ def handle(store: Store, request: Message) -> Any:
             return _journal_index(store, run)
         case requests.ListKeys():
             return keys.listing(store, time.time())
-    raise BadInput(f"{request.wire_name} is not a query")
+    raise BadInput(f"{request.wire_name} is not a query", "unsupported")
 
 
 def _journal_index(store: Store, run: str) -> JournalIndex:
@@ -49,9 +48,10 @@ def _journal_index(store: Store, run: str) -> JournalIndex:
     if not attempt:
         return JournalIndex(None, succeeded=False, entries=[])
     if sha256 := attempt["journal"]:
-        entries, problem = journals.readable(journals.source(store, sha256), attempt["size"])
+        entries, problem = journals.get(store, sha256).readable_entries(attempt["size"])
     else:
-        entries, problem = journals.readable(store.incoming / attempt["id"], 0)[0], None
+        entries, _ = journals.incoming(store, attempt["id"]).readable_entries(0)
+        problem = None  # it is still arriving
     succeeded = attempt["state"] == "counted" and attempt["error"] is None
     return JournalIndex(sha256 or attempt["id"], succeeded, entries, problem)
 
@@ -59,16 +59,16 @@ def _journal_index(store: Store, run: str) -> JournalIndex:
 def read_file(store: Store, get: Get) -> bytes:
     """Returns a range of a blob or a journal."""
     try:
-        return journals.read(_source(store, get), get.offset, get.length)
+        if get.kind == "blob":
+            return files.read(store.blobs / get.id, get.offset, get.length)
+        return _journal(store, get.id).read(get.offset, get.length)
     except FileNotFoundError:
         raise DamagedInTransfer(
-            f"the coordinator has no {get.kind} {get.id[:12]}; run `benchfleet store check`", "damaged"
+            f"the coordinator has no {get.kind} {get.id[:12]}; run `benchfleet store check`"
         ) from None
 
 
-def _source(store: Store, get: Get) -> Path | bytes:
-    if get.kind == "blob":
-        return store.blobs / get.id
-    # A journal goes by its hash once it is committed, and until then by its attempt.
-    sha256 = get.id if len(get.id) == 64 else queue.attempt(store, get.id)["journal"]
-    return journals.source(store, sha256) if sha256 else store.incoming / get.id
+def _journal(store: Store, id: str) -> journals.StoredJournal:
+    """Finds a journal by its hash, or by its attempt, which is all that names it until it is committed."""
+    sha256 = id if len(id) == 64 else queue.attempt(store, id)["journal"]
+    return journals.get(store, sha256) if sha256 else journals.incoming(store, id)

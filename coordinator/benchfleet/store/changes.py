@@ -1,17 +1,20 @@
-"""What the scheduler asks the store to record, and what the store gives back after a restart. Values only."""
+"""The changes that the scheduler asks the store to record, and what the store gives back after a restart. No I/O."""
 
 from dataclasses import dataclass, field
 from typing import Any
 
 from benchfleet_protocol.messages import Blob, Capabilities, Task
 from benchfleet_protocol.requests import Plan, Point
+from benchfleet_protocol.util.units import timestamp
 
-from ..results import RunError, State
+from ..results import Hold, RunError, State
 from .origin import JobOrigin, RunOrigin
 
 
 @dataclass(frozen=True)
 class OpenJob:
+    """A job that has queued or running runs, as the scheduler needs it."""
+
     id: str
     owner: str
     priority: int = 0
@@ -22,15 +25,17 @@ class OpenJob:
 
 @dataclass(frozen=True)
 class OpenRun:
+    """A queued or running run, as the scheduler needs it."""
+
     id: str
     task: Task
     pool: frozenset[str]  # the devices that may take it
     wait_s: float
     tries: int = 0  # since it was submitted, or retried by hand
-    attempt: str | None = None  # its newest, unless that is sealed
-    device: str = ""  # that attempt's
+    attempt: str | None = None  # its latest, unless the journal of that one is committed
+    device: str = ""  # of that attempt
     running: bool = False
-    follows: bool = False
+    follows: bool = False  # as in `Placed`
     origin: RunOrigin | None = None
 
     @staticmethod
@@ -41,28 +46,37 @@ class OpenRun:
 
 @dataclass(frozen=True)
 class Placed:
-    """A new run: which point, on which pool of devices."""
+    """A new run: one point of the plan, on one pool of devices."""
 
     id: str
     point: int
     pool: frozenset[str]
     repeat: int
-    follows: bool = False  # the run before it, with nothing between them on that host
+    follows: bool = False  # it is the second of a pair, and nothing may run between the two on their host
 
 
 @dataclass(frozen=True)
-class Claimed:
+class StoredHold:
+    """A `Hold` as the scheduler and the index keep it, with `until` in Unix time and not as rounded text."""
+
     by: str
     reason: str
     until: float | None = None
 
+    def is_active(self, now: float) -> bool:
+        """Tells whether a reservation still lasts."""
+        return now < (self.until or 0)
+
+    def to_result(self) -> Hold:
+        return Hold(self.by, self.reason, timestamp(self.until) if self.until else None)
+
 
 @dataclass(frozen=True)
 class DeviceStatus:
-    """What the lab has decided about a device."""
+    """A device's drain, reservation and recent faults, which outlast the coordinator."""
 
-    drained: Claimed | None = None
-    reserved: Claimed | None = None
+    drained: StoredHold | None = None
+    reserved: StoredHold | None = None
     faults: list[str] = field(default_factory=list)  # the jobs of its lab faults since it last finished a run
 
 
@@ -76,7 +90,7 @@ class JobSubmitted:
 
 @dataclass(frozen=True)
 class RunsAdded:
-    """To a job that has their points and pools already."""
+    """More runs for a job that has their points and pools already."""
 
     job: str
     runs: list[Placed]
@@ -104,14 +118,16 @@ class AttemptChanged:
 
 
 @dataclass(frozen=True)
-class JournalKept:
+class SmallJournalAdded:
+    """A small journal, which is committed together with its run's result."""
+
     sha256: str
     data: bytes
 
 
 @dataclass(frozen=True)
 class JournalUnread:
-    """The coordinator could not interpret it, and is to try again."""
+    """A note that the coordinator could not parse the attempt's journal, and is to try again."""
 
     attempt: str
 
@@ -134,8 +150,8 @@ class AgentChanged:
 @dataclass(frozen=True)
 class DeviceChanged:
     name: str
-    standing: DeviceStatus
-    blamed: bool = False  # for one more fault
+    status: DeviceStatus
+    blamed: bool = False  # the change is one more fault
 
 
 Change = (
@@ -144,7 +160,7 @@ Change = (
     | JobCancelled
     | AttemptStarted
     | AttemptChanged
-    | JournalKept
+    | SmallJournalAdded
     | JournalUnread
     | RunChanged
     | AgentChanged

@@ -15,12 +15,13 @@ from typing import Any
 import tenacity
 
 from benchfleet_protocol import serde
-from benchfleet_protocol.errors import LabError
+from benchfleet_protocol.errors import Code, LabError
 from benchfleet_protocol.util import scratch
 
 from . import disk, schema
 
-INDEX, JOURNALS = "store.db", "journals"
+INDEX = "store.db"
+JOURNALS = "journals"
 _ENCODER = json.JSONEncoder(separators=(",", ":"), allow_nan=False, default=serde.dump)
 
 
@@ -36,14 +37,25 @@ def is_corrupt(error: BaseException) -> bool:
     return type(error) is sqlite3.DatabaseError  # its subclasses are for what is wrong with a statement or the disk
 
 
-def explain(error: BaseException) -> str:
-    """Words an error of the store, with what to do about it."""
-    said = getattr(error, "strerror", None) or str(error)
+def error_code(error: BaseException) -> Code | None:
+    """Returns the code for an error of SQLite or the disk, if one fits."""
+    if isinstance(error, LabError):
+        return error.code
     if is_corrupt(error):
-        return f"{INDEX} is damaged ({said}); restore a backup, or run `benchfleet store rebuild`"
-    if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or "disk is full" in said:
-        return f"{said}; `benchfleet store gc` makes room"
-    return said
+        return "damaged"
+    if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT) or "disk is full" in str(error):
+        return "disk_full"
+    return None
+
+
+def explain(error: BaseException) -> str:
+    """Returns a message for an error of the store, with what to do about it."""
+    reason = getattr(error, "strerror", None) or str(error)
+    if is_corrupt(error):
+        return f"{INDEX} is damaged ({reason}); restore a backup, or run `benchfleet store rebuild`"
+    if error_code(error) == "disk_full":
+        return f"{reason}; `benchfleet store gc` makes room"
+    return reason
 
 
 def is_read_only(home: Path) -> bool:
@@ -51,21 +63,36 @@ def is_read_only(home: Path) -> bool:
 
 
 class Store:
-    """Any thread may read. Only one should write, and only while its process holds the home's lock."""
+    """The index and the folders of one home.
+
+    Any thread may read. Only one should write, and only while its process holds the home's lock.
+    """
 
     def __init__(self, home: Path) -> None:
-        self.home, self.read_only = home, is_read_only(home)
-        self.blobs, self.journals, self.incoming = home / "blobs", home / JOURNALS, home / "incoming"
+        self.home = home
+        self.read_only = is_read_only(home)
+        self.blobs = home / "blobs"
+        self.journals = home / JOURNALS
+        self.incoming = home / "incoming"  # unfinished uploads
         self._local = threading.local()
         self._connections: list[sqlite3.Connection] = []
         self._scratch = contextlib.ExitStack()
         self._uri = (home / INDEX).absolute().as_uri()
         try:
-            self._open_read_only() if self.read_only else self._open_writable()
+            if self.read_only:
+                self._open_read_only()
+            else:
+                self._open_writable()
         except (OSError, sqlite3.Error, LabError) as error:
             self.close()
-            full = "; its disk is full, and `benchfleet store gc --yes` makes room" * disk.is_full(home)
-            raise LabError(f"cannot open the store in {home}: {error if full else explain(error)}{full}") from None
+            if disk.is_full(home):
+                remedy = "its disk is full, and `benchfleet store gc --yes` makes room"
+                raise LabError(f"cannot open the store in {home}: {error}; {remedy}", "disk_full") from None
+            raise LabError(f"cannot open the store in {home}: {explain(error)}", error_code(error)) from None
+
+    def require_writable(self) -> None:
+        if self.read_only:
+            raise LabError(f"{self.home} is read-only", "read_only")
 
     def _open_writable(self) -> None:
         self.home.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -108,6 +135,7 @@ class Store:
 
     @property
     def db(self) -> sqlite3.Connection:
+        """The calling thread's own connection."""
         if not hasattr(self._local, "db"):
             db = sqlite3.connect(self._uri, timeout=30, isolation_level=None, check_same_thread=False, uri=True)
             self._connections.append(db)
@@ -120,9 +148,11 @@ class Store:
         return connection
 
     def rows(self, query: str, *values: object) -> list[Any]:
+        """Runs a statement, and returns all its rows."""
         return self.db.execute(query, values).fetchall()
 
     def row(self, query: str, *values: object) -> Any:
+        """Runs a statement, and returns its first row or None."""
         return next(iter(self.rows(query, *values)), None)
 
     @contextlib.contextmanager
@@ -136,9 +166,10 @@ class Store:
             raise
 
     def fill_reserve(self, greedy: bool = False) -> None:
+        """Grows the disk reserve to fit the largest file that `store gc` may have to rewrite."""
         with contextlib.suppress(OSError, sqlite3.Error):
-            journal = self.row("SELECT coalesce(max(size), 0) FROM attempts")[0]
-            disk.fill_reserve(self.home, max(journal, (self.home / INDEX).stat().st_size), greedy)
+            largest_journal = self.row("SELECT coalesce(max(size), 0) FROM attempts")[0]
+            disk.fill_reserve(self.home, max(largest_journal, (self.home / INDEX).stat().st_size), greedy)
 
     def close(self) -> None:
         while self._connections:

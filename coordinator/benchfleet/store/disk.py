@@ -10,7 +10,8 @@ import shutil
 from pathlib import Path
 
 RESERVE = "reserve"
-MARGIN, STEP = 64 << 20, 2 << 20
+MARGIN = 64 << 20  # the most that transfers leave free
+STEP = 2 << 20  # the reserve grows in multiples of this
 TO_OPEN = 256 << 10  # SQLite makes two files even to read
 
 
@@ -43,11 +44,13 @@ def fill_reserve(home: Path, largest_file: int, greedy: bool) -> None:
 
 
 def release_reserve(home: Path) -> None:
+    """Gives the whole reserve back to the disk."""
     with contextlib.suppress(OSError):
         os.truncate(home / RESERVE, 0)
 
 
 def is_full(home: Path) -> bool:
+    """Tells whether the disk is too full even to open the index."""
     with contextlib.suppress(OSError):
         return shutil.disk_usage(home).free < TO_OPEN
     return False

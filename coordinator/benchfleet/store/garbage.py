@@ -10,33 +10,38 @@ import shutil
 import sqlite3
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from benchfleet_protocol.journal import DamagedRecord, Entry, encode
 from benchfleet_protocol.messages import Blob
 
-from . import disk
+from ..results.store import CollectedJob
+from . import disk, journals
 from .database import INDEX, Store
-from .journals import open_sealed, write
-from .maintenance import own_files, unreferenced_journals
+from .files import own_files
+from .maintenance import unreferenced_journals
 from .queue import OPEN
 
 GRACE_S = 86400  # files that nothing refers to yet may be on their way into a job
 STALLED_S = 3600  # a transfer that has not moved for this long starts again, if at all
 HOLE = 64 << 10  # a multiple of every page size
 _SPARED = f"SELECT job FROM aliases UNION SELECT job FROM runs WHERE {OPEN}"
-_SEALED = "SELECT attempts.* FROM attempts JOIN runs ON runs.id = run WHERE job = ? AND journal IS NOT NULL"
+_COMMITTED = "SELECT attempts.* FROM attempts JOIN runs ON runs.id = run WHERE job = ? AND journal IS NOT NULL"
 
 
 @dataclass(frozen=True)
 class Garbage:
-    jobs: list[dict[str, Any]]  # id, name, what goes ("dumps" or "job") and its bytes
-    files: list[Path]  # that no job needs
-    unknown: int  # journals that the index does not know, which are kept
+    """What `store gc` may delete."""
+
+    jobs: list[CollectedJob]
+    files: list[Path]  # those that no job needs
+    unknown_journals: int  # those that the index does not know, which are kept
 
 
 def claim(store: Store, job: str, blobs: list[str], now: float) -> None:
-    store.db.executemany("INSERT OR REPLACE INTO claims VALUES (?, ?, ?)", ((job, blob, now) for blob in blobs))
+    """Keeps blobs from being collected for a day, while the job that needs them is being submitted."""
+    store.db.executemany(
+        "INSERT OR REPLACE INTO claims (job, blob, time) VALUES (?, ?, ?)", ((job, blob, now) for blob in blobs)
+    )
 
 
 def size_of(path: Path) -> int:
@@ -48,7 +53,7 @@ def size_of(path: Path) -> int:
 
 
 def _older(path: Path, than: float) -> bool:
-    with contextlib.suppress(FileNotFoundError):  # sealed meanwhile
+    with contextlib.suppress(FileNotFoundError):  # it was committed meanwhile
         return path.stat().st_mtime < than
     return False
 
@@ -59,26 +64,28 @@ def _is_dump(entry: Entry) -> bool:
 
 def _dump_bytes(store: Store, journal: str) -> int:
     try:
-        return sum(entry.end - entry.start for entry in open_sealed(store, journal).entries if _is_dump(entry))
+        return sum(entry.end - entry.start for entry in journals.get(store, journal).open().entries if _is_dump(entry))
     except (OSError, ValueError):  # `check` reports those
         return 0
 
 
 def find(store: Store, dumps_before: float, jobs_before: float, now: float) -> Garbage:
+    """Finds the jobs that are old enough to go whole or to lose their dumps, and the files that no job then needs."""
     jobs = []
     query = f"SELECT * FROM jobs WHERE created < ? AND id NOT IN ({_SPARED})"
     for job in store.rows(query, max(dumps_before, jobs_before)):
-        attempts, named = store.rows(_SEALED, job["id"]), {"id": job["id"], "name": job["name"]}
+        attempts = store.rows(_COMMITTED, job["id"])
         if job["created"] < jobs_before:
-            jobs.append({**named, "what": "job", "bytes": sum(attempt["size"] for attempt in attempts)})
-        elif size := sum(_dump_bytes(store, each["journal"]) for each in attempts):
-            jobs.append({**named, "what": "dumps", "bytes": size})
-    return Garbage(jobs, *loose_files(store, now, dumps_before, {job["id"] for job in jobs if job["what"] == "job"}))
+            jobs.append(CollectedJob(job["id"], job["name"], "job", sum(attempt["size"] for attempt in attempts)))
+        elif size := sum(_dump_bytes(store, attempt["journal"]) for attempt in attempts):
+            jobs.append(CollectedJob(job["id"], job["name"], "dumps", size))
+    return Garbage(jobs, *loose_files(store, now, dumps_before, {job.id for job in jobs if job.what == "job"}))
 
 
 def loose_files(store: Store, now: float, dumps_before: float, doomed: set[str]) -> tuple[list[Path], int]:
-    """Lists the files that no job needs, once the `doomed` have gone. Also counts the journals that are unknown."""
-    unreferenced, uses = unreferenced_journals(store), store.rows("SELECT * FROM job_blobs")
+    """Lists the files that no job needs once the `doomed` jobs have gone, and counts the unknown journals."""
+    unreferenced = unreferenced_journals(store)
+    uses = store.rows("SELECT * FROM job_blobs")
     unknown = sum(attempt is None for attempt in unreferenced.values())
     kept = {row["blob"] for row in uses if row["job"] not in doomed} | _claimed(store, now)
     used = {row["blob"] for row in uses}
@@ -107,29 +114,32 @@ def _claimed(store: Store, now: float) -> set[str]:
 
 
 def is_spared(store: Store, job: str) -> bool:
+    """Tells whether a job must be kept, because it is pinned or has open runs."""
     return store.row(f"SELECT 1 WHERE ? IN ({_SPARED})", job) is not None
 
 
 def with_dumps(store: Store, job: str) -> list[tuple[str, str]]:
     """Lists a job's attempts that have layer dumps, each with its journal."""
-    return [(each["id"], each["journal"]) for each in store.rows(_SEALED, job) if _dump_bytes(store, each["journal"])]
+    return [(row["id"], row["journal"]) for row in store.rows(_COMMITTED, job) if _dump_bytes(store, row["journal"])]
 
 
 def write_without_dumps(store: Store, journal: str) -> Blob:
     """Stores a copy of a journal that lacks the layer tensors and says so."""
-    whole = open_sealed(store, journal)
+    whole = journals.get(store, journal).open()
     if not whole.find("outcome"):
         raise DamagedRecord("it is cut short")
-    kept = sum(each.end - each.start for each in whole.entries if not _is_dump(each))
-    if (lacking := kept + HOLE - shutil.disk_usage(store.home).free) > 0:
-        _punch_out(store.journals / journal, [each for each in whole.entries if _is_dump(each)], lacking)
-    records, mark = whole.records([each for each in whole.entries if not _is_dump(each)]), encode({"kind": "trimmed"})
-    return write(store.home, (mark * (record.header["kind"] == "outcome") + record.raw for record in records))
+    kept = [entry for entry in whole.entries if not _is_dump(entry)]
+    kept_bytes = sum(entry.end - entry.start for entry in kept)
+    if (lacking := kept_bytes + HOLE - shutil.disk_usage(store.home).free) > 0:
+        _punch_out(store.journals / journal, [entry for entry in whole.entries if _is_dump(entry)], lacking)
+    mark = encode({"kind": "trimmed"})
+    pieces = (mark + record.raw if record.header["kind"] == "outcome" else record.raw for record in whole.records(kept))
+    return journals.write(store.home, pieces)
 
 
 def _punch_out(path: Path, dumps: list[Entry], lacking: int) -> None:
     """Frees the blocks of large dumps in place, if that makes room for the copy. The other records stay readable."""
-    spans = ((each.start // HOLE + 2, each.end // HOLE) for each in dumps)  # clear of their headers
+    spans = ((dump.start // HOLE + 2, dump.end // HOLE) for dump in dumps)  # clear of their headers
     holes = [(first * HOLE, (last - first) * HOLE) for first, last in spans if first < last]
     if sum(length for _, length in holes) < lacking or not size_of(path):  # another name would lose them too
         return
@@ -139,28 +149,33 @@ def _punch_out(path: Path, dumps: list[Entry], lacking: int) -> None:
 
 
 def replace_journal(store: Store, attempt: str, old: str, new: Blob) -> None:
+    """Points an attempt at its rewritten journal, and discards the old one."""
     store.rows("UPDATE attempts SET journal = ?, size = ? WHERE id = ?", new.sha256, new.size, attempt)
     _discard(store, [old])
 
 
 def forget_job(store: Store, job: str, now: float, keep_blobs: bool) -> None:
+    """Deletes a job's rows, and lists in `trash` the files that only it needed."""
     attempts = store.rows("SELECT attempts.* FROM attempts JOIN runs ON runs.id = run WHERE job = ?", job)
     blobs = {row[0] for row in store.rows("SELECT blob FROM job_blobs WHERE job = ?", job)}
     store.rows("DELETE FROM jobs WHERE id = ?", job)
     used = "SELECT 1 FROM job_blobs WHERE blob = ?"
-    _discard(store, [each["journal"] for each in attempts if each["size"]])
-    _trash(store, "incoming", [each["id"] for each in attempts if not each["journal"]])
+    _discard(store, [attempt["journal"] for attempt in attempts if attempt["size"]])
+    _trash(store, "incoming", [attempt["id"] for attempt in attempts if not attempt["journal"]])
     if not keep_blobs:
         _trash(store, "blobs", [blob for blob in blobs - _claimed(store, now) if not store.row(used, blob)])
 
 
-def _discard(store: Store, journals: list[str]) -> None:
+def _discard(store: Store, hashes: list[str]) -> None:
+    """Deletes the journals that are rows, and lists in `trash` those that are files."""
     deleted = "DELETE FROM small_journals WHERE sha256 = ?"
-    _trash(store, "journals", [each for each in journals if not store.db.execute(deleted, [each]).rowcount])
+    _trash(store, "journals", [sha256 for sha256 in hashes if not store.db.execute(deleted, [sha256]).rowcount])
 
 
 def _trash(store: Store, folder: str, names: list[str]) -> None:
-    store.db.executemany("INSERT OR REPLACE INTO trash VALUES (?, ?)", ((folder, name) for name in names))
+    store.db.executemany(
+        "INSERT OR REPLACE INTO trash (folder, name) VALUES (?, ?)", ((folder, name) for name in names)
+    )
 
 
 def trashed(store: Store, now: float) -> list[Path]:
@@ -171,6 +186,7 @@ def trashed(store: Store, now: float) -> list[Path]:
 
 
 def empty_trash(store: Store, now: float) -> None:
+    """Clears `trash`, whose files the caller has deleted, and the claims that have expired."""
     store.rows("DELETE FROM trash")
     store.rows("DELETE FROM claims WHERE time <= ?", now - GRACE_S)
 
@@ -189,7 +205,7 @@ def checkpoint(store: Store) -> None:
 
 def shrink_index(store: Store) -> bool:
     """Gives some of the index's unused pages back to the disk, and returns whether to go on. Call in no transaction."""
-    free, pages = (store.row(f"PRAGMA {each}")[0] for each in ("freelist_count", "page_count"))
+    free, pages = (store.row(f"PRAGMA {pragma}")[0] for pragma in ("freelist_count", "page_count"))
     if store.row("PRAGMA auto_vacuum")[0]:
         store.db.executescript("PRAGMA incremental_vacuum(64)")  # `execute` would free one page
     elif free > pages / 10 and disk.room(store.home) > 2 * index_size(store):

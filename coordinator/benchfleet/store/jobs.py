@@ -1,4 +1,4 @@
-"""Jobs and runs as clients see them."""
+"""Reads jobs and runs from the index, as the JSON that clients get."""
 
 import contextlib
 import re
@@ -8,6 +8,7 @@ from typing import Any
 
 from benchfleet_protocol import serde
 from benchfleet_protocol.errors import BadInput
+from benchfleet_protocol.messages import DeviceId
 from benchfleet_protocol.requests import ListJobs
 from benchfleet_protocol.util.units import timestamp
 
@@ -34,13 +35,13 @@ def find(store: Store, wanted: str) -> ResolvedId:
     query = """SELECT id AS job, NULL AS run, NULL AS explanation FROM jobs WHERE id >= ? AND id < ? || 'g'
                UNION ALL SELECT job, id, NULL FROM runs WHERE id >= ? AND id < ? || 'g'
                UNION ALL SELECT job, NULL, id FROM explanations WHERE id >= ? AND id < ? || 'g' LIMIT 4"""
-    found = store.rows(query, *[wanted.lower()] * 6) if re.fullmatch("[0-9a-f]+", wanted.lower()) else []
-    if not found:
+    matches = store.rows(query, *[wanted.lower()] * 6) if re.fullmatch("[0-9a-f]+", wanted.lower()) else []
+    if not matches:
         raise BadInput(f"there is no job, run or alias {wanted}; `benchfleet jobs` lists the jobs", "not_found")
-    if len(found) > 1:
-        ids = ", ".join(row["run"] or row["explanation"] or row["job"] for row in found)
+    if len(matches) > 1:
+        ids = ", ".join(row["run"] or row["explanation"] or row["job"] for row in matches)
         raise BadInput(f"{wanted} begins several ids ({ids}); give more of it", "ambiguous")
-    return ResolvedId(*found[0])
+    return ResolvedId(*matches[0])
 
 
 def exists(store: Store, job: str) -> bool:
@@ -48,6 +49,7 @@ def exists(store: Store, job: str) -> bool:
 
 
 def is_attached(store: Store, job: str) -> bool:
+    """Tells whether a job runs on a command's own agent, and not on the fleet."""
     return store.row("SELECT 1 FROM jobs WHERE id = ? AND attached", job) is not None
 
 
@@ -64,14 +66,24 @@ def uses_blob(store: Store, blob: str) -> bool:
 
 
 def counts(store: Store, job: str) -> dict[str, int]:
-    found = dict(map(tuple, store.rows("SELECT state, count(*) FROM runs WHERE job = ? GROUP BY state", job)))
-    if not found:
-        raise BadInput(f"the coordinator has no job {job}; it may have been collected, or the store restored")
-    return found
+    """Counts a job's runs by state. Raises an error if there is no such job."""
+    by_state = dict(map(tuple, store.rows("SELECT state, count(*) FROM runs WHERE job = ? GROUP BY state", job)))
+    if not by_state:
+        raise BadInput(
+            f"the coordinator has no job {job}; it may have been collected, or the store restored", "not_found"
+        )
+    return by_state
+
+
+def require(store: Store, job: str) -> None:
+    """Raises an error if there is no such job."""
+    counts(store, job)
 
 
 def head(store: Store, job: str) -> Json:
-    by_state, row = counts(store, job), store.row("SELECT * FROM jobs WHERE id = ?", job)
+    """Returns a job without its runs."""
+    by_state = counts(store, job)
+    row = store.row("SELECT * FROM jobs WHERE id = ?", job)
     return {
         "id": job,
         "name": row["name"],
@@ -82,12 +94,13 @@ def head(store: Store, job: str) -> Json:
         "state": job_state(by_state),
         "counts": by_state,
         "gate": from_json(row["gate"]),
-        "aliases": [each["alias"] for each in store.rows("SELECT alias FROM aliases WHERE job = ?", job)],
-        "explanations": [each["id"] for each in store.rows("SELECT id FROM explanations WHERE job = ?", job)],
+        "aliases": [alias for (alias,) in store.rows("SELECT alias FROM aliases WHERE job = ?", job)],
+        "explanations": [id for (id,) in store.rows("SELECT id FROM explanations WHERE job = ?", job)],
     }
 
 
 def recent(store: Store, wanted: ListJobs) -> list[Json]:
+    """Returns the newest jobs that match the filters, without their runs."""
     tagged = "EXISTS (SELECT 1 FROM json_each(tags) WHERE key = ? AND (value = ? OR value GLOB ?))"
     terms: list[tuple[Any, ...]] = [
         ("name = ?", wanted.name),
@@ -98,7 +111,8 @@ def recent(store: Store, wanted: ListJobs) -> list[Json]:
         *((tagged, key, value, value) for key, value in wanted.tags.items()),
     ]
     terms = [term for term in terms if term[1] is not None]
-    where, values = " AND ".join(term[0] for term in terms) or "1", [value for term in terms for value in term[1:]]
+    where = " AND ".join(term[0] for term in terms) or "1"
+    values = [value for term in terms for value in term[1:]]
     with store.transaction(write=False):
         rows = store.rows(f"SELECT id FROM jobs WHERE {where} ORDER BY number DESC LIMIT ?", *values, wanted.limit)
         heads = [head(store, row["id"]) for row in rows]
@@ -132,33 +146,39 @@ def named(store: Store, name: str, limit: int) -> list[Json]:
 
 
 def gate(store: Store, job: str) -> Json | None:
-    found: Json | None = from_json(store.row("SELECT gate FROM jobs WHERE id = ?", job)[0])
-    return found
+    """Returns a comparison's `ComparisonConfig`, or None for any other job."""
+    config: Json | None = from_json(store.row("SELECT gate FROM jobs WHERE id = ?", job)[0])
+    return config
 
 
-def cell_of(store: Store, attempt: str) -> tuple[str, int, list[Json]]:
-    """In a comparison: the attempt's run, the number of its point A, and the runs of both sides on its device."""
-    own = store.row("SELECT runs.* FROM runs JOIN attempts ON run = runs.id WHERE attempts.id = ?", attempt)
-    first = own["point"] // 2 * 2
+def paired_runs(store: Store, attempt: str) -> tuple[str, int, list[Json]]:
+    """Returns, for a comparison's attempt, its run's id, its point A, and both sides' runs on its device."""
+    this_run = store.row("SELECT runs.* FROM runs JOIN attempts ON run = runs.id WHERE attempts.id = ?", attempt)
+    first = this_run["point"] // 2 * 2
     query = "SELECT * FROM runs WHERE job = ? AND pool = ? AND point IN (?, ?) ORDER BY number"
-    runs = store.rows(query, own["job"], own["pool"], first, first + 1)
+    runs = store.rows(query, this_run["job"], this_run["pool"], first, first + 1)
     points = {number: point_of(store, run) for number, run in {run["point"]: run["id"] for run in runs}.items()}
     attempts = "SELECT * FROM attempts WHERE run = ? ORDER BY number"
-    return own["id"], first, [_run(run, points[run["point"]], store.rows(attempts, run["id"]), {}) for run in runs]
+    return (
+        this_run["id"],
+        first,
+        [_run_json(run, points[run["point"]], store.rows(attempts, run["id"]), {}) for run in runs],
+    )
 
 
-def places(store: Store, job: str, runs: list[str]) -> list[tuple[int, str]]:
-    """The point and the device of each of these runs of the job."""
-    found = (
+def points_and_devices(store: Store, job: str, runs: list[str]) -> list[tuple[int, str]]:
+    """Returns the distinct pairs of point and device among these runs of the job."""
+    rows = (
         store.row("SELECT point, device FROM runs WHERE job = ? AND id = ? AND device IS NOT NULL", job, run)
         for run in runs
     )
-    return list(dict.fromkeys((row["point"], row["device"]) for row in found if row))
+    return list(dict.fromkeys((row["point"], row["device"]) for row in rows if row))
 
 
 def whole(store: Store, job: str) -> Json:
+    """Returns a job with all its runs."""
     with store.transaction(write=False):
-        about = head(store, job)
+        job_head = head(store, job)
         points = [
             from_json(row[0]) for row in store.rows("SELECT point FROM points WHERE job = ? ORDER BY number", job)
         ]
@@ -169,11 +189,12 @@ def whole(store: Store, job: str) -> Json:
         ):
             attempts[row["run"]].append(row)
         labels = {row["name"]: from_json(row["offer"])["labels"] for row in store.rows("SELECT * FROM agents")}
-    return {**about, "runs": [_run(run, points[run["point"]], attempts[run["id"]], labels) for run in runs]}
+    return {**job_head, "runs": [_run_json(run, points[run["point"]], attempts[run["id"]], labels) for run in runs]}
 
 
-def _run(run: Any, point: Json, attempts: list[Any], labels: dict[str, dict[str, str]]) -> Json:
+def _run_json(run: Any, point: Json, attempts: list[Any], labels: dict[str, dict[str, str]]) -> Json:
     result = from_json(run["result"]) or {}
+    agent = DeviceId.parse(run["device"] or "").agent
     return {
         **result,
         **{key: run[key] for key in ("id", "job", "state", "device", "repeat")},
@@ -185,16 +206,20 @@ def _run(run: Any, point: Json, attempts: list[Any], labels: dict[str, dict[str,
         "attempts": len(attempts),
         "follows": bool(run["follows"]),
         "attempt_log": [
-            {"id": each["id"], "device": each["device"], "state": each["state"], "error": from_json(each["error"])}
-            for each in attempts
+            {
+                "id": attempt["id"],
+                "device": attempt["device"],
+                "state": attempt["state"],
+                "error": from_json(attempt["error"]),
+            }
+            for attempt in attempts
         ],
-        "labels": from_json(attempts[-1]["labels"])
-        if attempts
-        else labels.get((run["device"] or "").split("/")[0], {}),
+        "labels": from_json(attempts[-1]["labels"]) if attempts else labels.get(agent, {}),
     }
 
 
 def point_of(store: Store, run: str) -> Json:
+    """Returns the `Point` that a run measures."""
     query = (
         "SELECT points.point FROM runs JOIN points ON points.job = runs.job AND points.number = runs.point WHERE id = ?"
     )
@@ -206,10 +231,11 @@ def newest_attempt(store: Store, run: str) -> Any:
 
 
 def pin(store: Store, job: str, alias: str, remove: bool) -> None:
-    counts(store, job)
+    """Gives a job an alias, which keeps it from being collected, or takes the alias away."""
+    require(store, job)
     if alias == "last" or re.fullmatch("[0-9a-fA-F]{8,}", alias):
-        raise BadInput(f"the alias {alias} could be taken for an id; choose another")
+        raise BadInput(f"the alias {alias} could be taken for an id; choose another", "invalid_value")
     if remove:
         store.rows("DELETE FROM aliases WHERE alias = ? AND job = ?", alias, job)
     else:
-        store.rows("INSERT OR REPLACE INTO aliases VALUES (?, ?)", alias, job)
+        store.rows("INSERT OR REPLACE INTO aliases (alias, job) VALUES (?, ?)", alias, job)

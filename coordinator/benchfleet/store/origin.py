@@ -6,11 +6,13 @@ from typing import Any
 
 from benchfleet_protocol.messages import Id
 
-MAX_SPEC = 8 << 10  # every order and journal has a copy
+MAX_SPEC = 8 << 10  # every assignment and journal has a copy
 
 
 @dataclass(frozen=True)
 class JobOrigin:
+    """What a rebuild needs to know of a job. `runs` is how many it had."""
+
     id: Id
     name: str
     owner: str
@@ -24,6 +26,8 @@ class JobOrigin:
 
 @dataclass(frozen=True)
 class RunOrigin:
+    """What a rebuild needs to know of a run."""
+
     id: Id
     point: int
     repeat: int = 0
@@ -34,7 +38,7 @@ class RunOrigin:
 
 @dataclass(frozen=True)
 class Origin:
-    """The `origin` of an order, and of a journal's first record. Field names are its keys."""
+    """The `origin` of an assignment, and of a journal's first record. Field names are its keys."""
 
     job: JobOrigin
     run: RunOrigin
@@ -44,4 +48,5 @@ class Origin:
 
 
 def if_small(spec: dict[str, Any]) -> dict[str, Any]:
+    """Returns the spec, or an empty one if it is too large to copy into every journal."""
     return spec if len(json.dumps(spec)) <= MAX_SPEC else {}

@@ -1,6 +1,7 @@
-"""The durable side of the scheduler: its changes written down, and its state read back."""
+"""The scheduler's part of the index: writes its changes, and reads its state back."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from benchfleet_protocol import serde
@@ -12,12 +13,13 @@ from ..results import RunError
 from . import changes
 from .changes import Change, DeviceStatus, OpenJob, OpenRun, Placed
 from .database import Store, from_json, to_json
-from .origin import JobOrigin, RunOrigin, if_small
+from .origin import JobOrigin, if_small
 
 OPEN = "state IN ('queued', 'running')"
 
 
 def apply(store: Store, change: Change) -> None:
+    """Writes one change. The caller commits."""
     match change:
         case changes.JobSubmitted():
             _insert_job(store, change)
@@ -33,38 +35,37 @@ def apply(store: Store, change: Change) -> None:
             update = "UPDATE runs SET state = 'running', attempt = ?, device = ?, tries = tries + 1 WHERE id = ?"
             store.rows(update, attempt, device, run)
         case changes.AttemptChanged(attempt, state, error, journal):
-            committed = (journal.sha256, journal.size) if journal else (None, None)
+            hash_and_size = (journal.sha256, journal.size) if journal else (None, None)
             update = "UPDATE attempts SET state = ?, error = ?, journal = ?, size = ? WHERE id = ?"
-            store.rows(update, state, to_json(error), *committed, attempt)
-        case changes.JournalKept(sha256, data):
-            store.rows("INSERT OR REPLACE INTO small_journals VALUES (?, ?)", sha256, data)
+            store.rows(update, state, to_json(error), *hash_and_size, attempt)
+        case changes.SmallJournalAdded(sha256, data):
+            store.rows("INSERT OR REPLACE INTO small_journals (sha256, data) VALUES (?, ?)", sha256, data)
         case changes.JournalUnread(attempt):
-            store.rows("INSERT OR IGNORE INTO unread SELECT id FROM attempts WHERE id = ?", attempt)
+            store.rows("INSERT OR IGNORE INTO unread (attempt) SELECT id FROM attempts WHERE id = ?", attempt)
         case changes.RunChanged(run, _, state, error, result):
             update = "UPDATE runs SET state = ?, error = ?, result = ? WHERE id = ?"
             store.rows(update, state, to_json(error), to_json(result), run)
         case changes.AgentChanged(name, capabilities):
-            store.rows("INSERT OR REPLACE INTO agents VALUES (?, ?)", name, to_json(capabilities))
-        case changes.DeviceChanged(name, standing):
-            store.rows("INSERT OR REPLACE INTO devices VALUES (?, ?)", name, to_json(standing))
+            store.rows("INSERT OR REPLACE INTO agents (name, offer) VALUES (?, ?)", name, to_json(capabilities))
+        case changes.DeviceChanged(name, status):
+            store.rows("INSERT OR REPLACE INTO devices (name, standing) VALUES (?, ?)", name, to_json(status))
 
 
 def _insert_job(store: Store, submitted: changes.JobSubmitted) -> None:
-    job, plan, many = submitted.job, submitted.plan, store.db.executemany
-    described = job.id, plan.name, job.owner, submitted.time, to_json(plan.tags), to_json(plan.spec)
+    job, plan = submitted.job, submitted.plan
     store.rows(
-        "INSERT INTO jobs VALUES (NULL, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
-        *described,
-        job.priority,
-        job.health_check,
-        job.attached,
-        to_json(plan.gate),
+        """INSERT INTO jobs (id, name, owner, created, tags, spec, priority, health_check, attached, gate)
+           VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?)""",
+        *(job.id, plan.name, job.owner, submitted.time, to_json(plan.tags), to_json(plan.spec)),
+        *(job.priority, job.health_check, job.attached, to_json(plan.gate)),
     )
-    pools = {pool: number for number, pool in enumerate(dict.fromkeys(run.pool for run in submitted.runs))}
+    points = ((job.id, number, to_json(point)) for number, point in enumerate(plan.points))
+    store.db.executemany("INSERT INTO points (job, number, point) VALUES (?, ?, ?)", points)
+    distinct_pools = dict.fromkeys(run.pool for run in submitted.runs)
+    pools = ((job.id, number, to_json(sorted(pool))) for number, pool in enumerate(distinct_pools))
+    store.db.executemany("INSERT INTO pools (job, number, devices) VALUES (?, ?, ?)", pools)
     blobs = {blob.sha256 for point in plan.points for blob in point.task.files.values()}
-    many("INSERT INTO points VALUES (?, ?, ?)", ((job.id, n, to_json(point)) for n, point in enumerate(plan.points)))
-    many("INSERT INTO pools VALUES (?, ?, ?)", ((job.id, n, to_json(sorted(pool))) for pool, n in pools.items()))
-    many("INSERT INTO job_blobs VALUES (?, ?)", ((job.id, blob) for blob in blobs))
+    store.db.executemany("INSERT INTO job_blobs (job, blob) VALUES (?, ?)", ((job.id, blob) for blob in blobs))
     _insert_runs(store, job.id, submitted.runs)
     store.rows("DELETE FROM claims WHERE job = ?", job.id)
 
@@ -108,32 +109,42 @@ def cancel_attached(store: Store) -> None:
 
 
 def job_and_points(store: Store, job: str) -> tuple[OpenJob, list[Point]]:
-    row, stored = (
-        store.row("SELECT * FROM jobs WHERE id = ?", job),
-        store.rows("SELECT point FROM points WHERE job = ? ORDER BY number", job),
+    row = store.row("SELECT * FROM jobs WHERE id = ?", job)
+    points = store.rows("SELECT point FROM points WHERE job = ? ORDER BY number", job)
+    origin = JobOrigin(
+        id=job,
+        name=row["name"],
+        owner=row["owner"],
+        created=row["created"],
+        runs=store.row("SELECT count(*) FROM runs WHERE job = ?", job)[0],
+        tags=from_json(row["tags"]),
+        spec=if_small(from_json(row["spec"])),
+        gate=from_json(row["gate"]),
+        attached=bool(row["attached"]),
     )
-    count, attached = store.row("SELECT count(*) FROM runs WHERE job = ?", job)[0], bool(row["attached"])
-    tags, spec, gate = (from_json(row[key]) for key in ("tags", "spec", "gate"))
-    origin = JobOrigin(job, row["name"], row["owner"], row["created"], count, tags, if_small(spec), gate, attached)
-    about = OpenJob(job, row["owner"], row["priority"], bool(row["health_check"]), attached, origin)
-    return about, [serde.load(Point, from_json(each[0])) for each in stored]
+    info = OpenJob(job, row["owner"], row["priority"], bool(row["health_check"]), origin.attached, origin)
+    return info, [serde.load(Point, from_json(point)) for (point,) in points]
 
 
 def open_job(store: Store, job: str) -> tuple[OpenJob, list[OpenRun]]:
-    (about, points), pools = job_and_points(store, job), _pools(store, job)
-    query = f"""SELECT *, (SELECT id FROM attempts WHERE id = attempt AND state IN ('running', 'lost')) AS unsealed
+    """Reads a job back with its queued and running runs, for the scheduler."""
+    info, points = job_and_points(store, job)
+    pools = _pools(store, job)
+    query = f"""SELECT *, (SELECT id FROM attempts WHERE id = attempt AND state IN ('running', 'lost')) AS uncommitted
                 FROM runs WHERE job = ? AND {OPEN} ORDER BY number"""
     runs = []
-    for run in store.rows(query, job):
-        point, running = points[run["point"]], run["state"] == "running"
-        latest = run["tries"], run["unsealed"], run["device"] or "", running, bool(run["follows"])
-        origin = RunOrigin(run["id"], run["point"], run["repeat"], bool(run["follows"]), point.case, point.params)
-        runs.append(OpenRun(run["id"], point.task, pools[run["pool"]], point.wait_s, *latest, origin))
-    return about, runs
+    for row in store.rows(query, job):
+        placed = Placed(row["id"], row["point"], pools[row["pool"]], row["repeat"], bool(row["follows"]))
+        run = OpenRun.new(placed, points[placed.point])
+        running = row["state"] == "running"
+        runs.append(
+            replace(run, tries=row["tries"], attempt=row["uncommitted"], device=row["device"] or "", running=running)
+        )
+    return info, runs
 
 
 def requeue_failed(store: Store, job: str) -> set[str]:
-    """Returns the runs' ids."""
+    """Queues a job's failed runs again, and returns their ids."""
     # A run that was lost with the index has no devices.
     failed = """FROM runs WHERE job = ? AND state = 'failed'
                 AND pool NOT IN (SELECT number FROM pools WHERE pools.job = runs.job AND devices = '[]')"""
@@ -173,14 +184,15 @@ def agents(store: Store) -> Iterator[tuple[str, Capabilities]]:
         yield row["name"], serde.load(Capabilities, from_json(row["offer"]))
 
 
-def standings(store: Store) -> dict[str, DeviceStatus]:
+def device_statuses(store: Store) -> dict[str, DeviceStatus]:
     return {
         row["name"]: serde.load(DeviceStatus, from_json(row["standing"])) for row in store.rows("SELECT * FROM devices")
     }
 
 
 def attempt(store: Store, attempt: str) -> dict[str, Any]:
+    """Returns an attempt's device, job and run, and its journal's hash if that is committed."""
     query = "SELECT attempts.device, journal, job, run FROM attempts JOIN runs ON runs.id = run WHERE attempts.id = ?"
     if not (row := store.row(query, attempt)):
-        raise BadInput(f"the coordinator knows no attempt {attempt}")
+        raise BadInput(f"the coordinator knows no attempt {attempt}", "not_found")
     return dict(row)

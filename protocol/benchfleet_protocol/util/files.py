@@ -1,4 +1,4 @@
-"""Files that must survive a crash, locks that must not, and text that people wrote."""
+"""Writes files durably, locks them, and reads the text and TOML that people wrote."""
 
 import contextlib
 import fcntl
@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from ..errors import BadInput
+from ..errors import BadInput, Code
 from . import scratch
 
 if sys.version_info >= (3, 11):
@@ -21,7 +21,8 @@ else:
     import tomli as tomllib
 
 BLOCK = 1 << 20
-MAX_TOML, MAX_DEPTH = 1 << 20, 100
+MAX_TOML = 1 << 20
+MAX_DEPTH = 100
 UTF_16 = b"\xff\xfe", b"\xfe\xff"  # its byte-order marks
 _DEEP_KEY = re.compile(rf"""(?:\.[ \t]*(?:[\w-]+|"(?:[^"\\\n]|\\.)*"|'[^'\n]*')[ \t]*){{{MAX_DEPTH}}}""")
 
@@ -61,7 +62,7 @@ def sync(path: Path) -> None:
 
 @contextlib.contextmanager
 def replacing(path: Path, mode: int = 0o666) -> Iterator[IO[bytes]]:
-    """A file that takes the place of `path` only once it is whole."""
+    """Gives a file to write, which takes the place of `path` only once it is whole and durable."""
     path.parent.mkdir(parents=True, exist_ok=True)
     with scratch.file(path.parent, mode) as (temporary, descriptor):
         with open(descriptor, "wb", closefd=False) as file:
@@ -73,26 +74,31 @@ def replacing(path: Path, mode: int = 0o666) -> Iterator[IO[bytes]]:
 
 
 def write_private(path: Path, text: str) -> None:
+    """Writes a file that only its owner can read."""
     with replacing(path, 0o600) as file:
         file.write(text.encode())
 
 
 def decode_text(data: bytes, errors: str = "strict") -> str:
-    """UTF-8, or UTF-16 as PowerShell writes it, with no byte-order mark and with plain line ends."""
+    """Decodes UTF-8, or UTF-16 as PowerShell writes it. The text has no byte-order mark, and plain line ends."""
     text = data.decode("utf-16" if data[:2] in UTF_16 else "utf-8-sig", errors)
     return text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")  # a terminal doubles the CR
 
 
+def _code_of(error: Exception) -> Code:
+    return "not_found" if isinstance(error, FileNotFoundError) else "invalid_file"
+
+
 def read_secret(path: Path) -> str:
-    """An error never shows any of it."""
+    """Reads a file that holds a secret. An error never shows any of its content."""
     try:
         return decode_text(path.read_bytes()).strip()
     except (OSError, UnicodeError) as error:
-        raise BadInput(f"{path}: {getattr(error, 'strerror', 'not text')}") from None
+        raise BadInput(f"{path}: {getattr(error, 'strerror', 'not text')}", _code_of(error)) from None
 
 
 def try_lock(path: Path) -> IO[bytes] | None:
-    """Locks `path` until the file returned is closed in every process that has it. None if another holds it."""
+    """Locks `path` until the returned file is closed in every process that has it. Returns None if it is taken."""
     path.parent.mkdir(parents=True, exist_ok=True)
     descriptor = _open_lock(path)
     try:
@@ -106,7 +112,7 @@ def try_lock(path: Path) -> IO[bytes] | None:
 
 
 def _open_lock(path: Path) -> int:
-    """Opens it for writing where that is allowed, since NFS locks no other file."""
+    """Opens a lock file, for writing where that is allowed, since NFS locks no other file."""
     try:
         return os.open(path, os.O_RDWR)  # without O_CREAT, which is refused on another user's file in /tmp
     except FileNotFoundError:
@@ -125,31 +131,34 @@ def parse_toml(text: str) -> dict[str, Any]:
         table = tomllib.loads(text)
         _refuse_extremes(table)
     except (ValueError, RecursionError) as error:
-        raise BadInput(f"not valid TOML: {error}{_hint(text, str(error))}") from None
+        raise BadInput(f"not valid TOML: {error}{_hint(text, str(error))}", "invalid_file") from None
     return table
 
 
 def _refuse_extremes(value: object, depth: int = 0) -> None:
-    """The library takes these, but its readers would overflow."""
+    """Refuses depths and numbers that the TOML library takes, but that would overflow in the code that uses them."""
     if depth > MAX_DEPTH:
         raise ValueError("it is nested too deeply")
     if isinstance(value, int) and abs(value) > sys.float_info.max:
         raise ValueError("a number is too large")
-    for each in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
-        _refuse_extremes(each, depth + 1)
+    for item in value.values() if isinstance(value, dict) else value if isinstance(value, list) else ():
+        _refuse_extremes(item, depth + 1)
 
 
 def _hint(text: str, error: str) -> str:
-    """On what an editor hides, or a newcomer does not expect. It never shows the line, which may hold a secret."""
+    """Returns a hint on a TOML error whose cause an editor hides, or a newcomer does not expect.
+
+    It never shows the line, which may hold a secret.
+    """
     at = re.search(r"line (\d+), column (\d+)\)$", error)
     line = text.split("\n")[int(at[1]) - 1] if at else ""
-    found = line[int(at[2]) - 1 :][:1] if at else ""
+    character = line[int(at[2]) - 1 :][:1] if at else ""
     if "\0" in text:
         return "; save it as UTF-8"
-    if not found.isascii():
-        advice = "put that name or text in plain quotes" if found.isalpha() else "type it again, in ASCII"
-        return f"; there is a {unicodedata.name(found, ascii(found))} there, so {advice}"
-    if error.startswith(("Invalid value", "Expected newline")) and found.isalpha():
+    if not character.isascii():
+        advice = "put that name or text in plain quotes" if character.isalpha() else "type it again, in ASCII"
+        return f"; there is a {unicodedata.name(character, ascii(character))} there, so {advice}"
+    if error.startswith(("Invalid value", "Expected newline")) and character.isalpha():
         return '; text needs quotes, as in "2s"'
     if error.startswith(("Unescaped", "Invalid hex")):
         return "; write a path or a pattern that has a \\ in single quotes"
@@ -161,11 +170,11 @@ def read_toml(path: Path) -> dict[str, Any]:
         with path.open("rb") as file:
             data = file.read(MAX_TOML + 1)
         if len(data) > MAX_TOML:
-            raise BadInput("larger than the limit of 1 MiB")
+            raise BadInput("larger than the limit of 1 MiB", "too_large")
         return parse_toml(decode_text(data))
     except OSError as error:
-        raise BadInput(f"{path}: {error.strerror}") from None
+        raise BadInput(f"{path}: {error.strerror}", _code_of(error)) from None
     except UnicodeDecodeError:
-        raise BadInput(f"{path}: not UTF-8 text; save it as UTF-8") from None
+        raise BadInput(f"{path}: not UTF-8 text; save it as UTF-8", "invalid_file") from None
     except BadInput as error:
-        raise BadInput(f"{path}: {error}") from None
+        raise error.within(path) from None

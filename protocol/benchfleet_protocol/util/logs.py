@@ -9,7 +9,7 @@ Log = structlog.typing.FilteringBoundLogger
 
 
 class _Sink:
-    """A full disk or a closed terminal must not stop the daemon that is trying to report it."""
+    """A stream that ignores errors, so that a full disk or a closed terminal does not stop the daemon."""
 
     def __init__(self, stream: IO[str]) -> None:
         self._stream = stream
@@ -23,7 +23,7 @@ class _Sink:
 
 
 def logger(stream: IO[str]) -> Log:
-    """Readable lines on a terminal, JSON lines anywhere else."""
+    """Makes a logger that writes readable lines to a terminal, and JSON lines anywhere else."""
     processors: list[Any] = [
         structlog.processors.add_log_level,
         structlog.processors.TimeStamper(fmt="iso"),

@@ -10,6 +10,8 @@ T = TypeVar("T")
 
 
 class Mailbox(Generic[T]):
+    """A queue with a descriptor, which becomes readable ("rings") when an item is put in."""
+
     def __init__(self) -> None:
         self._items: deque[T] = deque()
         self._rung = False
@@ -21,7 +23,7 @@ class Mailbox(Generic[T]):
         return self._bell.fileno()
 
     def put(self, item: T, ring: bool = True) -> None:
-        """Takes no lock, so a signal handler may call it. The loop's own thread need not ring."""
+        """Adds an item. It takes no lock, so a signal handler may call it. The loop's own thread need not ring."""
         self._items.append(item)
         if ring and not self._rung:
             self._rung = True
@@ -29,6 +31,7 @@ class Mailbox(Generic[T]):
                 self._ringer.send(b"!")
 
     def drain(self, rung: bool = True) -> Iterator[T]:
+        """Yields the waiting items. `rung` says whether poll found the descriptor readable."""
         if rung:
             with contextlib.suppress(BlockingIOError):
                 self._bell.recv(1 << 16)

@@ -1,4 +1,4 @@
-"""Trying again with jittered back-off, so that a fleet does not return all at once."""
+"""Retries with jittered back-off, so that a fleet does not return all at once."""
 
 import threading
 
@@ -10,7 +10,7 @@ LONGEST_PAUSE_S = 10.0
 
 
 def retrying(on: Errors, stop: threading.Event, unless: Errors = ()) -> tenacity.Retrying:
-    """For ever, or until `stop` is set; then the last error is raised."""
+    """Retries on these errors for ever, or until `stop` is set. Then the last error is raised."""
     return tenacity.Retrying(
         retry=tenacity.retry_if_exception(lambda error: isinstance(error, on) and not isinstance(error, unless)),
         wait=tenacity.wait_random_exponential(multiplier=0.1, max=LONGEST_PAUSE_S),

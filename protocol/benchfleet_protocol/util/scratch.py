@@ -20,13 +20,13 @@ def folder(parent: Path | None = None) -> Iterator[Path]:
     """Makes a private temporary folder, by default in the system's, and removes the abandoned ones beside it."""
     parent = parent or Path(tempfile.gettempdir())
     sweep(parent)
-    with _held(parent, _make_folder) as (path, _):
+    with _locked(parent, _make_folder) as (path, _):
         yield path
 
 
 def file(parent: Path, mode: int) -> contextlib.AbstractContextManager[tuple[Path, int]]:
     """Makes a temporary file, and gives its path and a descriptor for writing."""
-    return _held(parent, lambda path: os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode))
+    return _locked(parent, lambda path: os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode))
 
 
 def _make_folder(path: Path) -> int:
@@ -35,7 +35,7 @@ def _make_folder(path: Path) -> int:
 
 
 @contextlib.contextmanager
-def _held(parent: Path, make: Callable[[Path], int]) -> Iterator[tuple[Path, int]]:
+def _locked(parent: Path, make: Callable[[Path], int]) -> Iterator[tuple[Path, int]]:
     while True:
         with contextlib.ExitStack() as stack:
             stack.callback(remove, path := parent / f"{PREFIX}{secrets.token_hex(4)}")
@@ -73,6 +73,6 @@ def remove(path: Path) -> None:
     shutil.rmtree(path, ignore_errors=True)
     with contextlib.suppress(OSError):
         path.chmod(0o700)
-        for each in path.iterdir():
-            remove(each)
+        for child in path.iterdir():
+            remove(child)
         path.rmdir()

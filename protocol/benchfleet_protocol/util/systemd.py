@@ -8,9 +8,12 @@ import time
 
 
 class Notifier:
+    """Tells systemd how this daemon is doing."""
+
     def __init__(self, address: str = "", watchdog_s: float = math.inf) -> None:
         self._address = "\0" + address[1:] if address.startswith("@") else address
-        self._every_s, self._fed = watchdog_s / 4, -math.inf
+        self._every_s = watchdog_s / 4
+        self._fed = -math.inf
 
     @staticmethod
     def take() -> "Notifier":
@@ -20,7 +23,7 @@ class Notifier:
         return Notifier(address, int(period) / 1e6 if watched else math.inf)
 
     def starting(self, seconds: float) -> None:
-        """The start may take this much longer."""
+        """Asks systemd to allow the start this much more time."""
         self._send(f"EXTEND_TIMEOUT_USEC={seconds * 1e6:.0f}")
 
     def ready(self) -> None:
@@ -30,7 +33,7 @@ class Notifier:
         self._send("STOPPING=1")
 
     def feed(self) -> float:
-        """Call it from the loop that is to be watched. Returns how soon to call again."""
+        """Feeds the watchdog, and returns how soon to call again. Call it from the loop that is to be watched."""
         if self._every_s == math.inf:
             return math.inf
         if (now := time.monotonic()) >= self._fed + self._every_s:

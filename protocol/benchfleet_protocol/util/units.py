@@ -22,7 +22,7 @@ NUMBER = r"(\d{1,12}(?:\.\d*)?|\.\d+)"
 
 
 def parse_duration(value: object) -> float:
-    """Seconds. A bare number is refused: tools disagree on whether it means seconds or milliseconds."""
+    """Parses a time into seconds. A bare number is refused: tools disagree on whether it means s or ms."""
     text = str(value).strip().lower()
     if re.fullmatch(r"0+(\.0*)?", text):
         return 0.0
@@ -33,7 +33,7 @@ def parse_duration(value: object) -> float:
 
 
 def parse_size(value: object) -> int:
-    """Bytes."""
+    """Parses a size, such as 512MiB or 2GB, into bytes."""
     match = re.fullmatch(NUMBER + r"\s*(?:([kmgt])(i?))?b", str(value).strip().lower())
     if not match:
         raise ValueError(f"expected a size with its unit, such as 512MiB or 2GB, got {value!r}")
@@ -48,7 +48,7 @@ def parse_percent(value: object) -> float:
 
 
 def parse_with_unit(value: object, units: str, example: str) -> float:
-    """A number, bare or with one of the `units`."""
+    """Parses a number, bare or with one of the `units`, which is a pattern."""
     match = re.fullmatch(rf"{NUMBER}\s*(?:{units})?", str(value).strip(), re.IGNORECASE)
     if not match:
         raise ValueError(f"expected {example}, got {value!r}")
@@ -56,7 +56,7 @@ def parse_with_unit(value: object, units: str, example: str) -> float:
 
 
 def parse_time(text: str, now: float, end_of_day: bool = False) -> float:
-    """Unix time, from a date or a time in UTC, or from how long ago it was."""
+    """Returns the Unix time of a date or a time in UTC, or of an age such as 7d."""
     with contextlib.suppress(ValueError):
         return now - parse_duration(text)
     try:
@@ -64,11 +64,11 @@ def parse_time(text: str, now: float, end_of_day: bool = False) -> float:
     except ValueError:
         raise ValueError(f"expected a date such as 2025-03-31, or an age such as 7d, got {text!r}") from None
     whole_day = end_of_day and len(text.strip()) <= len("2025-03-31")
-    return moment.replace(tzinfo=moment.tzinfo or timezone.utc).timestamp() + 86400 * whole_day
+    return moment.replace(tzinfo=moment.tzinfo or timezone.utc).timestamp() + (86400 if whole_day else 0)
 
 
 def parse_shape(value: object) -> list[int]:
-    """From a list, or from text such as `1x3x224x224`. A scalar's shape is `[]`."""
+    """Parses a shape from a list, or from text such as `1x3x224x224`. A scalar's shape is `[]`."""
     parts = value if isinstance(value, list | tuple) else re.split(r"[xX,×]", str(value).strip().strip("[]()"))  # noqa: RUF001
     texts = [str(part).strip() for part in parts]
     if texts == [""]:
@@ -90,7 +90,7 @@ def splits(text: str, separator: str) -> list[tuple[str, str]]:
     """Returns each way to read the text as a name, the separator and a value. With the name in quotes there is one."""
     if match := re.fullmatch(f"({QUOTED}){separator}(.*)", text, re.DOTALL):
         return [(unquoted(match[1]), match[2])]
-    return [(text[:at], text[at + 1 :]) for at, each in enumerate(text) if at and each == separator]
+    return [(text[:at], text[at + 1 :]) for at, character in enumerate(text) if at and character == separator]
 
 
 def format_shape(shape: Iterable[int | str | None] | None) -> str:
@@ -100,10 +100,11 @@ def format_shape(shape: Iterable[int | str | None] | None) -> str:
 
 
 def shared_batch(shapes: dict[str, list[int]]) -> int | None:
-    """The leading dimension that all inputs share."""
+    """Returns the leading dimension that all inputs share, or None."""
     leading = {shape[0] if shape else None for shape in shapes.values()}
     return leading.pop() if len(leading) == 1 else None
 
 
 def timestamp(unix: float) -> str:
+    """Formats a Unix time as ISO 8601 in UTC, to the second."""
     return datetime.fromtimestamp(unix, timezone.utc).strftime("%Y-%m-%dT%H:%M:%SZ")

@@ -8,42 +8,41 @@ import threading
 from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import Any
 
 from benchfleet_protocol.errors import LabError
 from benchfleet_protocol.util.logs import Log
 
-from .worker_process import JournalSource, WorkerDied, WorkerProcess
+from ...store.journals import StoredJournal
+from .parsed import ParsedJournal
+from .worker_process import WorkerDied, WorkerProcess
 
-BATCH, EXTRA_WORKERS = 16, 4
-GIVE_WAY_S = 2.0
+BATCH = 16
+EXTRA_WORKERS = 4
+GIVE_WAY_S = 2.0  # how long a journal may keep others waiting
 PAUSES_S = 0.0, 0.5, 1.0, 2.0  # before each new worker for a journal
-
-
-def unread(why: str) -> dict[str, Any]:
-    """Makes the result of a journal that the coordinator, through its own fault, could not read."""
-    message = f"the coordinator could not read the journal: {why}. It is kept, and `benchfleet retry` reads it again"
-    return {"error": {"fault": "lab", "message": message}, "unread": why}
 
 
 @dataclass
 class _Request:
-    source: JournalSource
+    journal: StoredJournal
     attempt: str
-    result: "Future[dict[str, Any]]" = field(default_factory=Future)
+    result: "Future[ParsedJournal]" = field(default_factory=Future)
 
 
 class WorkerPool:
+    """One worker that stays, and up to four more for the journals that give trouble."""
+
     def __init__(self, first: WorkerProcess, timeout_s: float, log: Log) -> None:
         self._first, self._timeout_s, self._log = first, timeout_s, log
         self._waiting: deque[_Request] = deque()
-        self._thread, self._extra_threads = ThreadPoolExecutor(1), ThreadPoolExecutor(EXTRA_WORKERS)
+        self._thread = ThreadPoolExecutor(1)
+        self._extra_threads = ThreadPoolExecutor(EXTRA_WORKERS)
         self._live = {first}
         self._closing = threading.Event()
 
-    def read(self, source: JournalSource, attempt: str) -> "Future[dict[str, Any]]":
-        """Interprets a journal. The future fails only if the coordinator shuts down."""
-        self._waiting.append(request := _Request(source, attempt))
+    def submit(self, journal: StoredJournal, attempt: str) -> "Future[ParsedJournal]":
+        """Queues a journal to be parsed. The future fails only if the coordinator shuts down."""
+        self._waiting.append(request := _Request(journal, attempt))
         self._thread.submit(self._read_waiting)
         return request.result
 
@@ -68,15 +67,15 @@ class WorkerPool:
             return gave_way
 
         try:
-            for result in self._first.interpret(
-                [(each.source, each.attempt) for each in batch], self._timeout_s, give_way
+            for result in self._first.parse(
+                [(waiting.journal, waiting.attempt) for waiting in batch], self._timeout_s, give_way
             ):
-                self._answer(batch.popleft(), result)
+                self._resolve(batch.popleft(), result)
         except (TimeoutError, WorkerDied) as error:
             request = batch.popleft()
             self._waiting.extendleft(reversed(batch))
             if isinstance(error, TimeoutError) and not gave_way:
-                self._answer(request, self._failure(request, error))
+                self._resolve(request, self._failure(request, error))
             else:
                 if not gave_way:
                     self._failure(request, error)
@@ -84,13 +83,14 @@ class WorkerPool:
         self._log_stderr(self._first)
 
     def _read_alone(self, request: _Request) -> None:
+        """Parses one journal in a worker of its own, which is started again if it dies."""
         self._live.add(worker := WorkerProcess())
-        result: dict[str, Any] = {}
+        result: ParsedJournal | None = None
         for pause_s in PAUSES_S:
             if self._closing.wait(pause_s):
                 break
             try:
-                (result,) = worker.interpret([(request.source, request.attempt)], self._timeout_s, lambda _: False)
+                (result,) = worker.parse([(request.journal, request.attempt)], self._timeout_s, lambda _: False)
                 break
             except (TimeoutError, WorkerDied) as error:
                 result = self._failure(request, error)
@@ -99,20 +99,21 @@ class WorkerPool:
         self._log_stderr(worker)
         worker.close()
         self._live.remove(worker)
-        self._answer(request, result)
+        self._resolve(request, result)
 
-    def _failure(self, request: _Request, error: Exception) -> dict[str, Any]:
+    def _failure(self, request: _Request, error: Exception) -> ParsedJournal:
+        """Logs that a worker died or timed out, and returns the result that says so."""
         late = f"it took over {self._timeout_s:g} s, its interpret_timeout"
         why = late if isinstance(error, TimeoutError) else f"its worker died ({error}); its log has more"
         if not self._closing.is_set():
             self._log.error("worker failed", attempt=request.attempt, reason=why)
-        return unread(why)
+        return ParsedJournal.unreadable(why)
 
-    def _answer(self, request: _Request, result: dict[str, Any]) -> None:
-        if self._closing.is_set():  # the agent keeps the journal, and brings it again
+    def _resolve(self, request: _Request, result: ParsedJournal | None) -> None:
+        if self._closing.is_set() or result is None:  # the agent keeps the journal, and brings it again
             request.result.set_exception(LabError("the coordinator is shutting down"))
         else:
-            request.result.set_result(unread(result["bug"]) if "bug" in result else result)
+            request.result.set_result(result)
 
     def _log_stderr(self, worker: WorkerProcess) -> None:
         if printed := worker.take_stderr():

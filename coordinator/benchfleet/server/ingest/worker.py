@@ -1,4 +1,4 @@
-"""The process in which journals are interpreted. They come as paths or as bytes, and each gets a line of JSON."""
+"""The process in which journals are parsed. Each comes as a path or as bytes, and gets a line of JSON in reply."""
 
 import contextlib
 import json
@@ -16,78 +16,94 @@ from ... import engines
 from ...analysis import budgets
 from ...engines import imported
 from ...journal.passes import conditions, warnings
-from ...journal.readers import settings_of
+from ...journal.settings import TaskSettings
 from ...results import RunError, RunResult
+from .parsed import ParsedJournal
 
 
-def parse_journal(source: Path | bytes, attempt: str) -> dict[str, Any]:
-    """Gives the journal's result, whose `error` decides the run's state, and what else tells whom to blame.
-
-    If the fault is in this code, there is only the key `bug`.
-    """
+def parse_journal(source: Path | bytes, attempt: str) -> ParsedJournal:
+    """Turns an attempt's journal into its result. It never raises: a bug in this code leaves the journal `unread`."""
     try:
-        journal = Journal.open(source)
-        # Every checksum but the dumps', which the seal has vouched for and which are checked whenever they are read.
-        for _ in journal.records([each for each in journal.entries if each.header.get("role") != "layer"]):
-            pass
-        first, last = (journal.entries[index].header if journal.entries else {} for index in (0, -1))
-        if last.get("kind") != "outcome":
-            raise DamagedRecord("it has no outcome")
-        if last["error"] and last["error"]["fault"] == "lab":
-            blame = {
-                "rebooted": bool(last.get("rebooted")),
-                "device_at_fault": last.get("device_at_fault") is not False,
-            }
-            failed = _with_warnings(RunResult(error=serde.load(RunError, last["error"])), journal)
-            return {**serde.dump(failed), **blame, "never_ran": len(journal.entries) == 2}
-        if first.get("attempt") != attempt:
-            raise DamagedRecord("it is another attempt's")
-        if last["error"]:
-            bad_input = any(each.get("bad_input") for each in journal.headers("error"))
-            reported = replace(serde.load(RunError, last["error"]), fault="job", bad_input=bad_input)
-            name = first["task"]["engine"]
-            explain = getattr(engines.load(name), "explain", None) if name in engines.NAMES else None
-            result = RunResult(error=explain(reported, journal) if explain and not bad_input else reported)
-        elif first.get("imported"):
-            result = imported.interpret(journal)
-        else:
-            result = engines.load(first["task"]["engine"]).interpret(journal)
-        result = replace(result, conditions={**conditions(journal), **result.conditions})
-        if result.error:
-            result = _with_warnings(result, journal)
-        else:
-            result = replace(result, checks=budgets.check(result, settings_of(journal).get("expect", [])))
-        serde.load(RunResult, plain := serde.dump(result))  # what no client could load is refused now
-        return dict(plain)
+        return _parse(Journal.open(source), attempt)
     except DamagedRecord as error:
-        return {"error": serde.dump(RunError("lab", f"the journal is damaged: {error}")), "damaged": True}
+        return ParsedJournal(RunError("lab", f"the journal is damaged: {error}"), damaged=True)
     except Exception as error:
         traceback.print_exc()
-        return {"bug": f"{type(error).__name__}: {error}"[:1000]}
+        return ParsedJournal.unreadable(f"{type(error).__name__}: {error}"[:1000])
+
+
+def _parse(journal: Journal, attempt: str) -> ParsedJournal:
+    # Verifies every checksum but the dumps', which the upload's hash covers and which are checked whenever read.
+    for _ in journal.records([entry for entry in journal.entries if entry.header.get("role") != "layer"]):
+        pass
+    outcome = journal.entries[-1].header if journal.entries else {}
+    if outcome.get("kind") != "outcome":
+        raise DamagedRecord("it has no outcome")
+    if outcome["error"] and outcome["error"]["fault"] == "lab":
+        failed = _with_warnings(RunResult(error=serde.load(RunError, outcome["error"])), journal)
+        return ParsedJournal(
+            failed.error,
+            _without_error(serde.dump(failed)),
+            rebooted=bool(outcome.get("rebooted")),
+            device_at_fault=outcome.get("device_at_fault") is not False,
+            never_ran=len(journal.entries) == 2,
+        )
+    if journal.attempt.id != attempt:
+        raise DamagedRecord("it is another attempt's")
+    if outcome["error"]:
+        result = RunResult(error=_job_error(journal, serde.load(RunError, outcome["error"])))
+    elif journal.attempt.imported:
+        result = imported.interpret(journal)
+    else:
+        result = engines.load(journal.attempt.engine).interpret(journal)
+    result = replace(result, conditions={**conditions(journal), **result.conditions})
+    if result.error:
+        result = _with_warnings(result, journal)
+    else:
+        settings = TaskSettings.from_wire(journal.attempt.settings)
+        result = replace(result, checks=budgets.check(result, settings.analysis.budgets))
+    serde.load(RunResult, plain := serde.dump(result))  # what no client could load is refused now
+    return ParsedJournal(result.error, _without_error(plain))
+
+
+def _without_error(result: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in result.items() if key != "error"}
+
+
+def _job_error(journal: Journal, reported: RunError) -> RunError:
+    """Returns the error of a run that failed by the job's fault, in its engine's words if that has better ones."""
+    bad_input = any(header.get("bad_input") for header in journal.headers("error"))
+    error = replace(reported, fault="job", bad_input=bad_input)
+    name = journal.attempt.engine
+    explain = getattr(engines.load(name), "explain", None) if name in engines.NAMES else None
+    return explain(error, journal) if explain and not bad_input else error
 
 
 def _with_warnings(failed: RunResult, journal: Journal) -> RunResult:
     """Adds what was warned of before a run failed, which is often why it did."""
     with contextlib.suppress(LookupError, TypeError):  # an import has no settings, and a torn journal no start
-        found = list(dict.fromkeys([*failed.warnings, *warnings(journal)]))
-        return serde.load(RunResult, serde.dump(replace(failed, warnings=found)))
+        distinct = list(dict.fromkeys([*failed.warnings, *warnings(journal)]))
+        return serde.load(RunResult, serde.dump(replace(failed, warnings=distinct)))
     return failed
 
 
 def main() -> None:
-    answers = os.fdopen(os.dup(1), "w")
+    replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # whatever a library prints goes to the log
     for name in engines.NAMES:  # now, so that it does not happen during someone's timing pass
         engines.load(name)
-    print("ready", file=answers, flush=True)
+    print("ready", file=replies, flush=True)
     for line in sys.stdin.buffer:
         # All are read first, or both sides could be left writing to a full pipe.
-        asked = [
-            (Path(each) if isinstance(each, str) else sys.stdin.buffer.read(each), attempt)
-            for each, attempt in json.loads(line)
+        batch = [
+            (
+                Path(path_or_length) if isinstance(path_or_length, str) else sys.stdin.buffer.read(path_or_length),
+                attempt,
+            )
+            for path_or_length, attempt in json.loads(line)
         ]
-        for source, attempt in asked:
-            print(json.dumps(parse_journal(source, attempt)), file=answers, flush=True)
+        for source, attempt in batch:
+            print(parse_journal(source, attempt).to_json(), file=replies, flush=True)
 
 
 if __name__ == "__main__":

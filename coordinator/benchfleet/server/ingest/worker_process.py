@@ -1,4 +1,4 @@
-"""Keeps a worker process that interprets journals, so that a crash or an endless loop spares the coordinator."""
+"""Keeps a worker process that parses journals, so that a crash or an endless loop spares the coordinator."""
 
 import contextlib
 import json
@@ -8,12 +8,15 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
-POLL_MS, STDERR_TAIL = 100, 4000
+from .parsed import ParsedJournal
 
-JournalSource = Path | bytes
+if TYPE_CHECKING:  # a command starts its worker before it imports the store
+    from ...store.journals import StoredJournal
+
+POLL_MS = 100
+STDERR_TAIL = 4000  # bytes
 
 
 class WorkerDied(Exception):
@@ -21,7 +24,7 @@ class WorkerDied(Exception):
 
 
 class WorkerProcess:
-    """A worker process, started on demand. For one thread, but for `close`."""
+    """A worker process, started on demand. Only one thread may use it, but any may call `kill`."""
 
     def __init__(self) -> None:
         self._process: subprocess.Popen[bytes] | None = None
@@ -29,6 +32,7 @@ class WorkerProcess:
         self._stdout = self._stderr = b""
 
     def start(self) -> "subprocess.Popen[bytes]":
+        """Starts the process unless it is running. Call it early to overlap the worker's imports with other work."""
         if self._closed:
             raise OSError("the coordinator is shutting down")
         if self._process is None or self._process.poll() is not None:
@@ -49,9 +53,9 @@ class WorkerProcess:
             )
         return self._process
 
-    def interpret(
-        self, journals: Sequence[tuple[JournalSource, str]], timeout_s: float, give_up: Callable[[float], bool]
-    ) -> Iterator[dict[str, Any]]:
+    def parse(
+        self, journals: Sequence[tuple["StoredJournal", str]], timeout_s: float, give_up: Callable[[float], bool]
+    ) -> Iterator[ParsedJournal]:
         """Yields the result of each journal, which is given with its attempt's id.
 
         Raises TimeoutError if one takes `timeout_s`, or once `give_up` returns true for the seconds that it has taken.
@@ -60,14 +64,19 @@ class WorkerProcess:
             process = self.start()
             assert process.stdin
             if not self._ready:
-                self._line(process, lambda seconds: seconds > max(timeout_s, 60))
+                self._read_line(process, lambda seconds: seconds > max(timeout_s, 60))
                 self._ready = True
-            listed = [[len(each) if isinstance(each, bytes) else str(each), attempt] for each, attempt in journals]
-            small = (each for each, _ in journals if isinstance(each, bytes))
-            process.stdin.write(b"".join([json.dumps(listed).encode(), b"\n", *small]))
+            listed, bodies = [], []
+            for journal, attempt in journals:
+                path_or_length, body = journal.for_worker()
+                listed.append([path_or_length, attempt])
+                bodies.append(body)
+            process.stdin.write(b"".join([json.dumps(listed).encode(), b"\n", *bodies]))
             process.stdin.flush()
             for _ in journals:
-                yield json.loads(self._line(process, lambda seconds: seconds > timeout_s or give_up(seconds)))
+                yield ParsedJournal.from_json(
+                    self._read_line(process, lambda seconds: seconds > timeout_s or give_up(seconds))
+                )
         except TimeoutError:
             self._end()
             raise
@@ -75,9 +84,11 @@ class WorkerProcess:
             self._end()
             raise WorkerDied(str(error)) from None
 
-    def _line(self, process: "subprocess.Popen[bytes]", too_late: Callable[[float], bool]) -> bytes:
+    def _read_line(self, process: "subprocess.Popen[bytes]", too_late: Callable[[float], bool]) -> bytes:
         assert process.stdout and process.stderr
-        pipes, started, stdout = select.poll(), time.monotonic(), process.stdout.fileno()
+        started = time.monotonic()
+        stdout = process.stdout.fileno()
+        pipes = select.poll()
         for pipe in process.stdout, process.stderr:
             pipes.register(pipe, select.POLLIN)
         while b"\n" not in self._stdout:
@@ -101,7 +112,8 @@ class WorkerProcess:
 
     def _end(self) -> None:
         process, self._process = self._process, None
-        self._ready, self._stdout = False, b""
+        self._ready = False
+        self._stdout = b""
         if process:
             with contextlib.suppress(OSError), process:
                 process.kill()

@@ -25,24 +25,28 @@ from ...store.changes import (
     JobSubmitted,
     RunChanged,
 )
-from ...store.database import Store, explain
-from ..settings import Settings
+from ...store.database import Store, error_code, explain
 from .scheduler import Action, Scheduler
+from .settings import Settings
 from .state import Send
 
 T = TypeVar("T")
 _DONE: "Future[None]" = Future()
 _DONE.set_result(None)
 
-STALL_S = 5.0
+STALL_S = 5.0  # how often a direct write looks whether the writer is stuck
 
 
 class Stalled(LabError):
     """The writer is waiting for room on the disk."""
 
+    code = "disk_full"
+
 
 @dataclass
 class _Work:
+    """An event's actions, or a direct write, waiting for the writer."""
+
     actions: list[Action] = field(default_factory=list)
     write: Callable[[], Any] | None = None
     transaction: bool = True
@@ -53,55 +57,75 @@ def _uptime() -> float:
     return time.clock_gettime(getattr(time, "CLOCK_BOOTTIME", time.CLOCK_MONOTONIC))
 
 
+def _steady_clock() -> Callable[[], float]:
+    """Returns a clock of Unix time that never steps."""
+    epoch = time.time() - _uptime()
+    return lambda: epoch + _uptime()
+
+
 class DurableScheduler:
-    def __init__(self, store: Store, settings: Settings, fleet: bool, send: Callable[[Send], None], log: Log) -> None:
+    """A thread-safe `Scheduler` whose changes are committed before its messages are sent."""
+
+    def __init__(
+        self,
+        store: Store,
+        settings: Settings,
+        fleet: bool,
+        send: Callable[[Send], None],
+        log: Log,
+        clock: Callable[[], float] | None = None,
+        new_id: Callable[[], str] = new_id,
+    ) -> None:
         """With `fleet`, takes up the enrolled agents and their open jobs. An embedded coordinator leaves those be."""
         self._store, self._send, self._log = store, send, log
-        self._epoch = time.time() - _uptime()
+        self.now = clock or _steady_clock()
+        self.new_id = new_id
         agents = dict(stored.agents(store)) if fleet else {}
-        self._scheduler = Scheduler(settings, new_id, agents, stored.standings(store), self.now())
+        self._scheduler = Scheduler(settings, new_id, agents, stored.device_statuses(store), self.now())
         for job in stored.open_job_ids(store, attached=False) if fleet else []:
             self._scheduler.add(*stored.open_job(store, job), self.now())
         self._lock = threading.Lock()
         self._queue: queue.SimpleQueue[_Work | None] = queue.SimpleQueue()
-        self._unwritten = 0
+        self.unwritten = 0  # events and direct writes that wait for the writer
         self._closing = threading.Event()
         self._changed = threading.Condition()
-        self._versions: Counter[str] = Counter()
+        self._versions: Counter[str] = Counter()  # by job, for `watch`
         self.writes = 0  # direct ones, counted once they are committed
         self.faults = {"job": 0, "lab": 0}
-        self.failure: BaseException | None = None
+        self.failure: BaseException | None = None  # why nothing more can be written
         self.stalled: str | None = None  # why a commit is waiting
         self._writer = threading.Thread(target=self._write_all, daemon=True)
+
+    def start(self) -> None:
+        """Starts the writer thread. Without it, the caller must call `write_batch`."""
         self._writer.start()
 
-    def now(self) -> float:
-        """Unix time that never steps."""
-        return self._epoch + _uptime()
-
-    def apply(self, happen: Callable[[Scheduler, float], list[Action]]) -> "Future[None]":
-        """The future is done once the event's changes are durable."""
+    def apply(self, event: Callable[[Scheduler, float], list[Action]]) -> "Future[None]":
+        """Gives the scheduler an event. The future is done once its changes are durable and its messages sent."""
         with self._lock:
-            actions = happen(self._scheduler, self.now())
-            if not self._unwritten and all(isinstance(action, Send) for action in actions):
-                self._release(actions)  # a heartbeat does not wait for the disk
+            actions = event(self._scheduler, self.now())
+            if not self.unwritten and all(isinstance(action, Send) for action in actions):
+                self._send_messages(actions)  # a heartbeat does not wait for the disk
                 return _DONE
             self._enqueue(work := _Work(actions))
         return work.done
 
     def query(self, question: Callable[[Scheduler, float], T]) -> T:
+        """Asks the scheduler something. It may be ahead of the store."""
         with self._lock:
             return question(self._scheduler, self.now())
 
     def has_open_jobs(self) -> bool:
         """Tells whether a run is queued or running, or a change is still waiting to be committed."""
         with self._lock:
-            return bool(self._unwritten or self._scheduler.open_jobs())
+            return bool(self.unwritten or self._scheduler.open_jobs())
 
     def write(self, write: Callable[[], T], transaction: bool = True) -> T:
-        """Runs `write` on the writing thread. It is given up if that is stuck on a full disk."""
-        if self._store.read_only:
-            raise LabError(f"{self._store.home} is read-only")
+        """Runs a direct write on the writer thread, and waits for it.
+
+        Raises `Stalled` if that is stuck on a full disk.
+        """
+        self._store.require_writable()
         work = _Work(write=write, transaction=transaction)
         with self._lock:
             self._enqueue(work)
@@ -130,44 +154,56 @@ class DurableScheduler:
         self._writer.join()
 
     def _enqueue(self, work: _Work) -> None:
-        self._unwritten += 1
+        self.unwritten += 1
         if self._closing.is_set():
             work.done.set_exception(LabError("the coordinator is shutting down"))
         else:
             self._queue.put(work)
 
     def _write_all(self) -> None:
-        while True:
-            batch = [self._queue.get()]
-            # Events that queued up share a commit. A direct write may fail, so it gets one of its own.
-            while batch[-1] and not batch[-1].write and not self._queue.empty():
-                batch.append(self._queue.get())
-            works = [work for work in batch if work]
-            self._commit([action for work in works for action in work.actions if not isinstance(action, Send)])
-            for work in (each for each in works if each.done.set_running_or_notify_cancel()):
+        while self.write_batch():
+            pass
+
+    def write_batch(self) -> bool:
+        """Waits for work, commits all that has queued up, and then sends its messages. Returns False once closed."""
+        batch = [self._queue.get()]
+        # Events that queued up share a commit. A direct write may fail, so it gets one of its own.
+        while batch[-1] and not batch[-1].write and not self._queue.empty():
+            batch.append(self._queue.get())
+        works = [work for work in batch if work]
+        self._commit([action for work in works for action in work.actions if not isinstance(action, Send)])
+        for work in works:
+            if work.done.set_running_or_notify_cancel():
                 try:
                     self._finish(work)
                 except Exception as error:
                     work.done.set_exception(error)
-            with self._lock:
-                self._unwritten -= len(works)
-            if batch[-1] is None:
-                return
+        with self._lock:
+            self.unwritten -= len(works)
+        return batch[-1] is not None
+
+    def check_failure(self) -> None:
+        """Raises the error that stopped the writer, if one has."""
+        if self.failure:
+            message = f"the coordinator cannot write to its store: {explain(self.failure)}"
+            raise LabError(message, error_code(self.failure) or "cannot_write")
 
     def _finish(self, work: _Work) -> None:
-        if self.failure:
-            raise LabError(f"the coordinator cannot write to its store: {explain(self.failure)}")
+        self.check_failure()
         if work.write:
             with self._store.transaction() if work.transaction else contextlib.nullcontext():
                 result = work.write()
             self.writes += 1
             work.done.set_result(result)
         else:
-            self._release(work.actions)
+            self._send_messages(work.actions)
             work.done.set_result(None)
 
     def _commit(self, changes: list[Change]) -> None:
-        """The scheduler has moved on, so this must succeed: a full disk is waited out, and anything else is fatal."""
+        """Commits changes in one transaction.
+
+        The scheduler has moved on, so this must succeed: a full disk is waited out, and anything else is fatal.
+        """
         while changes and not self.failure:
             try:
                 with self._store.transaction():
@@ -186,6 +222,7 @@ class DurableScheduler:
                 self.failure = error
 
     def _announce(self, changes: list[Change]) -> None:
+        """Logs committed changes, counts faults, and wakes whoever watches their jobs."""
         with self._changed:
             for change in changes:
                 if isinstance(change, JobSubmitted):
@@ -199,12 +236,12 @@ class DurableScheduler:
                         f"attempt {change.state}", attempt=change.id, error=change.error and change.error.message
                     )
                 elif isinstance(change, DeviceChanged) and change.blamed:
-                    self._log.warning("fault counted", device=change.name, in_a_row=len(change.standing.faults))
+                    self._log.warning("fault counted", device=change.name, in_a_row=len(change.status.faults))
                 elif isinstance(change, RunChanged | JobCancelled):
                     self._versions[change.job if isinstance(change, RunChanged) else change.id] += 1
                     self._changed.notify_all()
 
-    def _release(self, actions: list[Action]) -> None:
+    def _send_messages(self, actions: list[Action]) -> None:
         for action in actions:
             if isinstance(action, Send):
                 self._send(action)

@@ -3,126 +3,133 @@
 from dataclasses import replace
 
 from benchfleet_protocol.errors import AccessRefused
+from benchfleet_protocol.messages import DeviceId
 from benchfleet_protocol.requests import ChangeHold
-from benchfleet_protocol.util.units import timestamp
 
-from ...results import Device, Hold
-from ...store.changes import Claimed, DeviceChanged, DeviceStatus, OpenJob
+from ...results import Device
+from ...store.changes import DeviceChanged, DeviceStatus, OpenJob, StoredHold
 from .state import AgentState
 
 _GOOD = DeviceStatus()
 
 
 class Fleet:
-    def __init__(self, standings: dict[str, DeviceStatus], quarantine_after: int, lease_s: float) -> None:
+    def __init__(self, statuses: dict[str, DeviceStatus], quarantine_after: int, lease_s: float) -> None:
         self.agents: dict[str, AgentState] = {}
-        self.standings = standings
-        self._quarantine_after, self._lease_s = quarantine_after, lease_s
+        self.statuses = statuses
+        self._quarantine_after = quarantine_after
+        self._lease_s = lease_s
 
-    def standing(self, device: str) -> DeviceStatus:
-        return self.standings.get(device, _GOOD)
+    def status_of(self, device: str) -> DeviceStatus:
+        return self.statuses.get(device, _GOOD)
 
-    def set_standing(self, device: str, standing: DeviceStatus) -> list[DeviceChanged]:
-        if standing == (before := self.standing(device)):
+    def set_status(self, device: str, status: DeviceStatus) -> list[DeviceChanged]:
+        if status == (before := self.status_of(device)):
             return []
-        self.standings[device] = standing
-        return [DeviceChanged(device, standing, len(standing.faults) > len(before.faults))]
+        self.statuses[device] = status
+        return [DeviceChanged(device, status, len(status.faults) > len(before.faults))]
 
     def set_faults(self, device: str, faults: list[str]) -> list[DeviceChanged]:
-        return self.set_standing(device, replace(self.standing(device), faults=faults))
+        """Replaces the list of jobs whose lab faults count against the device."""
+        return self.set_status(device, replace(self.status_of(device), faults=faults))
 
-    def _hold(self, device: str, now: float, job: OpenJob | None = None) -> tuple[str, Claimed] | None:
-        """What keeps `job`, or just anyone, off the device."""
-        standing = self.standing(device)
-        if standing.drained:
-            return "drained", standing.drained
-        reserved = standing.reserved
-        if reserved and now < (reserved.until or 0) and not (job and job.owner == reserved.by):
+    def _hold(self, device: str, now: float, job: OpenJob | None = None) -> tuple[str, StoredHold] | None:
+        """Returns the state and the hold that keep `job`, or any job, off the device."""
+        status = self.status_of(device)
+        if status.drained:
+            return "drained", status.drained
+        reserved = status.reserved
+        if reserved and reserved.is_active(now) and not (job and job.owner == reserved.by):
             return "reserved", reserved
-        if len(standing.faults) >= self._quarantine_after and not (job and job.health_check):
-            reason = f"{len(standing.faults)} lab faults in a row; `benchfleet doctor --on {device}` checks it"
-            return "quarantined", Claimed("benchfleet", reason)
+        if len(status.faults) >= self._quarantine_after and not (job and job.health_check):
+            reason = f"{len(status.faults)} lab faults in a row; `benchfleet doctor --on {device}` checks it"
+            return "quarantined", StoredHold("benchfleet", reason)
         return None
 
     def unavailable_reason(self, device: str, job: OpenJob, now: float) -> str | None:
-        """Why the device will not take this job's runs even when it is free."""
-        name, _, own = device.partition("/")
-        agent = self.agents.get(name)
+        """Says why the device will not take this job's runs even when it is free. Returns None if it will."""
+        device_id = DeviceId.parse(device)
+        agent = self.agents.get(device_id.agent)
         if (
             agent is None
             or agent.embedded != job.attached
-            or all(capabilities.name != own for capabilities in agent.capabilities.devices)
+            or all(offered.name != device_id.name for offered in agent.capabilities.devices)
         ):
             return "gone from the fleet"
-        if hold := self._hold(device, now, job):
-            return f"{hold[0]} by {hold[1].by}" + (f" ({hold[1].reason})" if hold[1].reason else "")
+        if held := self._hold(device, now, job):
+            state, hold = held
+            return f"{state} by {hold.by}" + (f" ({hold.reason})" if hold.reason else "")
         # After our own restart an agent has one lease's time to come back.
         expected = agent.session_id is None and now - agent.heard <= self._lease_s
         return None if agent.present or expected else "offline"
 
+    def blocked_reason(self, pool: frozenset[str], job: OpenJob, now: float) -> str | None:
+        """Says why no device of the pool will take this job's runs. Returns None if one will."""
+        if not all(self.unavailable_reason(device, job, now) for device in pool):
+            return None
+        return "; ".join(f"{device} is {self.unavailable_reason(device, job, now)}" for device in sorted(pool)[:3])
+
     def change_holds(
         self, devices: list[str], request: ChangeHold, by: str, admin: bool, now: float
     ) -> list[DeviceChanged]:
+        """Drains, resumes, reserves or releases all the devices, or none if one is reserved by somebody else."""
         for device in devices if request.action in ("reserve", "release") else []:
-            reserved = self.standing(device).reserved
+            reserved = self.status_of(device).reserved
             if (
                 reserved
-                and now < (reserved.until or 0)
+                and reserved.is_active(now)
                 and reserved.by != by
                 and not (admin and request.action == "release")
             ):
                 raise AccessRefused(f"{device} is reserved by {reserved.by}; only they or an admin can release it")
         changes = []
         for device in devices:
-            standing = self.standing(device)
+            status = self.status_of(device)
             if request.action in ("drain", "resume"):
-                standing = replace(standing, drained=Claimed(by, request.reason) if request.action == "drain" else None)
+                status = replace(status, drained=StoredHold(by, request.reason) if request.action == "drain" else None)
             else:
-                claim = Claimed(by, request.reason, now + request.seconds)
-                standing = replace(standing, reserved=claim if request.action == "reserve" else None)
-            changes += self.set_standing(device, standing)
+                hold = StoredHold(by, request.reason, now + request.seconds)
+                status = replace(status, reserved=hold if request.action == "reserve" else None)
+            changes += self.set_status(device, status)
         return changes
 
     def devices(self, now: float, embedded: bool = False) -> list[Device]:
+        """Describes the devices of the enrolled agents, or else of the embedded ones."""
         agents = [agent for _, agent in sorted(self.agents.items()) if agent.embedded == embedded]
         agents = [agent for agent in agents if agent.present or not agent.capabilities.transient]
         return [device for agent in agents for device in self._describe(agent, now)]
 
     def _describe(self, agent: AgentState, now: float) -> list[Device]:
-        problems, devices = list(agent.capabilities.problems), []
-        if agent.twin_seen is not None and now - agent.twin_seen < self._lease_s:
+        host = agent.capabilities
+        problems = list(host.problems)
+        if agent.duplicate_seen is not None and now - agent.duplicate_seen < self._lease_s:
             problems.append(
                 "two hosts use this agent's key, and the second gets no work; join it anew with --join and --name"
             )
-        for capabilities in agent.capabilities.devices:
-            name = f"{agent.name}/{capabilities.name}"
-            state, hold = "offline" if not agent.present else "busy" if name in agent.busy().values() else "idle", None
-            if held := self._hold(name, now):
-                state, claim = held
-                hold = Hold(claim.by, claim.reason, timestamp(claim.until) if claim.until else None)
+        devices = []
+        for offered in host.devices:
+            device_id = DeviceId(agent.name, offered.name)
+            name = str(device_id)
+            state = "offline" if not agent.present else "busy" if name in agent.busy().values() else "idle"
+            state, hold = self._hold(name, now) or (state, None)
             versions = {
-                engine: each.get("default") or min(each.values())
-                for engine, each in capabilities.engines.items()
-                if each
+                engine: by_environment.get("default") or min(by_environment.values())
+                for engine, by_environment in offered.engines.items()
+                if by_environment
             }
-            facts = {**capabilities.facts, **versions, "kind": capabilities.name.partition(":")[0]}
-            about_host = (
-                problems,
-                agent.clock_offset_s,
-                agent.capabilities.notes,
-                agent.capabilities.programs,
-                agent.capabilities.datasets,
+            device = Device(
+                name=name,
+                state=state,
+                engines=offered.engines,
+                labels=host.labels,
+                facts={**offered.facts, **versions, "kind": device_id.kind},
+                hold=hold.to_result() if hold else None,
+                problems=problems,
+                clock_offset_s=agent.clock_offset_s,
+                notes=host.notes,
+                programs=host.programs,
+                datasets=host.datasets,
+                features=host.features,
             )
-            devices.append(
-                Device(
-                    name,
-                    state,
-                    capabilities.engines,
-                    agent.capabilities.labels,
-                    facts,
-                    hold,
-                    *about_host,
-                    agent.capabilities.features,
-                )
-            )
+            devices.append(device)
         return devices

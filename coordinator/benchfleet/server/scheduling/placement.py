@@ -14,18 +14,20 @@ from ...store.changes import Placed
 Pools = list[frozenset[str]]
 
 
-def _unfit(device: Device, point: Point) -> str | None:
+def _unfit_reason(device: Device, point: Point) -> str | None:
+    """Says why the device cannot run the point. Returns None if it can."""
     engine, wanted = point.task.engine, point.task.environment
     offered = device.engines.get(engine, {})
     if point.kinds and device.facts["kind"] not in point.kinds:
         return f"{device.name} is no {' or '.join(point.kinds)} device, which {engine} needs with these settings"
-    for what, needed, has in (
+    for what, needed, available in (
         ("program", point.task.programs, device.programs),
         ("dataset", point.task.datasets, device.datasets),
     ):
-        for name in (each for each in needed if each not in has):
+        if lacking := [name for name in needed if name not in available]:
+            name = lacking[0]
             why = reported_reason([device], f"no {what} {name}:") or [
-                f"[{what}s] in its agent.toml has {list_some(has) or 'none'}"
+                f"[{what}s] in its agent.toml has {list_some(available) or 'none'}"
             ]
             return f"{device.name} has no {what} {name} ({why[0]})"
     if missing := sorted(set(point.task.features) - set(device.features)):
@@ -34,72 +36,83 @@ def _unfit(device: Device, point: Point) -> str | None:
         return None
     if not offered:
         why = reported_reason([device], f" {engine}") or device.problems[:1]
-        return f"{device.name} has no {engine}" + "".join(f" ({each})" for each in why)
+        return f"{device.name} has no {engine}" + "".join(f" ({reason})" for reason in why)
     remedy = f", not in {wanted}" if wanted else "; choose one with the key `environment`"
     return f"{device.name} has {engine} in the environments {', '.join(offered)}{remedy}"
 
 
 def _in_environment(device: Device, wanted: str | None) -> Device:
-    """Gives the device with its engines' versions as a run that asks for this environment would find them."""
-    chosen = {engine: choose_environment(offered, wanted) for engine, offered in device.engines.items()}
-    facts = {key: value for key, value in device.facts.items() if key not in chosen}
+    """Returns the device with its engines' versions as a run that asks for this environment would find them."""
+    environments = {engine: choose_environment(offered, wanted) for engine, offered in device.engines.items()}
+    facts = {key: value for key, value in device.facts.items() if key not in environments}
     return replace(
-        device, facts=facts | {engine: device.engines[engine][name] for engine, name in chosen.items() if name}
+        device, facts=facts | {engine: device.engines[engine][name] for engine, name in environments.items() if name}
     )
 
 
 def _pools(point: Point, devices: list[Device], notes: dict[str, None]) -> Pools:
-    """Each pool gets the point's runs, and any device in it may take one."""
+    """Groups the point's devices into pools, and adds to `notes`.
+
+    Each pool gets the point's runs, and any device in it may take one.
+    """
     matched: dict[str, Device] = {}
-    misses, devices = [], [_in_environment(device, point.task.environment) for device in devices]
+    misses = []
+    devices = [_in_environment(device, point.task.environment) for device in devices]
     for selector in point.on or ["all"]:
         try:
             matched.update({device.name: device for device in select(selector, devices, point.kind)})
         except LabError as error:
             misses.append(str(error))
-    fit = [device for device in matched.values() if not _unfit(device, point)]
-    unfit = [reason for device in matched.values() if (reason := _unfit(device, point))]
+    fit = [device for device in matched.values() if not _unfit_reason(device, point)]
+    unfit = [reason for device in matched.values() if (reason := _unfit_reason(device, point))]
     if not fit:
-        raise LabError(f"no suitable device: {list_some(unfit)}" if unfit else misses[0])
+        raise LabError(f"no suitable device: {list_some(unfit)}" if unfit else misses[0], "no_device")
     notes.update(
-        dict.fromkeys([*(miss.partition("\n")[0] for miss in misses), *(f"left out: {each}" for each in unfit)])
+        dict.fromkeys([*(miss.partition("\n")[0] for miss in misses), *(f"left out: {reason}" for reason in unfit)])
     )
 
     rule, _, key = point.pick.partition(":")
     if point.pick not in ("all", "any") and not (rule == "one-per" and key):
-        raise BadInput(f"pick: expected all, any or one-per:KEY, got {point.pick!r}")
+        raise BadInput(f"pick: expected all, any or one-per:KEY, got {point.pick!r}", "invalid_value")
     if key and all(attribute(device, key) is None for device in fit):
-        raise BadInput(f"pick: no matching device has a label or fact called {key}")
+        raise BadInput(f"pick: no matching device has a label or fact called {key}", "unknown_name")
     pools: dict[str | None, list[str]] = {}
     for device in fit:
         pools.setdefault(device.name if rule == "all" else attribute(device, key), []).append(device.name)
-    unjudged = [
+    uncovered = [
         reason
         for device in matched.values()
-        if (reason := _unfit(device, point)) and (device.name if rule == "all" else attribute(device, key)) not in pools
+        if (reason := _unfit_reason(device, point))
+        and (device.name if rule == "all" else attribute(device, key)) not in pools
     ]
-    if point.strict and (unjudged or misses):
+    if point.strict and (uncovered or misses):
         raise LabError(
-            f"with budgets no device is left out, but {list_some(unjudged) or misses[0]}\nMend it, or narrow `on`."
+            f"with budgets no device is left out, but {list_some(uncovered) or misses[0]}\nFix it, or narrow `on`.",
+            "no_device",
         )
     return [frozenset(names) for names in pools.values()]
 
 
 def place(plan: Plan, devices: list[Device], new_id: Callable[[], str]) -> tuple[list[Placed], list[str]]:
-    """The plan's runs, and notes on what was left out. Repeats go round the sweep, so drift spreads over its points."""
-    known: dict[object, Pools] = {}
+    """Returns the plan's runs, and notes on what was left out.
+
+    Repeats go round the sweep, so that drift spreads over its points.
+    """
+    pools_by_needs: dict[object, Pools] = {}
     notes: dict[str, None] = {}
     targets = []
     for point in plan.points:
         task = point.task
         needs = task.engine, task.environment, task.programs, task.datasets, task.features
         key = repr((point.on, point.kind, point.kinds, point.pick, point.strict, needs))
-        if key not in known:
-            known[key] = _pools(point, devices, notes)
-        targets.append(known[key])
+        if key not in pools_by_needs:
+            pools_by_needs[key] = _pools(point, devices, notes)
+        targets.append(pools_by_needs[key])
     count = sum(max(point.repeats, 0) * len(pools) for point, pools in zip(plan.points, targets, strict=True))
     if not 0 < count <= MAX_RUNS:
-        raise BadInput(f"the job has {count:,} runs on its devices, and the limit is {MAX_RUNS:,}; split it")
+        raise BadInput(
+            f"the job has {count:,} runs on its devices, and the limit is {MAX_RUNS:,}; split it", "too_large"
+        )
     runs = [
         Placed(new_id(), number, pool, repeat)
         for number, point in enumerate(plan.points)

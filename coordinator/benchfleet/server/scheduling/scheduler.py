@@ -3,18 +3,17 @@
 The actions of one event are committed together, and its messages leave only afterwards, so no agent ever hears of
 something that a crash could undo.
 
-    queued --lease--> running --seal--> succeeded | failed
+    queued --lease--> running --commit--> succeeded | failed
       ^                  |
-      +----lab fault-----+      a lost attempt that turns up again is taken back, while it is still the newest
+      +----lab fault-----+      a lost attempt that turns up again is taken back, while it is still the latest
 """
 
 import weakref
-from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
 from benchfleet_protocol import serde
-from benchfleet_protocol.messages import Assignment, Assignments, AttemptStatus, Capabilities, Refused, Status
+from benchfleet_protocol.messages import Assignment, Assignments, AttemptStatus, Capabilities, DeviceId, Refused, Status
 from benchfleet_protocol.requests import ChangeHold
 
 from ...results import RunError
@@ -30,57 +29,68 @@ from ...store.changes import (
     RunChanged,
 )
 from ...store.origin import Origin
-from ..settings import Settings
 from .fleet import Fleet
-from .state import AgentState, FinishedAttempt, Lease, RunQueue, ScheduledJob, ScheduledRun, Send
+from .settings import Settings
+from .state import AgentState, FinishedAttempt, Lease, RunQueue, RunQueues, ScheduledJob, ScheduledRun, Send
 
 Action = Change | Send
 
-HOSTS_REBOOTED = 2
-PROBE_S = 0.5
+MAX_REBOOTED_HOSTS = 2  # a job under which this many hosts reboot is stopped
+PROBE_S = 0.5  # how often a silent agent's connection is tested
 
 
 def _origin(lease: Lease, agent: AgentState) -> dict[str, Any] | None:
-    job, run = lease.run.job.about.origin, lease.run.origin
+    """Returns what the attempt's journal is to say of its job and run."""
+    job, run = lease.run.job.info.origin, lease.run.origin
     return serde.dump(Origin(job, run, lease.device, lease.started, agent.capabilities.labels)) if job and run else None
 
 
 class Scheduler:
+    """The open jobs, the leases and the fleet. Each event returns the changes to commit and the messages to send."""
+
     def __init__(
         self,
         settings: Settings,
         new_id: Callable[[], str],
         agents: dict[str, Capabilities],
-        standings: dict[str, DeviceStatus],
+        statuses: dict[str, DeviceStatus],
         now: float,
     ) -> None:
-        self.fleet = Fleet(standings, settings.quarantine_after, settings.lease_s)
+        self.fleet = Fleet(statuses, settings.quarantine_after, settings.lease_s)
         self.fleet.agents.update({name: AgentState(name, capabilities, now) for name, capabilities in agents.items()})
-        self._settings, self._new_id = settings, new_id
+        self._settings = settings
+        self._new_id = new_id
         self._jobs: dict[str, ScheduledJob] = {}
         self._leases: dict[str, Lease] = {}  # by attempt, the lapsed ones too
-        self._lanes: dict[str, dict[RunQueue, None]] = defaultdict(dict)  # by device, oldest first
+        self._queues = RunQueues()
         self._by_route: weakref.WeakValueDictionary[object, AgentState] = weakref.WeakValueDictionary()
-        self._turn = 0
-        self._ticked = self._lanes_watched = now
+        self._turn = 0  # counts leases, so that jobs can take turns
+        self._ticked = self._queues_watched = now
         self._actions: list[Action] = []
 
     # Events
 
-    def add(self, about: OpenJob, runs: list[OpenRun], now: float) -> list[Action]:
+    def add(self, info: OpenJob, runs: list[OpenRun], now: float) -> list[Action]:
         """Takes on runs that are new, retried by hand, or read back after a restart."""
         for stored in runs:
-            job = self._jobs.setdefault(about.id, ScheduledJob(about))
+            job = self._jobs.setdefault(info.id, ScheduledJob(info))
             job.open_runs += 1
             run = ScheduledRun(
-                stored.id, job, stored.task, stored.pool, stored.wait_s, stored.tries, stored.follows, stored.origin
+                id=stored.id,
+                job=job,
+                task=stored.task,
+                pool=stored.pool,
+                wait_s=stored.wait_s,
+                tries=stored.tries,
+                follows=stored.follows,
+                origin=stored.origin,
             )
             if stored.attempt:
                 run.lease = self._leases[stored.attempt] = Lease(stored.attempt, run, stored.device)
             if run.lease and stored.running and run.lease.agent in self.fleet.agents:
                 self.fleet.agents[run.lease.agent].leases[run.lease.attempt] = run.lease
             else:
-                self._enqueue(run)
+                self._queues.add(run)
         self._dispatch_all(now)
         return self._flush()
 
@@ -89,12 +99,13 @@ class Scheduler:
         return self._flush()
 
     def status(self, name: str, route: object, status: Status, now: float, embedded: bool = False) -> list[Action]:
+        """Takes an agent's status: matches its attempts against the leases, gives it work, and replies."""
         agent = self.fleet.agents.get(name)
         if agent and agent.session_id == status.session_id:
             if status.seq <= agent.seq:
                 return []
         elif agent and agent.present and now - agent.heard < 3 * self._settings.heartbeat_s:
-            return self._refuse_rival(agent, route, status.session_id, now)
+            return self._refuse_other_session(agent, route, status.session_id, now)
         elif status.capabilities is None:
             return [Send(route, Refused("stranger", "the coordinator has restarted"))]
         if status.capabilities and (agent is None or agent.capabilities != status.capabilities):
@@ -108,8 +119,11 @@ class Scheduler:
         if agent.route != route:
             self._by_route.pop(agent.route, None)
             self._by_route[route] = agent
-        agent.session_id, agent.seq, agent.route, agent.heard = status.session_id, status.seq, route, now
-        agent.online, agent.leaving = True, status.leaving
+        agent.session_id, agent.seq = status.session_id, status.seq
+        agent.route = route
+        agent.heard = now
+        agent.online = True
+        agent.leaving = status.leaving
         agent.held = {held.attempt: held for held in status.held}
         agent.clock_offset_s = None if status.clock is None else round(status.clock - now, 1)
         self._reconcile(agent, now)
@@ -120,45 +134,50 @@ class Scheduler:
             del self.fleet.agents[name]
         return self._flush()
 
-    def committed(self, committed: FinishedAttempt, now: float) -> list[Action]:
-        lease, error = self._leases.get(committed.attempt), committed.error
+    def finish(self, finished: FinishedAttempt, now: float) -> list[Action]:
+        """Takes an attempt's result. It ends the run, unless it is a lab fault to retry or comes too late."""
+        lease = self._leases.get(finished.attempt)
+        error = finished.error
         if lease is None:
-            self._actions.append(AttemptChanged(committed.attempt, "superseded", error, committed.journal))
+            self._actions.append(AttemptChanged(finished.attempt, "superseded", error, finished.journal))
         else:
             self._take_back(lease)
             self._release(lease)
             run = lease.run
-            if error and error.fault == "lab" and not committed.final:
-                again = run.tries < self._settings.attempts
+            if error and error.fault == "lab" and not finished.final:
+                will_retry = run.tries < self._settings.attempts
                 self._actions.append(
-                    AttemptChanged(lease.attempt, "retried" if again else "counted", error, committed.journal)
+                    AttemptChanged(lease.attempt, "retried" if will_retry else "counted", error, finished.journal)
                 )
-                self._lab_fault(lease, error, committed.device_at_fault, now, committed.result)
+                self._lab_fault(lease, error, finished.device_at_fault, now, finished.result)
             else:
-                self._actions.append(AttemptChanged(lease.attempt, "counted", error, committed.journal))
-                if not (committed.final or (error and run.job.about.health_check)):
+                self._actions.append(AttemptChanged(lease.attempt, "counted", error, finished.journal))
+                if not (finished.final or (error and run.job.info.health_check)):
                     self._actions += self.fleet.set_faults(lease.device, [])
                 self._end(
-                    run, RunChanged(run.id, committed.job, "failed" if error else "succeeded", error, committed.result)
+                    run, RunChanged(run.id, finished.job, "failed" if error else "succeeded", error, finished.result)
                 )
-        if committed.rebooted and committed.job in self._jobs:
-            self._note_reboot(self._jobs[committed.job], committed.device.partition("/")[0])
+        if finished.rebooted and finished.job in self._jobs:
+            self._note_reboot(self._jobs[finished.job], DeviceId.parse(finished.device).agent)
         if error:
             self._dispatch_all(now)
         return self._flush()
 
     def unreachable(self, route: object) -> list[Action]:
-        """A message could not be sent. The agent keeps its leases: it may be running them still."""
+        """Marks an agent offline when a message to it cannot be sent.
+
+        It keeps its leases: it may be running them still.
+        """
         if agent := self._by_route.get(route):
             agent.online = False
         return []
 
     def remove(self, name: str, now: float) -> list[Action]:
-        """The agent's key was revoked. Only its labels are kept, for whoever replaces it."""
+        """Drops an agent whose key was revoked. Only its labels are kept, for whoever replaces it."""
         if agent := self.fleet.agents.get(name):
             agent.online = False
             for lease in list(agent.leases.values()):
-                self._lose(lease, f"the key of {name} was revoked", False, now)
+                self._lose(lease, f"the key of {name} was revoked", now, device_at_fault=False)
             del self.fleet.agents[name]
             self._actions.append(AgentChanged(name, Capabilities([], agent.capabilities.labels)))
             self._dispatch_all(now)
@@ -170,74 +189,87 @@ class Scheduler:
         return self._flush()
 
     def tick(self, now: float) -> list[Action]:
-        """Call several times a heartbeat."""
+        """Ends the leases of silent agents, and the runs that have waited too long.
+
+        Call it several times a heartbeat.
+        """
         stalled, self._ticked = now - self._ticked, now
-        if stalled > 2 * self._settings.heartbeat_s:  # it was we who were away, so nobody's time has run
+        if stalled > 2 * self._settings.heartbeat_s:  # the coordinator itself was paused, so nobody's time has run
             for agent in self.fleet.agents.values():
                 agent.heard = min(agent.heard + stalled, now)
-            for lane in self._all_lanes():
-                lane.blocked_since = None
+            for queue in self._all_queues():
+                queue.blocked_since = None
         # An agent that keeps its heartbeat is given work when it speaks, so only the silent need a look.
         overdue = now - 1.5 * self._settings.heartbeat_s
-        for agent in [each for each in self.fleet.agents.values() if each.heard < overdue]:
+        for agent in [agent for agent in self.fleet.agents.values() if agent.heard < overdue]:
             self._watch_agent(agent, now)
         if any(isinstance(action, RunChanged) for action in self._actions):  # a lost run is queued again
             self._dispatch_all(now)
-        if now - self._lanes_watched >= min(PROBE_S, self._settings.heartbeat_s / 4):
-            self._lanes_watched = now
-            for lane in self._all_lanes():
-                self._watch_lane(lane, now)
+        if now - self._queues_watched >= min(PROBE_S, self._settings.heartbeat_s / 4):
+            self._queues_watched = now
+            for queue in self._all_queues():
+                self._watch_queue(queue, now)
         return self._flush()
 
-    # Questions
+    # Queries
 
     def open_jobs(self) -> list[str]:
-        return sorted(self._jobs, key=lambda id: -self._jobs[id].about.priority)
+        """Returns the ids of the jobs that have queued or running runs, highest priority first."""
+        return sorted(self._jobs, key=lambda id: -self._jobs[id].info.priority)
 
     def open_runs(self, job_id: str) -> int:
         return self._jobs[job_id].open_runs if job_id in self._jobs else 0
 
     def queued(self) -> int:
-        return sum(len(lane.runs) for lane in self._all_lanes())
+        """Counts the queued runs of all jobs."""
+        return sum(len(queue.runs) for queue in self._all_queues())
 
     def active(self, job_id: str | None = None) -> list[tuple[Lease, AttemptStatus | None]]:
+        """Returns the leases of one job or all, each with what its agent last said of the attempt."""
         agents = self.fleet.agents.values()
         leases = [(lease, agent.held.get(attempt)) for agent in agents for attempt, lease in agent.leases.items()]
-        return [(lease, held) for lease, held in leases if job_id in (None, lease.run.job.about.id)]
+        return [(lease, held) for lease, held in leases if job_id in (None, lease.run.job.info.id)]
 
     def waiting(self, job_id: str, now: float) -> list[str]:
-        lanes = self._jobs[job_id].lanes.values() if job_id in self._jobs else []
+        """Returns the reasons why a job is held up."""
+        queues = self._jobs[job_id].queues.values() if job_id in self._jobs else []
         lost = [lease.device for lease, _ in self.active(job_id) if not self.fleet.agents[lease.agent].online]
         return [
-            *(why for lane in lanes if (why := self._blocked(lane, now))),
-            *(f"{each} is out of reach" for each in lost),
+            *(why for queue in queues if (why := self.fleet.blocked_reason(queue.pool, queue.job.info, now))),
+            *(f"{device} is out of reach" for device in lost),
         ]
 
     # Agents
 
-    def _refuse_rival(self, agent: AgentState, route: object, session_id: str, now: float) -> list[Action]:
-        """Either the agent has restarted, or its key was copied. Sending to its last life soon tells which."""
-        if agent.rival is None or agent.rival[0] != session_id:
-            agent.rival = session_id, now
-        elif agent.heard > agent.rival[1]:
-            agent.twin_seen = now
+    def _refuse_other_session(self, agent: AgentState, route: object, session_id: str, now: float) -> list[Action]:
+        """Refuses a new session while the agent's current one seems alive.
+
+        Either the agent has restarted, or its key was copied. A message to the current session soon tells which.
+        """
+        if agent.other_session is None or agent.other_session[0] != session_id:
+            agent.other_session = session_id, now
+        elif agent.heard > agent.other_session[1]:
+            agent.duplicate_seen = now
         self._send(agent)
         message = f"another live agent has the key of {agent.name}"
-        remedy = "; if this host was cloned, join it anew with --join and --name" if agent.twin_seen == now else ""
+        remedy = "; if this host was cloned, join it anew with --join and --name" if agent.duplicate_seen == now else ""
         return [*self._flush(), Send(route, Refused("twin", message + remedy))]
 
     def _reconcile(self, agent: AgentState, now: float) -> None:
+        """Takes back the lost attempts that the agent holds after all, and gives up those that it no longer has."""
         for attempt in agent.held:
             if (lease := self._leases.get(attempt)) and lease.agent == agent.name:
-                lease.offered_to, lease.accepted = None, True
+                lease.offered_to = None
+                lease.accepted = True
                 self._take_back(lease)
         for lease in list(agent.leases.values()):
             if lease.attempt not in agent.held and (lease.offered_to != agent.session_id or agent.leaving):
-                # An order may also have been lost in our own restart, or have come as the agent was leaving.
+                # An assignment may also have been lost in our own restart, or have come as the agent was leaving.
                 dropped = lease.accepted or lease.offered_to not in (None, agent.session_id)
-                self._lose(lease, f"{agent.name} no longer has the attempt", dropped, now)
+                self._lose(lease, f"{agent.name} no longer has the attempt", now, device_at_fault=dropped)
 
     def _watch_agent(self, agent: AgentState, now: float) -> None:
+        """Tests a silent agent's connection, and gives up its attempts once the lease is over."""
         silent_s = now - agent.heard
         if silent_s > self._settings.lease_s:
             agent.online = False
@@ -246,7 +278,12 @@ class Scheduler:
             # After our own restart, an agent may only be backing off.
             vanished = agent.session_id is not None and not agent.leaving
             for lease in list(agent.leases.values()):
-                self._lose(lease, f"{agent.name} was not heard from for {self._settings.lease_s:g} s", vanished, now)
+                self._lose(
+                    lease,
+                    f"{agent.name} was not heard from for {self._settings.lease_s:g} s",
+                    now,
+                    device_at_fault=vanished,
+                )
             if agent.embedded or agent.capabilities.transient:
                 del self.fleet.agents[agent.name]
         elif agent.online and silent_s < 3 * self._settings.heartbeat_s and now - agent.probed >= PROBE_S:
@@ -254,11 +291,12 @@ class Scheduler:
             self._send(agent)  # fails at once if its connection has closed
 
     def _send(self, agent: AgentState) -> None:
+        """Sends an agent all that it should start and stop."""
         if agent.session_id and agent.online:
-            new = [lease for lease in agent.leases.values() if lease.offered_to == agent.session_id]
+            offered = [lease for lease in agent.leases.values() if lease.offered_to == agent.session_id]
             start = [
-                Assignment(lease.attempt, lease.device.partition("/")[2], lease.run.task, _origin(lease, agent))
-                for lease in new
+                Assignment(lease.attempt, DeviceId.parse(lease.device).name, lease.run.task, _origin(lease, agent))
+                for lease in offered
             ]
             stop = [attempt for attempt in agent.held if attempt not in agent.leases]
             self._actions.append(
@@ -273,11 +311,14 @@ class Scheduler:
                 self._send(agent)
 
     def _dispatch(self, agent: AgentState, now: float) -> bool:
-        """Fills the host's free slots: with the second of a pair, else by priority, else the job served longest ago."""
+        """Fills the host's free slots, and returns whether it leased any.
+
+        The second run of a pair goes first, then the highest priority, then the job that was served longest ago.
+        """
 
         def rank(choice: tuple[str, RunQueue]) -> tuple[bool, int, int]:
-            _, lane = choice
-            return not lane.runs[0].follows, -lane.job.about.priority, lane.job.turns.get(agent.name, 0)
+            _, queue = choice
+            return not queue.runs[0].follows, -queue.job.info.priority, queue.job.turns.get(agent.name, 0)
 
         leased = False
         while self._jobs and agent.present and len(busy := agent.busy()) < agent.capabilities.slots:
@@ -287,26 +328,28 @@ class Scheduler:
                 if (name := f"{agent.name}/{capabilities.name}") not in busy.values()
             )
             choices = [
-                (device, lane)
+                (device, queue)
                 for device in free
-                if not self.fleet.standing(device).drained
-                for lane in self._lanes[device]
+                if not self.fleet.status_of(device).drained
+                for queue in self._queues.by_device[device]
             ]
-            able = (
-                each
-                for each in sorted(choices, key=rank)
-                if not self.fleet.unavailable_reason(each[0], each[1].job.about, now)
+            usable = (
+                (device, queue)
+                for device, queue in sorted(choices, key=rank)
+                if not self.fleet.unavailable_reason(device, queue.job.info, now)
             )
-            if not (choice := next(able, None)):
+            if not (choice := next(usable, None)):
                 break
-            device, lane = choice
-            self._dequeue(run := lane.runs[0])
+            device, queue = choice
+            self._queues.remove(run := queue.runs[0])
             if run.lease:
                 self._release(run.lease)
-            run.lease = lease = Lease(self._new_id(), run, device, agent.session_id, now)
+            run.lease = lease = Lease(self._new_id(), run, device, offered_to=agent.session_id, started=now)
             self._leases[lease.attempt] = agent.leases[lease.attempt] = lease
             self._turn += 1
-            run.tries, run.job.turns[agent.name], leased = run.tries + 1, self._turn, True
+            run.job.turns[agent.name] = self._turn
+            run.tries += 1
+            leased = True
             self._actions.append(AttemptStarted(lease.attempt, run.id, device, agent.capabilities.labels))
         return leased
 
@@ -316,29 +359,33 @@ class Scheduler:
         if agent := self.fleet.agents.get(lease.agent):
             agent.leases.pop(lease.attempt, None)
 
-    def _lose(self, lease: Lease, why: str, device_at_fault: bool, now: float) -> None:
+    def _lose(self, lease: Lease, why: str, now: float, device_at_fault: bool) -> None:
+        """Gives up an attempt as a lab fault. Its lease is remembered, in case the attempt turns up again."""
         del self.fleet.agents[lease.agent].leases[lease.attempt]
-        lease.offered_to, error = None, RunError("lab", why)
+        lease.offered_to = None
+        error = RunError("lab", why)
         self._actions.append(AttemptChanged(lease.attempt, "lost", error))
         self._lab_fault(lease, error, device_at_fault, now)
 
     def _take_back(self, lease: Lease) -> None:
+        """Makes a lost attempt run again if its run is still queued, and forgives the device that fault."""
         run = lease.run
-        if run.lane:
-            self._dequeue(run)
+        if run.queue:
+            self._queues.remove(run)
             if agent := self.fleet.agents.get(lease.agent):
                 agent.leases[lease.attempt] = lease
-            self._actions += self.fleet.set_faults(lease.device, self.fleet.standing(lease.device).faults[:-1])
-            self._actions += [AttemptChanged(lease.attempt, "running"), RunChanged(run.id, run.job.about.id, "running")]
+            self._actions += self.fleet.set_faults(lease.device, self.fleet.status_of(lease.device).faults[:-1])
+            self._actions += [AttemptChanged(lease.attempt, "running"), RunChanged(run.id, run.job.info.id, "running")]
 
     def _lab_fault(
         self, lease: Lease, error: RunError, device_at_fault: bool, now: float, result: dict[str, Any] | None = None
     ) -> None:
-        run, job = lease.run, lease.run.job.about
+        """Counts a lab fault, and queues the run again or, after its last try, fails it."""
+        run, job = lease.run, lease.run.job.info
         # Quarantine protects other people's jobs, and a command's own agent has none.
         if device_at_fault and not job.attached:
             self._actions += self.fleet.set_faults(
-                lease.device, [*self.fleet.standing(lease.device).faults, job.id][-100:]
+                lease.device, [*self.fleet.status_of(lease.device).faults, job.id][-100:]
             )
         if run.tries >= self._settings.attempts:
             error = RunError("lab", f"{error.message} (attempt {run.tries} of {self._settings.attempts})")
@@ -346,16 +393,17 @@ class Scheduler:
             return
         # A device that fails fast is always the free one, and would use up every try.
         others = run.pool - {lease.device}
-        self._enqueue(
+        self._queues.add(
             run,
-            others if any(not self.fleet.unavailable_reason(each, job, now) for each in others) else run.pool,
+            others if any(not self.fleet.unavailable_reason(device, job, now) for device in others) else run.pool,
             first=True,
         )
         self._actions.append(RunChanged(run.id, job.id, "queued"))
 
     def _note_reboot(self, job: ScheduledJob, agent: str) -> None:
+        """Stops a job under which several hosts have rebooted, and clears the faults that it caused."""
         job.rebooted.add(agent)
-        if len(job.rebooted) >= HOSTS_REBOOTED:
+        if len(job.rebooted) >= MAX_REBOOTED_HOSTS:
             error = RunError(
                 "job", f"the job was stopped because {' and '.join(sorted(job.rebooted))} rebooted under it"
             )
@@ -363,76 +411,52 @@ class Scheduler:
                 if run.lease:
                     self._actions.append(AttemptChanged(run.lease.attempt, "superseded"))
                 self._fail(run, error)
-            for device, standing in list(self.fleet.standings.items()):
+            for device, status in list(self.fleet.statuses.items()):
                 self._actions += self.fleet.set_faults(
-                    device, [each for each in standing.faults if each != job.about.id]
+                    device, [job_id for job_id in status.faults if job_id != job.info.id]
                 )
             self._tell_stopped()
 
     # Runs
 
-    def _all_lanes(self) -> list[RunQueue]:
-        return [lane for job in self._jobs.values() for lane in job.lanes.values()]
+    def _all_queues(self) -> list[RunQueue]:
+        return [queue for job in self._jobs.values() for queue in job.queues.values()]
 
-    def _enqueue(self, run: ScheduledRun, pool: frozenset[str] | None = None, first: bool = False) -> None:
-        key = pool or run.pool, run.wait_s
-        if key not in run.job.lanes:
-            run.job.lanes[key] = RunQueue(run.job, *key)
-            for device in key[0]:
-                self._lanes[device][run.job.lanes[key]] = None
-        run.lane = run.job.lanes[key]
-        run.lane.runs.insert(0 if first else len(run.lane.runs), run)
-
-    def _dequeue(self, run: ScheduledRun) -> None:
-        lane, run.lane = run.lane, None
-        if lane:
-            lane.runs.remove(run)
-            lane.blocked_since = None
-            if not lane.runs:
-                del lane.job.lanes[lane.pool, lane.wait_s]
-                for device in lane.pool:
-                    del self._lanes[device][lane]
-
-    def _blocked(self, lane: RunQueue, now: float) -> str | None:
-        if not all(self.fleet.unavailable_reason(device, lane.job.about, now) for device in lane.pool):
-            return None
-        return "; ".join(
-            f"{each} is {self.fleet.unavailable_reason(each, lane.job.about, now)}" for each in sorted(lane.pool)[:3]
-        )
-
-    def _watch_lane(self, lane: RunQueue, now: float) -> None:
-        if not (why := self._blocked(lane, now)):
-            lane.blocked_since = None
-        elif lane.blocked_since is None:
-            lane.blocked_since = now
-        elif now - lane.blocked_since >= lane.wait_s:
-            for run in list(lane.runs):
-                if self._blocked(RunQueue(lane.job, run.pool, lane.wait_s), now):
-                    self._fail(run, RunError("lab", f"{why}, and the job's wait of {lane.wait_s:g} s is over"))
+    def _watch_queue(self, queue: RunQueue, now: float) -> None:
+        """Fails the runs that no device could take for the whole of their job's `wait`."""
+        if not (why := self.fleet.blocked_reason(queue.pool, queue.job.info, now)):
+            queue.blocked_since = None
+        elif queue.blocked_since is None:
+            queue.blocked_since = now
+        elif now - queue.blocked_since >= queue.wait_s:
+            for run in list(queue.runs):
+                if self.fleet.blocked_reason(run.pool, queue.job.info, now):
+                    self._fail(run, RunError("lab", f"{why}, and the job's wait of {queue.wait_s:g} s is over"))
                 else:  # a retry that was steered away from a device, which is now all there is
-                    self._dequeue(run)
-                    self._enqueue(run, first=True)
+                    self._queues.remove(run)
+                    self._queues.add(run, first=True)
 
     def _fail(self, run: ScheduledRun, error: RunError) -> None:
-        self._end(run, RunChanged(run.id, run.job.about.id, "failed", error))
+        self._end(run, RunChanged(run.id, run.job.info.id, "failed", error))
 
     def _end(self, run: ScheduledRun, change: RunChanged | None) -> None:
-        self._dequeue(run)
+        self._queues.remove(run)
         if run.lease:
             self._release(run.lease)
         run.job.open_runs -= 1
         if not run.job.open_runs:
-            del self._jobs[run.job.about.id]
+            del self._jobs[run.job.info.id]
         if change:
             self._actions.append(change)
 
     def _open_runs(self, job: ScheduledJob) -> list[ScheduledRun]:
         return [
-            *(run for lane in job.lanes.values() for run in lane.runs),
-            *(each.run for each, _ in self.active(job.about.id)),
+            *(run for queue in job.queues.values() for run in queue.runs),
+            *(lease.run for lease, _ in self.active(job.info.id)),
         ]
 
     def _tell_stopped(self) -> None:
+        """Tells each agent that holds an attempt without a lease to stop it."""
         for agent in self.fleet.agents.values():
             if agent.held.keys() - agent.leases.keys():
                 self._send(agent)
@@ -444,7 +468,8 @@ class Scheduler:
         self._tell_stopped()
 
     def _cancel_attached(self) -> None:
-        for job in [job.about for job in self._jobs.values() if job.about.attached]:
+        """Cancels the jobs of the embedded agent, which end with it."""
+        for job in [job.info for job in self._jobs.values() if job.info.attached]:
             self._cancel(job.id)
 
     def _flush(self) -> list[Action]:

@@ -1,10 +1,10 @@
 """What the scheduler keeps in memory."""
 
-from collections import deque
+from collections import defaultdict, deque
 from dataclasses import dataclass, field
 from typing import Any
 
-from benchfleet_protocol.messages import AttemptStatus, Blob, Capabilities, Message, Task
+from benchfleet_protocol.messages import AttemptStatus, Blob, Capabilities, DeviceId, Message, Task
 
 from ...results import RunError
 from ...store.changes import OpenJob
@@ -13,15 +13,19 @@ from ...store.origin import RunOrigin
 
 @dataclass(eq=False)
 class ScheduledJob:
-    about: OpenJob
+    """A job that has queued or running runs."""
+
+    info: OpenJob
     open_runs: int = 0
-    lanes: "dict[tuple[frozenset[str], float], RunQueue]" = field(default_factory=dict)
+    queues: "dict[tuple[frozenset[str], float], RunQueue]" = field(default_factory=dict)
     turns: dict[str, int] = field(default_factory=dict)  # by agent: when it last served this job
-    rebooted: set[str] = field(default_factory=set)  # agents
+    rebooted: set[str] = field(default_factory=set)  # the agents whose hosts rebooted under it
 
 
 @dataclass(eq=False)
 class ScheduledRun:
+    """A queued or running run."""
+
     id: str
     job: ScheduledJob
     task: Task
@@ -30,8 +34,8 @@ class ScheduledRun:
     tries: int
     follows: bool = False  # it is the second of a pair
     origin: RunOrigin | None = None
-    lane: "RunQueue | None" = None  # while it is queued
-    lease: "Lease | None" = None  # of its newest attempt, until that is sealed
+    queue: "RunQueue | None" = None  # while it is queued
+    lease: "Lease | None" = None  # of its latest attempt, until the journal of that one is committed
 
 
 @dataclass(eq=False)
@@ -45,51 +49,83 @@ class RunQueue:
     blocked_since: float | None = None
 
 
+class RunQueues:
+    """The queues of all jobs, by the devices that they wait for. A queue exists only while it has runs."""
+
+    def __init__(self) -> None:
+        self.by_device: dict[str, dict[RunQueue, None]] = defaultdict(dict)  # oldest first
+
+    def add(self, run: ScheduledRun, pool: frozenset[str] | None = None, first: bool = False) -> None:
+        """Queues a run for its own pool of devices, or for a part of that."""
+        key = pool or run.pool, run.wait_s
+        if key not in run.job.queues:
+            run.job.queues[key] = RunQueue(run.job, *key)
+            for device in key[0]:
+                self.by_device[device][run.job.queues[key]] = None
+        run.queue = run.job.queues[key]
+        run.queue.runs.insert(0 if first else len(run.queue.runs), run)
+
+    def remove(self, run: ScheduledRun) -> None:
+        """Takes a run out of its queue, if it is in one."""
+        queue, run.queue = run.queue, None
+        if queue:
+            queue.runs.remove(run)
+            queue.blocked_since = None
+            if not queue.runs:
+                del queue.job.queues[queue.pool, queue.wait_s]
+                for device in queue.pool:
+                    del self.by_device[device][queue]
+
+
 @dataclass(eq=False)
 class Lease:
+    """An attempt's claim on its device. It lapses if the agent falls silent."""
+
     attempt: str
     run: ScheduledRun
     device: str
-    offered_to: str | None = None  # the agent's life that may start it; None once it has, or after our restart
+    offered_to: str | None = None  # the agent's session that may start it; None once it has, or after our restart
     started: float = 0.0
     accepted: bool = False  # its agent has been heard to hold it
 
     @property
     def agent(self) -> str:
-        return self.device.partition("/")[0]
+        return DeviceId.parse(self.device).agent
 
 
 @dataclass(eq=False)
 class AgentState:
+    """What the scheduler knows of one agent."""
+
     name: str
     capabilities: Capabilities
-    heard: float
+    heard: float  # when its last status came
     embedded: bool = False  # a command's own: it takes that command's jobs alone, and is not remembered
     session_id: str | None = None  # None until it is heard after our restart
     seq: int = 0
     route: object = None
     online: bool = False
     leaving: bool = False
-    probed: float = -1.0
-    held: dict[str, AttemptStatus] = field(default_factory=dict)
-    leases: dict[str, Lease] = field(default_factory=dict)
+    probed: float = -1.0  # when it was last sent a message to test its connection
+    held: dict[str, AttemptStatus] = field(default_factory=dict)  # what it says that it holds
+    leases: dict[str, Lease] = field(default_factory=dict)  # what we want it to hold
     clock_offset_s: float | None = None
-    rival: tuple[str, float] | None = None  # another life with this key, and when it first asked
-    twin_seen: float | None = None
+    other_session: tuple[str, float] | None = None  # a second session with this key, and when it first asked
+    duplicate_seen: float | None = None  # when two sessions were last seen alive at once
 
     @property
     def present(self) -> bool:
         return self.online and not self.leaving
 
     def busy(self) -> dict[str, str]:
-        """The device of each attempt that it holds or has been given."""
+        """Returns the device of each attempt that the agent holds or has been given."""
         held = {attempt: f"{self.name}/{held.device}" for attempt, held in self.held.items()}
         return {**held, **{attempt: lease.device for attempt, lease in self.leases.items()}}
 
 
 @dataclass(frozen=True)
 class FinishedAttempt:
-    """A journal that has arrived whole, and what it came to."""
+    """An attempt whose journal has arrived whole, with its result and whom to blame for an error."""
 
     attempt: str
     job: str
@@ -99,10 +135,12 @@ class FinishedAttempt:
     result: dict[str, Any] | None = None
     rebooted: bool = False
     final: bool = False  # the fault is the coordinator's own, and no other attempt would escape it
-    device_at_fault: bool = True  # of any other lab fault
+    device_at_fault: bool = True  # whether any other lab fault counts against the device
 
 
 @dataclass(frozen=True)
 class Send:
+    """A message that is to go out once the changes before it are committed."""
+
     route: object
     message: Message

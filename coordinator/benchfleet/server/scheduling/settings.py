@@ -1,10 +1,12 @@
-"""What a lab can tune in its coordinator."""
+"""The values that a lab can tune in its coordinator. `server.config` reads them; the scheduler may import no I/O."""
 
 from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
 class Settings:
+    """The keys of `coordinator.toml`. A field that ends in `_s` is a time, and its key lacks that ending."""
+
     heartbeat_s: float = 2.0
     lease_s: float = 30.0
     attempts: int = 3
