@@ -247,9 +247,8 @@ def soak(lab, count, seed):
     jobs = [admin.wait(job.id) for job in admin.jobs(10**6)]
     runs, oversized = [run for job in jobs for run in job.runs], sum("large" in job.tags["kind"] for job in jobs)
     print(f"{len(jobs)} jobs, {oversized} oversized; {len(runs)} runs: {dict(Counter(run.state for run in runs))}")
-    print(
-        f"attempts: {dict(Counter(attempt.state for run in runs for attempt in run.attempt_log))}; {len(failed)} retried"
-    )
+    attempts = Counter(attempt.state for run in runs for attempt in run.attempt_log)
+    print(f"attempts: {dict(attempts)}; {len(failed)} retried")
     with contextlib.ExitStack() as audits:  # each runs, the last first, even if another fails
         audits.callback(audit_leftovers, lab)
         audits.callback(audit_rebuild, lab, runs)

@@ -36,7 +36,7 @@ def stored(id):
 
 
 def journal_of(run):
-    return next(path for path in HOME.glob("journals/*") if run.id.encode() in path.read_bytes())
+    return next(path for path in HOME.glob("journals/[0-9a-f]*") if run.id.encode() in path.read_bytes())
 
 
 def age_files():

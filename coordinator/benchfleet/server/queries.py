@@ -1,4 +1,4 @@
-"""Answers the requests that only read the store. A client calls these itself when no coordinator is running."""
+"""Replies to the requests that only read the store. A client calls these itself when no coordinator is running."""
 
 import time
 from typing import Any
