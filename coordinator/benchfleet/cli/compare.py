@@ -114,7 +114,7 @@ def outliers(
     as_json: Json = False,
 ) -> int:
     """Find the slow device among like ones. Exits 3 for one that is confirmed, and 5 for a suspect."""
-    from ..report.comparisons import outliers_view
+    from ..report.outliers import outliers_view
 
     with connected(local) as client, progress_display() as on_progress:
         result = client.outliers(
@@ -134,7 +134,7 @@ def history(
     as_json: Json = False,
 ) -> int:
     """Show how the jobs of one name have fared, where the steps are, and what changed at each."""
-    from ..report.comparisons import history_view
+    from ..report.history import history_view
 
     with connected(local) as client:
         result = client.history(name, metric=metric, margin=margin, group_by=group_by, limit=limit)

@@ -1,4 +1,4 @@
-"""The dashboard's routes. Each request has a connection of its own, so an outage leaves nothing stale."""
+"""Serves the dashboard's pages. Each request has a connection of its own, so an outage leaves nothing stale."""
 
 import contextlib
 import hmac
@@ -31,9 +31,11 @@ from ..transport.connection import Connection
 from ..transport.home import Home
 from . import prometheus, views
 
-REPLY_S = 5.0
+REPLY_TIMEOUT_S = 5.0
 SHORTEST_TOKEN = 16
 DEFAULT_PORT = 7734
+RECENT_JOBS = 15
+LISTED_JOBS = 500
 ASSETS = {"page.css": "text/css", "page.js": "text/javascript", "plotly.js": "text/javascript"}
 HEADERS = {
     "Content-Security-Policy": "default-src 'self'; style-src 'self' 'unsafe-inline'; img-src data: blob:; "
@@ -41,10 +43,10 @@ HEADERS = {
     "X-Content-Type-Options": "nosniff",
     "Referrer-Policy": "no-referrer",
 }
-UNSERVED = Badge("The coordinator is away: nothing serves this home. This shows only what is stored.", "warn")
+UNSERVED_BANNER = Badge("The coordinator is away: nothing serves this home. This shows only what is stored.", "warn")
 
 
-def is_loopback(host: str) -> bool:
+def _is_loopback(host: str) -> bool:
     with contextlib.suppress(ValueError):
         return ipaddress.ip_address(host).is_loopback
     return host == "localhost"
@@ -52,13 +54,14 @@ def is_loopback(host: str) -> bool:
 
 def _refusal(token: str | None) -> Response | None:
     """Returns the response that turns the current request away, or None to let it in."""
-    if token is None:  # another site's page could reach us under its own name, by making that resolve to loopback
+    if token is None:
+        # Checking the Host header stops DNS rebinding, in which another site makes its own name resolve to loopback.
         with contextlib.suppress(ValueError):
-            if is_loopback(urlsplit(f"//{request.headers.get('Host', '')}").hostname or ""):
+            if _is_loopback(urlsplit(f"//{request.headers.get('Host', '')}").hostname or ""):
                 return None
         return Response("Use http://localhost, or give the dashboard a token.\n", 403, mimetype="text/plain")
-    given = request.authorization
-    if given and hmac.compare_digest((given.token or given.password or "").encode(), token.encode()):
+    credentials = request.authorization
+    if credentials and hmac.compare_digest((credentials.token or credentials.password or "").encode(), token.encode()):
         return None
     challenge = {"WWW-Authenticate": 'Basic realm="benchfleet"'}
     return Response("Give the dashboard's token as the password.\n", 401, challenge, mimetype="text/plain")
@@ -67,14 +70,16 @@ def _refusal(token: str | None) -> Response | None:
 def _page(
     title: str, sections: Sequence[Section], banner: Badge | None = None, live: str = "", charts: bool = False
 ) -> str:
+    """Renders a page. `live` is a URL from which it refreshes its content, and `charts` makes it load Plotly."""
     return render("page.html", root="/", title=title, sections=sections, banner=banner, live=live, charts=charts)
 
 
-def _away(error: Exception) -> Badge:
+def _outage_banner(error: Exception) -> Badge:
     return Badge(f"The coordinator is away: {error}", "bad")
 
 
 def make_app(home: Home, local: bool, token: str | None) -> flask.Flask:
+    """Returns the dashboard as a WSGI application. Without a token, it answers only to loopback host names."""
     app = flask.Flask(__name__, static_folder=None)
     app.before_request(lambda: _refusal(token))
 
@@ -86,49 +91,48 @@ def make_app(home: Home, local: bool, token: str | None) -> flask.Flask:
         ):
             yield connection
 
-    def fleet() -> dict[str, Any]:
+    def fleet_content() -> tuple[list[Section], Badge | None]:
+        """Returns the sections of the front page, and a banner if the coordinator is away."""
         try:
             with connected() as connection:
-                if state := overview(connection, REPLY_S):
-                    return {"sections": list(views.fleet(state, list_jobs(connection, ListJobs(15)))), "banner": None}
-                return {
-                    "sections": [Section("Jobs", [views.jobs_table(list_jobs(connection, ListJobs(15)))])],
-                    "banner": UNSERVED,
-                }
+                fleet = overview(connection, REPLY_TIMEOUT_S)
+                recent = list_jobs(connection, ListJobs(RECENT_JOBS))
         except LabError as error:
-            return {"sections": [], "banner": _away(error)}
+            return [], _outage_banner(error)
+        if fleet:
+            return views.fleet_sections(fleet, recent), None
+        return [Section("Jobs", [views.jobs_table(recent)])], UNSERVED_BANNER
 
     @app.after_request
-    def guard(response: Response) -> Response:
+    def add_headers(response: Response) -> Response:
         response.headers.update(HEADERS)
         response.headers.setdefault("Cache-Control", "no-store")
         return response
 
     @app.errorhandler(BenchfleetError)
     @app.errorhandler(DamagedRecord)
-    def explain(error: Exception) -> tuple[str, int]:
+    def error_page(error: Exception) -> tuple[str, int]:
         if isinstance(error, LabError):
-            return _page("Not available", [], _away(error)), 503
+            return _page("Not available", [], _outage_banner(error)), 503
         return _page("Not found", [], Badge(str(error), "warn")), 404
 
     @app.get("/")
-    def front() -> str:
-        return _page("Fleet", live="/live", **fleet())
+    def fleet_page() -> str:
+        return _page("Fleet", *fleet_content(), live="/live")
 
     @app.get("/live")
-    def live() -> str:
-        return render("content.html", **fleet())
+    def live_content() -> str:
+        sections, banner = fleet_content()
+        return render("content.html", sections=sections, banner=banner)
 
     @app.get("/jobs")
-    def jobs() -> str:
+    def jobs_page() -> str:
         with connected() as connection:
-            return _page(
-                "Jobs",
-                [Section("The newest", [views.jobs_table(list_jobs(connection, ListJobs(500))) or "No jobs yet."])],
-            )
+            jobs = list_jobs(connection, ListJobs(LISTED_JOBS))
+        return _page("Jobs", [Section("The newest", [views.jobs_table(jobs) or "No jobs yet."])])
 
     @app.get("/jobs/<id>")
-    def report(id: str) -> Response:
+    def report_page(id: str) -> Response:
         with connected() as connection:
             data = load(connection, get_job(connection, id))
         if "file" not in request.args:
@@ -139,18 +143,20 @@ def make_app(home: Home, local: bool, token: str | None) -> flask.Flask:
     def history_page() -> str:
         with connected() as connection:
             result = history(connection, request.args.get("name", ""), request.args.get("metric"))
-        return _page(f"{result.name}: {result.metric}", list(views.history(result.series)), charts=True)
+        return _page(f"{result.name}: {result.metric}", list(views.history_sections(result.series)), charts=True)
 
     @app.get("/metrics")
-    def scrape() -> Response:
-        state = None
+    def metrics() -> Response:
+        fleet = None
         with contextlib.suppress(LabError), connected() as connection:
-            state = overview(connection, REPLY_S)
-        return Response(prometheus.text(state), content_type="text/plain; version=0.0.4; charset=utf-8")
+            fleet = overview(connection, REPLY_TIMEOUT_S)
+        return Response(prometheus.metrics_text(fleet), content_type="text/plain; version=0.0.4; charset=utf-8")
 
     @app.get("/static/<name>")
     def static(name: str) -> Any:
-        response = Response(asset(name), mimetype=ASSETS[name]) if name in ASSETS else flask.abort(404)
+        if name not in ASSETS:
+            flask.abort(404)
+        response = Response(asset(name), mimetype=ASSETS[name])
         response.add_etag()
         response.headers["Cache-Control"] = "private, no-cache"
         return response.make_conditional(request)
@@ -161,8 +167,9 @@ def make_app(home: Home, local: bool, token: str | None) -> flask.Flask:
 def serve(listen: str, token: str | None, local: bool) -> None:
     """Serves the dashboard at HOST:PORT until it is interrupted."""
     host, port = split_address(listen, DEFAULT_PORT)
-    host, home = host.strip("[]"), Home(default_home())
-    if token is None and not is_loopback(host):
+    host = host.strip("[]")
+    home = Home(default_home())
+    if token is None and not _is_loopback(host):
         raise BadInput(
             "beyond loopback the dashboard needs a token: `token_file=FILE`, or BENCHFLEET_DASHBOARD_TOKEN",
             "missing_argument",
@@ -171,14 +178,14 @@ def serve(listen: str, token: str | None, local: bool) -> None:
         raise BadInput(
             f"the token needs {SHORTEST_TOKEN} characters or more; `openssl rand -hex 16` makes one", "invalid_value"
         )
+    is_ipv6 = ":" in host
     try:
-        listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+        listener = socket.create_server((host, port), family=socket.AF_INET6 if is_ipv6 else socket.AF_INET)
     except OSError as error:
         raise LabError(f"cannot listen on {host}:{port}: {error.strerror}; choose another with `listen`") from None
     logging.getLogger("waitress.queue").setLevel(logging.ERROR)
-    logger(sys.stderr).info(
-        "serving", url=f"http://{f'[{host}]' if ':' in host else host}:{listener.getsockname()[1]}/"
-    )
+    url_host = f"[{host}]" if is_ipv6 else host
+    logger(sys.stderr).info("serving", url=f"http://{url_host}:{listener.getsockname()[1]}/")
     waitress.serve(
         make_app(home, local, token), sockets=[listener], threads=8, max_request_body_size=1024, ident="benchfleet"
     )

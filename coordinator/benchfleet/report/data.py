@@ -1,4 +1,4 @@
-"""All that the HTML report of a job shows."""
+"""The data that the HTML report of a job is made from."""
 
 from dataclasses import dataclass, field
 
@@ -11,7 +11,7 @@ from ..results.graphs import Roofline
 
 @dataclass
 class ReportData:
-    """A job with what was fetched for its charts. The dicts go by run."""
+    """A job with what was fetched for its charts. The dicts are keyed by run id."""
 
     job: Job
     detailed: list[Run]  # the runs that get a section of their own

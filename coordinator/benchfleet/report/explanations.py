@@ -1,99 +1,102 @@
-"""An explanation in plain words, for the terminal and the report."""
+"""Puts an explanation into plain words, for the terminal and the HTML report."""
 
 from collections.abc import Iterator
 
 from ..analysis.diff_values import INFINITE
 from ..results.explanation import Explanation, LayerError, Repair
 from . import text as t
-from .comparisons import percent
 from .text import Lines
+from .tones import TERMINAL_COLOURS, status_tone
 
 ROWS_SHOWN = 5
-STANDS_OUT = 2  # times the next layer's impact
+MOST_BLAMED = 3
+STANDS_OUT = 2  # a layer is blamed if it has this many times the next layer's impact
 HEADINGS = ["layer", "type", ">impact", ">own error"]
 
 
-def error(value: float) -> str:
-    return "NaN or inf" if value == INFINITE else f"{100 * value:.3g}%" if value < 10 else f"{value:.3g}x"
+def error_text(error: float) -> str:
+    """Formats a relative error as a percentage, or from 10 upwards as a multiple."""
+    if error == INFINITE:
+        return "NaN or inf"
+    return f"{100 * error:.3g}%" if error < 10 else f"{error:.3g}x"
 
 
-def headline(found: Explanation) -> str:
-    verdict = {True: "the outputs agree", False: "the outputs differ", None: "inconclusive: nothing to compare"}[
-        found.ok
-    ]
-    if found.ok is None:
-        return verdict
-    return (
-        f"{verdict}: B gives NaN or infinite values"
-        if found.output_error == INFINITE
-        else f"{verdict}: B's error is {error(found.output_error)}"
-    )
+def headline(explanation: Explanation) -> str:
+    if explanation.ok is None:
+        return "inconclusive: nothing to compare"
+    verdict = "the outputs agree" if explanation.ok else "the outputs differ"
+    if explanation.output_error == INFINITE:
+        return f"{verdict}: B gives NaN or infinite values"
+    return f"{verdict}: B's error is {error_text(explanation.output_error)}"
 
 
-def sentences(found: Explanation) -> Iterator[str]:
-    """What differs, and then what is to blame."""
-    if found.reason:
-        yield f"The output {found.reason}."
-    if found.fusion:
+def cause_sentences(explanation: Explanation) -> Iterator[str]:
+    """Says what differs, and then what is to blame."""
+    if explanation.reason:
+        yield f"The output {explanation.reason}."
+    if explanation.fusion:
         yield (
             f"The fault is in a fusion: B is wrong when timed, and right when its layers are dumped "
-            f"({error(found.dumped_error or 0)}), which undoes fusions. Lower the engine's optimisation, or dump "
-            "fewer layers with collect.layers to see which of them makes the fault go away."
+            f"({error_text(explanation.dumped_error or 0)}), which undoes fusions. Lower the engine's optimisation, "
+            "or dump fewer layers with collect.layers to see which of them makes the fault go away."
         )
-    elif not found.layers:
+    elif not explanation.layers:
         yield "No layer adds an error of its own."
-    elif found.ok is False:
-        yield _blame(found.layers)
+    elif explanation.ok is False:
+        yield _blame(explanation.layers)
 
 
 def _blame(layers: list[LayerError]) -> str:
+    """Names the fewest layers whose impact stands out from the rest, or says that none does."""
     first = layers[0]
     if first.impact == INFINITE:
         return f"{first.name} ({first.type}) is to blame: the NaN or infinite values start there."
-    for count in range(1, min(len(layers), 3) + 1):
-        if layers[count - 1].impact >= STANDS_OUT * (layers[count].impact if layers[count:] else 0):
-            named = " and ".join(f"{each.name} ({each.type})" for each in layers[:count])
-            alone = " and ".join(error(each.impact) for each in layers[:count])
-            verb, who = ("is", "it") if count == 1 else ("are", "they")
-            return f"{named} {verb} to blame: alone, {who} would cause an error of {alone}."
+    for count in range(1, min(len(layers), MOST_BLAMED) + 1):
+        blamed, others = layers[:count], layers[count:]
+        if blamed[-1].impact >= STANDS_OUT * (others[0].impact if others else 0):
+            names = " and ".join(f"{layer.name} ({layer.type})" for layer in blamed)
+            impacts = " and ".join(error_text(layer.impact) for layer in blamed)
+            verb, pronoun = ("is", "it") if count == 1 else ("are", "they")
+            return f"{names} {verb} to blame: alone, {pronoun} would cause an error of {impacts}."
     return f"No one layer is to blame: many add to the error, {first.name} ({first.type}) the most."
 
 
-def legend(found: Explanation) -> str:
-    over = f" Over the samples that differ most: {', '.join(found.samples)}." if found.samples else ""
+def legend(explanation: Explanation) -> str:
+    """Says what the columns of the table of layers mean."""
+    over = f" Over the samples that differ most: {', '.join(explanation.samples)}." if explanation.samples else ""
     return f"Impact: the outputs' error from that layer alone. Own error: that of its output. Both relative L2.{over}"
 
 
-def rows(layers: list[LayerError]) -> list[tuple[str, str, str, str]]:
-    def more(layer: LayerError) -> str:
-        return f" + {t.count(len(layer.nodes) - 1, 'node')}" * (len(layer.nodes) > 1)
+def layer_row(layer: LayerError) -> tuple[str, str, str, str]:
+    """Returns a layer's columns of `HEADINGS`."""
+    fused = f" + {t.count(len(layer.nodes) - 1, 'node')}" if len(layer.nodes) > 1 else ""
+    return layer.name, layer.type + fused, error_text(layer.impact), error_text(layer.own_error)
 
-    return [(each.name, each.type + more(each), error(each.impact), error(each.own_error)) for each in layers]
 
-
-def repaired(repair: Repair) -> Iterator[str]:
-    some = ", ".join(repair.layers[:ROWS_SHOWN]) + ", ..." * (len(repair.layers) > ROWS_SHOWN)
+def repair_sentences(repair: Repair) -> Iterator[str]:
+    """Says which layers the repaired model has in float, and what its error and latency are."""
+    names = ", ".join(repair.layers[:ROWS_SHOWN]) + (", ..." if len(repair.layers) > ROWS_SHOWN else "")
     count = t.count(len(repair.layers), "layer")
-    yield f"Wrote {repair.file} ({t.size(repair.size_bytes)}), with {count} back in float: {some}"
-    time = "Its latency could not be measured."
+    yield f"Wrote {repair.file} ({t.size(repair.size_bytes)}), with {count} back in float: {names}"
+    latency = "Its latency could not be measured."
     if repair.latency_ratio:
-        interval = f" ({percent(repair.low)} to {percent(repair.high)})" if repair.low and repair.high else ""
-        time = f"It takes {t.number(repair.latency_ms)} ms, {percent(repair.latency_ratio)}{interval} against B."
-    yield f"On B's device its outputs agree, with an error of {error(repair.output_error)}. {time}"
+        interval = f" ({t.change(repair.low)} to {t.change(repair.high)})" if repair.low and repair.high else ""
+        latency = f"It takes {t.number(repair.latency_ms)} ms, {t.change(repair.latency_ratio)}{interval} against B."
+    yield f"On B's device its outputs agree, with an error of {error_text(repair.output_error)}. {latency}"
 
 
-def explanation_view(found: Explanation, everything: bool = False) -> Lines:
-    yield t.text(headline(found), {True: "bold green", False: "bold red", None: "bold yellow"}[found.ok])
-    yield from map(t.text, sentences(found))
-    if found.layers and (everything or not found.fusion):
-        yield from (
-            "",
-            t.table(HEADINGS, rows(found.layers[: None if everything else ROWS_SHOWN])),
-            t.text(legend(found)),
-        )
-    if found.repair:
+def explanation_view(explanation: Explanation, everything: bool = False) -> Lines:
+    """Shows the verdict, its cause, the layers of the greatest impact, and the repair if there is one."""
+    yield t.text(headline(explanation), f"bold {TERMINAL_COLOURS[status_tone(explanation.exit_status)]}")
+    yield from map(t.text, cause_sentences(explanation))
+    if explanation.layers and (everything or not explanation.fusion):
         yield ""
-        yield from map(t.text, repaired(found.repair))
+        yield t.table(HEADINGS, map(layer_row, explanation.layers[: None if everything else ROWS_SHOWN]))
+        yield t.text(legend(explanation))
+    if explanation.repair:
+        yield ""
+        yield from map(t.text, repair_sentences(explanation.repair))
     yield ""
-    yield from (t.text(note, "yellow") for note in found.notes)
-    yield t.text(f"explanation {found.id[:8]}, of runs {found.a[:8]} and {found.b[:8]} on {found.device}")
+    yield from (t.text(note, "yellow") for note in explanation.notes)
+    runs = f"{explanation.a[:8]} and {explanation.b[:8]}"
+    yield t.text(f"explanation {explanation.id[:8]}, of runs {runs} on {explanation.device}")

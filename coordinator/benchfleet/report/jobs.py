@@ -1,54 +1,42 @@
-"""Jobs and runs on the terminal, within 80 columns."""
+"""Shows a job on the terminal, within 80 columns. Other formats share the columns of its table."""
 
-import math
 from collections import defaultdict
-from typing import Any
+from collections.abc import Sequence
 
-from rich.console import RenderableType
 from rich.text import Text
 
-from ..analysis.cells import cells
-from ..results import Cell, CoreSummary, Histogram, Job, Metric, Run, Spread, Summary, Window
+from ..analysis.cells import cells as fold_into_cells
+from ..results import Cell, Job, Run, Spread
 from ..results.runs import group_name, lost_attempts
 from . import text as t
 from .budgets import checks_view
+from .problems import and_others, group_failures, group_warnings
+from .runs import run_view
 from .text import Lines
 
-LAYERS_SHOWN, NOTES_SHOWN, BAR = 8, 12, 36
+PROBLEMS_SHOWN = 12
+# The messages of these warnings name a dimension or a tensor. Those of the others differ only in a run's own numbers.
+WARNINGS_BY_MESSAGE = "dim_defaulted", "dim_ignored", "non_finite_output"
 
 
 def job_view(job: Job, by: str | None = None, each_run: bool = False, brief: bool = False) -> Lines:
-    """The job's table. On one device, the details of its first run follow."""
-    counts = ", ".join(f"{count:,} {state}" for state, count in job.counts.items() if len(job.counts) > 1)
+    """Shows a job's table, problems and budgets. If it ran on one device, it also shows its first run in detail.
+
+    A row is a cell; or with `by`, the cells that share that label or condition; or with `each_run`, a run.
+    """
     devices = {run.device for run in job.runs if run.device}
-    where = f" on {min(devices) if len(devices) == 1 else t.count(len(devices), 'device')}" if devices else ""
-    about = t.text(f"  {t.count(len(job.runs), 'run')}{where}" + (f" ({counts})" if counts else ""))
-    yield Text.assemble(t.text(f"job {job.id[:8]}  {job.name}  ", "bold"), t.state(job.state), about)
+    yield _title(job, devices)
     if recovered := job.tags.get("recovered"):
         yield t.text(f"Rebuilt from its journals: {recovered}.", "yellow")
     yield ""
-    runs = {run.id: run for run in job.runs}
     if each_run:
-        folded = [cell for run in job.runs for cell in cells([run])]
+        cells = [cell for run in job.runs for cell in fold_into_cells([run])]
     else:
-        folded = cells(job.runs, lambda run: group_name(run, by)) if by else job.cells
-    heads = [(cell, _head(cell, [runs[id] for id in cell.runs], bool(by) or len(devices) > 1)) for cell in folded]
-    headings, names = ["point", by or "device", "run"], metric_columns(folded)
-    timed = [(cell, head) for cell, head in heads if cell.latency_ms or not (names or cell.metrics)]
-    if timed:
-        rows = _trim([[*head, *_times(cell, runs[cell.runs[0]])] for cell, head in timed])
-        choice = (brief or any(cell.params for cell in folded)) and not (each_run or job.gate)
-        marks = choice and any(cell.pareto_optimal is False for cell in folded)
-        for row, (cell, _) in zip(rows, timed, strict=True):
-            accuracy = cell.metrics.get("top1_percent")
-            row += [accuracy and f"{accuracy.median:.4g}%", "*" if marks and cell.pareto_optimal else ""]
-        yield t.table([*headings, ">median ms", ">spread", ">p99 ms", ">queries/s", ">samples/s", ">top-1", ""], rows)
-        yield from [f"* No other point of its {by or 'device'} is better in both latency and throughput."] * marks
-    if names:
-        rows = [[*head, *_figures(cell, runs[cell.runs[0]], names)] for cell, head in heads if not cell.latency_ms]
-        yield from [""] if timed else []
-        yield t.table([*headings, f">{names[0]}", ">spread", *(f">{name}" for name in names[1:])], rows)
-    yield from notes(job.runs)
+        cells = fold_into_cells(job.runs, lambda run: group_name(run, by)) if by else job.cells
+    offers_choice = (brief or any(cell.params for cell in cells)) and not (each_run or job.gate)
+    mark_pareto = offers_choice and any(cell.pareto_optimal is False for cell in cells)
+    yield from _tables(job, cells, by or "device", with_device=bool(by) or len(devices) > 1, mark_pareto=mark_pareto)
+    yield from problems_view(job.runs)
     yield from (f"Explained in: benchfleet show {id[:8]}" for id in job.explanations[-3:])
     first = next((run for run in job.runs if run.state == "succeeded"), None)
     if first and len(devices) == 1 and not (by or each_run or job.gate or brief):
@@ -57,218 +45,131 @@ def job_view(job: Job, by: str | None = None, each_run: bool = False, brief: boo
     yield from checks_view(job.cells)
 
 
-def metric_columns(folded: list[Cell]) -> list[str]:
-    """For the cells that have no latency: the figure that each leads with, and its wall time."""
-    named = [list(cell.metrics) for cell in folded if cell.metrics and not cell.latency_ms]
-    return list(dict.fromkeys([*(each[0] for each in named), *("wall_s" for each in named if "wall_s" in each)]))
+def _title(job: Job, devices: set[str]) -> Text:
+    details = f"  {t.count(len(job.runs), 'run')}"
+    if devices:
+        details += f" on {min(devices) if len(devices) == 1 else t.count(len(devices), 'device')}"
+    if len(job.counts) > 1:
+        details += f" ({', '.join(f'{count:,} {state}' for state, count in job.counts.items())})"
+    return Text.assemble(t.text(f"job {job.id[:8]}  {job.name}  ", "bold"), t.state(job.state), t.text(details))
 
 
-def _head(cell: Cell, runs: list[Run], with_device: bool) -> list[object]:
-    which = (
-        runs[0].id[:8]
-        if len(runs) == 1
-        else t.text(f"{cell.succeeded} of {len(runs)}", "" if cell.succeeded == len(runs) else "red")
-    )
-    return [t.point(cell.case, cell.params), (cell.device or "(any)") if with_device else "", which]
+def _tables(job: Job, cells: list[Cell], device_heading: str, with_device: bool, mark_pareto: bool) -> Lines:
+    """Shows a table of the cells that have a latency, and another of those that have only other metrics."""
+    states = {run.id: run.state for run in job.runs}
+    headings = ["point", device_heading, "run"]
+    metrics = metric_columns(cells)
+    timed = [cell for cell in cells if cell.latency_ms or not (metrics or cell.metrics)]
+    if timed:
+        rows = [[*_name_columns(cell, with_device), *_latency_columns(cell, states[cell.runs[0]])] for cell in timed]
+        rows = _with_one_throughput(rows)
+        for row, cell in zip(rows, timed, strict=True):
+            accuracy = cell.metrics.get("top1_percent")
+            row += [accuracy and f"{accuracy.median:.4g}%", "*" if mark_pareto and cell.pareto_optimal else ""]
+        yield t.table([*headings, ">median ms", ">spread", ">p99 ms", ">queries/s", ">samples/s", ">top-1", ""], rows)
+        if mark_pareto:
+            yield f"* No other point of its {device_heading} is better in both latency and throughput."
+    if metrics:
+        rows = [
+            [*_name_columns(cell, with_device), *_other_columns(cell, states[cell.runs[0]], metrics)]
+            for cell in cells
+            if not cell.latency_ms
+        ]
+        if timed:
+            yield ""
+        yield t.table([*headings, f">{metrics[0]}", ">spread", *(f">{name}" for name in metrics[1:])], rows)
 
 
-def spread(figure: Spread | None) -> str:
-    return "" if figure is None or figure.spread_percent is None else f"{figure.spread_percent:.1f}%"
+def metric_columns(cells: list[Cell]) -> list[str]:
+    """Returns the metrics to show for the cells that have no latency: the primary one of each, and the wall time."""
+    untimed = [cell for cell in cells if cell.metrics and not cell.latency_ms]
+    names = [next(iter(cell.metrics)) for cell in untimed]
+    if any("wall_s" in cell.metrics for cell in untimed):
+        names.append("wall_s")
+    return list(dict.fromkeys(names))
 
 
-def _figures(cell: Cell, first: Run, names: list[str]) -> list[object]:
-    lead, *rest = (t.number(cell.metrics[name].median) if name in cell.metrics else "" for name in names)
-    return [lead if cell.metrics else t.state(first.state), spread(cell.metrics.get(names[0])), *rest]
+def _median_text(spread: Spread | None) -> str:
+    return t.number(spread.median) if spread else ""
 
 
-def _times(cell: Cell, first: Run) -> list[object]:
+def spread_text(spread: Spread | None) -> str:
+    return t.optional(spread.spread_percent if spread else None, "{:.1f}%")
+
+
+def median_columns(cell: Cell, metrics: list[str]) -> list[str]:
+    """Returns the medians of a cell's latency, p99, queries a second, samples a second, and then of `metrics`."""
+    spreads = cell.latency_ms, cell.p99_ms, cell.throughput_qps, cell.samples_per_s, *map(cell.metrics.get, metrics)
+    return [_median_text(spread) for spread in spreads]
+
+
+def throughputs(cells: Sequence[Cell]) -> tuple[str, list[tuple[Cell, float]]]:
+    """Returns what to count, "samples" if all cells have them or else "queries", and each cell's rate of that."""
+    by_samples = all(cell.samples_per_s for cell in cells)
+    rates = [(cell, cell.samples_per_s if by_samples else cell.throughput_qps) for cell in cells]
+    return "samples" if by_samples else "queries", [(cell, rate.median) for cell, rate in rates if rate]
+
+
+def _name_columns(cell: Cell, with_device: bool) -> list[object]:
+    """Returns a cell's point, its device, and its only run's id or how many of its runs succeeded."""
+    if len(cell.runs) == 1:
+        runs = t.text(cell.runs[0][:8])
+    else:
+        runs = t.text(f"{cell.succeeded} of {len(cell.runs)}", "" if cell.succeeded == len(cell.runs) else "red")
+    return [t.point(cell.case, cell.params), (cell.device or "(any)") if with_device else "", runs]
+
+
+def _latency_columns(cell: Cell, first_run_state: str) -> list[object]:
     if not cell.latency_ms:
-        return [t.state(first.state), "", "", "", ""]
-    rest = [t.number(each.median) if each else "" for each in (cell.p99_ms, cell.throughput_qps, cell.samples_per_s)]
-    return [t.number(cell.latency_ms.median), spread(cell.latency_ms), *rest]
+        return [t.state(first_run_state), "", "", "", ""]
+    latency, *others = median_columns(cell, [])
+    return [latency, spread_text(cell.latency_ms), *others]
 
 
-def _trim(rows: list[list[object]]) -> list[list[object]]:
-    """One throughput column is enough where they agree, or where room is short and all rows have samples a second."""
-    if all(row[-1] in ("", row[-2]) for row in rows):
+def _other_columns(cell: Cell, first_run_state: str, metrics: list[str]) -> list[object]:
+    primary, *others = (_median_text(cell.metrics.get(name)) for name in metrics)
+    return [primary if cell.metrics else t.state(first_run_state), spread_text(cell.metrics.get(metrics[0])), *others]
+
+
+def _with_one_throughput(rows: list[list[object]]) -> list[list[object]]:
+    """Empties one of the last two columns, queries and samples a second, where the other is enough.
+
+    Samples go if they equal the queries. Queries go if a device column makes room short, and all rows have samples.
+    """
+    if all(samples in ("", queries) for *_, queries, samples in rows):
         return [[*row[:-1], ""] for row in rows]
-    if any(row[1] for row in rows) and all(row[-1] or not row[-2] for row in rows):
+    has_devices = any(device for _, device, *_ in rows)
+    if has_devices and all(samples or not queries for *_, queries, samples in rows):
         return [[*row[:-2], "", row[-1]] for row in rows]
     return rows
 
 
-def notes(runs: list[Run]) -> Lines:
-    """Failures by cause, then warnings by kind."""
-    failures, warnings = defaultdict(list), defaultdict(list)
-    for run in runs:
-        if run.error:
-            failures[run.error].append(run)
-        for warning in run.warnings:
-            own_figures = warning.code not in ("dim_defaulted", "dim_ignored", "non_finite_output")
-            warnings[warning.code, "" if own_figures else warning.message].append((run, warning.message))
+def problems_view(runs: list[Run]) -> Lines:
+    """Shows the failures by cause, then the lost attempts, then the warnings by kind."""
+    failures = group_failures(runs)
     rows = [
-        (t.text(f"{error.fault} fault", "red"), _about(failed, runs) + error.message)
-        for error, failed in failures.items()
-    ][:NOTES_SHOWN]
-    if len(failures) > NOTES_SHOWN:
-        rows.append((Text(), f"... and {len(failures) - NOTES_SHOWN} other causes; --json has them all"))
-    lost = defaultdict(list)
+        (t.text(f"{error.fault} fault", "red"), _prefix(group, runs) + error.message)
+        for error, group in list(failures.items())[:PROBLEMS_SHOWN]
+    ]
+    if len(failures) > PROBLEMS_SHOWN:
+        rows.append((Text(), f"... and {len(failures) - PROBLEMS_SHOWN} other causes; --json has them all"))
+    runs_by_attempt = defaultdict(list)
     for run in runs:
-        for line in lost_attempts(run):
-            lost[line].append(run)
-    rows += [(t.text("attempt", "yellow"), _about(some, runs) + said) for said, some in lost.items()][:NOTES_SHOWN]
-    for (code, _), found in list(warnings.items())[:NOTES_SHOWN]:
-        rows.append((t.text(code, "yellow"), _about([run for run, _ in found], runs) + found[0][1]))
+        for attempt in lost_attempts(run):
+            runs_by_attempt[attempt].append(run)
+    for attempt, group in list(runs_by_attempt.items())[:PROBLEMS_SHOWN]:
+        rows.append((t.text("attempt", "yellow"), _prefix(group, runs) + attempt))
+    for warning in group_warnings(runs, WARNINGS_BY_MESSAGE)[:PROBLEMS_SHOWN]:
+        rows.append((t.text(warning.code, "yellow"), _prefix(warning.runs, runs) + warning.message))
     if rows:
         yield ""
         yield t.table(["", ""], rows)
 
 
-def _about(some: list[Run], runs: list[Run]) -> str:
-    if len(runs) == 1:
+def _prefix(group: list[Run], all_runs: list[Run]) -> str:
+    """Names the runs that a message is about, unless there is only one run in all."""
+    if len(all_runs) == 1:
         return ""
-    device = some[0].device if any(run.device != runs[0].device for run in runs) else None
-    first = " ".join(filter(None, [some[0].id[:8], device, t.point(some[0].case, some[0].params)]))
-    return f"{first} and {t.count(len(some) - 1, 'other run')}: " if some[1:] else f"{first}: "
-
-
-def phase_rows(summary: Summary) -> list[list[str]]:
-    phases = {
-        "latency": summary.latency_ms,
-        "response": summary.response_ms,
-        "enqueue": summary.enqueue_ms,
-        "h2d": summary.h2d_ms,
-        "d2h": summary.d2h_ms,
-        "compute": summary.compute_ms if summary.compute_ms != summary.latency_ms else None,
-    }
-    return [
-        [name, *map(t.number, (s.min, s.median, s.mean, s.p90, s.p95, s.p99, s.max))] for name, s in phases.items() if s
-    ]
-
-
-def totals(summary: Summary) -> str:
-    samples = f", {t.number(summary.samples_per_s)} samples/s" if summary.samples_per_s else ""
-    counted = "" if summary.iterations is None else f"{t.count(summary.iterations, 'iteration')} in "
-    missed = "" if summary.missed_deadlines is None else f"; {t.count(summary.missed_deadlines, 'missed deadline')}"
-    return f"{counted}{summary.walltime_s:.3g} s: {t.number(summary.throughput_qps)} queries/s{samples}{missed}"
-
-
-def run_view(run: Run) -> Lines:
-    about = "  ".join(filter(None, [t.point(run.case, run.params), run.device, _engine(run)]))
-    yield Text.assemble(t.text(f"run {run.id[:8]}  ", "bold"), t.state(run.state), t.text(f"  {about}"))
-    if summary := run.summary:
-        yield ""
-        yield t.table(
-            ["", ">min", ">median", ">mean", ">p90", ">p95", ">p99", ">max"],
-            [[f"{name} ms", *rest] for name, *rest in phase_rows(summary)],
-        )
-        yield totals(summary)
-    metrics = {name: each for name, each in run.metrics.items() if not name.startswith("profile_")}
-    if metrics and summary:
-        yield t.text(", ".join(_metric(*each) for each in metrics.items()))
-    elif metrics:
-        yield ""
-        yield t.table(["", ">", ""], [(name, t.number(each.value), each.unit) for name, each in metrics.items()])
-    if summary and summary.cores:
-        yield ""
-        yield _cores(summary.cores)
-    if run.histogram and sum(run.histogram.counts) >= 10:
-        yield ""
-        yield _histogram(run.histogram)
-    if run.time_windows:
-        yield ""
-        yield _course(run.time_windows)
-    if run.profile:
-        yield ""
-        yield from _layers(run)
-
-
-def _cores(cores: dict[str, CoreSummary]) -> RenderableType:
-    rows = [
-        (
-            name,
-            f"{core.iterations:,}",
-            t.number(core.throughput_qps),
-            t.number(core.latency_ms.median),
-            core.compute_ms and t.number(core.compute_ms.median),
-        )
-        for name, core in cores.items()
-    ]
-    return t.table(["core", ">frames", ">frames/s", ">host ms", ">device ms"], rows)
-
-
-def _course(course: list[Window]) -> RenderableType:
-    rows = [
-        (
-            f"{each.start_s:,.0f} s",
-            *map(t.number, (each.median_ms, each.max_ms)),
-            *(value and f"{value:,.4g}" for value in (each.clock_mhz, each.temperature_c, each.power_w)),
-        )
-        for each in course
-    ]
-    return t.table([">from", ">median ms", ">max ms", ">MHz", ">C", ">W"], rows)
-
-
-def _engine(run: Run) -> str:
-    provider = str(run.conditions.get("provider", "")).removesuffix("ExecutionProvider")
-    return " ".join(filter(None, [run.engine, run.conditions.get("engine_version"), provider and f"({provider})"]))
-
-
-def _histogram(histogram: Histogram) -> RenderableType:
-    bins = [(f"{t.number(edge)} ms", count) for edge, count in zip(histogram.edges_ms, histogram.counts, strict=False)]
-    if histogram.above:
-        bins.append((f"> {t.number(histogram.edges_ms[-1])} ms", histogram.above))
-    bar, most = "█" if t.console().encoding.startswith("utf") else "#", max(histogram.counts)
-    rows = [(label, f"{count:,}", t.text(bar * math.ceil(BAR * count / most), "cyan")) for label, count in bins]
-    return t.table([">from", ">count", ""], rows)
-
-
-def _layers(run: Run) -> Lines:
-    layers = sorted(run.profile or [], key=lambda layer: -layer.mean_ms)
-    rows = [
-        (
-            t.tail(each.name, 42),
-            (each.type or "")[:18],
-            t.number(each.mean_ms),
-            f"{each.percent:.1f}%",
-        )
-        for each in layers[:LAYERS_SHOWN]
-    ]
-    yield t.table([f"slowest layers of {len(layers)}", "type", ">mean ms", ">share"], rows)
-    if "profile_latency_ms" not in run.metrics:
-        whole = sum(layer.mean_ms for layer in layers)
-        yield f"The layers add up to {t.number(whole)} ms. Profiling changes them, so that is not the latency."
-        return
-    whole, rest = run.metrics["profile_latency_ms"].value, run.metrics["profile_unaccounted_ms"].value
-    yield f"A profiled inference took {t.number(whole)} ms; {100 * rest / (whole or 1):.1f}% of that is in no layer."
-
-
-def _metric(name: str, metric: Metric) -> str:
-    bare = name.removesuffix("_" + metric.unit.lower().replace("%", "percent"))
-    return f"{bare.replace('_', ' ')} {t.number(metric.value)} {metric.unit}"
-
-
-def condition_rows(conditions: dict[str, Any]) -> list[tuple[str, str]]:
-    def shown(name: str, value: object) -> str:
-        return (
-            ", ".join(f"{key}={t.value(item, name)}" for key, item in value.items())
-            if isinstance(value, dict)
-            else t.value(value)
-        )
-
-    return [(key, shown(key, value)) for key, value in conditions.items() if value not in (None, {}, [])]
-
-
-def conditions_view(run: Run) -> Lines:
-    rows = condition_rows(run.conditions)
-    if any(each.state not in ("counted", "running") for each in run.attempt_log):
-        for number, each in enumerate(run.attempt_log, 1):
-            rows.append(
-                (
-                    f"attempt {number}",
-                    f"{each.state} on {each.device}" + (f": {each.error.message}" if each.error else ""),
-                )
-            )
-    if rows:
-        yield ""
-        yield t.table(["conditions", ""], rows)
+    first = group[0]
+    device = first.device if any(run.device != all_runs[0].device for run in all_runs) else None
+    return f"{t.join(' ', first.id[:8], device, t.point(first.case, first.params))}{and_others(group)}: "

@@ -1,4 +1,4 @@
-"""Jobs, devices, keys, logs, models and plans as terminal tables."""
+"""Lists jobs, devices, keys, logs, models, dry runs and health checks on the terminal."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ def jobs_view(jobs: list[Job], is_filtered: bool) -> Lines:
     def row(job: Job) -> list[object]:
         name = job.name + "".join(f" [{alias}]" for alias in job.aliases)
         runs = f"{job.counts.get('succeeded', 0)}/{sum(job.counts.values())}"
-        return [job.id[:8], name, t.state(job.state), runs, job.owner, job.created_at[:16].replace("T", " ")]
+        return [job.id[:8], name, t.state(job.state), runs, job.owner, t.timestamp(job.created_at)]
 
     headings = ["job", "name", "state", ">succeeded", "owner", ">created (UTC)"]
     if jobs:
@@ -36,15 +36,17 @@ def jobs_view(jobs: list[Job], is_filtered: bool) -> Lines:
 
 
 def devices_view(devices: list[Device]) -> Lines:
+    """Shows the table of devices, and under it their holds and problems."""
+
     def row(device: Device) -> list[object]:
         engines = [
             f"{engine} {version}" + ("" if environment == "default" else f" in {environment}")
             for engine, environments in device.engines.items()
             for environment, version in environments.items()
         ]
-        engines += [f"{what} {name}" for what in ("program", "dataset") for name in getattr(device, f"{what}s")]
-        labels = " ".join(f"{key}={value}" for key, value in device.labels.items())
-        return [device.name, t.state(device.state), ", ".join(engines) or "none", labels]
+        engines += [f"program {name}" for name in device.programs]
+        engines += [f"dataset {name}" for name in device.datasets]
+        return [device.name, t.state(device.state), ", ".join(engines) or "none", t.labels(device.labels)]
 
     if not devices:
         yield "No agent has joined yet. `benchfleet invite --role agent` makes a token for one."
@@ -79,14 +81,20 @@ def logs_text(logs: list[RunLog]) -> str:
 
 
 def model_view(model: ModelInfo) -> Lines:
+    """Shows a model's inputs and outputs, and then its layers."""
     tensors = [
-        (role, tensor.name, tensor.dtype if tensor.container == "tensor" else tensor.container, _shape(tensor.shape))
+        (
+            role,
+            tensor.name,
+            tensor.dtype if tensor.container == "tensor" else tensor.container,
+            _shape_text(tensor.shape),
+        )
         for role, specs in (("input", model.inputs), ("output", model.outputs))
         for tensor in specs
     ]
     yield t.table(["", "name", "type", "shape"], tensors)
     yield ""
-    # A TIDL layer goes by its index, and has a row for each of its outputs.
+    # A TIDL layer is named by its index, and has a row for each of its outputs.
     is_indexed = any(layer.group is not None for layer in model.layers)
     count = len({layer.name for layer in model.layers}) if is_indexed else len(model.layers)
     layers = [
@@ -94,7 +102,7 @@ def model_view(model: ModelInfo) -> Lines:
             layer.name if is_indexed else "",
             layer.output,
             layer.type,
-            _shape(layer.shape) if layer.output else "",
+            _shape_text(layer.shape) if layer.output else "",
             layer.dtype,
             layer.group,
         )
@@ -103,12 +111,16 @@ def model_view(model: ModelInfo) -> Lines:
     yield t.table([">index", f"{t.count(count, 'layer')}, by output", "type", "shape", "values", ">group"], layers)
 
 
-def _shape(shape: list[Any] | None) -> str:
-    symbolic = shape and any(isinstance(size, str) for size in shape)
-    return " x ".join("?" if size is None else str(size) for size in shape or []) if symbolic else format_shape(shape)
+def _shape_text(shape: list[Any] | None) -> str:
+    """Formats a shape. If a dimension has a name, spaces keep the names apart."""
+    if shape and any(isinstance(size, str) for size in shape):
+        return " x ".join("?" if size is None else str(size) for size in shape)
+    return format_shape(shape)
 
 
 def dry_run_view(plan: DryRun) -> Lines:
+    """Shows the runs that a spec would make, their edits to a program's template, and the time that they need."""
+
     def where(devices: list[str]) -> str:
         return devices[0] if len(devices) == 1 else f"any of {', '.join(devices[:6])}{', ...' if devices[6:] else ''}"
 
@@ -136,9 +148,9 @@ def doctor_view(health: HealthReport) -> Lines:
         yield t.text(device.name, "bold")
         rows = [
             (
-                t.text(f"  {finding.level}", LEVEL_STYLES[finding.level]),
+                t.text(f"  {finding.level}", LEVEL_STYLES.get(finding.level, "")),
                 finding.check,
-                ". ".join(filter(None, [finding.message, finding.remedy])),
+                t.join(". ", finding.message, finding.remedy),
             )
             for finding in device.findings
         ]

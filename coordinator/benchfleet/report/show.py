@@ -1,4 +1,4 @@
-"""What `show` prints for a job, a run or an explanation."""
+"""Chooses what `show` prints for a job, a run or an explanation."""
 
 from ..analysis.cells import cells
 from ..results import Run
@@ -6,18 +6,19 @@ from ..results.details import JobDetails
 from ..results.explanation import Explanation
 from .budgets import best_view, checks_view
 from .comparisons import comparison_view
-from .jobs import conditions_view, job_view, notes, run_view
+from .jobs import job_view, problems_view
+from .runs import conditions_view, run_view
 from .text import Lines
 
 
 def show_view(result: JobDetails | Run | Explanation, group_by: str | None, best: str | None, each_run: bool) -> Lines:
     if isinstance(result, Explanation):
-        from .explanations import explanation_view  # which loads numpy
+        from .explanations import explanation_view  # imported late, since it loads numpy
 
         yield from explanation_view(result)
     elif isinstance(result, Run):
         yield from run_view(result)
-        yield from notes([result])
+        yield from problems_view([result])
         yield from checks_view(cells([result]))
         yield from conditions_view(result)
     else:

@@ -1,13 +1,15 @@
-"""What the commands under `store` print."""
+"""Shows the results of the commands under `store` on the terminal."""
 
 from ..results.store import GarbageReport, StoreBackup, StoreCheck, StoreRebuild
 from . import text as t
 from .text import Lines
 
+DELETED_PARTS = {"dumps": "its layer dumps", "job": "the whole job"}
 
-def check_text(checked: StoreCheck) -> str:
-    verdict = "no problems" if checked.ok else f"{len(checked.problems)} problems"
-    return "\n".join([*checked.problems, f"Checked {checked.journals} journals and {checked.blobs} blobs: {verdict}."])
+
+def check_text(check: StoreCheck) -> str:
+    verdict = "no problems" if check.ok else f"{len(check.problems)} problems"
+    return "\n".join([*check.problems, f"Checked {check.journals} journals and {check.blobs} blobs: {verdict}."])
 
 
 def backup_text(backup: StoreBackup) -> str:
@@ -15,9 +17,11 @@ def backup_text(backup: StoreBackup) -> str:
 
 
 def garbage_view(garbage: GarbageReport) -> Lines:
-    what = {"dumps": "its layer dumps", "job": "the whole job"}
+    """Shows what was deleted, or what would be."""
     if garbage.jobs:
-        rows = [(job.id[:8], job.name, what.get(job.what, job.what), t.size(job.bytes)) for job in garbage.jobs]
+        rows = [
+            (job.id[:8], job.name, DELETED_PARTS.get(job.what, job.what), t.size(job.bytes)) for job in garbage.jobs
+        ]
         yield t.table(["job", "name", "what goes", ">size"], rows)
     if garbage.jobs or garbage.blobs:
         total = f"{t.size(garbage.bytes)} in all, with {t.count(garbage.blobs, 'file')} that no job needs"

@@ -1,44 +1,43 @@
-"""The report of an explanation."""
+"""Builds the HTML report of an explanation."""
 
 from benchfleet_protocol import __version__
 
 from ...results import Job
 from ...results.conditions import Difference
 from ...results.explanation import Explanation
-from .. import comparisons, explanations
+from .. import explanations
+from ..conditions import difference_row
+from ..tones import status_tone
 from . import charts
 from .parts import Badge, Code, Section, render, table
 
-LAYERS, ROWS = 15, 500
+LAYERS_SHOWN = 15
+TABLE_ROWS = 500
+HEADINGS = ["Layer", "Type", ">Impact", ">Own error", "Nodes"]
 
 
-def page(found: Explanation, job: Job, changes: list[Difference]) -> str:
-    """`job` is that of B's run."""
-    rows = [
-        (*row, ", ".join(layer.nodes)) for row, layer in zip(explanations.rows(found.layers), found.layers, strict=True)
-    ]
-    headings = [
-        ">" * each.startswith(">") + each.lstrip(">").capitalize() for each in [*explanations.HEADINGS, "nodes"]
-    ]
-    shown = [(each.key, comparisons.shown(each.a, each.key), comparisons.shown(each.b, each.key)) for each in changes]
-    chart = charts.impacts(found.layers[:LAYERS]) if found.layers else None
+def page(explanation: Explanation, job: Job, changes: list[Difference]) -> str:
+    """Returns the report as one self-contained file. `job` is the job of B's run."""
+    layers, repair = explanation.layers, explanation.repair
+    notes = [Badge(note, "warn") for note in explanation.notes]
+    chart = charts.impacts(layers[:LAYERS_SHOWN]) if layers else None
+    rows = [(*explanations.layer_row(layer), ", ".join(layer.nodes)) for layer in layers[:TABLE_ROWS]]
     sections = [
-        Section("What is to blame", [*explanations.sentences(found), *(Badge(note, "warn") for note in found.notes)]),
-        Section("Repair", list(explanations.repaired(found.repair)) if found.repair else []),
-        Section("Layers by impact", [chart], explanations.legend(found), folded=found.fusion),
-        Section("All layers with an impact", [table(headings, rows[:ROWS])], folded=len(rows) > LAYERS),
-        Section("What differs", [table(["Condition", "A", "B"], shown)]),
-        Section("To see it again", [Code(f"benchfleet show {found.id[:8]}")]),
+        Section("What is to blame", [*explanations.cause_sentences(explanation), *notes]),
+        Section("Repair", list(explanations.repair_sentences(repair)) if repair else []),
+        Section("Layers by impact", [chart], explanations.legend(explanation), folded=explanation.fusion),
+        Section("All layers with an impact", [table(HEADINGS, rows)], folded=len(layers) > LAYERS_SHOWN),
+        Section("What differs", [table(["Condition", "A", "B"], map(difference_row, changes))]),
+        Section("To see it again", [Code(f"benchfleet show {explanation.id[:8]}")]),
     ]
-    answer = Badge(explanations.headline(found), {True: "good", False: "bad", None: "warn"}[found.ok])
     return render(
         "report.html",
         root=None,
         job=job,
         version=__version__,
-        answer=answer,
+        verdict=Badge(explanations.headline(explanation), status_tone(explanation.exit_status)),
         highlights=[],
-        before=sections,
+        sections_before_runs=sections,
         runs=[],
-        after=[],
+        sections_after_runs=[],
     )

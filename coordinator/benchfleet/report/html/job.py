@@ -1,9 +1,8 @@
-"""The report of a job: the answer first, then the evidence."""
+"""Builds the HTML report of a job: the verdict first, then the evidence."""
 
-import json
 import shlex
-from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 import tomli_w
 
@@ -12,256 +11,274 @@ from benchfleet_protocol import __version__
 from ...analysis.metrics import primary_metric, select_metric
 from ...graph.cost import NOMINAL
 from ...results import Cell, Job, Run, Spread
-from ...results.comparison import CellComparison
 from ...results.runs import lost_attempts
 from .. import budgets, comparisons, jobs
 from .. import text as t
+from ..conditions import condition_rows
 from ..data import ReportData
+from ..problems import and_others, group_failures, group_warnings
+from ..runs import STATS_HEADINGS, metric_rows, phase_rows, slowest_layers, totals
+from ..tones import cell_tone, comparison_tone, job_tone
 from . import charts
-from .parts import TONES, Badge, Code, HtmlTable, Section, packed, render, state, table
+from .parts import Badge, Code, HtmlTable, Section, compress, render, table
 
-ROWS, BOXES, LAYERS, HEAT = 2000, 40, 15, 2500
+TABLE_ROWS = 2000
+CHART_ROWS = 40  # of a chart that has a row for each cell
+CHART_CELLS = 2500  # of the heat map and the scatter plot
+LAYERS_SHOWN = 15
+PASSED_CHECKS_SHOWN = 3
+
+
+@dataclass(frozen=True)
+class Highlight:
+    """A number on a card at the top of the report. `where` names the cell that has it."""
+
+    title: str
+    value: str
+    unit: str
+    where: str
 
 
 def page(data: ReportData, root: str | None = None) -> str:
-    """One file; or with `root`, a page of the dashboard that is served there."""
+    """Returns the report as one self-contained file; or with `root`, as a page of the dashboard at that URL."""
     job, runs = data.job, data.detailed
-    views = [render("sections.html", sections=list(_of_run(data, run)), level=3) for run in runs]
+    run_views = [render("sections.html", sections=list(_run_sections(data, run)), level=3) for run in runs]
     return render(
         "report.html",
         root=root,
         job=job,
         version=__version__,
-        answer=_answer(data),
-        highlights=list(_highlights(job)) if not job.gate else [],
-        before=[*_doubts(job, data.damaged), *_of_comparison(data), *_of_cells(data)],
+        verdict=_verdict(data),
+        highlights=[] if job.gate else list(_highlights(job)),
+        sections_before_runs=[
+            *_failure_sections(data),
+            *_budget_sections(job),
+            _warnings_section(job),
+            *_comparison_sections(data),
+            *_cell_sections(data),
+        ],
         runs=[f"{_where(run)} · {run.id[:8]}" for run in runs],
-        left_out=job.counts.get("succeeded", 0) - len(runs),
-        first=views[0] if views else "",
-        views=packed(views) if views[1:] else "",
-        after=[Section("Conditions", [_conditions(runs)], "What all the runs share.", True), _repeating(job)],
+        runs_left_out=job.counts.get("succeeded", 0) - len(runs),
+        first_view=run_views[0] if run_views else "",
+        run_views=compress(run_views) if len(run_views) > 1 else "",
+        sections_after_runs=[
+            Section("Conditions", [_shared_conditions_table(runs)], "What all the runs share.", folded=True),
+            _repeat_section(job),
+        ],
     )
 
 
-def _where(each: Run | Cell) -> str:
-    return " ".join(filter(None, [t.point(each.case, each.params), each.device]))
+def _where(subject: Run | Cell) -> str:
+    """Names a run or cell by its sweep point and device."""
+    return t.join(" ", t.point(subject.case, subject.params), subject.device)
 
 
-def _tone(verdict: str, cells: list[CellComparison]) -> str:
-    if verdict == "slower" or any(cell.outputs_agree is False for cell in cells):
-        return "bad"
-    return "warn" if any(cell.outputs_inconclusive for cell in cells) else TONES[verdict]
+def _verdict(data: ReportData) -> Badge:
+    if comparison := data.comparison:
+        return Badge(comparisons.headline(comparison), comparison_tone(comparison))
+    job = data.job
+    counts = ", ".join(f"{t.count(count, 'run')} {state}" for state, count in job.counts.items())
+    has_checks = any(cell.checks for cell in job.cells)
+    return Badge(f"{budgets.headline(job.cells)}. {counts}" if has_checks else counts, job_tone(job))
 
 
-def _answer(data: ReportData) -> Badge:
-    job, comparison = data.job, data.comparison
-    if comparison:
-        return Badge(comparisons.headline(comparison), _tone(comparison.verdict, comparison.cells))
-    counts = ", ".join(f"{t.count(count, 'run')} {name}" for name, count in job.counts.items())
-    if any(cell.checks for cell in job.cells):
-        broken = any(not check.ok for cell in job.cells for check in cell.checks)
-        return Badge(f"{budgets.headline(job.cells)}. {counts}", "bad" if broken else TONES[job.state])
-    return Badge(counts, TONES[job.state])
-
-
-def _led(job: Job) -> tuple[str, list[tuple[Cell, Spread]]]:
-    """The figure that the job goes by, and the cells that have it."""
+def _primary_values(job: Job) -> tuple[str, list[tuple[Cell, Spread]]]:
+    """Returns the name of the job's primary metric, and each cell that has it, with its value."""
     name = primary_metric(job.runs)
-    found = ((cell, cell.latency_ms if name == "median" else cell.metrics.get(name)) for cell in job.cells)
-    return name, [(cell, each) for cell, each in found if each]
+    values = ((cell, cell.latency_ms if name == "median" else cell.metrics.get(name)) for cell in job.cells)
+    return name, [(cell, value) for cell, value in values if value]
 
 
-def _highlights(job: Job) -> Iterator[tuple[str, str, str, str]]:
-    """Each is a title, a figure, its unit and where it was had."""
-    name, led = _led(job)
-    chosen, several = select_metric(name, job.runs), len(led) > 1
-    if led:
-        cell, best = (max if chosen.higher_is_better else min)(led, key=lambda each: each[1].median)
-        title = ("Fastest median" if several else "Median") if name == "median" else f"{'Best ' * several}{name}"
-        yield title, t.number(best.median), chosen.unit, _where(cell)
-        if cell.p99_ms:
-            yield "Its p99" if several else "p99", t.number(cell.p99_ms.median), "ms", _where(cell)
-    by_samples = all(cell.samples_per_s for cell, _ in led)
-    rates = [
-        (each.median, _where(cell))
-        for cell, _ in led
-        if (each := cell.samples_per_s if by_samples else cell.throughput_qps)
-    ]
+def _highlights(job: Job) -> Iterator[Highlight]:
+    """Yields the best value of the primary metric, that cell's p99, and the greatest throughput."""
+    name, values = _primary_values(job)
+    if not values:
+        return
+    metric = select_metric(name, job.runs)
+    has_several = len(values) > 1
+    best_cell, best = (max if metric.higher_is_better else min)(values, key=lambda pair: pair[1].median)
+    if name == "median":
+        title = "Fastest median" if has_several else "Median"
+    else:
+        title = f"Best {name}" if has_several else name
+    yield Highlight(title, t.number(best.median), metric.unit, _where(best_cell))
+    if p99 := best_cell.p99_ms:
+        yield Highlight("Its p99" if has_several else "p99", t.number(p99.median), "ms", _where(best_cell))
+    counted, rates = jobs.throughputs([cell for cell, _ in values])
     if rates and name == "median":
-        unit = "samples/s" if by_samples else "queries/s"
-        yield "Most throughput" if several else "Throughput", t.number(max(rates)[0]), unit, max(rates)[1]
+        rate, where = max((rate, _where(cell)) for cell, rate in rates)
+        yield Highlight("Most throughput" if has_several else "Throughput", t.number(rate), f"{counted}/s", where)
 
 
-def _doubts(job: Job, damaged: dict[str, str]) -> Iterator[Section]:
-    failures, warnings = defaultdict(list), defaultdict(list)
-    for run in job.runs:
-        if run.error:
-            failures[run.error].append(run)
-        for warning in run.warnings:
-            warnings[warning.code].append((run, warning.message))
-
-    def which(runs: list[Run]) -> str:
-        return _where(runs[0]) + (f" and {t.count(len(runs) - 1, 'other run')}" if runs[1:] else "")
-
-    failed = [(Badge(f"{error.fault} fault", "bad"), which(runs), error.message) for error, runs in failures.items()]
-    failed += [(Badge("attempt", "warn"), _where(run), said) for run in job.runs for said in lost_attempts(run)]
-    yield Section("Failures", [table(["", "Where", "Cause"], failed[:ROWS])])
-    lacking = [(_where(run), damaged[run.id]) for run in job.runs if run.id in damaged]
+def _failure_sections(data: ReportData) -> Iterator[Section]:
+    runs = data.job.runs
+    failures = [
+        (Badge(f"{error.fault} fault", "bad"), _where(group[0]) + and_others(group), error.message)
+        for error, group in group_failures(runs).items()
+    ]
+    failures += [(Badge("attempt", "warn"), _where(run), attempt) for run in runs for attempt in lost_attempts(run)]
+    yield Section("Failures", [table(["", "Where", "Cause"], failures[:TABLE_ROWS])])
+    damaged = [(_where(run), data.damaged[run.id]) for run in runs if run.id in data.damaged]
     note = "Their figures are shown, from the index. Their charts may be missing."
-    yield Section("Damaged journals", [table(["Where", "Cause"], lacking[:ROWS])], note)
-    checks = [
-        (state("ok" if check.ok else "FAIL"), budgets.budget(check), budgets.outcome(check), _where(cell))
-        for cell, check in budgets.ranked(job.cells)[:ROWS]
-    ]
-    headings, shown = ["", "Budget", ">Worst run", "Where"], sum(row[0].tone == "bad" for row in checks) + 3
-    yield Section("Budgets", [table(headings, checks[:shown])], "The worst first.")
-    yield Section("Budgets with more room", [table(headings, checks[shown:])], folded=True)
-    warned = [
-        (Badge(code, "warn"), f"{which([run for run, _ in found])}: {found[0][1]}" if job.runs[1:] else found[0][1])
-        for code, found in warnings.items()
-    ]
-    yield Section("Warnings", [table(["", ""], warned)])
+    yield Section("Damaged journals", [table(["Where", "Cause"], damaged[:TABLE_ROWS])], note)
 
 
-def _of_comparison(data: ReportData) -> Iterator[Section]:
+def _budget_sections(job: Job) -> Iterator[Section]:
+    """Yields the checks that failed with the few that passed most narrowly, and then the others, folded."""
+    checks = budgets.ranked_checks(job.cells)[:TABLE_ROWS]
+    rows = [
+        (
+            Badge(budgets.status(check), "good" if check.ok else "bad"),
+            budgets.budget(check),
+            budgets.outcome(check),
+            _where(cell),
+        )
+        for cell, check in checks
+    ]
+    headings = ["", "Budget", ">Worst run", "Where"]
+    shown = sum(not check.ok for _, check in checks) + PASSED_CHECKS_SHOWN
+    yield Section("Budgets", [table(headings, rows[:shown])], "The worst first.")
+    yield Section("Budgets with more room", [table(headings, rows[shown:])], folded=True)
+
+
+def _warnings_section(job: Job) -> Section:
+    rows = []
+    for warning in group_warnings(job.runs):
+        prefix = f"{_where(warning.runs[0])}{and_others(warning.runs)}: " if len(job.runs) > 1 else ""
+        rows.append((Badge(warning.code, "warn"), prefix + warning.message))
+    return Section("Warnings", [table(["", ""], rows)])
+
+
+def _comparison_sections(data: ReportData) -> Iterator[Section]:
+    """Yields the verdict of each cell and the conditions that differ; then the layers and errors of the worst cell."""
     if not (comparison := data.comparison):
         return
     rows = [
         (
-            Badge(comparisons.answer(cell), _tone(cell.verdict, [cell])),
+            Badge(comparisons.verdict_text(cell), cell_tone(comparison, cell)),
             comparisons.where(cell),
             comparisons.evidence(cell),
             cell.note,
         )
-        for cell in comparison.cells[:ROWS]
+        for cell in comparison.cells[:TABLE_ROWS]
     ]
-    parts = [charts.intervals(comparison, BOXES), table(["Change", "Where", "Evidence", "Note"], rows)]
+    parts = [charts.intervals(comparison, CHART_ROWS), table(["Change", "Where", "Evidence", "Note"], rows)]
     yield Section("Intervals against the margin", parts, "A cell passes if its whole interval is under the margin.")
     yield Section("What differs", [table(["Condition", "A", "B", "On"], comparisons.changed_conditions(comparison))])
     worst = comparison.cells[0]
     if worst.layers:
-        parts = [charts.layer_changes(worst.layers[:LAYERS]), table(*comparisons.layer_table(worst, LAYERS))]
+        chart = charts.layer_changes(worst.layers[:LAYERS_SHOWN])
         note = f"On {comparisons.where(worst)}. A grey bar's interval over the pairs includes 0, so it may be noise."
-        yield Section("Layer time changes", parts, note)
-    if (diff := data.diff) and diff.values[1:] and diff.first_changed:
+        yield Section("Layer time changes", [chart, table(*comparisons.layer_table(worst, LAYERS_SHOWN))], note)
+    if (diff := data.diff) and len(diff.values) > 1 and diff.first_changed:
         note = (
             f"From one pair on {comparisons.where(worst)}. Red is out of tolerance. Errors add up, so the first such "
+            "tensor need not be the cause: `benchfleet explain` finds that."
         )
-        note += "tensor need not be the cause: `benchfleet explain` finds that."
         yield Section("Error by depth", [charts.error_by_depth(diff.values)], note)
 
 
-def _of_cells(data: ReportData) -> Iterator[Section]:
-    job, runs = data.job, {run.id: run for run in data.job.runs}
-    name, led = _led(job)
-    if 1 < len(led) <= HEAT and not job.gate:
-        chosen, among = (
-            select_metric(name, job.runs),
-            "device at that point" if len({cell.device for cell, _ in led}) > 1 else "point",
-        )
-        note = f"{name.replace('median', 'Median')}, {chosen.unit}. The warmer, the further behind the best {among}."
-        yield Section("Devices by points", [charts.heat_map(led, chosen.unit, chosen.higher_is_better)], note)
-    if job.cells[1:] or job.runs[1:]:
-        note = f"Medians over each cell's runs{f', for the first {ROWS:,} cells' * (len(job.cells) > ROWS)}."
-        yield Section("Results", [_results(job)], note)
-
-    typical = []
-    for cell in job.cells:
-        own = [(summary.latency_ms, id) for id in cell.runs if id in data.traces and (summary := runs[id].summary)]
-        if own:
-            stats, id = sorted(own, key=lambda each: each[0].median)[len(own) // 2]
-            typical.append((_where(cell), stats, data.traces[id]))
-    if typical[1:]:
+def _cell_sections(data: ReportData) -> Iterator[Section]:
+    """Yields the charts and the table that set a job's cells side by side."""
+    job = data.job
+    name, values = _primary_values(job)
+    if 1 < len(values) <= CHART_CELLS and not job.gate:
+        metric = select_metric(name, job.runs)
+        peer = "device at that point" if len({cell.device for cell, _ in values}) > 1 else "point"
+        note = f"{name.replace('median', 'Median')}, {metric.unit}. The warmer, the further behind the best {peer}."
+        yield Section("Devices by points", [charts.heat_map(values, metric.unit, metric.higher_is_better)], note)
+    if len(job.cells) > 1 or len(job.runs) > 1:
+        limit = f", for the first {TABLE_ROWS:,} cells" if len(job.cells) > TABLE_ROWS else ""
+        yield Section("Results", [_results_table(job)], f"Medians over each cell's runs{limit}.")
+    if len(boxes := list(_median_run_boxes(data))) > 1:
         note = "Each cell's middle run. The box holds half, the whisker ends at p99, and the dot is the slowest."
-        if typical[BOXES:]:
-            typical = sorted(typical, key=lambda each: -each[1].max / (each[1].median or 1))[:BOXES]
-            note += f" These are the {BOXES} cells with the longest tails."
-        yield Section("Latency distributions", [charts.boxes(typical)], note)
+        if len(boxes) > CHART_ROWS:
+            boxes = sorted(boxes, key=lambda box: -box.stats.max / (box.stats.median or 1))[:CHART_ROWS]
+            note += f" These are the {CHART_ROWS} cells with the longest tails."
+        yield Section("Latency distributions", [charts.box_plot(boxes)], note)
     rated = [cell for cell in job.cells if cell.pareto_optimal is not None]
     if len({t.point(cell.case, cell.params) for cell in rated}) > 1 and not job.gate:
         note = "Up and to the left is better. No other point of its device beats a filled one in both."
-        yield Section("Latency against throughput", [charts.trade_off(rated[:HEAT])], note)
+        yield Section("Latency against throughput", [charts.trade_off(rated[:CHART_CELLS])], note)
 
 
-def _results(job: Job) -> HtmlTable | None:
-    names = [name for name in [*jobs.metric_columns(job.cells), "top1_percent"] if name != "samples_per_s"]
-    counted = job.counts.get("succeeded") != len(job.cells) or len(job.runs) != len(job.cells)
+def _median_run_boxes(data: ReportData) -> Iterator[charts.Box]:
+    """Yields for each cell the latency distribution of its median run, among those that have a trace."""
+    summaries = {run.id: run.summary for run in data.job.runs if run.summary and run.id in data.traces}
+    for cell in data.job.cells:
+        if ids := sorted((id for id in cell.runs if id in summaries), key=lambda id: summaries[id].latency_ms.median):
+            id = ids[len(ids) // 2]
+            yield charts.Box(_where(cell), summaries[id].latency_ms, data.traces[id].quartiles_ms)
+
+
+def _results_table(job: Job) -> HtmlTable | None:
+    metrics = [name for name in [*jobs.metric_columns(job.cells), "top1_percent"] if name != "samples_per_s"]
+    is_one_success_each = job.counts.get("succeeded") == len(job.cells) == len(job.runs)
+
+    def run_count(cell: Cell) -> Badge:
+        return Badge(f"{cell.succeeded} of {len(cell.runs)}", "" if cell.succeeded == len(cell.runs) else "bad")
+
     rows = [
         (
             t.point(cell.case, cell.params),
             cell.device,
-            Badge(f"{cell.succeeded} of {len(cell.runs)}", "" if cell.succeeded == len(cell.runs) else "bad")
-            if counted
-            else "",
-            *(
-                each and t.number(each.median)
-                for each in (
-                    cell.latency_ms,
-                    cell.p99_ms,
-                    cell.throughput_qps,
-                    cell.samples_per_s,
-                    *map(cell.metrics.get, names),
-                )
-            ),
-            jobs.spread(cell.latency_ms),
+            "" if is_one_success_each else run_count(cell),
+            *jobs.median_columns(cell, metrics),
+            jobs.spread_text(cell.latency_ms),
         )
-        for cell in job.cells[:ROWS]
+        for cell in job.cells[:TABLE_ROWS]
     ]
-    figures = "Runs", "Median ms", "p99 ms", "Queries/s", "Samples/s", *names, "Spread"
-    return table(["Point", "Device", *(f">{each}" for each in figures)], rows)
+    numeric = "Runs", "Median ms", "p99 ms", "Queries/s", "Samples/s", *metrics, "Spread"
+    return table(["Point", "Device", *(f">{heading}" for heading in numeric)], rows)
 
 
-def _of_run(data: ReportData, run: Run) -> Iterator[Section]:
+def _run_sections(data: ReportData, run: Run) -> Iterator[Section]:
+    """Yields the sections that show one run in detail."""
     if summary := run.summary:
-        headings = ["ms", *(f">{each}" for each in ("min", "median", "mean", "p90", "p95", "p99", "max"))]
-        yield Section("Summary", [table(headings, jobs.phase_rows(summary))], jobs.totals(summary))
-    if outline := data.traces.get(run.id):
-        beyond = f"{t.count(outline.above, 'iteration')} beyond p99 left out." if outline.above else ""
-        yield Section("Distribution", [charts.histogram(outline)], beyond)
-        folded = "Each stretch of the run shows its median and its slowest iteration." * (
-            outline.max_ms != outline.median_ms
-        )
-        yield Section("Over time", [charts.over_time(outline)], folded)
+        yield Section("Summary", [table(["ms", *STATS_HEADINGS], phase_rows(summary))], totals(summary))
+    if trace := data.traces.get(run.id):
+        note = f"{t.count(trace.above, 'iteration')} beyond p99 left out." if trace.above else ""
+        yield Section("Distribution", [charts.histogram(trace)], note)
+        note = "Each stretch of the run shows its median and its slowest iteration."
+        yield Section("Over time", [charts.over_time(trace)], note if trace.max_ms != trace.median_ms else "")
     if run.profile:
-        slowest = sorted(run.profile, key=lambda layer: -layer.mean_ms)[:LAYERS]
-        share = sum(each.percent for each in slowest)
-        note = f"{len(slowest)} of {len(run.profile)}, with {share:.0f}% of the layers' time."
-        yield Section(
-            "Slowest layers", [charts.layers(slowest)], f"{note} Profiling slows them, so their sum is not the latency."
+        slowest = slowest_layers(run, LAYERS_SHOWN)
+        percent = sum(layer.percent for layer in slowest)
+        note = (
+            f"{len(slowest)} of {len(run.profile)}, with {percent:.0f}% of the layers' time. "
+            "Profiling slows them, so their sum is not the latency."
         )
+        yield Section("Slowest layers", [charts.layer_times(slowest)], note)
     if roofline := data.rooflines.get(run.id):
-        ceilings = roofline.ceilings
-        nominal = Badge("These ceilings are not this device's. Run `benchfleet ceilings` first.", "warn")
-        chart = charts.roofline(roofline.layers, ceilings)
-        yield Section(
-            "Roofline", [nominal if chart and ceilings is NOMINAL else None, chart], f"Ceilings: {ceilings.source}."
-        )
-    yield Section(
-        "Metrics",
-        [table(["", ">", ""], [(name, t.number(each.value), each.unit) for name, each in run.metrics.items()])],
-    )
-    if data.detailed[1:]:
-        yield Section("This run's conditions", [_conditions([run])], folded=True)
+        peaks = roofline.ceilings
+        chart = charts.roofline(roofline.layers, peaks)
+        warning = Badge("These ceilings are not this device's. Run `benchfleet ceilings` first.", "warn")
+        parts = [warning if chart and peaks is NOMINAL else None, chart]
+        yield Section("Roofline", parts, f"Ceilings: {peaks.source}.")
+    yield Section("Metrics", [table(["", ">", ""], metric_rows(run.metrics))])
+    if len(data.detailed) > 1:
+        yield Section("This run's conditions", [_shared_conditions_table([run])], folded=True)
 
 
-def _conditions(runs: list[Run]) -> HtmlTable | None:
+def _shared_conditions_table(runs: list[Run]) -> HtmlTable | None:
     first = runs[0].conditions if runs else {}
     shared = {key: value for key, value in first.items() if all(run.conditions.get(key) == value for run in runs)}
-    return table(["", ""], jobs.condition_rows(shared))
+    return table(["", ""], condition_rows(shared))
 
 
-def _repeating(job: Job) -> Section:
+def _repeat_section(job: Job) -> Section:
+    """Returns the command that repeats the job, with the specs that it needs."""
+    title = "To repeat it"
     if "imported" in job.spec:
-        return Section("To repeat it", [Code(shlex.join(["benchfleet", "import", *job.spec["imported"]]))])
-    if not (gate := job.gate):
-        return Section(
-            "To repeat it",
-            [Code("benchfleet run job.toml"), Code(tomli_w.dumps(job.spec), "job.toml")],
-            f"Save job.toml, or fetch it with: benchfleet export {job.id[:8]} --format spec",
-        )
-    flags = ["--metric", gate.metric, "--margin", f"{100 * gate.margin:g}%", "--pairs", json.dumps(gate.pairs)]
-    flags += ["--check-outputs"] * gate.check_outputs + (
-        ["--inconclusive", gate.inconclusive] if gate.inconclusive else []
-    )
+        return Section(title, [Code(shlex.join(["benchfleet", "import", *job.spec["imported"]]))])
+    if not (config := job.gate):
+        note = f"Save job.toml, or fetch it with: benchfleet export {job.id[:8]} --format spec"
+        return Section(title, [Code("benchfleet run job.toml"), Code(tomli_w.dumps(job.spec), "job.toml")], note)
+    command = ["benchfleet", "compare", "a.toml", "b.toml", "--metric", config.metric]
+    command += ["--margin", f"{100 * config.margin:g}%", "--pairs", str(config.pairs)]
+    if config.check_outputs:
+        command.append("--check-outputs")
+    if config.inconclusive:
+        command += ["--inconclusive", config.inconclusive]
     specs = [Code(tomli_w.dumps(job.spec[side]), f"{side}.toml") for side in "ab"]
-    return Section("To repeat it", [Code(shlex.join(["benchfleet", "compare", "a.toml", "b.toml", *flags])), *specs])
+    return Section(title, [Code(shlex.join(command)), *specs])

@@ -1,4 +1,4 @@
-"""What pages are made of, and how they become HTML. Every text is escaped, wherever it came from."""
+"""The parts that pages are made of, and their rendering as HTML. Every text is escaped, wherever it came from."""
 
 import base64
 import functools
@@ -15,18 +15,13 @@ from markupsafe import Markup
 
 from benchfleet_protocol.util.text import escape_control_chars
 
-TONES = {
-    **dict.fromkeys(("succeeded", "idle", "pass", "ok"), "good"),
-    **dict.fromkeys(("failed", "offline", "quarantined", "slower", "FAIL"), "bad"),
-    **dict.fromkeys(("cancelled", "inconclusive", "drained", "reserved"), "warn"),
-    **dict.fromkeys(("running", "busy"), "live"),
-    "queued": "quiet",
-}
+from ..text import drop_empty_columns
+from ..tones import state_tone
 
 
 @dataclass(frozen=True)
 class Badge:
-    """Text with a tone (good, bad, warn, live or quiet), a link, or a share done to draw beside it."""
+    """Text with a tone (good, bad, warn, live or quiet), a link, or a progress bar filled to `share`."""
 
     text: str
     tone: str = ""
@@ -34,13 +29,13 @@ class Badge:
     share: float | None = None
 
 
-def state(name: str) -> Badge:
-    return Badge(name, TONES.get(name, ""))
+def state_badge(state: str) -> Badge:
+    return Badge(state, state_tone(state))
 
 
 @dataclass(frozen=True)
 class HtmlTable:
-    headings: list[str]  # one that starts with ">" is of figures
+    headings: list[str]  # a heading that starts with ">" marks a column of numbers
     rows: list[list[Badge]]
 
 
@@ -52,6 +47,8 @@ class Chart:
 
 @dataclass(frozen=True)
 class Code:
+    """Preformatted text. With `folded_as`, it is hidden behind that title until clicked."""
+
     text: str
     folded_as: str = ""
 
@@ -61,7 +58,7 @@ Part = str | Badge | HtmlTable | Chart | Code
 
 @dataclass
 class Section:
-    """It is left out if it has no parts. A note is said only beside them."""
+    """A titled part of a page. It is left out, with its note, if it has no parts or all are None."""
 
     title: str
     parts: Sequence[Part | None] = field(default_factory=list)
@@ -70,26 +67,28 @@ class Section:
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> HtmlTable | None:
-    """Empty columns are left out."""
-    words = [
-        [each if isinstance(each, Badge) else Badge("" if each is None else str(each)) for each in row] for row in rows
+    """Builds an HTML table, without its empty columns. Returns None if there are no rows."""
+    cells = [
+        [cell if isinstance(cell, Badge) else Badge("" if cell is None else str(cell)) for cell in row] for row in rows
     ]
-    used = [index for index in range(len(headings)) if any(row[index].text for row in words)]
-    return HtmlTable([headings[at] for at in used], [[row[at] for at in used] for row in words]) if words else None
+    return HtmlTable(*drop_empty_columns(headings, cells, lambda cell: cell.text)) if cells else None
 
 
 @functools.cache
 def asset(name: str) -> str:
+    """Returns the text of a script or style sheet."""
     if name == "plotly.js":
         return importlib.resources.files("plotly").joinpath("package_data/plotly.min.js").read_text("utf-8")
     return importlib.resources.files("benchfleet.report.html").joinpath(f"static/{name}").read_text("utf-8")
 
 
-def packed(value: Any) -> str:
+def compress(value: Any) -> str:
+    """Returns a value as gzipped JSON in base64, which page.js unpacks."""
     return base64.b64encode(gzip.compress(json.dumps(value).encode(), 6, mtime=0)).decode()
 
 
 def _digest(name: str) -> str:
+    """Returns the hash by which a Content-Security-Policy allows an inline script."""
     return "sha256-" + base64.b64encode(hashlib.sha256(asset(name).encode()).digest()).decode()
 
 

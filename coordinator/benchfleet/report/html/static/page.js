@@ -18,7 +18,8 @@ const template = {
 };
 const charts = (within) => [...within.querySelectorAll(".chart")];
 
-// On a phone a long name would leave no room for the plot. Its end says most, and a cut entity would show as markup.
+// Shortens the names on a chart's y axis on a phone, where a long one would leave no room for the plot.
+// It keeps their ends, which say most, and never cuts an HTML entity, which would then show as markup.
 function shorten(layout) {
   const cut = (text) => {
     const letters = text.match(/&\w+;|./gu) ?? [];
@@ -42,7 +43,7 @@ function replace(element, html) {
   draw(element);
 }
 
-// Every run's view comes compressed, and only the chosen one is drawn.
+// Lets the reader choose a run. The views of all runs come compressed, and only the chosen one is drawn.
 function offerRuns(chooser) {
   const bytes = Uint8Array.from(atob(chooser.dataset.views), (letter) => letter.charCodeAt(0));
   const views = new Response(new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"))).json();
@@ -50,24 +51,25 @@ function offerRuns(chooser) {
   chooser.onchange = async () => replace(document.getElementById("view"), (await views)[chooser.selectedIndex]);
 }
 
+// Fetches the live part of the dashboard every second, and keeps its tables scrolled as they were.
 async function follow(live) {
   for (let shown = ""; ; ) {
     await new Promise((wake) => setTimeout(wake, 1000));
     if (document.hidden) continue;
     let html = '<p class="answer bad">The dashboard does not answer. Trying again.</p>';
     try {
-      const answer = await fetch(live.dataset.source, { signal: AbortSignal.timeout(20000) });
-      if (answer.ok) html = await answer.text();
+      const response = await fetch(live.dataset.source, { signal: AbortSignal.timeout(20000) });
+      if (response.ok) html = await response.text();
     } catch {}
     if (html === shown) continue;
-    const scrolled = [...live.querySelectorAll(".scroll")].map((each) => [each.scrollLeft, each.scrollTop]);
+    const scrolled = [...live.querySelectorAll(".scroll")].map((table) => [table.scrollLeft, table.scrollTop]);
     replace(live, (shown = html));
-    live.querySelectorAll(".scroll").forEach((each, at) => each.scrollTo(...(scrolled[at] ?? [0, 0])));
+    live.querySelectorAll(".scroll").forEach((table, index) => table.scrollTo(...(scrolled[index] ?? [0, 0])));
   }
 }
 
 addEventListener("beforeprint", () => {
-  document.querySelectorAll("details").forEach((each) => (each.open = true));
+  document.querySelectorAll("details").forEach((details) => (details.open = true));
   charts(document).forEach((chart) => Plotly.relayout(chart, { width: PRINT_WIDTH }));
 });
 addEventListener("afterprint", () => charts(document).forEach((chart) => Plotly.relayout(chart, { width: null })));
