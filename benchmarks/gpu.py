@@ -17,12 +17,15 @@ import benchfleet
 from benchfleet.formats import squeezenet
 from benchfleet_runner.cuda import driver
 
-ROUNDS, SECONDS, LEAST_MS = 3, 2, 0.5
-TOLERANCE, LEAST_BUSY = 0.02, 0.97
+ROUNDS = 3
+SECONDS = 2  # of each measurement
+LEAST_MS = 0.5  # of one inference
+TOLERANCE = 0.02  # how far our median may be from a peer's
+LEAST_BUSY = 0.97  # the share of the time for which the GPU must compute
 
 
 def by_hand(record, launch, read_ms):
-    """The usual way: queue a few hundred inferences, each between two events, and read the events afterwards."""
+    """Times in the usual way: queues a few hundred inferences, each between two events, and reads the events later."""
     times = []
     while sum(times) < 1000 * (SECONDS + 0.2):
         pairs = [(record(), launch(), record())[::2] for _ in range(200)]
@@ -70,7 +73,7 @@ def torch_export(path):
 def tensorrt_by_hand(path):
     import numpy as np
 
-    from benchfleet_runner.engines.trt_library import LOG, trt
+    from benchfleet_runner.engines.tensorrt.library import LOG, trt
 
     cuda = driver.open_driver({"driver": None, "cuda": {"cuda_graph": False}}, 0)
     stream, runtime = cuda.stream(), trt.Runtime(LOG)
@@ -125,23 +128,23 @@ def measure(client, spec, values):
 
 
 def large_enough(client, spec_at):
-    """The least batch of 16, 64, 256 and so on that takes LEAST_MS."""
+    """Returns the least batch of 16, 64, 256 and so on that takes LEAST_MS, and its run."""
     for batch in (4**power for power in itertools.count(2)):
         run = measure(
             client,
             spec_at(batch),
-            {"timing.duration": "200ms", "timing.cuda_graph": graphs(), "timing.transfers": False},
+            {"timing.duration": "200ms", "timing.cuda_graph": has_cuda_graphs(), "timing.transfers": False},
         )
         if run.summary.compute_ms.median >= LEAST_MS:
             return batch, run
 
 
-def graphs():
+def has_cuda_graphs():
     return "cuda-bindings" in driver.installed()
 
 
 def compare(client, title, spec, peers):
-    """Returns whether every target was met."""
+    """Measures the spec and its peers, prints the medians, and returns whether every target was met."""
     variants = {name: {"options.driver": name} for name in driver.installed()}
     times, runs = {name: [] for name in peers}, {name: [] for name in variants}
     for _ in range(ROUNDS):
@@ -153,13 +156,13 @@ def compare(client, title, spec, peers):
     for name in peers:
         print(f"  {name:14} {statistics.median(times[name]):.4f} ms ({min(times[name]):.4f} to {max(times[name]):.4f})")
     met = True
-    for name, each in runs.items():
-        ours = statistics.median(run.summary.compute_ms.median for run in each)
-        busy = statistics.median(run.summary.total_compute_s / run.summary.walltime_s for run in each)
+    for name, variant_runs in runs.items():
+        ours = statistics.median(run.summary.compute_ms.median for run in variant_runs)
+        busy = statistics.median(run.summary.total_compute_s / run.summary.walltime_s for run in variant_runs)
         ratios = {peer: ours / statistics.median(times[peer]) for peer in peers}
         good = busy >= LEAST_BUSY and all(abs(ratio - 1) <= TOLERANCE for ratio in ratios.values())
         against = ", ".join(f"{ratio:.3f}x {peer}" for peer, ratio in ratios.items())
-        warned = " ".join(sorted({warning.code for run in each for warning in run.warnings}))
+        warned = " ".join(sorted({warning.code for run in variant_runs for warning in run.warnings}))
         print(f"  {name:14} {ours:.4f} ms, {against}, GPU {busy:.1%} busy: {'met' if good else 'MISSED'}  {warned}")
         met &= good
     return met

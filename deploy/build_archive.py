@@ -42,7 +42,7 @@ def extract_debian(architecture: str, root: Path) -> None:
 
 
 def copy_libraries(root: Path, folder: Path, loader: str) -> None:
-    """Every library that something in `folder` links to, however indirectly."""
+    """Copies every library that something in `folder` links to, however indirectly."""
     places = [*root.glob("lib/*-linux-*"), *root.glob("usr/lib/*-linux-*")]
     wanted = {loader, "libgcc_s.so.1"}  # glibc opens the second only when a thread exits
     seen: set[str] = set()
@@ -60,13 +60,14 @@ def _needs(binary: Path) -> set[str]:
 
 
 def assemble(root: Path, folder: Path, architecture: str) -> None:
+    """Fills the archive's `folder` from Debian's files in `root`, from PyPI and from this checkout."""
     app = folder / "app"
     shutil.copytree(root / f"usr/lib/python{PYTHON}", folder / f"lib/python{PYTHON}", ignore=UNUSED)
     (folder / "bin").mkdir()
     shutil.copy(root / f"usr/bin/python{PYTHON}", folder / "bin/python")
     for package in [
         *(root / "usr/lib/python3/dist-packages" / name for name in DEBIAN.values()),
-        *(HERE.parent / each for each in OURS),
+        *(HERE.parent / path for path in OURS),
     ]:
         shutil.copytree(package, app / package.name, ignore=UNUSED)
     pip = [

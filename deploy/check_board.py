@@ -2,7 +2,7 @@
 
     python deploy/check_board.py tidl_config_j11_v2.txt BOARD
 
-The network should end in a softmax. Exits 1 unless every answer is yes.
+The network should end in a softmax. Exits 1 unless every check holds.
 """
 
 import argparse
@@ -15,7 +15,9 @@ import numpy as np
 import benchfleet
 
 
-def answers(client: benchfleet.Client, config: str, board: str) -> Iterator[tuple[str, bool]]:
+def checks(client: benchfleet.Client, config: str, board: str) -> Iterator[tuple[str, bool]]:
+    """Yields each statement that is checked, and whether it holds."""
+
     def run(**options: Any) -> benchfleet.Run:
         values = {"on": board, "collect.layers": "eves" not in options, "options": {"dsp_layers": "none", **options}}
         done = client.run(config, values).runs[0]
@@ -53,12 +55,12 @@ def main() -> None:
     arguments = parser.parse_args()
     try:
         with benchfleet.connect() as client:
-            found = list(answers(client, arguments.config, arguments.board))
+            results = list(checks(client, arguments.config, arguments.board))
     except benchfleet.BenchfleetError as error:
         sys.exit(str(error))
-    for question, holds in found:
-        print(f"{'yes' if holds else 'NO '}  {question}")
-    sys.exit(0 if all(holds for _, holds in found) else 1)
+    for statement, holds in results:
+        print(f"{'yes' if holds else 'NO '}  {statement}")
+    sys.exit(0 if all(holds for _, holds in results) else 1)
 
 
 if __name__ == "__main__":

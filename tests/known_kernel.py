@@ -13,7 +13,7 @@ import numpy as np
 
 from benchfleet.engines.base import Timing
 from benchfleet_runner import inputs
-from benchfleet_runner.cuda import lanes, loop
+from benchfleet_runner.cuda import loop, streams
 from benchfleet_runner.cuda.driver import open_driver
 from benchfleet_runner.recorder import Recorder
 
@@ -47,13 +47,11 @@ def main(name, kernel_us, timing, path):
         assert cuda.cuModuleGetFunction(ctypes.byref(kernel), module, b"wait_and_add") == 0
 
         class Query:
-            def __init__(self, lane, stream):
-                self.stream, self.y, self.inputs = (
-                    stream,
-                    driver.allocate(4 * THREADS),
-                    {"x": driver.allocate(X.nbytes)},
-                )
-                self.values = [ctypes.c_uint64(each) for each in (self.inputs["x"], self.y, int(kernel_us) * 1000)]
+            def __init__(self, set_number, stream):
+                self.stream = stream
+                self.y = driver.allocate(4 * THREADS)
+                self.inputs = {"x": driver.allocate(X.nbytes)}
+                self.values = [ctypes.c_uint64(value) for value in (self.inputs["x"], self.y, int(kernel_us) * 1000)]
                 self.arguments = (ctypes.c_void_p * 3)(*map(ctypes.addressof, self.values))
 
             def enqueue(self):
@@ -64,7 +62,7 @@ def main(name, kernel_us, timing, path):
                 return driver.capture(self.stream, self.enqueue)
 
             def outputs(self):
-                return [lanes.Output("y", "uint32", [THREADS], self.y, 4 * THREADS)]
+                return [streams.Output("y", "uint32", [THREADS], self.y, 4 * THREADS)]
 
             bind = host_outputs = dict
 

@@ -11,46 +11,49 @@ import sys
 
 
 def documented(name, doc, is_method):
-    """From pybind11's `f(self: T, a: int = 0) -> R` and Boost's `f( (T)self [, (int)a=0]) -> R`, for each overload."""
+    """Yields each overload's least and most arguments, from its docstring.
+
+    pybind11 writes `f(self: T, a: int = 0) -> R`, and Boost `f( (T)self [, (int)a=0]) -> R`.
+    """
     for listed in re.findall(rf"^(?:\d+\. )?{name}\((.*)\) -> ", doc, re.MULTILINE):
         boost = re.search(r"\(\w+\)\w", listed)
-        while (flat := re.sub(r"\([^()]*\)|<[^<>]*>" + r"|\[[^\[\]]*\]" * (not boost), "", listed)) != listed:
+        while (flat := re.sub(r"\([^()]*\)|<[^<>]*>" + ("" if boost else r"|\[[^\[\]]*\]"), "", listed)) != listed:
             listed = flat
-        parts = [each for each in re.split(r"[,\[\]]", listed) if each.strip()]
-        required = [each for each in listed.partition("[")[0].split(",") if each.strip() and "=" not in each]
-        own = is_method and bool(re.match(r"\s*(self\b|arg1\b)", listed))
-        yield [len(required) - own, len(parts) - own]
+        parts = [part for part in re.split(r"[,\[\]]", listed) if part.strip()]
+        required = [part for part in listed.partition("[")[0].split(",") if part.strip() and "=" not in part]
+        self_count = is_method and bool(re.match(r"\s*(self\b|arg1\b)", listed))
+        yield [len(required) - self_count, len(parts) - self_count]
 
 
 def arities(name, value, is_method=False):
     if inspect.isclass(value):
         name, value, is_method = "__init__", value.__init__, True
-    if found := list(documented(name, value.__doc__ if isinstance(value.__doc__, str) else "", is_method)):
-        return found
+    if overloads := list(documented(name, value.__doc__ if isinstance(value.__doc__, str) else "", is_method)):
+        return overloads
     try:
         parameters = inspect.signature(value).parameters.values()
     except (TypeError, ValueError):
         return []
-    return [[sum(each.default is each.empty for each in parameters), len(parameters)]]
+    return [[sum(parameter.default is parameter.empty for parameter in parameters), len(parameters)]]
 
 
 def describe(module):
-    found = {}
+    api = {}
     for name in dir(module):
         value = getattr(module, name, None)
-        found[name] = arities(name, value)
+        api[name] = arities(name, value)
         for member in dir(value) if inspect.isclass(value) else []:
-            found[f"{name}.{member}"] = arities(member, inner := getattr(value, member, None), True)
+            api[f"{name}.{member}"] = arities(member, inner := getattr(value, member, None), True)
             if getattr(inner, "fset", None):
-                found[f"{name}.{member}="] = []
+                api[f"{name}.{member}="] = []
             for nested in dir(inner) if inspect.isclass(inner) and member[0] != "_" else []:
-                found[f"{name}.{member}.{nested}"] = []
+                api[f"{name}.{member}.{nested}"] = []
         # Some callbacks are only in the example of their class's docstring.
         for callback, listed in (
             re.findall(r"def (\w+)\(self(.*)\)", value.__doc__ or "") if inspect.isclass(value) else []
         ):
-            found[f"{name}.{callback}"] = found.get(f"{name}.{callback}") or [[listed.count(",")] * 2]
-    return found
+            api[f"{name}.{callback}"] = api.get(f"{name}.{callback}") or [[listed.count(",")] * 2]
+    return api
 
 
 if __name__ == "__main__":

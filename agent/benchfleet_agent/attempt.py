@@ -1,4 +1,4 @@
-"""One attempt from order to seal, in a thread of its own: fetch, lock, run, deliver."""
+"""Carries out one attempt in its own thread: fetches the files, locks the host, runs, and uploads the journal."""
 
 import contextlib
 import errno
@@ -30,23 +30,25 @@ from benchfleet_protocol.transfer import DamagedInTransfer, Delivery, download, 
 from benchfleet_protocol.util import scratch
 from benchfleet_protocol.util.logs import Log
 from benchfleet_protocol.util.retry import retrying
+from benchfleet_runner.recorder import Fault, NoRoom
 
-from . import host
 from .cache import Cache
 from .config import Config
+from .disk import MIN_FREE_BYTES, format_mebibytes
 from .measurement_gate import MeasurementGate, lock_host
-from .outcome import Failure, NoRoom, mebibytes
 from .process import RunnerProcess
+from .sensors import host
 from .spool import JournalWriter
 from .supervisor import Supervisor
 
 UPLOAD_EVERY_S = 1.0
 RECOVERY_S = 30.0
-LEAST_ROOM = 1 << 20  # with less, a disk is full for every job
 
 
 @dataclass(frozen=True)
 class Delivered:
+    """Tells the agent's loop that the coordinator has committed or refused an attempt's journal."""
+
     attempt: str
 
 
@@ -58,132 +60,151 @@ class AgentContext:
     credential: Credential
     spool: Path
     cache: Cache
-    quiet: MeasurementGate
+    gate: MeasurementGate
     closed: threading.Event  # the agent is exiting: what is undelivered stays in the spool
-    tell: Callable[[AttemptStatus | Delivered], None]
+    notify: Callable[[AttemptStatus | Delivered], None]  # posts to the agent's loop
     log: Log
     inbox: Path | None = None  # where a coordinator on the same disk receives journals
     undeleted: set[JournalWriter] = field(default_factory=set)  # delivered while the disk was read-only
 
 
-def _granted(what: str, wanted: list[str], paths: dict[str, str]) -> dict[str, str]:
-    for name in wanted:
+def _configured_paths(kind: str, names: list[str], paths: dict[str, str]) -> dict[str, str]:
+    """Returns the paths that the agent's config gives to these programs or datasets."""
+    for name in names:
         if name not in paths or not Path(paths[name]).exists():
-            raise Failure("lab", f"this agent no longer has the {what} {name}")
-    return {name: paths[name] for name in wanted}
+            raise Fault(f"this agent no longer has the {kind} {name}", "lab")
+    return {name: paths[name] for name in names}
 
 
-class Attempt:
-    def __init__(self, bench: AgentContext, held: AttemptStatus) -> None:
-        self._bench, self._held = bench, held
-        self._log = bench.log.bind(attempt=held.attempt)
-        self._journal = JournalWriter(bench.spool, held, bench.config.spool_size)
-        self._stopped, self._why = threading.Event(), ""
+class AttemptWorker:
+    """One attempt on this agent, from its assignment until its journal is delivered."""
+
+    def __init__(self, context: AgentContext, status: AttemptStatus) -> None:
+        self._context = context
+        self._status = status
+        self._log = context.log.bind(attempt=status.attempt)
+        self._journal = JournalWriter(context.spool, status, context.config.spool_size)
+        self._stopped = threading.Event()
+        self._stop_reason = ""
         self._link: Link | None = None
-        self._laid_out = False
+        self._staged = False
 
-    def stop(self, why: str) -> None:
-        self._why = self._why or why
+    def stop(self, reason: str) -> None:
+        """Asks the attempt to end. Any thread may call it, and the first reason is the one recorded."""
+        self._stop_reason = self._stop_reason or reason
         self._stopped.set()
 
-    def run(self, order: Assignment, engines: dict[str, dict[str, str]], facts: dict[str, str]) -> None:
+    def run(self, assignment: Assignment, engines: dict[str, dict[str, str]], facts: dict[str, str]) -> None:
+        """Runs the attempt and delivers its journal, whether or not it succeeds."""
         failure = None
         try:
-            self._execute(order, engines, facts)
-        except Failure as error:
+            self._execute(assignment, engines, facts)
+        except Fault as error:
             failure = error
         except OSError as error:
             full = error.errno in (errno.ENOSPC, errno.EDQUOT)
-            failure = NoRoom(f"on the agent: {error}") if full else Failure("lab", f"on the agent: {error}")
+            failure = NoRoom(f"on the agent: {error}") if full else Fault(f"on the agent: {error}", "lab")
         except Exception as error:  # whatever went wrong, the coordinator must hear that the attempt is over
             self._log.exception("attempt failed")
-            failure = Failure("lab", f"on the agent: {error}")
+            failure = Fault(f"on the agent: {error}", "lab")
         with contextlib.suppress(OSError):
-            failure = failure and self._diagnose(failure, order.task)
+            failure = failure and self._diagnose(failure, assignment.task)
         commit = self._journal.finish(failure)
         if commit.fault:
             self._unlink_from_inbox()  # `recover` may yet append to it
         self._log.info("attempt ended", error=failure and str(failure))
         self._deliver(commit)
 
-    def _diagnose(self, failure: Failure, task: Task) -> Failure:
-        """Corrects the blame where the state of the disk tells more than the error did."""
-        bench = self._bench
+    def _diagnose(self, failure: Fault, task: Task) -> Fault:
+        """Returns the failure, with its blame corrected where the state of the disk tells more than the error did."""
+        context = self._context
         # A program may do as it likes with its own files.
-        if failure.fault == "job" and not task.programs and self._laid_out:
-            if not self._journal.work.is_dir() or bench.cache.is_cut(task.files):
-                return Failure("lab", f"the run's files were deleted or cut short on the agent: {failure}")
-            if self._free() < LEAST_ROOM:  # libraries have their own words for it
+        if failure.fault == "job" and not task.programs and self._staged:
+            if not self._journal.work.is_dir() or context.cache.is_truncated(task.files):
+                return Fault(f"the run's files were deleted or cut short on the agent: {failure}", "lab")
+            if self._free_bytes() < MIN_FREE_BYTES:  # libraries report a full disk in many ways
                 failure = NoRoom(f"the agent's disk filled up: {failure}")
         if isinstance(failure, NoRoom):
             scratch.remove(self._journal.work)
-            self._journal.cut_back()
-            if self._free() < LEAST_ROOM:
-                bench.cache.evict(keep=0)
-            if (room := self._free()) < LEAST_ROOM:
-                return Failure("lab", f"the agent's disk is full: {mebibytes(room)} are free")
+            self._journal.truncate()
+            if self._free_bytes() < MIN_FREE_BYTES:
+                context.cache.evict(keep=0)
+            if (room := self._free_bytes()) < MIN_FREE_BYTES:
+                return Fault(f"the agent's disk is full: {format_mebibytes(room)} are free", "lab")
         return failure
 
-    def _free(self) -> int:
-        return shutil.disk_usage(self._bench.spool).free
+    def _free_bytes(self) -> int:
+        return shutil.disk_usage(self._context.spool).free
 
     def recover(self) -> None:
+        """Delivers a journal that an earlier session of the agent left in the spool."""
         self._deliver(self._journal.recover())
 
     def _report(self, phase: str, progress: dict[str, float]) -> None:
-        held = replace(self._held, phase=phase, progress=progress)
-        if held != self._held:
-            self._held = held
-            self._bench.tell(held)
+        status = replace(self._status, phase=phase, progress=progress)
+        if status != self._status:
+            self._status = status
+            self._context.notify(status)
 
     def _check_stop(self) -> None:
         if self._stopped.is_set():
-            raise Failure("lab", self._why, device_at_fault=False)
+            raise Fault(self._stop_reason, "lab", device_at_fault=False)
 
-    def _execute(self, order: Assignment, engines: dict[str, dict[str, str]], facts: dict[str, str]) -> None:
-        bench, task = self._bench, order.task
-        name = choose_environment(engines.get(task.engine, {}), task.environment)
-        bench.spool.mkdir(parents=True, exist_ok=True)
-        conditions = {**facts, "agent_version": __version__, "environment": name, "disk_free_mib": self._free() >> 20}
-        self._journal.create(device=order.device, task=serde.dump(task), conditions=conditions, origin=order.origin)
-        if name is None:
-            raise Failure("lab", f"{order.device} no longer has {task.engine} in the environment asked for")
+    def _execute(self, assignment: Assignment, engines: dict[str, dict[str, str]], facts: dict[str, str]) -> None:
+        context = self._context
+        task = assignment.task
+        environment = choose_environment(engines.get(task.engine, {}), task.environment)
+        context.spool.mkdir(parents=True, exist_ok=True)
+        conditions = {
+            **facts,
+            "agent_version": __version__,
+            "environment": environment,
+            "disk_free_mib": self._free_bytes() >> 20,
+        }
+        self._journal.create(
+            device=assignment.device, task=serde.dump(task), conditions=conditions, origin=assignment.origin
+        )
+        if environment is None:
+            raise Fault(f"{assignment.device} no longer has {task.engine} in the environment asked for", "lab")
         try:
-            with bench.quiet.bulk():
+            with context.gate.bulk():
                 for trial in retrying(Unreachable, self._stopped):
                     with trial:
-                        bench.cache.lay_out(task.files, self._journal.work, self._download)
+                        context.cache.stage(task.files, self._journal.work, self._download)
         except LabError as error:
             self._check_stop()
-            raise Failure("lab", f"cannot fetch the run's files: {error}", device_at_fault=False) from None
-        self._laid_out = True
+            raise Fault(f"cannot fetch the run's files: {error}", "lab", device_at_fault=False) from None
+        self._staged = True
         self._journal.measure_room()
 
-        place = {"device": order.device, "facts": facts, "cores": host.cores()}
-        place |= {"cache": str(bench.cache.folder), "plugins": bench.config.plugins}
-        place |= {
-            "programs": _granted("program", task.programs, bench.config.programs),
-            "datasets": _granted("dataset", task.datasets, bench.config.datasets),
+        host_request = {
+            "device": assignment.device,
+            "facts": facts,
+            "cores": host.cores(),
+            "cache": str(context.cache.folder),
+            "plugins": context.config.plugins,
+            "programs": _configured_paths("program", task.programs, context.config.programs),
+            "datasets": _configured_paths("dataset", task.datasets, context.config.datasets),
         }
-        with lock_host(self._wait_for_lock) as lock, self._sharing():
+        with lock_host(self._wait_for_lock) as lock, self._share_journal():
             self._check_stop()
             spawn = functools.partial(
-                RunnerProcess, bench.config.environments[name], "run", self._journal.work, [lock.fileno()]
+                RunnerProcess, context.config.environments[environment], "run", self._journal.work, [lock.fileno()]
             )
-            supervisor = Supervisor(task, self._journal, bench.quiet, bench.config.output_size, self._report)
+            supervisor = Supervisor(task, self._journal, context.gate, context.config.output_size, self._report)
             try:
                 with contextlib.closing(spawn()) as process:
-                    self._log.info("runner started", pid=process.pid, device=order.device, engine=task.engine)
-                    supervisor.supervise(process, place, self._check_stop)
-            except Failure:
+                    self._log.info("runner started", pid=process.pid, device=assignment.device, engine=task.engine)
+                    supervisor.supervise(process, host_request, self._check_stop)
+            except Fault:
                 if supervisor.wants_recovery:
-                    self._let_recover(spawn, task.engine)
+                    self._recover_device(spawn, task.engine)
                 raise
 
-    def _let_recover(self, spawn: Callable[[], RunnerProcess], engine: str) -> None:
-        """A runner that died or was killed may have left its device in need of cleaning. The host is still locked."""
+    def _recover_device(self, spawn: Callable[[], RunnerProcess], engine: str) -> None:
+        """Has a new runner clean the device after one that died or was killed. The host is still locked."""
         with contextlib.suppress(OSError), contextlib.closing(spawn()) as process:
-            process.tell(json.dumps({"engine": engine, "recover": True}))
+            process.send_line(json.dumps({"engine": engine, "recover": True}))
             output = process.finish(RECOVERY_S)["output"]
             self._log.info("device recovered", output=output[-1000:].decode(errors="replace"))
 
@@ -194,8 +215,8 @@ class Attempt:
 
     @contextlib.contextmanager
     def _bulk_link(self) -> Iterator[Link]:
-        """Opened on demand, and dropped at the first doubt."""
-        self._link = self._link or Link(self._bench.credential, self._bench.closed.is_set)
+        """Yields the connection for transfers. It is opened on demand, and closed after any error."""
+        self._link = self._link or Link(self._context.credential, self._context.closed.is_set)
         try:
             yield self._link
         except BaseException:
@@ -210,45 +231,46 @@ class Attempt:
     def _download(self, blob: Blob, offset: int) -> Iterator[bytes]:
         self._check_stop()
         with self._bulk_link() as link:
-            get = Get("blob", blob.sha256, offset, blob.size - offset, self._held.attempt)
+            get = Get("blob", blob.sha256, offset, blob.size - offset, self._status.attempt)
             yield from download(link, get, self._stopped.is_set)
 
-    def _sharing(self) -> contextlib.AbstractContextManager[None]:
+    def _share_journal(self) -> contextlib.AbstractContextManager[None]:
         """Lets the coordinator have the journal as it grows: by a hard link if it can, which needs no second copy."""
         with contextlib.suppress(OSError):
-            if inbox := self._bench.inbox:
-                os.link(self._journal.path, inbox / self._held.attempt)
+            if inbox := self._context.inbox:
+                os.link(self._journal.path, inbox / self._status.attempt)
                 return contextlib.nullcontext()
-        return self._uploading()
+        return self._upload_in_background()
 
     def _unlink_from_inbox(self) -> None:
-        if self._bench.inbox:
-            scratch.remove(self._bench.inbox / self._held.attempt)
+        if self._context.inbox:
+            scratch.remove(self._context.inbox / self._status.attempt)
 
     @contextlib.contextmanager
-    def _uploading(self) -> Iterator[None]:
+    def _upload_in_background(self) -> Iterator[None]:
         """Sends the journal as it grows, between the passes that measure. `_deliver` makes up for any failure."""
-        ended, quiet = threading.Event(), self._bench.quiet
+        ended = threading.Event()
+        gate = self._context.gate
 
         def send_so_far() -> None:
-            # A link of its own, which gives way at once: a stalled network must not hold up a measurement.
-            with contextlib.closing(Link(self._bench.credential, lambda: quiet.wanted() or ended.is_set())) as link:
-                put = Put("journal", self._held.attempt, 0, b"")
+            # This link is separate, and gives way at once: a stalled network must not hold up a measurement.
+            with contextlib.closing(Link(self._context.credential, lambda: gate.wanted() or ended.is_set())) as link:
+                put = Put("journal", self._status.attempt, 0, b"")
                 put = replace(put, offset=link.call(put, UploadAck).offset)
-                upload(link, put, self._journal.path, self._journal.synced_size(), quiet.wanted)
+                upload(link, put, self._journal.path, self._journal.synced_size(), gate.wanted)
 
         def keep_sending() -> None:
             while not ended.wait(UPLOAD_EVERY_S):
-                with quiet.bulk(), contextlib.suppress(LabError, BadInput, OSError):
+                with gate.bulk(), contextlib.suppress(LabError, BadInput, OSError):
                     send_so_far()
 
-        courier = threading.Thread(target=keep_sending, daemon=True)
-        courier.start()
+        uploader = threading.Thread(target=keep_sending, daemon=True)
+        uploader.start()
         try:
             yield
         finally:
             ended.set()
-            courier.join()
+            uploader.join()
 
     def _deliver(self, commit: CommitUpload) -> None:
         self._report("upload", {})
@@ -258,9 +280,9 @@ class Attempt:
             except (DamagedInTransfer, OSError) as error:
                 self._send(self._journal.abandon(str(error)))
         except BadInput as error:  # a coordinator restored from an older backup has no place for it
-            if kept := self._journal.set_aside():
+            if kept_path := self._journal.set_aside():
                 advice = "copy it to the coordinator's journals/, and run `benchfleet store rebuild`"
-                self._log.warning("result refused and kept", reason=str(error), path=str(kept), advice=advice)
+                self._log.warning("result refused and kept", reason=str(error), path=str(kept_path), advice=advice)
             else:
                 self._log.warning("journal discarded", reason=str(error))
         except LabError:
@@ -268,16 +290,16 @@ class Attempt:
         finally:
             self._close_link()
         self._unlink_from_inbox()
-        undeleted = self._bench.undeleted
+        undeleted = self._context.undeleted
         undeleted.add(self._journal)
-        undeleted -= {each for each in list(undeleted) if each.delete()}
-        self._bench.tell(Delivered(self._held.attempt))
+        undeleted -= {journal for journal in list(undeleted) if journal.delete()}
+        self._context.notify(Delivered(self._status.attempt))
 
     def _send(self, commit: CommitUpload) -> None:
-        """Tries until the journal is sealed or the agent exits: a full or absent coordinator costs no result."""
+        """Retries until the journal is committed or the agent exits: a full or absent coordinator costs no result."""
         delivery = Delivery(commit, self._journal.path)
-        for trial in retrying(LabError, self._bench.closed, unless=DamagedInTransfer):
-            with trial, self._bench.quiet.bulk():
+        for trial in retrying(LabError, self._context.closed, unless=DamagedInTransfer):
+            with trial, self._context.gate.bulk():
                 try:
                     with self._bulk_link() as link:
                         delivery.complete(link)

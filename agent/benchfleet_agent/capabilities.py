@@ -1,4 +1,4 @@
-"""From what the probes of a host's environments found, to what its agent offers."""
+"""Turns the probes of a host's environments into the capabilities that its agent reports."""
 
 import os
 from collections.abc import Iterator
@@ -11,7 +11,8 @@ from .config import Config
 Probes = dict[str, dict[str, Any]]  # by environment
 
 
-def compose(probes: Probes, facts: dict[str, str], config: Config, trusting: bool) -> Capabilities:
+def from_probes(probes: Probes, facts: dict[str, str], config: Config, trusting: bool) -> Capabilities:
+    """Returns what the host can run, and why not the rest. `trusting` allows engines whose models can run code."""
     capabilities = Capabilities([DeviceCapabilities("cpu", {}, facts)], config.labels)
     for name, path in config.programs.items():
         if os.path.isfile(path) and os.access(path, os.X_OK):
@@ -27,36 +28,41 @@ def compose(probes: Probes, facts: dict[str, str], config: Config, trusting: boo
         if "problem" in probe:
             capabilities.problems.append(f"environment {name}: {probe['problem']}")
         engines = probe.get("engines", {})
-        engines = {key: each for key, each in engines.items() if capabilities.programs or not each.get("runs_programs")}
-        useful = any("version" in answer for answer in engines.values())
-        for engine, answer in engines.items():
-            lacks = f"environment {name} has no {engine}"
-            if "version" not in answer:
-                told = capabilities.notes if useful and "absent" in answer else capabilities.problems
-                told.append(f"{lacks}: {answer.get('absent') or answer.get('problem')}")
-            elif answer.get("runs_code") and not (trusting or engine in config.allow_code):
+        engines = {
+            key: report for key, report in engines.items() if capabilities.programs or not report.get("runs_programs")
+        }
+        has_engine = any("version" in report for report in engines.values())
+        for engine, report in engines.items():
+            prefix = f"environment {name} has no {engine}"
+            if "version" not in report:
+                messages = capabilities.notes if has_engine and "absent" in report else capabilities.problems
+                messages.append(f"{prefix}: {report.get('absent') or report.get('problem')}")
+            elif report.get("runs_code") and not (trusting or engine in config.allow_code):
                 capabilities.notes.append(
-                    f'{lacks}: its models can run code, so agent.toml must say allow_code = ["{engine}"]'
+                    f'{prefix}: its models can run code, so agent.toml must say allow_code = ["{engine}"]'
                 )
             else:
-                _add(capabilities, name, engine, answer, facts)
+                _add_engine(capabilities, name, engine, report, facts)
     for reason, broken in dict(_missing_kinds(probes, capabilities)).items():
         (capabilities.problems if broken else capabilities.notes).insert(0, reason)
     return capabilities
 
 
-def _add(
-    capabilities: Capabilities, environment: str, engine: str, answer: dict[str, Any], facts: dict[str, str]
+def _add_engine(
+    capabilities: Capabilities, environment: str, engine: str, report: dict[str, Any], facts: dict[str, str]
 ) -> None:
-    capabilities.features.extend(each for each in answer.get("features", []) if each not in capabilities.features)
-    if "note" in answer:
-        capabilities.notes.append(f"in environment {environment}, {engine} {answer['note']}")
-    for name, own in answer["devices"].items():
+    """Adds an engine of one environment to each device that it can use."""
+    capabilities.features.extend(
+        feature for feature in report.get("features", []) if feature not in capabilities.features
+    )
+    if "note" in report:
+        capabilities.notes.append(f"in environment {environment}, {engine} {report['note']}")
+    for name, device_facts in report["devices"].items():
         if all(device.name != name for device in capabilities.devices):
-            capabilities.devices.append(DeviceCapabilities(name, {}, {**facts, **own}))
+            capabilities.devices.append(DeviceCapabilities(name, {}, {**facts, **device_facts}))
         device = next(device for device in capabilities.devices if device.name == name)
-        if device.facts.get("gpu_uuid") == own.get("gpu_uuid"):
-            device.engines.setdefault(engine, {})[environment] = answer["version"]
+        if device.facts.get("gpu_uuid") == device_facts.get("gpu_uuid"):
+            device.engines.setdefault(engine, {})[environment] = report["version"]
         else:
             capabilities.problems.append(
                 f"environment {environment} has no {engine} on {name}: it knows another GPU by that name; "
@@ -65,10 +71,10 @@ def _add(
 
 
 def _missing_kinds(probes: Probes, capabilities: Capabilities) -> Iterator[tuple[str, bool]]:
-    """Why a kind of accelerator is not offered, and whether something is broken."""
+    """Yields why a kind of accelerator is not offered, and whether that is because something is broken."""
     offered = {device.name.partition(":")[0] for device in capabilities.devices}
     for probe in probes.values():
-        for kind, answer in probe.get("kinds", {}).items():
+        for kind, report in probe.get("kinds", {}).items():
             if kind not in offered:
-                why = answer.get("problem") or answer.get("absent") or "the host has a GPU, but no engine can use it"
-                yield f"no {kind} device: {why}", "problem" in answer
+                reason = report.get("problem") or report.get("absent") or "the host has a GPU, but no engine can use it"
+                yield f"no {kind} device: {reason}", "problem" in report

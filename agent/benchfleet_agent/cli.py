@@ -30,7 +30,7 @@ from .daemon import Agent
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
-        """It repeats what it did not understand, into a service's log, and that may be a token."""
+        """Hides tokens: argparse repeats what it did not understand, and that may reach a service's log."""
         super().error(re.sub(rf"{INVITATION}[\w-]+", "TOKEN", message))
 
 
@@ -68,22 +68,27 @@ def _arguments() -> argparse.Namespace:
 def _labels(pairs: list[str]) -> dict[str, str]:
     for pair in pairs:
         if pair.find("=") < 1:
-            raise BadInput(f"--label {pair}: expected KEY=VALUE")
+            raise BadInput(f"--label {pair}: expected KEY=VALUE", "invalid_value")
     return dict(pair.split("=", 1) for pair in pairs)
 
 
 def _within_allotment(config: Config) -> Config:
-    """A batch system names a job's GPUs in this variable, and an environment must not reach past them."""
+    """Returns the config with every environment limited to the GPUs that a batch system gave this job."""
     allotted = {name: value for name, value in os.environ.items() if name == "CUDA_VISIBLE_DEVICES"}
-    environments = {name: replace(each, env=each.env | allotted) for name, each in config.environments.items()}
+    environments = {
+        name: replace(environment, env=environment.env | allotted) for name, environment in config.environments.items()
+    }
     return replace(config, environments=environments)
 
 
 def _make_agent(arguments: argparse.Namespace, home: Path, log: Log) -> Agent:
-    folder, config, labels = home / "agent", read_config(home), _labels(arguments.label)
+    """Returns the agent of this home, after enrolling it if it has a new invitation."""
+    folder = home / "agent"
+    config = read_config(home)
+    labels = _labels(arguments.label)
     name = arguments.name or config.name
-    memory = folder / "joined.json"
-    before: dict[str, Any] = json.loads(memory.read_text()) if memory.exists() else {}
+    joined_path = folder / "joined.json"
+    before: dict[str, Any] = json.loads(joined_path.read_text()) if joined_path.exists() else {}
     joined = {**before, "labels": {**before.get("labels", {}), **labels}}
 
     # A script may pass the same --join at every start; only a new one enrols again. A stored invitation never does:
@@ -99,12 +104,13 @@ def _make_agent(arguments: argparse.Namespace, home: Path, log: Log) -> Agent:
     if credential is None:
         raise BadInput(
             "this agent has not joined a fleet; pass --join with a token from `benchfleet invite --role agent`, "
-            "or put that in --token-file or BENCHFLEET_INVITATION"
+            "or put that in --token-file or BENCHFLEET_INVITATION",
+            "missing_argument",
         )
     if name and name != joined.get("name"):
         log.warning("an agent keeps the name that it enrolled under", name=joined.get("name"), ignored=name)
     if joined != before:
-        write_private(memory, json.dumps(joined))
+        write_private(joined_path, json.dumps(joined))
     config = replace(config, labels={**joined["labels"], **config.labels, **labels})
     if arguments.leave_when_idle < math.inf:
         config = _within_allotment(config)
@@ -116,7 +122,7 @@ def _serve(arguments: argparse.Namespace, log: Log) -> None:
     home = (arguments.home or default_home()).absolute()
     lock = try_lock(home / "agent" / "lock")
     if lock is None:
-        raise LabError(f"another agent is running on the home {home}; stop it, or pass another --home")
+        raise LabError(f"another agent is running on the home {home}; stop it, or pass another --home", "conflict")
     with lock:
         agent = _make_agent(arguments, home, log)
         log.info("started", home=str(home), pid=os.getpid(), version=__version__)
@@ -127,7 +133,8 @@ def _serve(arguments: argparse.Namespace, log: Log) -> None:
 
 
 def main() -> None:
-    arguments, log = _arguments(), logger(sys.stderr)
+    arguments = _arguments()
+    log = logger(sys.stderr)
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         with contextlib.suppress(KeyboardInterrupt):

@@ -16,6 +16,8 @@ from benchfleet_protocol.util.units import parse_size
 
 @dataclass(frozen=True)
 class Environment:
+    """A Python in which runners are started, and the variables that they get."""
+
     # The portable archive's interpreter has no engines, so its launcher names the board's own.
     python: str = field(default_factory=lambda: os.environ.get("BENCHFLEET_PYTHON") or sys.executable)
     env: dict[str, str] = field(default_factory=dict)
@@ -23,6 +25,8 @@ class Environment:
 
 @dataclass(frozen=True)
 class Config:
+    """The keys of `agent.toml`."""
+
     name: str | None = None
     labels: dict[str, str] = field(default_factory=dict)
     environments: dict[str, Environment] = field(default_factory=dict)
@@ -36,6 +40,7 @@ class Config:
 
 
 def read_config(home: Path) -> Config:
+    """Reads the home's `agent.toml`, if it has one, and makes its programs' and datasets' paths absolute."""
     path = home / "agent.toml"
     table = read_toml(path) if path.exists() else {}
     try:
@@ -49,13 +54,13 @@ def read_config(home: Path) -> Config:
         for name, environment in table.get("environments", {}).items():
             _refuse_unknown(environment, Environment, f"environments.{name}.")
     except serde.Malformed as error:
-        raise BadInput(f"{path}: {error}") from None
+        raise BadInput(f"{path}: {error}", "invalid_file") from None
     return replace(
         config,
-        allow_code=[each.lower() for each in config.allow_code],
+        allow_code=[engine.lower() for engine in config.allow_code],
         environments={"default": Environment(), **config.environments},
-        programs={name: _program(each, home) for name, each in config.programs.items()},
-        datasets={name: _path(each, home) for name, each in config.datasets.items()},
+        programs={name: _program(text, home) for name, text in config.programs.items()},
+        datasets={name: _path(text, home) for name, text in config.datasets.items()},
     )
 
 
@@ -64,7 +69,7 @@ def _path(text: str, home: Path) -> str:
 
 
 def _program(text: str, home: Path) -> str:
-    """Settled now, so that no file which a spec ships can be found in its place."""
+    """Resolves a program's path now, so that no file which a spec ships can be found in its place."""
     return os.path.abspath(("/" not in text and shutil.which(text)) or _path(text, home))
 
 
@@ -80,7 +85,7 @@ def _size(key: str, value: object) -> int:
 
 
 def _refuse_unknown(table: dict[str, Any], kind: Any, prefix: str) -> None:
-    known = [each.name for each in fields(kind)]
+    names = [member.name for member in fields(kind)]
     for key in table:
-        if key not in known:
-            raise serde.Malformed(f"unknown key {prefix}{key}; {suggest(key, known, 0.6)}")
+        if key not in names:
+            raise serde.Malformed(f"unknown key {prefix}{key}; {suggest(key, names, 0.6)}")

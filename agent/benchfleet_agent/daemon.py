@@ -20,17 +20,19 @@ from benchfleet_protocol.util.retry import retrying
 from benchfleet_protocol.util.systemd import Notifier
 
 from . import orphans, spool
-from .attempt import AgentContext, Attempt, Delivered
+from .attempt import AgentContext, AttemptWorker, Delivered
 from .cache import Cache
 from .config import Config
 from .measurement_gate import MeasurementGate
-from .probe import PROBE_S, make_offer
+from .probe import PROBE_S, probe_capabilities
 from .state_machine import Action, AgentStateMachine, Reconnect, Start, Stop
 
 LEAVE_S = 5.0  # how long a shutdown tries to deliver
 
 
 class Agent:
+    """The daemon: it keeps a connection to the coordinator, and starts a thread for each attempt."""
+
     def __init__(
         self,
         folder: Path,
@@ -42,46 +44,51 @@ class Agent:
         idle_s: float = math.inf,
         inbox: Path | None = None,
     ) -> None:
-        """The caller holds the lock on `folder`. The agent leaves once it has held no attempt for `idle_s`."""
+        """Probes the host.
+
+        The caller holds the lock on `folder`. The agent leaves once it has held no attempt for `idle_s`.
+        """
         (folder / "spool").mkdir(parents=True, exist_ok=True)
-        self._log, self._notifier, self._idle_s = log, notifier or Notifier(), idle_s
+        self._log = log
+        self._notifier = notifier or Notifier()
+        self._idle_s = idle_s
         self._notifier.starting(PROBE_S * (len(config.environments) + 1))
-        self._offer = replace(make_offer(config, folder, embedded), transient=idle_s < math.inf)
+        self._capabilities = replace(probe_capabilities(config, folder, embedded), transient=idle_s < math.inf)
         self._machine = AgentStateMachine(
-            new_id(), check_name(config.name or LOCAL), self._offer, spool.left_over(folder / "spool")
+            new_id(), check_name(config.name or LOCAL), self._capabilities, spool.undelivered_attempts(folder / "spool")
         )
-        self._news: Mailbox[AttemptStatus | Delivered | None] = Mailbox()
+        self._events: Mailbox[AttemptStatus | Delivered | None] = Mailbox()
         cache = Cache(folder / "cache", config.cache_size)
-        self._bench = AgentContext(
-            config,
-            credential,
-            folder / "spool",
-            cache,
-            MeasurementGate(),
-            threading.Event(),
-            self._news.put,
-            log,
-            inbox,
+        self._context = AgentContext(
+            config=config,
+            credential=credential,
+            spool=folder / "spool",
+            cache=cache,
+            gate=MeasurementGate(),
+            closed=threading.Event(),
+            notify=self._events.put,
+            log=log,
+            inbox=inbox,
         )
-        self._attempts: dict[str, Attempt] = {}
+        self._attempts: dict[str, AttemptWorker] = {}
         self._threads: list[threading.Thread] = []
         self._stopping = threading.Event()
-        self._complaint = ""
+        self._disconnected_reason = ""
         self._idle_since = time.monotonic()
-        self.joined = threading.Event()  # the coordinator has counted this agent in
+        self.joined = threading.Event()  # the coordinator has registered this agent
 
     def stop(self) -> None:
         self._stopping.set()
-        self._news.put(None)
+        self._events.put(None)
 
     def run(self) -> None:
         """Serves until `stop` or the end of its idle time, reconnecting for ever."""
-        for problem in self._offer.problems:
+        for problem in self._capabilities.problems:
             self._log.info("not offered", reason=problem)
         if self._machine.held:
             orphans.kill_abandoned()
-        for held in self._machine.held.values():
-            self._spawn(held, Attempt.recover)
+        for status in self._machine.held.values():
+            self._spawn(status, AttemptWorker.recover)
         self._notifier.ready()  # connected or not: a coordinator that is away is no fault of this host
         try:
             while not self._stopping.is_set():
@@ -90,14 +97,14 @@ class Agent:
         finally:
             self._notifier.stopping()
             self._leave()
-            self._bench.closed.set()
+            self._context.closed.set()
             for thread in self._threads:
                 thread.join(LEAVE_S)
-            self._news.close()
+            self._events.close()
             self._log.info("stopped")
 
-    def _pulse(self) -> float:
-        """What is due whether or not there is a connection. Returns how long the loop may wait."""
+    def _housekeep(self) -> float:
+        """Feeds the watchdog and checks the idle limit, connected or not. Returns how long the loop may wait."""
         idle_left_s = math.inf
         if not (self._machine.held or self._stopping.is_set()):  # an attempt is held until its result is delivered
             idle_left_s = self._idle_since + self._idle_s - time.monotonic()
@@ -106,46 +113,49 @@ class Agent:
                 self._stopping.set()
         return min(self._notifier.feed(), idle_left_s)
 
-    def _abandoned(self) -> bool:
-        self._pulse()
+    def _should_give_up(self) -> bool:
+        self._housekeep()
         return self._stopping.is_set()
 
     def _pause(self, seconds: float) -> None:
         deadline = time.monotonic() + seconds
-        while (left_s := deadline - time.monotonic()) > 0 and not self._stopping.wait(min(left_s, self._pulse())):
+        while (left_s := deadline - time.monotonic()) > 0 and not self._stopping.wait(min(left_s, self._housekeep())):
             pass
 
     def _connect(self) -> None:
-        """One connection. Returns, so that the back-off starts afresh, if it was of any use."""
+        """Serves one connection. Returns if the agent got registered, so that the back-off restarts; else raises."""
         self._machine.not_known(time.monotonic())
         try:
-            with contextlib.closing(Link(self._bench.credential, self._abandoned)) as link:
-                self._converse(link)
+            with contextlib.closing(Link(self._context.credential, self._should_give_up)) as link:
+                self._exchange(link)
         except LabError as error:
-            self._complain(str(error))
+            self._log_disconnected(str(error))
             if not self._machine.known:
                 raise
 
-    def _complain(self, reason: str) -> None:
-        if reason != self._complaint:
+    def _log_disconnected(self, reason: str) -> None:
+        """Logs why the agent is not connected, unless that is what it logged last."""
+        if reason != self._disconnected_reason:
             self._log.warning("not connected; trying again", reason=reason)
-        self._complaint = reason
+        self._disconnected_reason = reason
 
-    def _converse(self, link: Link) -> None:
-        machine, leave_by = self._machine, float("inf")
-        self._take_news()  # of the time without a connection; the status that follows sums it up
+    def _exchange(self, link: Link) -> None:
+        """Exchanges statuses and assignments until the agent has left. Raises if the connection fails."""
+        machine = self._machine
+        leave_by = math.inf
+        self._drain_events()  # from while it was not connected; the next status covers them
         self._act(machine.connected(time.monotonic()), link)
         while not machine.leaving or (machine.held and time.monotonic() < leave_by):
-            wait_s = self._pulse()
+            wait_s = self._housekeep()
             if self._stopping.is_set() and not machine.leaving:
                 leave_by = time.monotonic() + LEAVE_S
                 self._act(self._leave(), link)
                 continue
             wait_s = min(wait_s, min(machine.next_heartbeat, leave_by) - time.monotonic())
-            received = link.receive(wait_s, self._news.fileno())
+            received = link.receive(wait_s, self._events.fileno())
             if received:
-                self._act(self._hear(received[0]), link)
-            self._act(self._take_news(), link)
+                self._act(self._receive(received[0]), link)
+            self._act(self._drain_events(), link)
             self._act(machine.tick(time.monotonic()), link)
         link.close(linger_ms=200)  # for the last status
 
@@ -154,31 +164,31 @@ class Agent:
             attempt.stop("the agent was shut down during the run")
         return self._machine.leave(time.monotonic())
 
-    def _hear(self, message: Message) -> list[Action]:
+    def _receive(self, message: Message) -> list[Action]:
         if isinstance(message, Assignments):
-            was_known = self._machine.known
+            was_registered = self._machine.known
             actions = self._machine.ordered(message, time.monotonic())
-            if self._machine.known and not was_known:
-                self._log.info("connected", coordinator=self._bench.credential.address)
-                self._complaint = ""
+            if self._machine.known and not was_registered:
+                self._log.info("connected", coordinator=self._context.credential.address)
+                self._disconnected_reason = ""
                 self.joined.set()
             return actions
         if isinstance(message, Refused):
             self._machine.not_known(time.monotonic())
             if message.code not in ("stranger", "twin"):
                 raise message.error()
-            self._complain(message.message)
+            self._log_disconnected(message.message)
         return []
 
-    def _take_news(self) -> list[Action]:
+    def _drain_events(self) -> list[Action]:
         actions: list[Action] = []
-        for news in self._news.drain():
-            if isinstance(news, AttemptStatus):
-                actions += self._machine.advanced(news, time.monotonic())
-            elif news:
-                del self._attempts[news.attempt]
+        for event in self._events.drain():
+            if isinstance(event, AttemptStatus):
+                actions += self._machine.advanced(event, time.monotonic())
+            elif event:
+                del self._attempts[event.attempt]
                 self._idle_since = time.monotonic()
-                actions += self._machine.delivered(news.attempt, time.monotonic())
+                actions += self._machine.delivered(event.attempt, time.monotonic())
         return actions
 
     def _act(self, actions: list[Action], link: Link) -> None:
@@ -195,13 +205,13 @@ class Agent:
                 raise Unreachable(f"the coordinator at {link.where} has gone silent")
 
     def _start(self, start: Start) -> None:
-        order = start.order
-        device = next((device for device in self._offer.devices if device.name == order.device), None)
+        assignment = start.order
+        device = next((device for device in self._capabilities.devices if device.name == assignment.device), None)
         engines, facts = (device.engines, device.facts) if device else ({}, {})
-        self._spawn(self._machine.held[order.attempt], lambda attempt: attempt.run(order, engines, facts))
+        self._spawn(self._machine.held[assignment.attempt], lambda attempt: attempt.run(assignment, engines, facts))
 
-    def _spawn(self, held: AttemptStatus, work: Callable[[Attempt], None]) -> None:
-        attempt = self._attempts[held.attempt] = Attempt(self._bench, held)
+    def _spawn(self, status: AttemptStatus, work: Callable[[AttemptWorker], None]) -> None:
+        attempt = self._attempts[status.attempt] = AttemptWorker(self._context, status)
         thread = threading.Thread(target=work, args=(attempt,), daemon=True)
-        self._threads = [*(each for each in self._threads if each.is_alive()), thread]
+        self._threads = [*(running for running in self._threads if running.is_alive()), thread]
         thread.start()

@@ -1,4 +1,4 @@
-"""What keeps a measurement undisturbed: the lock on the host, and the agent's own silence."""
+"""Keeps a measurement undisturbed, by a lock on the host and by pausing the agent's own transfers."""
 
 import contextlib
 import fcntl
@@ -11,25 +11,31 @@ from pathlib import Path
 from typing import IO
 
 from benchfleet_protocol.util.files import try_lock
+from benchfleet_runner.recorder import Fault
 
 from . import orphans
-from .outcome import Failure
 
-LOCK_WAIT_S, ORPHANS_EVERY_S = 3600.0, 5.0
+LOCK_WAIT_S = 3600.0
+ORPHANS_EVERY_S = 5.0
 
 
 class MeasurementGate:
-    """Bulk work and measuring take turns. Measuring goes first: bulk work ends its chunk and waits."""
+    """A lock by which bulk transfers and measuring take turns.
+
+    Measuring has priority: a transfer ends its chunk and waits.
+    """
 
     def __init__(self) -> None:
         self._changed = threading.Condition()
         self._measuring = self._bulk = 0
 
     def wanted(self) -> bool:
+        """Returns whether a measurement is running or waiting, so that transfers should stop."""
         return self._measuring > 0
 
     @contextlib.contextmanager
     def bulk(self) -> Iterator[None]:
+        """Waits until no measurement is running or waiting, and holds new ones back meanwhile."""
         with self._changed:
             self._changed.wait_for(lambda: not self._measuring)
             self._bulk += 1
@@ -42,6 +48,7 @@ class MeasurementGate:
 
     @contextlib.contextmanager
     def measuring(self) -> Iterator[None]:
+        """Waits for the transfers in progress, and holds new ones back meanwhile."""
         with self._changed:
             self._measuring += 1
             self._changed.wait_for(lambda: not self._bulk)
@@ -61,13 +68,13 @@ def lock_host(pause: Callable[[float], None]) -> Iterator[IO[bytes]]:
     deadline = time.monotonic() + LOCK_WAIT_S
 
     def take(name: str) -> IO[bytes]:
-        look_at = 0.0
+        next_sweep = 0.0
         while not (lock := try_lock(folder / name)):
-            if time.monotonic() > look_at:  # the holder may be a program whose agent was killed
+            if time.monotonic() > next_sweep:  # the holder may be a program whose agent was killed
                 orphans.kill_abandoned()
-                look_at = time.monotonic() + ORPHANS_EVERY_S
+                next_sweep = time.monotonic() + ORPHANS_EVERY_S
             if time.monotonic() > deadline:
-                raise Failure("lab", f"another process has held {folder / name} for an hour")
+                raise Fault(f"another process has held {folder / name} for an hour", "lab")
             pause(0.02)
         return lock
 

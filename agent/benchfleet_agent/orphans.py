@@ -38,7 +38,7 @@ def _process(pid: int) -> _Process | None:
 
 
 def _identity(pid: int) -> str:
-    """Names a live process for good: its number alone is reused, and means another in a container."""
+    """Returns a lasting name for a live process. Its number alone is reused, and means another in a container."""
     with contextlib.suppress(OSError):
         if process := _process(pid):
             return f"{os.stat('/proc/self/ns/pid').st_ino}:{pid}:{process.started}"
@@ -46,6 +46,7 @@ def _identity(pid: int) -> str:
 
 
 def new_mark() -> str:
+    """Returns a value of VARIABLE that names this agent and one of its runners."""
     return f"{_identity(os.getpid())}:{next(_numbers)}"
 
 
@@ -57,7 +58,10 @@ def _mark_of(pid: int) -> str:
 
 
 def kill_descendants(runner: int, mark: str, older: set[int]) -> None:
-    """Kills a runner, its session, whatever has its mark, and their children. `older` were there before it."""
+    """Kills a runner, its session, whatever has its mark, and their children.
+
+    `older` are the processes that were there before it, and are spared.
+    """
     _kill(lambda pid, process: process.session == runner or _mark_of(pid) == mark, older, [runner])
 
 
@@ -74,19 +78,22 @@ def kill_abandoned() -> None:
     _kill(abandoned, {os.getpid()}, [])
 
 
-def _kill(belongs: Callable[[int, _Process], bool], spared: set[int], found: list[int]) -> None:
-    """Stops them all before it kills any, `found` first. A parent that saw its child die would go on, and succeed."""
-    _signal(found, signal.SIGSTOP)
+def _kill(belongs: Callable[[int, _Process], bool], spared: set[int], victims: list[int]) -> None:
+    """Kills `victims`, the processes for which `belongs` holds, and their children.
+
+    All are stopped before any is killed: a parent that saw its child die would go on, and succeed.
+    """
+    _signal(victims, signal.SIGSTOP)
     for _ in range(ROUNDS):
-        live = {pid: process for pid in pids() - spared - set(found) if (process := _process(pid))}
-        new = {pid for pid, process in live.items() if belongs(pid, process) or process.parent in found}
+        live = {pid: process for pid in pids() - spared - set(victims) if (process := _process(pid))}
+        new = {pid for pid, process in live.items() if belongs(pid, process) or process.parent in victims}
         while children := {pid for pid, process in live.items() if process.parent in new} - new:
             new |= children
         if not new:
             break
         _signal(new, signal.SIGSTOP)
-        found += new
-    _signal(found, signal.SIGKILL)
+        victims += new
+    _signal(victims, signal.SIGKILL)
 
 
 def _signal(processes: Iterable[int], number: int) -> None:

@@ -12,25 +12,30 @@ from benchfleet_protocol.journal import DamagedRecord, Decoder
 from benchfleet_protocol.messages import Capabilities
 from benchfleet_protocol.util.files import replacing
 
-from . import host
-from .capabilities import compose
+from .capabilities import from_probes
 from .config import Config, Environment
 from .process import ENTRY_POINT, RunnerProcess, describe_exit
+from .sensors import host
 
 PROBE_S = 120.0
 INHERITED = "PYTHONPATH", "LD_LIBRARY_PATH", "CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER"
 
 
-def make_offer(config: Config, folder: Path, embedded: bool) -> Capabilities:
-    """A command's own agent runs its user's code, and probes again only what has changed, to save the start-up."""
-    found = {
-        name: _remembered(environment, folder / f"probe-{number}.json") if embedded else probe(environment, folder)
+def probe_capabilities(config: Config, folder: Path, embedded: bool) -> Capabilities:
+    """Probes every environment, and returns what the agent can run.
+
+    An `embedded` agent belongs to one command: it may run its user's code, and it reuses earlier probes to start
+    sooner.
+    """
+    probes = {
+        name: _cached_probe(environment, folder / f"probe-{number}.json") if embedded else probe(environment, folder)
         for number, (name, environment) in enumerate(config.environments.items())
     }
-    return compose(found, {**host.facts(), "agent_version": __version__}, config, trusting=embedded)
+    return from_probes(probes, {**host.facts(), "agent_version": __version__}, config, trusting=embedded)
 
 
 def probe(environment: Environment, folder: Path) -> dict[str, Any]:
+    """Returns what a runner reports in this environment, or the `problem` that kept it from reporting."""
     started = time.monotonic()
     try:
         with contextlib.closing(RunnerProcess(environment, "probe", folder)) as process:
@@ -47,21 +52,25 @@ def probe(environment: Environment, folder: Path) -> dict[str, Any]:
     }
 
 
-def _remembered(environment: Environment, path: Path) -> dict[str, Any]:
-    def fingerprint(found: dict[str, Any]) -> list[Any]:
-        folders = [str(ENTRY_POINT.parent / "engines"), *found["path"]]  # installing a package touches its folder
-        stamps = [[each, os.stat(each).st_mtime_ns] for each in folders if os.path.exists(each)]
+def _cached_probe(environment: Environment, path: Path) -> dict[str, Any]:
+    """Returns the probe saved at `path` if nothing has changed since. Otherwise probes, and saves a clean result."""
+
+    def fingerprint(result: dict[str, Any]) -> list[Any]:
+        engines = sorted(str(path.parent) for path in ENTRY_POINT.parent.glob("engines/*/__init__.py"))
+        # Installing a package touches its folder.
+        folders = [str(ENTRY_POINT.parent / "engines"), *engines, *result["path"]]
+        stamps = [[folder, os.stat(folder).st_mtime_ns] for folder in folders if os.path.exists(folder)]
         inherited = [os.environ.get(name) for name in INHERITED]
         driver = host.read("/proc/driver/nvidia/version")
         return [environment.python, environment.env, inherited, host.boot_id(), driver, stamps]
 
     with contextlib.suppress(OSError, ValueError, KeyError):
-        found: dict[str, Any] = json.loads(path.read_text())
-        if found["fingerprint"] == fingerprint(found):
-            return found
-    found = probe(environment, path.parent)
-    answers = [*found.get("engines", {}).values(), *found.get("kinds", {}).values()]
-    if any("version" in answer for answer in answers) and not any("problem" in answer for answer in answers):
+        result: dict[str, Any] = json.loads(path.read_text())
+        if result["fingerprint"] == fingerprint(result):
+            return result
+    result = probe(environment, path.parent)
+    reports = [*result.get("engines", {}).values(), *result.get("kinds", {}).values()]
+    if any("version" in report for report in reports) and not any("problem" in report for report in reports):
         with contextlib.suppress(OSError), replacing(path) as file:
-            file.write(json.dumps({**found, "fingerprint": fingerprint(found)}).encode())
-    return found
+            file.write(json.dumps({**result, "fingerprint": fingerprint(result)}).encode())
+    return result

@@ -18,6 +18,7 @@ ENTRY_POINT = Path(__file__).parent.parent / "benchfleet_runner" / "__main__.py"
 
 
 def _variables(environment: Environment, folder: Path) -> dict[str, str]:
+    """Returns the runner's environment variables."""
     # Logins are not the runner's business, and our own module path would break another Python.
     private = ("BENCHFLEET_",) if environment.python == sys.executable else ("BENCHFLEET_", "PYTHONPATH", "PYTHONHOME")
     inherited = {name: value for name, value in os.environ.items() if not name.startswith(private)}
@@ -31,12 +32,20 @@ def _variables(environment: Environment, folder: Path) -> dict[str, str]:
 
 
 class RunnerProcess:
+    """A running runner, with its pipes. It inherits the descriptors `locks`, and dies with the agent."""
+
     def __init__(self, environment: Environment, action: str, folder: Path, locks: Sequence[int] = ()) -> None:
-        self._mark, self._older = orphans.new_mark(), orphans.pids()
-        with contextlib.ExitStack() as theirs, contextlib.ExitStack() as ours:
+        self._mark = orphans.new_mark()
+        self._older = orphans.pids()
+        with contextlib.ExitStack() as child_ends, contextlib.ExitStack() as agent_ends:
             records, records_end = os.pipe()
             lifeline_end, lifeline = os.pipe()
-            for stack, descriptor in (ours, records), (ours, lifeline), (theirs, records_end), (theirs, lifeline_end):
+            for stack, descriptor in (
+                (agent_ends, records),
+                (agent_ends, lifeline),
+                (child_ends, records_end),
+                (child_ends, lifeline_end),
+            ):
                 stack.callback(os.close, descriptor)
             self._child = subprocess.Popen(
                 [os.path.expanduser(environment.python), str(ENTRY_POINT), action, str(records_end)],
@@ -50,8 +59,8 @@ class RunnerProcess:
                 start_new_session=True,
             )
             self.pid = self._child.pid
-            self._tie(lifeline_end)
-            self._resources = ours.pop_all()
+            self._die_with_agent(lifeline_end)
+            self._resources = agent_ends.pop_all()
         assert self._child.stdin and self._child.stdout
         self._stdin = self._resources.enter_context(self._child.stdin)
         self._pipes = self._resources.enter_context(selectors.DefaultSelector())
@@ -60,7 +69,7 @@ class RunnerProcess:
         self._unsent = b""
         os.set_blocking(self._stdin.fileno(), False)
 
-    def _tie(self, lifeline_end: int) -> None:
+    def _die_with_agent(self, lifeline_end: int) -> None:
         """Has the kernel kill the runner's whole group when the lifeline closes, however the agent dies."""
         if sys.platform == "linux":
             fcntl.fcntl(lifeline_end, fcntl.F_SETOWN, -self.pid)
@@ -69,8 +78,8 @@ class RunnerProcess:
             with contextlib.suppress(OSError):  # when memory runs out, the runner should go before the agent
                 Path(f"/proc/{self.pid}/oom_score_adj").write_text("1000")
 
-    def tell(self, line: str) -> None:
-        """Never blocks, so that a runner that does not read still meets its time limit."""
+    def send_line(self, line: str) -> None:
+        """Queues a line for stdin. It never blocks, so that a runner that does not read still meets its time limit."""
         self._unsent += line.encode() + b"\n"
         self._write()
 
@@ -79,7 +88,7 @@ class RunnerProcess:
             self._unsent = self._unsent[os.write(self._stdin.fileno(), self._unsent) :]
 
     def read(self, timeout_s: float) -> Iterator[tuple[str, bytes]]:
-        """What has come on the "records" and "output" pipes."""
+        """Yields what has arrived, each piece with the name of its pipe: "records" or "output"."""
         if self._unsent:
             self._write()
         for key, _ in self._pipes.select(timeout_s if self._pipes.get_map() else min(timeout_s, 0.002)):
@@ -100,25 +109,25 @@ class RunnerProcess:
                 os.killpg(self.pid, signal.SIGKILL)
         return self._child.wait()
 
-    def rest(self) -> Iterator[tuple[str, bytes]]:
-        """What is left in the pipes after `kill`. Bounded, since a child that cannot be killed may write on."""
+    def drain(self) -> Iterator[tuple[str, bytes]]:
+        """Yields what is left in the pipes after `kill`. It is bounded: an unkillable child may go on writing."""
         for _ in range(8):
             yield from self.read(0)
 
     def finish(self, timeout_s: float) -> dict[str, bytes]:
-        """For a short task. Gives the last MiB of each pipe, once it has ended or, at the time limit, been killed."""
+        """Waits for a short task to end, or kills it at the time limit. Returns the last MiB of each pipe."""
         received = {"records": b"", "output": b""}
         deadline = time.monotonic() + timeout_s
         while not self.ended() and time.monotonic() < deadline:
             for pipe, data in self.read(0.1):
                 received[pipe] = (received[pipe] + data)[-(1 << 20) :]
         self.kill()
-        for pipe, data in self.rest():
+        for pipe, data in self.drain():
             received[pipe] += data
         return received
 
     def stop(self, timeout_s: float) -> bytes:
-        """Asks it to end, and kills it at the time limit. Gives what it printed meanwhile."""
+        """Asks the runner to end, and kills it at the time limit. Returns what it printed meanwhile."""
         os.kill(self.pid, signal.SIGTERM)
         return self.finish(timeout_s)["output"]
 
@@ -130,5 +139,5 @@ class RunnerProcess:
 def describe_exit(status: int) -> str:
     if status >= 0:
         return f"exited with status {status}"
-    name = next((each.name for each in signal.Signals if each == -status), f"signal {-status}")
+    name = next((member.name for member in signal.Signals if member == -status), f"signal {-status}")
     return f"was killed by {name}" + (", which usually means that it ran out of memory" if name == "SIGKILL" else "")

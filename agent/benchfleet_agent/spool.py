@@ -12,28 +12,30 @@ from benchfleet_protocol import journal
 from benchfleet_protocol.messages import DEVICE_PATTERN, ID_PATTERN, AttemptStatus, CommitUpload
 from benchfleet_protocol.util import scratch
 from benchfleet_protocol.util.files import sync
+from benchfleet_runner.recorder import Fault, NoRoom
 
-from . import host
-from .cache import USABLE
-from .outcome import Failure, NoRoom, mebibytes
+from .disk import USABLE_SHARE, format_mebibytes
+from .sensors import host
 
-KEPT_START = 128 << 10
+KEPT_START = 128 << 10  # the bytes that `truncate` keeps
 
 
-def left_over(spool: Path) -> list[AttemptStatus]:
-    """Lists the attempts of the agent's last life. Whatever else is in the spool is not ours, and is left alone."""
+def undelivered_attempts(spool: Path) -> list[AttemptStatus]:
+    """Lists the attempts that an earlier session left. Whatever else is in the spool is not ours, and is left alone."""
     names = (
-        re.fullmatch(rf"({ID_PATTERN})\.({DEVICE_PATTERN})", each.name) for each in spool.iterdir() if each.is_dir()
+        re.fullmatch(rf"({ID_PATTERN})\.({DEVICE_PATTERN})", path.name) for path in spool.iterdir() if path.is_dir()
     )
-    return sorted((AttemptStatus(name[1], name[2], "upload") for name in names if name), key=lambda held: held.attempt)
+    return sorted(
+        (AttemptStatus(name[1], name[2], "upload") for name in names if name), key=lambda status: status.attempt
+    )
 
 
 class JournalWriter:
     """One attempt's folder: its journal, and the `work` folder in which the runner runs."""
 
-    def __init__(self, spool: Path, held: AttemptStatus, limit: int) -> None:
-        self._attempt = held.attempt
-        self._folder = spool / f"{held.attempt}.{held.device}"
+    def __init__(self, spool: Path, status: AttemptStatus, limit: int) -> None:
+        self._attempt = status.attempt
+        self._folder = spool / f"{status.attempt}.{status.device}"
         self.path, self.work = self._folder / "journal", self._folder / "work"
         self._limit = self._room = limit
         self._size = 0
@@ -42,6 +44,7 @@ class JournalWriter:
         self._start = 0, self._hash.copy()  # the size and hash of its first records
 
     def create(self, **attempt: Any) -> None:
+        """Makes the folder, and starts the journal with an `attempt` record of these fields."""
         self.work.mkdir(parents=True)
         self.path.touch()
         self.note("attempt", format=journal.FORMAT, attempt=self._attempt, boot=host.boot_id(), **attempt)
@@ -50,17 +53,19 @@ class JournalWriter:
 
     def measure_room(self) -> None:
         """Limits the journal to most of the space that is free now."""
-        self._room = self._size + int(shutil.disk_usage(self._folder).free * USABLE)
+        self._room = self._size + int(shutil.disk_usage(self._folder).free * USABLE_SHARE)
 
     def note(self, kind: str, body: bytes = b"", **fields: Any) -> None:
+        """Appends a record that the agent makes itself."""
         self.append(journal.encode({"kind": kind, **fields}, body))
 
     def append(self, record: bytes) -> None:
+        """Appends an encoded record. Raises a Fault if it is past the spool's limit or the disk's room."""
         if self._size + len(record) > self._limit:
-            limit = mebibytes(self._limit)
-            raise Failure("job", f"the journal is past the agent's spool_size of {limit}; collect less, or raise it")
+            limit = format_mebibytes(self._limit)
+            raise Fault(f"the journal is past the agent's spool_size of {limit}; collect less, or raise it")
         if self._size + len(record) > self._room:
-            raise NoRoom(f"the journal needs more than the {mebibytes(self._room)} that the agent has room for")
+            raise NoRoom(f"the journal needs more than the {format_mebibytes(self._room)} that the agent has room for")
         self._write(record)
 
     def _write(self, record: bytes) -> None:
@@ -76,19 +81,20 @@ class JournalWriter:
         if self._size <= KEPT_START or not self._start[0]:
             self._start = self._size, self._hash.copy()
 
-    def cut_back(self) -> None:
+    def truncate(self) -> None:
         """Keeps only the first records. A journal that did not fit is no result, and would fill the next disk too."""
         if self._size > self._start[0]:
             os.truncate(self.path, self._start[0])
             self._size, self._hash = self._start[0], self._start[1].copy()
 
     def synced_size(self) -> int:
+        """Flushes the journal to the disk, and returns a size up to which it is durable."""
         size = self._size
         sync(self.path)
         return size
 
-    def finish(self, failure: Failure | None, rebooted: bool = False) -> CommitUpload:
-        """Ends the journal with its outcome. If the disk will not take that, the seal carries the news."""
+    def finish(self, failure: Fault | None, rebooted: bool = False) -> CommitUpload:
+        """Ends the journal with its outcome. If the disk will not take that, the returned message reports the fault."""
         scratch.remove(self.work)
         error = failure and {"fault": failure.fault, "message": str(failure)}
         blame = {"device_at_fault": False} if failure and not failure.device_at_fault else {}
@@ -96,13 +102,14 @@ class JournalWriter:
             self._write(journal.encode({"kind": "outcome", "error": error, "rebooted": rebooted, **blame}))
             sync(self.path)
         except OSError as problem:
-            return self._seal(f"the agent could not write its journal: {problem.strerror}")
+            return self._commit_message(f"the agent could not write its journal: {problem.strerror}")
         self._succeeded = not failure
-        return self._seal()
+        return self._commit_message()
 
     def recover(self) -> CommitUpload:
-        """Keeps what is whole of a journal from the last life, and ends it if it had not ended."""
-        boot, kind = host.boot_id(), ""
+        """Keeps the intact records of a journal from an earlier session, and ends it if it had not ended."""
+        boot = host.boot_id()
+        kind = ""
         try:
             for record in journal.intact_records(self.path):
                 kind, boot = record.header["kind"], record.header.get("boot", boot)
@@ -110,7 +117,7 @@ class JournalWriter:
                 self._hash.update(record.raw)
                 self._size += len(record.raw)
             if kind == "outcome":  # nothing is written, so a disk that has turned read-only costs no result
-                return self._seal()
+                return self._commit_message()
             os.truncate(self.path, self._size)
         except FileNotFoundError:
             pass  # the agent died before it made the journal
@@ -118,14 +125,14 @@ class JournalWriter:
             return self.abandon(f"the agent could not read its journal: {problem.strerror}")
         rebooted = boot != host.boot_id()
         return self.finish(
-            Failure("lab", f"the {'host rebooted' if rebooted else 'agent restarted'} during the run"), rebooted
+            Fault(f"the {'host rebooted' if rebooted else 'agent restarted'} during the run", "lab"), rebooted
         )
 
-    def abandon(self, why: str) -> CommitUpload:
-        """A seal for an empty journal, where the real one cannot be delivered."""
-        return CommitUpload("journal", self._attempt, 0, hashlib.sha256().hexdigest(), why)
+    def abandon(self, reason: str) -> CommitUpload:
+        """Returns the message that commits an empty journal, for when the real one cannot be delivered."""
+        return CommitUpload("journal", self._attempt, 0, hashlib.sha256().hexdigest(), reason)
 
-    def _seal(self, fault: str | None = None) -> CommitUpload:
+    def _commit_message(self, fault: str | None = None) -> CommitUpload:
         return CommitUpload("journal", self._attempt, self._size, self._hash.hexdigest(), fault)
 
     def set_aside(self) -> Path | None:

@@ -1,7 +1,7 @@
 """The agent's side of the conversation as a state machine: an event and the time go in, actions come out.
 
-The agent reports all that it holds, again and again, and the coordinator answers with all that it wants. Nothing
-depends on a single message. The one danger is a late copy of old orders, which could start an attempt that has
+The agent reports all that it holds, again and again, and the coordinator replies with all that it wants. Nothing
+depends on a single message. The one danger is a late copy of old assignments, which could start an attempt that has
 been delivered and forgotten; `_fence` shuts those out.
 """
 
@@ -14,85 +14,101 @@ SILENT_HEARTBEATS = 8
 
 @dataclass(frozen=True)
 class Start:
+    """The action of starting an attempt."""
+
     order: Assignment
 
 
 @dataclass(frozen=True)
 class Stop:
+    """The action of stopping an attempt."""
+
     attempt: str
 
 
 @dataclass(frozen=True)
 class Reconnect:
-    pass
+    """The action of dropping a silent connection and making another."""
 
 
 Action = Status | Start | Stop | Reconnect
 
 
 class AgentStateMachine:
+    """What an agent holds and has reported. A `Status` among the returned actions is to be sent."""
+
     def __init__(self, session_id: str, name: str, capabilities: Capabilities, recovered: list[AttemptStatus]) -> None:
-        self.held = {held.attempt: held for held in recovered}
-        self.known = False  # whether the coordinator has our offer
+        self.held = {status.attempt: status for status in recovered}
+        self.known = False  # whether the coordinator has registered our capabilities
         self.leaving = False
-        self._life, self._name, self._offer = session_id, name, capabilities
+        self._session_id = session_id
+        self._name = name
+        self._capabilities = capabilities
         self._seq = 0
-        self._fence = 0  # orders given before the coordinator saw this status are out of date
+        self._fence = 0  # assignments made before the coordinator saw this status are out of date
         self._heartbeat_s = 1.0
-        self._spoke = self._heard = 0.0
+        self._last_sent = self._last_received = 0.0
 
     def connected(self, now: float) -> list[Action]:
+        """Handles a new connection."""
         self.not_known(now)
         self._fence = self._seq + 1
         return [self._status(now)]
 
     def not_known(self, now: float) -> None:
-        """The coordinator is there, but does not count us in. The next heartbeat carries the offer again."""
+        """Notes that the coordinator has not registered us. The next heartbeat carries the capabilities again."""
         self.known = False
-        self._heard = now
+        self._last_received = now
 
-    def ordered(self, orders: Assignments, now: float) -> list[Action]:
-        if orders.session_id != self._life:
+    def ordered(self, assignments: Assignments, now: float) -> list[Action]:
+        """Handles the coordinator's assignments, unless they are out of date or for another session."""
+        if assignments.session_id != self._session_id:
             return []
-        self._heard = now
-        if orders.seen < self._fence:
+        self._last_received = now
+        if assignments.seen < self._fence:
             return []
-        self.known, self._heartbeat_s = True, orders.heartbeat_s
-        actions: list[Action] = [Stop(attempt) for attempt in orders.stop if attempt in self.held]
-        for order in orders.start:
-            if self._has_room(order):
-                self.held[order.attempt] = AttemptStatus(order.attempt, order.device)
-                actions += [Start(order), self._status(now)]
+        self.known, self._heartbeat_s = True, assignments.heartbeat_s
+        actions: list[Action] = [Stop(attempt) for attempt in assignments.stop if attempt in self.held]
+        for assignment in assignments.start:
+            if self._has_room(assignment):
+                self.held[assignment.attempt] = AttemptStatus(assignment.attempt, assignment.device)
+                actions += [Start(assignment), self._status(now)]
         return actions
 
-    def advanced(self, held: AttemptStatus, now: float) -> list[Action]:
-        self.held[held.attempt] = held
+    def advanced(self, status: AttemptStatus, now: float) -> list[Action]:
+        """Handles an attempt's new phase or progress."""
+        self.held[status.attempt] = status
         return [self._status(now)]
 
     def delivered(self, attempt: str, now: float) -> list[Action]:
+        """Forgets an attempt whose journal has been delivered."""
         del self.held[attempt]
         self._fence = self._seq + 1
         return [self._status(now)]
 
     def leave(self, now: float) -> list[Action]:
+        """Stops taking attempts, and tells the coordinator so."""
         self.leaving = True
         return [self._status(now)]
 
     def tick(self, now: float) -> list[Action]:
-        if now - self._heard > SILENT_HEARTBEATS * self._heartbeat_s:
+        """Sends a heartbeat if one is due, or reconnects if the coordinator has been silent for too long."""
+        if now - self._last_received > SILENT_HEARTBEATS * self._heartbeat_s:
             return [Reconnect()]
         return [self._status(now)] if now >= self.next_heartbeat else []
 
     @property
     def next_heartbeat(self) -> float:
-        return self._spoke + self._heartbeat_s
+        return self._last_sent + self._heartbeat_s
 
-    def _has_room(self, order: Assignment) -> bool:
-        taken = any(held.device == order.device for held in self.held.values())
-        return not (self.leaving or taken or order.attempt in self.held) and len(self.held) < self._offer.slots
+    def _has_room(self, assignment: Assignment) -> bool:
+        taken = any(status.device == assignment.device for status in self.held.values())
+        return (
+            not (self.leaving or taken or assignment.attempt in self.held) and len(self.held) < self._capabilities.slots
+        )
 
     def _status(self, now: float) -> Status:
         self._seq += 1
-        self._spoke = now
-        capabilities = None if self.known else self._offer
-        return Status(self._life, self._seq, list(self.held.values()), capabilities, self._name, self.leaving)
+        self._last_sent = now
+        capabilities = None if self.known else self._capabilities
+        return Status(self._session_id, self._seq, list(self.held.values()), capabilities, self._name, self.leaving)

@@ -9,98 +9,112 @@ from typing import Any
 
 from benchfleet_protocol.journal import DamagedRecord, Decoder
 from benchfleet_protocol.messages import Task
+from benchfleet_runner.recorder import Fault, NoRoom
 
-from . import host
-from .cooling import cool
 from .measurement_gate import MeasurementGate
-from .outcome import Failure, NoRoom
 from .process import RunnerProcess, describe_exit
-from .sampler import Sampler
+from .sensors import host
+from .sensors.cooling import cool
+from .sensors.sampler import Sampler
 from .spool import JournalWriter
 
 EXIT_S = 5.0
-TAIL = 16 << 10
+TAIL_BYTES = 16 << 10
 
 Report = Callable[[str, dict[str, float]], None]  # the phase, and running statistics
 
 
 class Supervisor:
+    """The agent's side of one run's pipes."""
+
     def __init__(
-        self, task: Task, journal: JournalWriter, quiet: MeasurementGate, output_size: int, report: Report
+        self, task: Task, journal: JournalWriter, gate: MeasurementGate, output_size: int, report: Report
     ) -> None:
-        self._task, self._journal, self._quiet, self._report = task, journal, quiet, report
+        self._task = task
+        self._journal = journal
+        self._gate = gate
+        self._report = report
         self._decoder = Decoder()
         self._pass = "load"
         self._measuring = contextlib.ExitStack()
         self._limit = "build_timeout", task.build_timeout_s
         self._deadline = time.monotonic() + task.build_timeout_s
-        self._last: dict[str, Any] | None = None  # the runner's `done` or `error`
-        self._output_room, self._tail = output_size, b""
+        self._outcome: dict[str, Any] | None = None  # the runner's `done` or `error`
+        self._output_room = output_size
+        self._tail = b""
         self._sampler: Sampler | None = None
         self._releases = False  # whether killing the runner would leave something on its device
-        self.wants_recovery = False  # should the run fail
+        self.wants_recovery = False  # whether the device needs cleaning if the run fails
 
-    def supervise(self, process: RunnerProcess, place: dict[str, Any], check_stop: Callable[[], None]) -> None:
-        """Returns if the runner finished its work, and raises a Failure if not. `place` tells it of this host."""
-        self._process, self._gpu_uuid, self._check_stop = process, place["facts"].get("gpu_uuid"), check_stop
-        process.tell(json.dumps({"engine": self._task.engine, "settings": self._task.settings, **place}))
+    def supervise(self, process: RunnerProcess, host_request: dict[str, Any], check_stop: Callable[[], None]) -> None:
+        """Returns if the runner finished its work, and raises a Fault if not.
+
+        `host_request` has the keys of the request that describe this host.
+        """
+        self._process = process
+        self._gpu_uuid = host_request["facts"].get("gpu_uuid")
+        self._check_stop = check_stop
+        process.send_line(json.dumps({"engine": self._task.engine, "settings": self._task.settings, **host_request}))
         with self._measuring:
             try:
                 ended = self._watch()
             finally:
-                if self._releases and not self._last and not process.ended():
-                    self._take("output", process.stop(EXIT_S))
+                if self._releases and not self._outcome and not process.ended():
+                    self._copy("output", process.stop(EXIT_S))
             status = process.kill()
-            for pipe, data in process.rest():
-                self._take(pipe, data)
+            for pipe, data in process.drain():
+                self._copy(pipe, data)
         if self._output_room < 0:
             notice = f"\n[{-self._output_room} bytes past the agent's output_size were cut. The output ended:]\n"
             self._journal.note("output", notice.encode() + self._tail, cut=True)
-        if self._last is None:
+        if self._outcome is None:
             # No crash gives SIGTERM. A batch system sends it to every process of a job that it ends.
             fault = "lab" if status == -signal.SIGTERM else "job"
-            raise Failure(fault, self._explain(status if ended else None), device_at_fault=False)
-        if self._last.get("no_room"):
-            raise NoRoom(self._last["message"])
-        if self._last["kind"] == "error":
-            fault = "lab" if self._last["fault"] == "lab" else "job"
-            raise Failure(fault, self._last["message"], device_at_fault=not self._last.get("stopped"))
+            raise Fault(self._explain(status if ended else None), fault, device_at_fault=False)
+        if self._outcome.get("no_room"):
+            raise NoRoom(self._outcome["message"])
+        if self._outcome["kind"] == "error":
+            fault = "lab" if self._outcome["fault"] == "lab" else "job"
+            raise Fault(self._outcome["message"], fault, device_at_fault=not self._outcome.get("stopped"))
 
     def _watch(self) -> bool:
         """Follows the runner until it ends or meets its time limit. Returns whether it ended."""
         while not (ended := self._process.ended()) and time.monotonic() < self._deadline:
-            if not self._last:
+            if not self._outcome:
                 self._check_stop()
             for pipe, data in self._process.read(0.1):
-                self._take(pipe, data)
+                self._copy(pipe, data)
             if self._sampler:
                 self._sampler.write()
         return ended
 
     def _explain(self, status: int | None) -> str:
+        """Returns the message for a runner that ended without an outcome. `status` is None if it timed out."""
         key, seconds = self._limit
         what = f"met its time limit of {seconds:g} s (timing.{key})" if status is None else describe_exit(status)
         lines = [line.strip() for line in self._tail.decode(errors="replace").splitlines() if line.strip()]
         # After a fatal signal Python prints its stack; the log has that, and what came before says more.
-        telling = [line for line in lines if not line.startswith(('File "', "Extension modules", "Current thread"))]
-        last = f"its last output: {' | '.join(telling[-3:])[-500:]}" if telling else "it printed nothing"
+        useful = [line for line in lines if not line.startswith(('File "', "Extension modules", "Current thread"))]
+        last = f"its last output: {' | '.join(useful[-3:])[-500:]}" if useful else "it printed nothing"
         return f"the runner {what} in the {self._pass} pass; {last}"
 
-    def _take(self, pipe: str, data: bytes) -> None:
+    def _copy(self, pipe: str, data: bytes) -> None:
+        """Copies what came on one of the runner's pipes to the journal."""
         if pipe == "output":
             if self._output_room > 0:
                 self._journal.note("output", data[: self._output_room])
             self._output_room -= len(data)
-            self._tail = (self._tail + data)[-TAIL:]
+            self._tail = (self._tail + data)[-TAIL_BYTES:]
             return
         try:
             for record in self._decoder.feed(data):
                 self._journal.append(record.raw)
-                self._follow(record.header)
+                self._handle_record(record.header)
         except DamagedRecord as error:
-            raise Failure("job", f"something in the runner wrote to its record pipe: {error}") from None
+            raise Fault(f"something in the runner wrote to its record pipe: {error}") from None
 
-    def _follow(self, header: dict[str, Any]) -> None:
+    def _handle_record(self, header: dict[str, Any]) -> None:
+        """Acts on a record that changes the runner's phase or time limit."""
         if header["kind"] == "progress":
             if self._task.progress_renews:
                 self._deadline = time.monotonic() + self._task.timeout_s
@@ -110,7 +124,8 @@ class Supervisor:
         elif header["kind"] == "release":
             self._releases = True
         elif header["kind"] in ("done", "error"):
-            self._last, self._deadline = header, time.monotonic() + EXIT_S
+            self._outcome = header
+            self._deadline = time.monotonic() + EXIT_S
         elif header["kind"] == "pass":
             self._measuring.close()
             self._pass = header["name"]
@@ -121,10 +136,11 @@ class Supervisor:
                 self._start_measuring()
                 self._deadline += time.monotonic() - asked
             if self._pass != "load" and self._limit[0] == "build_timeout":
-                self._limit, self._deadline = ("timeout", self._task.timeout_s), time.monotonic() + self._task.timeout_s
+                self._limit = "timeout", self._task.timeout_s
+                self._deadline = time.monotonic() + self._task.timeout_s
 
     def _cool(self) -> None:
-        """Now, not before the launch: building an engine heats a device."""
+        """Lets the device cool just before timing, and not before the run: building an engine heats it."""
 
         def pause(temperature_c: float) -> None:
             self._check_stop()
@@ -136,15 +152,17 @@ class Supervisor:
             self._report(self._pass, {})
 
     def _start_measuring(self) -> None:
-        self._measuring.enter_context(self._quiet.measuring())
+        """Pauses transfers, starts the sensors, and tells the runner to go on."""
+        self._measuring.enter_context(self._gate.measuring())
         self._journal.note("telemetry", during=self._pass, values=host.telemetry())
         if self._pass == "timing":
-            self._sampler = Sampler(self._journal, self._gpu_uuid, self._process.pid)
+            self._sampler = Sampler(self._journal.note, self._gpu_uuid, self._process.pid)
             self._measuring.callback(self._sampler.close)
-        load, name = host.OtherLoad(self._process.pid), self._pass
+        load = host.OtherLoad(self._process.pid)
+        name = self._pass
         self._measuring.callback(
             lambda: self._journal.note(
                 "telemetry", during=name, values={**host.telemetry(), "other_load_cores": load.cores()}
             )
         )
-        self._process.tell("go")
+        self._process.send_line("go")

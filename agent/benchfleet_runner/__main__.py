@@ -16,7 +16,11 @@ import platform
 import signal
 import sys
 import traceback
-from typing import Any, Dict, Optional
+from typing import TYPE_CHECKING, Any, Dict, Optional
+
+if TYPE_CHECKING:
+    from benchfleet_runner.recorder import Recorder
+    from benchfleet_runner.request import Request  # noqa: F401
 
 
 def load_package() -> None:
@@ -29,14 +33,18 @@ def load_package() -> None:
     spec.loader.exec_module(sys.modules[spec.name])
 
 
-def spare_collector() -> None:
-    """Collecting among loaded libraries, or at the exit, finds nothing and holds the device."""
+def freeze_gc() -> None:
+    """Freezes the objects that imports created, so that garbage collection does not scan them.
+
+    A scan, during the run or at the exit, would find nothing and keep the device occupied.
+    """
     if sys.version_info >= (3, 7):
         gc.freeze()
     gc.enable()
 
 
 def main(action: str, descriptor: int) -> int:
+    """Carries out `probe` or `run`, and returns the exit status."""
     from benchfleet_runner import engines
     from benchfleet_runner.recorder import Recorder
 
@@ -45,7 +53,7 @@ def main(action: str, descriptor: int) -> int:
     if action == "probe":
         recorder.write("probe", python=platform.python_version(), path=sys.path, **engines.probe())
         return 0
-    error = attempt(recorder)
+    error = serve_request(recorder)
     if recorder.releases:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         gc.collect()  # only now: an exception holds all that its frames do
@@ -56,25 +64,25 @@ def main(action: str, descriptor: int) -> int:
     return 0
 
 
-def attempt(recorder: Any) -> Optional[Dict[str, Any]]:
-    """Serves the request on stdin, and returns what went wrong."""
+def serve_request(recorder: "Recorder") -> Optional[Dict[str, Any]]:
+    """Serves the request on stdin. Returns the fields of the `error` record, or None if it succeeded."""
     from benchfleet_runner import engines
     from benchfleet_runner.recorder import BadData, Fault, NoRoom
 
     try:
-        request = json.loads(sys.stdin.buffer.readline().decode("utf-8"))
+        request = json.loads(sys.stdin.buffer.readline().decode("utf-8"))  # type: Request
         if request.get("recover"):
             engines.load(request["engine"]).recover()
             return None
         recorder.conditions(python=platform.python_version())
         engine = engines.load(request["engine"])
-        spare_collector()
+        freeze_gc()
         if "data" in request["settings"]:
             importlib.import_module("benchfleet_runner.data").locate(request)
         engine.run(request, recorder)
     except Fault as error:
-        kinds = {"bad_input": isinstance(error, BadData), "no_room": isinstance(error, NoRoom)}
-        return dict(kinds, fault=error.fault, message=str(error)[:4000])
+        flags = {"bad_input": isinstance(error, BadData), "no_room": isinstance(error, NoRoom)}
+        return dict(flags, fault=error.fault, message=str(error)[:4000])
     except MemoryError as error:
         return {"fault": "job", "message": "the runner ran out of memory: {}".format(error)}
     except KeyboardInterrupt:
@@ -94,5 +102,5 @@ if __name__ == "__main__":
     gc.disable()
     load_package()
     status = main(sys.argv[1], int(sys.argv[2]))
-    spare_collector()
+    freeze_gc()
     sys.exit(status)

@@ -1,38 +1,44 @@
 """The data pass: samples go through the engine untimed, and their outputs are recorded. Runs on Python 3.5."""
 
-import functools
 import hashlib
 import itertools
 import json
-import operator
 import os
 import re
 import shutil
 import tarfile
 import time
-from typing import Any, Callable, Dict, Iterator, List, Optional
+from typing import TYPE_CHECKING, Any, Callable, Dict, Iterator, List, Optional
 
 from . import sample_files
 from .recorder import PIECE, BadData, Fault, Recorder, Tensor
 from .sample_files import Sample
+from .sizes import element_count
+
+if TYPE_CHECKING:
+    from .request import Location, Request, Settings
 
 Infer = Callable[[Dict[str, Tensor]], Dict[str, Tensor]]
 SENT = "sent-samples"
 
 
-def locate(request: Dict[str, Any]) -> None:
-    """Finds the files, and unpacks those that came with the job. Before the model loads, so a mistake costs little."""
+def locate(request: "Request") -> None:
+    """Finds the sample files, and unpacks those that came with the job.
+
+    This precedes loading the model, so that a mistake costs little.
+    """
     data = request["settings"]["data"]
 
-    def path(place: Dict[str, Any]) -> str:
-        return os.path.join(request["datasets"][place["dataset"]] if place["dataset"] else SENT, place["path"])
+    def path(location: "Location") -> str:
+        return os.path.join(request["datasets"][location["dataset"]] if location["dataset"] else SENT, location["path"])
 
     sent = list(_unpack(data["archive"])) if data["archive"] else []
-    data["labels"] = data["labels"] and path(data["labels"])
+    data["labels_path"] = path(data["labels"]) if data["labels"] else None
     if data["files"]:
-        data["paths"] = sample_files.match([path(each).rstrip("/") for each in data["files"]], data["labels"])
+        data["paths"] = sample_files.match([path(file).rstrip("/") for file in data["files"]], data["labels_path"])
     else:
-        data.update(paths=[each for each in sent if each != data["labels"]], root=os.path.join(SENT, "samples"))
+        data["paths"] = [name for name in sent if name != data["labels_path"]]
+        data["root"] = os.path.join(SENT, "samples")
 
 
 def _unpack(path: str) -> Iterator[str]:
@@ -47,30 +53,41 @@ def _unpack(path: str) -> Iterator[str]:
             yield target
 
 
-def run(settings: Dict[str, Any], feed: Dict[str, Tensor], infer: Infer, recorder: Recorder) -> None:
-    """`feed` has the inputs that were timed. Samples fill its batch, and the last is repeated to fill the rest."""
+def run(settings: "Settings", feed: Dict[str, Tensor], infer: Infer, recorder: Recorder) -> None:
+    """Runs every sample, and records its outputs.
+
+    `feed` has the inputs that were timed. Samples fill its batch, and the last is repeated to fill the rest.
+    """
     recorder.begin("data")
-    data, leading = settings["data"], {tensor.shape[0] if tensor.shape else None for tensor in feed.values()}
+    data = settings["data"]
+    leading = {tensor.shape[0] if tensor.shape else None for tensor in feed.values()}
     batch = None if data["whole"] or len(leading) > 1 else leading.pop()
-    ports = data["ports"] or {
-        name: {"dtype": tensor.dtype, "shape": list(tensor.shape[bool(batch) :])} for name, tensor in feed.items()
+    specs = data["ports"] or {
+        name: {"dtype": tensor.dtype, "shape": list(tensor.shape[1:] if batch else tensor.shape)}
+        for name, tensor in feed.items()
     }
-    samples = sample_files.read(data["paths"], ports, data["labels"], data)
+    samples = sample_files.read(data["paths"], specs, data["labels_path"], data)
     if "keep" in data:
-        _keep(samples, data["keep"], recorder)
-    pending, digest, count, reported = bytearray(), hashlib.sha256(), 0, time.monotonic()
+        _record_inputs(samples, data["keep"], recorder)
+    pending = bytearray()
+    digest = hashlib.sha256()
+    count = 0
+    reported = time.monotonic()
     for group in iter(lambda: list(itertools.islice(samples, batch or 1)), []):
         try:
             outputs = infer(
-                {name: _stacked([_narrowed(each.tensors[name], ports[name]) for each in group], batch) for name in feed}
+                {
+                    name: _stacked([_narrowed(sample.tensors[name], specs[name]) for sample in group], batch)
+                    for name in feed
+                }
             )
         except Fault as error:
             raise type(error)("the sample {}: {}".format(group[0].name, error), error.fault) from None
         for row, sample in enumerate(group):
             identity = _identity(sample)
             digest.update(identity.encode())
-            for part in _answer(
-                sample, identity, {name: _row(name, each, row, batch) for name, each in outputs.items()}
+            for part in _encode_outputs(
+                sample, identity, {name: _row(name, output, row, batch) for name, output in outputs.items()}
             ):
                 pending += part
         count += len(group)
@@ -84,16 +101,16 @@ def run(settings: Dict[str, Any], feed: Dict[str, Tensor], infer: Infer, recorde
     recorder.conditions(data_samples=count, data_sha256=digest.hexdigest())
 
 
-def _keep(samples: Iterator[Sample], names: List[str], recorder: Recorder) -> None:
+def _record_inputs(samples: Iterator[Sample], names: List[str], recorder: Recorder) -> None:
     """Records these samples' inputs and passes over all the rest, for a client that cannot read the agent's dataset."""
     for sample in samples:
         for name, tensor in sample.tensors.items() if sample.name in names else ():
             recorder.tensor("sample", json.dumps([sample.name, name]), tensor)
 
 
-def _narrowed(tensor: Tensor, port: Dict[str, Any]) -> Tensor:
+def _narrowed(tensor: Tensor, spec: Dict[str, Any]) -> Tensor:
     """Rounds a float32 sample for a float16 input, so that one set of files serves both forms of a model."""
-    if tensor.dtype == port["dtype"]:
+    if tensor.dtype == spec["dtype"]:
         return tensor
     import numpy as np  # which every engine with such inputs has
 
@@ -105,14 +122,16 @@ def _narrowed(tensor: Tensor, port: Dict[str, Any]) -> Tensor:
 
 
 def _stacked(tensors: List[Tensor], batch: Optional[int]) -> Tensor:
+    """Joins the samples' tensors into one batch, which is padded with the last."""
     if not batch:
         return tensors[0]
     rows = tensors + tensors[-1:] * (batch - len(tensors))
-    data = bytearray().join(each.data for each in rows)
+    data = bytearray().join(row.data for row in rows)
     return Tensor(rows[0].dtype, [batch] + list(rows[0].shape), memoryview(data))
 
 
 def _row(name: str, output: Tensor, row: int, batch: Optional[int]) -> Tensor:
+    """Returns one sample's part of a batch's output."""
     splits = batch and list(output.shape[:1]) == [batch]
     if not batch or batch == 1:
         return output._replace(shape=output.shape[1:]) if splits else output
@@ -124,31 +143,36 @@ def _row(name: str, output: Tensor, row: int, batch: Optional[int]) -> Tensor:
 
 
 def _identity(sample: Sample) -> str:
-    """Of its values alone, since engines name inputs differently."""
+    """Returns a hash of the sample's values alone, since engines name inputs differently."""
     hashes = sorted(hashlib.sha256(tensor.data).digest() for tensor in sample.tensors.values())
     return hashlib.sha256(b"".join(hashes)).hexdigest()[:16]
 
 
 def _attention_mask(sample: Sample) -> str:
-    """A 0 or a 1 for each token of a text model. The outputs of one with a decoder are for other tokens."""
+    """Returns a 0 or a 1 for each token of a text model.
+
+    It is empty for other models, and for one with a decoder, whose outputs are for other tokens.
+    """
     names = [name for name in sample.tensors if re.search("(attention|input)_mask|decoder", name)]
     if len(names) != 1 or "decoder" in names[0] or len(sample.tensors[names[0]].shape) > 2:
         return ""
     mask = sample.tensors[names[0]]
-    count, data = functools.reduce(operator.mul, mask.shape, 1), bytes(mask.data)
+    count = element_count(mask.shape)
+    data = bytes(mask.data)
     size = len(data) // max(count, 1)
     return "".join("1" if any(data[at * size : (at + 1) * size]) else "0" for at in range(count))
 
 
-def _answer(sample: Sample, identity: str, outputs: Dict[str, Tensor]) -> Iterator[Any]:
+def _encode_outputs(sample: Sample, identity: str, outputs: Dict[str, Tensor]) -> Iterator[Any]:
+    """Yields a sample's entry in the `answers` records: a line of JSON, and then the bytes of each output."""
     described = [
-        {"name": name, "dtype": each.dtype, "shape": list(each.shape), "size": len(each.data)}
-        for name, each in outputs.items()
+        {"name": name, "dtype": output.dtype, "shape": list(output.shape), "size": len(output.data)}
+        for name, output in outputs.items()
     ]
     header = {"name": sample.name, "inputs": identity, "label": sample.label, "outputs": described}
     mask = _attention_mask(sample)
     if "0" in mask:
         header["attention_mask"] = mask
     yield json.dumps(header, separators=(",", ":")).encode() + b"\n"
-    for each in outputs.values():
-        yield each.data
+    for output in outputs.values():
+        yield output.data

@@ -9,6 +9,7 @@ from typing import Any, Sequence
 import numpy as np
 
 from .recorder import Recorder, Tensor
+from .sizes import element_count
 
 KEPT_BYTES = 1 << 20
 
@@ -28,17 +29,21 @@ _ONE = {
 _WORDS = ["the", "quick", "brown", "fox", "jumps", "over", "a", "lazy", "dog"]
 
 
-def make(name: str, described: dict[str, Any], seed: int) -> Tensor:
-    if "file" in described:
-        return Tensor(described["dtype"], described["shape"], np.fromfile(described["file"], np.uint8).data)
-    return generate(name, described["dtype"], described["shape"], seed, described.get("range"))
+def make(name: str, spec: dict[str, Any], seed: int) -> Tensor:
+    """Returns the input that the task describes, from its file or generated."""
+    if "file" in spec:
+        return Tensor(spec["dtype"], spec["shape"], np.fromfile(spec["file"], np.uint8).data)
+    return generate(name, spec["dtype"], spec["shape"], seed, spec.get("range"))
 
 
 def generate(name: str, dtype: str, shape: Sequence[int], seed: int, bounds: Sequence[Any] | None = None) -> Tensor:
-    """The same bytes on every host: RandomState's streams, unlike Generator's, are frozen across numpy versions."""
+    """Generates an input, with the same bytes on every host.
+
+    RandomState's streams, unlike Generator's, are frozen across numpy versions.
+    """
     digest = hashlib.sha256(json.dumps([seed, name, dtype, list(shape)]).encode()).digest()
     random = np.random.RandomState(np.frombuffer(digest, "<u4"))
-    count = int(np.prod(shape, dtype=np.int64))
+    count = element_count(shape)
     low, high = bounds or ((-1, 1) if "float" in dtype else (0, 1))  # 0 and 1 are valid as indices and as a mask
     values: Any
     if dtype == "string":
@@ -55,11 +60,6 @@ def generate(name: str, dtype: str, shape: Sequence[int], seed: int, bounds: Seq
     else:
         values = random.randint(int(low), int(high) + 1, count, np.dtype(dtype))
     return Tensor(dtype, shape, values.view(np.uint8).data)
-
-
-def byte_size(dtype: str, shape: Sequence[int]) -> int:
-    bits = _ONE[dtype][1] if dtype in _ONE else 16 if dtype == "bfloat16" else 8 * np.dtype(dtype).itemsize
-    return (int(np.prod(shape, dtype=np.int64)) * bits + 7) // 8
 
 
 def from_array(array: Any) -> Tensor:

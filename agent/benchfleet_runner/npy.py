@@ -6,18 +6,19 @@ import contextlib
 import errno
 import functools
 import io
-import operator
 import re
 import shutil
 import struct
 import tempfile
 import zipfile
 import zlib
-from typing import IO, Callable, Dict, Iterator, List, NamedTuple, Sequence
+from typing import IO, Callable, Dict, Iterator, List, NamedTuple
 
 from .recorder import BadData, format_shape
+from .sizes import element_count
 
-MAX_SAMPLE, BLOCK = 2 << 30, 32 << 20
+MAX_SAMPLE = 2 << 30
+BLOCK = 32 << 20  # the bytes that are transposed at a time
 _KINDS = {"f": "float", "i": "int", "u": "uint"}
 _UNSIGNED = {"1": "B", "2": "H", "4": "I", "8": "Q"}
 _NUMBERS = {
@@ -30,12 +31,9 @@ Read = Callable[[int], bytes]  # the next so many bytes: little-endian and in C 
 Array = NamedTuple("Array", [("dtype", str), ("shape", List[int]), ("read", Read)])
 
 
-def byte_size(dtype: str, shape: Sequence[int]) -> int:
-    return functools.reduce(operator.mul, shape, int(re.sub(r"\D", "", dtype) or 8) // 8)
-
-
 @contextlib.contextmanager
 def reading(name: str) -> Iterator[None]:
+    """Turns the errors of reading a bad file into BadData, with `name` in front."""
     try:
         yield
     except (ValueError, SyntaxError, EOFError, struct.error, zipfile.BadZipFile, zlib.error, RuntimeError) as error:
@@ -49,6 +47,7 @@ def reading(name: str) -> Iterator[None]:
 
 
 def _array(file: IO[bytes], stack: contextlib.ExitStack) -> Array:
+    """Reads the header of a .npy file, and returns the array ready to be read."""
     start = file.read(8)
     if start[:6] != b"\x93NUMPY" or len(start) < 8:
         raise ValueError("it is not a numpy file")
@@ -59,10 +58,10 @@ def _array(file: IO[bytes], stack: contextlib.ExitStack) -> Array:
     except (SyntaxError, ValueError, TypeError, KeyError, MemoryError, OverflowError):
         raise ValueError("its header is damaged") from None
     read = functools.partial(take, file)  # type: Read
-    known = re.fullmatch(r"[<>|]([fiu])([1248])|\|b1", kind)
-    if not known:
+    match = re.fullmatch(r"[<>|]([fiu])([1248])|\|b1", kind)
+    if not match:
         return Array(kind, shape, read)
-    dtype = _KINDS[known.group(1)] + str(8 * int(known.group(2))) if known.group(1) else "bool"
+    dtype = _KINDS[match.group(1)] + str(8 * int(match.group(2))) if match.group(1) else "bool"
     code, axes = _UNSIGNED[kind[-1]], [size for size in shape if size != 1]
     if header.get("fortran_order") and len(axes) > 1 and min(axes) > 0:
         read = functools.partial(_joined, _in_c_order(file, code, axes, stack), bytearray())
@@ -89,7 +88,7 @@ def _joined(pieces: Iterator[bytes], spare: bytearray, size: int) -> bytes:
 
 def _in_c_order(file: IO[bytes], code: str, shape: List[int], stack: contextlib.ExitStack) -> Iterator[bytes]:
     """Transposes values in Fortran order. A row is spread over the whole file, so rows are gathered in blocks."""
-    width, columns = struct.calcsize(code), byte_size("int8", shape[1:])
+    width, columns = struct.calcsize(code), element_count(shape[1:])
     if columns * width > MAX_SAMPLE:
         raise ValueError(_TOO_LITTLE)
     rows = max(BLOCK // (columns * width), 1)
@@ -110,7 +109,7 @@ def _in_c_order(file: IO[bytes], code: str, shape: List[int], stack: contextlib.
 
 
 def _lines(values: memoryview, shape: List[int]) -> Iterator[bytes]:
-    """Each run of values along the last axis, of an array in Fortran order."""
+    """Yields each run of values along the last axis, from an array in Fortran order."""
     if len(shape) == 1:
         yield values.tobytes()
     else:
@@ -119,17 +118,18 @@ def _lines(values: memoryview, shape: List[int]) -> Iterator[bytes]:
 
 
 def open_arrays(path: str, stack: contextlib.ExitStack) -> Dict[str, Array]:
-    """Opens each array of a file, by name; that of a .npy file is empty."""
+    """Opens each array of a file, by name. The name is empty for a .npy file."""
     if path.lower().endswith(".npy"):
         return {"": _array(stack.enter_context(open(path, "rb")), stack)}
     archive = stack.enter_context(zipfile.ZipFile(path))
-    if any(each.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for each in archive.infolist()):
+    if any(member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED) for member in archive.infolist()):
         raise ValueError("it is damaged, or was not compressed by numpy")
     members = (name for name in archive.namelist() if name.endswith(".npy") and not name.startswith("__MACOSX/"))
     return {name[:-4]: _array(stack.enter_context(archive.open(name)), stack) for name in members}
 
 
 def take(file: IO[bytes], size: int) -> bytes:
+    """Reads exactly `size` bytes, or raises ValueError."""
     data = file.read(size) if 0 <= size <= MAX_SAMPLE else b""
     if len(data) != size:
         raise ValueError(_TOO_LITTLE)
@@ -138,12 +138,13 @@ def take(file: IO[bytes], size: int) -> bytes:
 
 def integers(labels: Array) -> Iterator[int]:
     """Reads an array of labels. They may be floats, as np.loadtxt and pandas leave them."""
-    code, is_table = _NUMBERS.get(labels.dtype), sum(size != 1 for size in labels.shape) > 1
+    code = _NUMBERS.get(labels.dtype)
+    is_table = sum(size != 1 for size in labels.shape) > 1
     if not code or is_table:
-        told = "labels are one whole number each, not {} of {}".format(format_shape(labels.shape), labels.dtype)
-        raise ValueError(told + ("; if they are one-hot, save their argmax" if is_table else ""))
+        message = "labels are one whole number each, not {} of {}".format(format_shape(labels.shape), labels.dtype)
+        raise ValueError(message + ("; if they are one-hot, save their argmax" if is_table else ""))
     form = struct.Struct("<" + code)
-    return (_whole(form.unpack(labels.read(form.size))[0]) for _ in range(byte_size("int8", labels.shape)))
+    return (_whole(form.unpack(labels.read(form.size))[0]) for _ in range(element_count(labels.shape)))
 
 
 def _whole(label: float) -> int:

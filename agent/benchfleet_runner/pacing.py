@@ -1,4 +1,4 @@
-"""The timing pass of every engine when queries come on a schedule. Runs on Python 3.5.
+"""The timing pass of every engine when queries come at a fixed rate. Runs on Python 3.5.
 
 A query's response counts from when it was due, so a stall is charged to all that queued behind it.
 """
@@ -9,15 +9,18 @@ import struct
 import time
 from array import array
 from collections import deque
-from typing import Any, Callable, Dict, List, NamedTuple, Optional, Sequence
+from typing import TYPE_CHECKING, Any, Callable, Dict, List, NamedTuple, Optional, Sequence  # noqa: F401
 
 from .recorder import REPORT_EVERY_NS, Recorder
 
+if TYPE_CHECKING:
+    from .request import Timing
+
 BUFFER_ROWS = 1 << 15
 SPIN_NS = 200000  # a sleep overshoots by about half of this
-PATIENCE_NS = 10 * 10**9
+PATIENCE_NS = 10 * 10**9  # a run with a duration gives up once it has taken twice that, and this
 
-# It takes one query at a time. `finish` waits for that, and gives the start and duration of each phase.
+# A server takes one query at a time. `finish` waits for it, and returns the start and duration of each phase.
 Server = NamedTuple(
     "Server", [("start", Callable[[], None]), ("finish", Callable[[], List[int]]), ("core", Optional[str])]
 )
@@ -27,10 +30,8 @@ def now_ns() -> int:
     return round(time.perf_counter() * 1e9)
 
 
-def measure(
-    servers: Sequence[Server], phases: List[str], origin_ns: int, timing: Dict[str, Any], recorder: Recorder
-) -> int:
-    """Queries go round the servers. Writes the trace, and returns the iterations measured."""
+def measure(servers: Sequence[Server], phases: List[str], origin_ns: int, timing: "Timing", recorder: Recorder) -> int:
+    """Gives queries to the servers in turn, writes the trace, and returns the iterations measured."""
     gc.disable()
     try:
         loop = _Loop(servers, phases, origin_ns, timing, recorder)
@@ -42,9 +43,11 @@ def measure(
 
 class _Loop:
     def __init__(
-        self, servers: Sequence[Server], phases: List[str], origin_ns: int, timing: Dict[str, Any], recorder: Recorder
+        self, servers: Sequence[Server], phases: List[str], origin_ns: int, timing: "Timing", recorder: Recorder
     ) -> None:
-        self._servers, self._origin_ns, self._recorder = servers, origin_ns, recorder
+        self._servers = servers
+        self._origin_ns = origin_ns
+        self._recorder = recorder
         self._period_ns = 1e9 / timing["rate"]
         self._due = max(timing["iterations"], math.ceil(round(timing["duration_s"] * timing["rate"], 6)))
         self._cores = sorted({server.core for server in servers if server.core})
@@ -53,15 +56,17 @@ class _Loop:
         self._header = {"phases": phases + ["response"], "origin_ns": origin_ns, "pace": pace}  # type: Dict[str, Any]
         if self._cores:
             self._header["cores"] = self._cores
-        self._width = 2 * len(phases) + 2 + bool(self._cores)
-        self._rows, self._gap = array("q"), [0, 0]
+        self._width = 2 * len(phases) + (3 if self._cores else 2)
+        self._rows = array("q")
+        self._gap = [0, 0]
         self._pending = deque()  # type: Any
         self._quickest_ns = [math.inf] * len(servers)
         self._started = self._response_ns = 0
 
     def warm_up(self, duration_ns: int) -> None:
-        """One query at a time and unpaced, which also tells how long each of several servers takes."""
-        end_ns, least = now_ns() + duration_ns, len(self._servers) if self._servers[1:] else 0
+        """Runs queries back to back, one at a time, which also tells how long each of several servers takes."""
+        end_ns = now_ns() + duration_ns
+        least = len(self._servers) if self._servers[1:] else 0
         while now_ns() < end_ns or self._started < least:
             self._start(now_ns())
             self._collect()
@@ -102,6 +107,7 @@ class _Loop:
         self._servers[number].start()
 
     def _expected_ns(self) -> Any:
+        """Returns the earliest time at which the oldest pending query should end."""
         number, _, started_ns = self._pending[0]
         return started_ns + self._quickest_ns[number]
 

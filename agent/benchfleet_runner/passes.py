@@ -11,13 +11,14 @@ import numpy as np
 
 from .recorder import Fault, Recorder
 
-PROFILE_S, PROFILE_ROWS = 1.0, 2000
+PROFILE_S = 1.0
+PROFILE_ROWS = 2000
 LAYERS_PER_RECORD = 8
 
 
 @contextlib.contextmanager
-def blaming(what: str, explain: Callable[[str, Exception], Fault]) -> Iterator[None]:
-    """Turns a library's exceptions into faults."""
+def translate_errors(what: str, explain: Callable[[str, Exception], Fault]) -> Iterator[None]:
+    """Turns a library's exceptions into the Fault that `explain` makes of `what` and the exception."""
     try:
         yield
     except (Fault, MemoryError, OSError):
@@ -28,6 +29,7 @@ def blaming(what: str, explain: Callable[[str, Exception], Fault]) -> Iterator[N
 
 
 def repeat(step: Callable[[], object], duration_s: float, least: int, most: int) -> int:
+    """Calls `step` for `duration_s`, but from `least` to `most` times. Returns how many."""
     deadline, count = time.perf_counter() + duration_s, 0
     while count < least or (count < most and time.perf_counter() < deadline):
         step()
@@ -36,7 +38,7 @@ def repeat(step: Callable[[], object], duration_s: float, least: int, most: int)
 
 
 def record_profile(layers: list[tuple[dict[str, Any], list[int]]], recorder: Recorder) -> None:
-    """Each layer comes with its nanoseconds in every iteration."""
+    """Writes the `profile` records. Each layer comes with its nanoseconds in every iteration."""
     for first in range(0, len(layers), LAYERS_PER_RECORD):
-        described, times = zip(*layers[first : first + LAYERS_PER_RECORD])
-        recorder.write("profile", np.array(times, "<i8").tobytes(), layers=described, rows=len(times[0]))
+        headers, times = zip(*layers[first : first + LAYERS_PER_RECORD])
+        recorder.write("profile", np.array(times, "<i8").tobytes(), layers=headers, rows=len(times[0]))

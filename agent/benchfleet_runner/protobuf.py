@@ -5,7 +5,8 @@ from __future__ import annotations
 import mmap
 from typing import Iterator
 
-VARINT, SIZED, _FIXED_SIZES = 0, 2, {1: 8, 5: 4}  # the wire types
+VARINT, SIZED = 0, 2  # wire types
+_FIXED_SIZES = {1: 8, 5: 4}  # by wire type
 
 
 def fields(data: mmap.mmap, message: slice) -> Iterator[tuple[int, int, slice]]:
@@ -39,6 +40,7 @@ def _encoded(value: int) -> bytes:
 
 
 def _varint(data: mmap.mmap, at: int) -> tuple[int, int]:
+    """Returns the number that starts at `at`, and where it ends."""
     value = 0
     for count, byte in enumerate(data[at : at + 10]):
         value |= (byte & 127) << 7 * count

@@ -1,4 +1,4 @@
-"""What a runner tells its agent, one method to a kind of record. Runs on Python 3.5."""
+"""Writes the records that a runner sends to its agent, and defines how a run fails. Runs on Python 3.5."""
 
 import contextlib
 import signal
@@ -14,11 +14,16 @@ Tensor = NamedTuple("Tensor", [("dtype", str), ("shape", Sequence[int]), ("data"
 
 
 class Fault(Exception):
-    """Ends the run with a message for the user. `fault` says whose it is: the "job" or the "lab"."""
+    """An error that ends a run, in the runner or the agent, with a message for the user.
 
-    def __init__(self, message: str, fault: str = "job") -> None:
+    `fault` is "job", which fails the run, or "lab", which has it tried again. A lab fault counts towards the device's
+    quarantine only if `device_at_fault`. The agent decides that; the runner does not send it.
+    """
+
+    def __init__(self, message: str, fault: str = "job", device_at_fault: bool = True) -> None:
         super().__init__(message)
         self.fault = fault
+        self.device_at_fault = device_at_fault
 
 
 class BadData(Fault):
@@ -26,10 +31,10 @@ class BadData(Fault):
 
 
 class NoRoom(Fault):
-    """What the run writes does not fit the disk."""
+    """The run needs more of the disk than is free. Another device may have the room, and this one is not broken."""
 
     def __init__(self, message: str) -> None:
-        super().__init__(message, "lab")
+        super().__init__(message, "lab", device_at_fault=False)
 
 
 class Absent(Fault):
@@ -37,13 +42,18 @@ class Absent(Fault):
 
 
 def peak_kibibytes() -> Optional[int]:
-    """Not by getrusage: its maximum survives exec, so it would count the parent's memory."""
+    """Returns this process's peak resident memory.
+
+    The maximum of getrusage survives exec, so it would count the parent's memory.
+    """
     with contextlib.suppress(OSError, StopIteration), open("/proc/self/status", "rb") as status:
         return next(int(line.split()[1]) for line in status if line.startswith(b"VmHWM:"))
     return None
 
 
 class Recorder:
+    """The runner's end of the record pipe, with a method for each kind of record. `agent` is the runner's stdin."""
+
     def __init__(self, pipe: IO[bytes], agent: IO[bytes]) -> None:
         self._pipe = pipe
         self._agent = agent
@@ -54,11 +64,12 @@ class Recorder:
         self._pipe.flush()
 
     def begin(self, name: str) -> None:
+        """Starts a pass that measures no time."""
         self.write("pass", name=name, quiet=False)
 
     @contextlib.contextmanager
     def quiet(self, name: str) -> Iterator[None]:
-        """A pass that measures time. It starts once the agent has stopped moving bulk data."""
+        """Encloses a pass that measures time. It starts once the agent has stopped moving bulk data."""
         self.write("pass", name=name, quiet=True)
         if not self._agent.readline():
             raise Fault("the agent has gone", "lab")
@@ -80,11 +91,12 @@ class Recorder:
     def warning(self, code: str, message: str) -> None:
         self.write("warning", code=code, message=message)
 
-    def missing_layers(self, names: List[str], why: str) -> None:
+    def missing_layers(self, names: List[str], reason: str) -> None:
+        """Warns of the tensors that could not be dumped, if there are any."""
         if names:
             some = ", ".join(names[:3]) + (", ..." if names[3:] else "")
             self.warning(
-                "layers_missing", "{} of the chosen tensors were not dumped ({}): {}.".format(len(names), some, why)
+                "layers_missing", "{} of the chosen tensors were not dumped ({}): {}.".format(len(names), some, reason)
             )
 
     def peak_memory(self) -> None:
@@ -92,16 +104,16 @@ class Recorder:
         if kibibytes:
             self.metric("peak_memory_mib", kibibytes / 1024, "MiB")
 
-    def tensor(self, role: str, name: str, tensor: Tensor, sample: int = 0, **about: Any) -> None:
+    def tensor(self, role: str, name: str, tensor: Tensor, sample: int = 0, **extra: Any) -> None:
         """Writes an "input", "output", "layer" or "dump_output" in pieces, so that no reader need hold it whole."""
-        described = {"role": role, "name": name, "sample": sample, "dtype": tensor.dtype, "shape": list(tensor.shape)}
-        described.update((key, value) for key, value in about.items() if value is not None)
+        header = {"role": role, "name": name, "sample": sample, "dtype": tensor.dtype, "shape": list(tensor.shape)}
+        header.update((key, value) for key, value in extra.items() if value is not None)
         size = len(tensor.data)
         for offset in range(0, max(size, 1), PIECE):
-            self.write("tensor", bytes(tensor.data[offset : offset + PIECE]), offset=offset, size=size, **described)
+            self.write("tensor", bytes(tensor.data[offset : offset + PIECE]), offset=offset, size=size, **header)
 
     def file(self, name: str, data: bytes) -> None:
-        """Something of the engine's own that is worth keeping, such as what it built."""
+        """Records a file of the engine's own, such as what it built."""
         for offset in range(0, len(data), PIECE):
             self.write("file", data[offset : offset + PIECE], name=name)
 

@@ -29,7 +29,7 @@ def encode(header: Dict[str, Any], body: bytes = b"") -> bytes:
 
 
 def lengths(prefix: bytes) -> Tuple[int, int]:
-    """The sizes of the header and the body that follow a record's prefix."""
+    """Returns the sizes of the header and the body that follow a record's prefix."""
     header_size, body_size, _ = PREFIX.unpack(prefix)
     if not 0 < header_size <= MAX_HEADER or body_size > MAX_BODY:
         raise DamagedRecord("a record has an impossible length")
@@ -54,7 +54,7 @@ def _checksum(*parts: bytes) -> int:
 
 
 class Decoder:
-    """Turns bytes, cut anywhere, into checked records."""
+    """A parser that turns bytes, cut anywhere, into checked records."""
 
     def __init__(self) -> None:
         self.pending = bytearray()

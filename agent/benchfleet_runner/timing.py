@@ -5,33 +5,34 @@ from __future__ import annotations
 import gc
 import time
 from array import array
-from typing import Any, Callable, Protocol
+from typing import TYPE_CHECKING, Any, Callable, Protocol
 
 import numpy as np
 
 from . import pacing
 from .recorder import REPORT_EVERY_NS, Recorder
 
+if TYPE_CHECKING:
+    from .request import Timing
+
 BUFFER_ROWS = 1 << 16  # with four phases, the most that a record holds
 
 
-class Inside(Protocol):
-    """A device's own account of a call."""
+class DeviceTimers(Protocol):
+    """A device's own timers, which divide a call into phases."""
 
     @property
     def phases(self) -> tuple[str, ...]: ...
 
     def read(self) -> list[int]:
-        """Of the call that has just ended: for each phase its start within the call and its duration, in ns."""
+        """Returns each phase's start within the call that has just ended, and its duration, in ns."""
 
 
-def measure(
-    step: Callable[[], object], timing: dict[str, Any], recorder: Recorder, inside: Inside | None = None
-) -> int:
+def measure(step: Callable[[], object], timing: Timing, recorder: Recorder, timers: DeviceTimers | None = None) -> int:
     """Calls `step` through the warm-up and the measurement, writes the trace, and returns the iterations measured."""
     if timing.get("rate"):
-        return _paced(step, timing, recorder, inside)
-    loop = _Loop(step, timing["idle_s"], recorder, inside)
+        return _fixed_rate(step, timing, recorder, timers)
+    loop = _Loop(step, timing["idle_s"], recorder, timers)
     gc.disable()  # a collection would be charged to whichever iteration it hit
     try:
         loop.run(timing["warmup_s"], 0, warmup=True)
@@ -40,7 +41,7 @@ def measure(
         gc.enable()
 
 
-def _paced(step: Callable[[], object], timing: dict[str, Any], recorder: Recorder, inside: Inside | None) -> int:
+def _fixed_rate(step: Callable[[], object], timing: Timing, recorder: Recorder, timers: DeviceTimers | None) -> int:
     clock = time.perf_counter_ns
     origin = clock()
 
@@ -48,11 +49,11 @@ def _paced(step: Callable[[], object], timing: dict[str, Any], recorder: Recorde
         start = clock()
         step()
         row = [start - origin, clock() - start]
-        for at, value in enumerate(inside.read() if inside else ()):
+        for at, value in enumerate(timers.read() if timers else ()):
             row.append(value if at % 2 else value + row[0])
         return row
 
-    phases = ["host", *inside.phases] if inside else ["compute"]
+    phases = ["host", *timers.phases] if timers else ["compute"]
     return pacing.measure([pacing.Server(lambda: None, call, None)], phases, origin, timing, recorder)
 
 
@@ -64,7 +65,10 @@ def fill(
     idle_s: float,
     after: Callable[[], None] | None = None,
 ) -> int:
-    """The hot loop: stamps up to `rows` calls, stopping after the one that passes `deadline`. Returns how many."""
+    """Times up to `rows` calls, stopping after the one that passes `deadline`.
+
+    Returns how many. This is the hot loop.
+    """
     clock = time.perf_counter_ns
     for index in range(0, 2 * rows, 2):
         if idle_s:
@@ -82,12 +86,20 @@ def fill(
 
 
 class _Loop:
-    """Fills a fixed buffer and writes it out in gaps, which are recorded so that throughput can leave them out."""
+    """The back-to-back loop.
 
-    def __init__(self, step: Callable[[], object], idle_s: float, recorder: Recorder, inside: Inside | None) -> None:
-        self._inside, self._moved_ns = inside, 0
-        self._inner: list[list[int]] = []
-        self._step, self._idle_s, self._recorder = step, idle_s, recorder
+    It fills a fixed buffer and writes it out in gaps, which are recorded so that throughput can leave them out.
+    """
+
+    def __init__(
+        self, step: Callable[[], object], idle_s: float, recorder: Recorder, timers: DeviceTimers | None
+    ) -> None:
+        self._timers = timers
+        self._moved_ns = 0
+        self._timer_rows: list[list[int]] = []
+        self._step = step
+        self._idle_s = idle_s
+        self._recorder = recorder
         self._stamps = array("q", bytes(16 * BUFFER_ROWS))
         self._origin = self._paused = time.perf_counter_ns()
 
@@ -99,7 +111,8 @@ class _Loop:
             rows, span_ns = (BUFFER_ROWS, left_ns) if left_ns > 0 else (iterations - done, REPORT_EVERY_NS)
             resumed = time.perf_counter_ns()
             gap = [self._paused - self._moved_ns - self._origin, resumed - self._paused + self._moved_ns]
-            deadline, after = resumed + min(span_ns, REPORT_EVERY_NS), self._look_inside if self._inside else None
+            deadline = resumed + min(span_ns, REPORT_EVERY_NS)
+            after = self._read_timers if self._timers else None
             rows = fill(self._step, self._stamps, min(rows, BUFFER_ROWS), deadline, idle_s, after)
             self._paused = self._stamps[2 * rows - 1]
             # The measurement's clock starts with its first call, as the summary's wall time does.
@@ -108,26 +121,26 @@ class _Loop:
             starts, ends = np.frombuffer(self._stamps, np.int64, 2 * rows).reshape(rows, 2).T
             phases, columns = self._columns(starts - self._origin, ends - starts)
             body = np.concatenate(columns).astype("<i8").tobytes()
-            described = {"phases": phases, "rows": rows, "warmup": warmup, "gap": gap}
-            self._recorder.write("trace", body, origin_ns=self._origin, **described)
+            header = {"phases": phases, "rows": rows, "warmup": warmup, "gap": gap}
+            self._recorder.write("trace", body, origin_ns=self._origin, **header)
             done += rows
             busy_ns += int((ends - starts).sum())
             if not warmup:
                 self._recorder.write("progress", iterations=done, mean_ms=busy_ns / done / 1e6)
         return done
 
-    def _look_inside(self) -> None:
-        assert self._inside
+    def _read_timers(self) -> None:
+        assert self._timers
         started = time.perf_counter_ns()
-        self._inner.append([*self._inside.read(), time.perf_counter_ns() - started])
+        self._timer_rows.append([*self._timers.read(), time.perf_counter_ns() - started])
 
     def _columns(self, starts: Any, durations: Any) -> tuple[list[str], list[Any]]:
-        if not self._inside:
+        if not self._timers:
             return ["compute"], [starts, durations]
-        rows, self._inner = np.array(self._inner, np.int64).T, []
-        inner, looking = rows[:-1], rows[-1]
-        # The time that looking took is moved from between the calls into the next gap, which throughput leaves out.
-        moved = np.cumsum(looking) - looking
+        rows, self._timer_rows = np.array(self._timer_rows, np.int64).T, []
+        phase_rows, reading_ns = rows[:-1], rows[-1]
+        # The time spent reading the timers is moved into the next gap, which throughput leaves out.
+        moved = np.cumsum(reading_ns) - reading_ns
         starts, self._moved_ns = starts - moved, int(moved[-1])
-        inner[::2] += starts
-        return ["host", *self._inside.phases], [starts, durations, *inner]
+        phase_rows[::2] += starts
+        return ["host", *self._timers.phases], [starts, durations, *phase_rows]

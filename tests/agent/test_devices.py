@@ -17,8 +17,8 @@ import models
 from benchfleet.analysis import telemetry
 from benchfleet.analysis.summary import summarise
 from benchfleet.results import Trace
-from benchfleet_agent import host, nvml, sampler
-from benchfleet_agent.board import Board
+from benchfleet_agent.sensors import host, nvml, sampler
+from benchfleet_agent.sensors.board import Board
 from helpers import QUICK, cli, cli_json, until
 
 TENSORRT = {"engine": "tensorrt", "timing.warmup": "0", "timing.iterations": 2}
@@ -26,16 +26,18 @@ TENSORRT = {"engine": "tensorrt", "timing.warmup": "0", "timing.iterations": 2}
 
 def findings(level, **variables):
     devices = cli_json("doctor", **variables)["devices"]
-    said = {device["name"]: device["findings"] for device in devices}
+    by_device = {device["name"]: device["findings"] for device in devices}
     return {
-        name: " | ".join(each["message"] for each in found if each["level"] == level) for name, found in said.items()
+        name: " | ".join(finding["message"] for finding in device_findings if finding["level"] == level)
+        for name, device_findings in by_device.items()
     }
 
 
 @pytest.mark.extended
 def test_without_a_gpu_the_agent_starts_and_doctor_says_why():
     notes = findings("note", CUDA_VISIBLE_DEVICES="")
-    assert list(notes) == ["local/cpu"] and re.match("no cuda device: .*NVIDIA driver", notes["local/cpu"])
+    assert list(notes) == ["local/cpu"]
+    assert re.match("no cuda device: .*NVIDIA driver", notes["local/cpu"])
     gpus.configure(gpus.simulated(status=803))
     assert (
         "no cuda device: the NVIDIA driver does not work: cuInit gave CUDA_ERROR_SYSTEM_DRIVER_MISMATCH"
@@ -59,7 +61,8 @@ def test_a_run_never_goes_to_the_wrong_device():
     )
     with benchfleet.connect() as client:
         cpu, first, _ = client.devices()
-        assert first.engines["tensorrt"] == {"default": "10.16.1"} and first.facts["compute_capability"] == "8.7"
+        assert first.engines["tensorrt"] == {"default": "10.16.1"}
+        assert first.facts["compute_capability"] == "8.7"
         assert "environment masked has no tensorrt on cuda:0: it knows another GPU by that name" in " ".join(
             cpu.problems
         )
@@ -128,7 +131,7 @@ def test_a_jetsons_sensors():
         | {"var/lib/nvpmodel/status": "pmode:0002", "etc/nv_tegra_release": "# R35 (release), REVISION: 4.1, GCID: 1"}
     )
     assert orin.settings() == {"power_mode": 2, "l4t": "35.4.1", "power_source": "VDD_IN", "gpu_max_mhz": 918}
-    assert orin.sample() == {
+    assert orin.read_sensors() == {
         "power_w": 15,
         "gpu_mhz": 612,
         "gpu_load_percent": 99.5,
@@ -139,7 +142,7 @@ def test_a_jetsons_sensors():
 
 def test_a_sensor_that_is_powered_down_reads_as_nothing():
     reading, _ = os.pipe()
-    os.set_blocking(reading, False)  # so that it answers EAGAIN
+    os.set_blocking(reading, False)  # so that it fails with EAGAIN
     assert host.read(reading) == ""
 
 
@@ -149,11 +152,11 @@ def test_rails_are_added_only_where_none_is_the_whole_and_never_in_part():
         ina3221("hwmon1", ("VDD_GPU_SOC", 20000, 500), ("VIN_SYS_5V0", 5000, 1000))
         | ina3221("hwmon2", ("VDDQ_VDD2_1V8AO", 5000, 400))
     )
-    assert (agx.sample()["power_w"], agx.settings()["power_source"]) == (15, "VDD_GPU_SOC + VIN_SYS_5V0")
+    assert (agx.read_sensors()["power_w"], agx.settings()["power_source"]) == (15, "VDD_GPU_SOC + VIN_SYS_5V0")
     Path("sys/class/hwmon/hwmon1/curr2_input").unlink()
-    assert "power_w" not in agx.sample()
+    assert "power_w" not in agx.read_sensors()
     old = "sys/bus/i2c/drivers/ina3221x/6-0040/iio:device0"
-    assert board({f"{old}/rail_name_0": "POM_5V_IN", f"{old}/in_power0_input": 4500}).sample()["power_w"] == 4.5
+    assert board({f"{old}/rail_name_0": "POM_5V_IN", f"{old}/in_power0_input": 4500}).read_sensors()["power_w"] == 4.5
 
 
 def test_nvml_is_sampled_for_what_the_gpu_supports_and_then_let_go(monkeypatch):
@@ -176,13 +179,12 @@ def test_nvml_is_sampled_for_what_the_gpu_supports_and_then_let_go(monkeypatch):
         monkeypatch.setattr(pynvml, name, answers.get(name, unsupported))
     monkeypatch.setattr(sampler, "Board", lambda: Board(Path.cwd()))
     notes = {}
-    watching = sampler.Sampler(
-        SimpleNamespace(note=lambda kind, body=b"", **fields: notes.update({kind: body or fields})), "GPU-1", 7
-    )
+    watching = sampler.Sampler(lambda kind, body=b"", **fields: notes.update({kind: body or fields}), "GPU-1", 7)
     until(lambda: calls.count("sample") >= 2)
     watching.close()
     first, second, *_ = json.loads(notes["samples"])
-    assert first.pop("time_ns") < second["time_ns"] and (calls[0], calls[-1]) == ("open", "close")
+    assert first.pop("time_ns") < second["time_ns"]
+    assert (calls[0], calls[-1]) == ("open", "close")
     assert first == {
         "power_w": 250.5,
         "throttled_by": ["power cap"],
@@ -213,7 +215,8 @@ def test_energy_is_that_of_the_measured_iterations_alone():
     assert (sensed.metrics["power_w"].value, sensed.metrics["energy_per_inference_mj"].value) == pytest.approx(
         (20, 200)
     )
-    assert sensed.conditions == {"watched_for": [], "gpu_mhz": 900, "gpu_temperature_c": 40} and sensed.warnings == []
+    assert sensed.conditions == {"watched_for": [], "gpu_mhz": 900, "gpu_temperature_c": 40}
+    assert sensed.warnings == []
     # A counter that moves every 0.7 s, beside a power reading that trails.
     counted = assess(lambda at: {"energy_mj": round(10 * at) // 7 * 70_000, "power_w": 30})
     assert counted.metrics["power_w"].value == pytest.approx(100)
@@ -229,22 +232,45 @@ def test_throttling_and_other_processes_give_warnings():
         }
     )
     throttled, shared = hot.warnings
-    assert (throttled.code, shared.code) == ("throttled", "gpu_shared") and "2 other processes" in shared.message
+    assert (throttled.code, shared.code) == ("throttled", "gpu_shared")
+    assert "2 other processes" in shared.message
     assert "by temperature in 48% of the readings, with the GPU at 600 to 900 MHz" in throttled.message
     assert assess(lambda at: {"throttled_by": ["power cap"] * (at < 1), "other_gpu_processes": 0}).warnings == []
 
 
-def test_the_limit_for_instability_depends_on_the_device_and_is_a_setting():
-    def limit(values):
-        run = gpus.succeeded(client.run(models.relu(), values | {"timing.iterations": 6, "timing.warmup": "0"}))
-        return re.search(
-            r"the limit is (.*?)%", next(each.message for each in run.warnings if each.code == "unstable")
-        )[1]
+# Makes one call in four take 50 ms, however steady the real CPU is.
+UNSTEADY = """
+import itertools, sys, time
+if "run" in sys.argv:
+    import onnxruntime
 
-    gpus.configure(gpus.simulated())
-    with benchfleet.connect() as client:  # a CPU's first call is slow, and streams wait for each other
-        streams = TENSORRT | {"timing.streams": 3}
-        assert [limit(QUICK), limit(streams), limit(streams | {"timing.unstable_above": "1.5%"})] == ["5", "2.5", "1.5"]
+    def run(self, binding, real=onnxruntime.InferenceSession.run_with_iobinding, calls=itertools.count()):
+        time.sleep(0 if next(calls) % 4 else 0.05)
+        real(self, binding)
+
+    onnxruntime.InferenceSession.run_with_iobinding = run
+"""
+THREE_STREAMS = TENSORRT | {"timing.streams": 3}  # which wait for each other on the simulated GPU's clock
+
+
+@pytest.mark.parametrize(
+    ("values", "limit"),
+    [
+        (QUICK | {"environment": "unsteady"}, "5%"),
+        (THREE_STREAMS, "2.5%"),
+        (THREE_STREAMS | {"timing.unstable_above": "1.5%"}, "1.5%"),
+    ],
+    ids=["cpu", "gpu", "set"],
+)
+def test_the_limit_for_instability_depends_on_the_device_and_is_a_setting(values, limit):
+    Path("unsteady").mkdir()
+    Path("unsteady/sitecustomize.py").write_text(UNSTEADY)
+    gpus.configure(gpus.simulated(), f'[environments.unsteady.env]\nPYTHONPATH = "{Path("unsteady").absolute()}"')
+    with benchfleet.connect() as client:
+        run = gpus.succeeded(client.run(models.relu(), values | {"timing.iterations": 6, "timing.warmup": "0"}))
+    messages = {warning.code: warning.message for warning in run.warnings}
+    assert "unstable" in messages
+    assert f"the limit is {limit}" in messages["unstable"]
 
 
 @pytest.mark.parametrize(

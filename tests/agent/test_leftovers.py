@@ -67,7 +67,8 @@ def test_what_a_killed_command_left_is_cleared_by_the_next(next_home, monkeypatc
     command.kill(), command.communicate()
     assert alive(pid)
     cli("run", program("true", next_home), BENCHFLEET_HOME=next_home)
-    assert not alive(pid) and list(temporary.iterdir()) == []
+    assert not alive(pid)
+    assert list(temporary.iterdir()) == []
     assert [*Path(next_home).glob("embedded-agent/spool/*"), *Path(next_home).glob("incoming/*")] == []
 
 
@@ -130,7 +131,7 @@ def test_an_interrupted_export_leaves_the_folder_as_it_was(existed):
 
 KILLED = """
 import os, pathlib
-from benchfleet_protocol import files, scratch
+from benchfleet_protocol.util import files, scratch
 with scratch.folder(pathlib.Path("out")) as draft, files.replacing(pathlib.Path("one.npz")) as file:
     (draft / "half").write_text("x")
     print(flush=True)
@@ -155,8 +156,8 @@ def test_a_killed_export_is_swept_by_the_next_and_a_live_one_is_not():
 def test_a_folder_that_a_program_made_read_only_is_removed():
     Path("work/locked/inner").mkdir(parents=True)
     Path("work/locked/inner/file").touch()
-    for each in "work/locked/inner", "work/locked":
-        os.chmod(each, 0o500)
+    for folder in "work/locked/inner", "work/locked":
+        os.chmod(folder, 0o500)
     remove = "import pathlib; from benchfleet_protocol.util import scratch; scratch.remove(pathlib.Path('work'))"
     as_user = ["setpriv", "--bounding-set=-all", "--inh-caps=-all"] * (os.getuid() == 0)  # root may delete anything
     subprocess.run([*as_user, sys.executable, "-c", remove], check=True)

@@ -6,7 +6,6 @@ import json
 import os
 import subprocess
 from pathlib import Path
-from types import SimpleNamespace
 from xml.etree import ElementTree
 
 import huggingface_hub
@@ -16,8 +15,8 @@ import models
 from benchfleet.analysis import telemetry
 from benchfleet.formats import hub
 from benchfleet.report.documents import job_junit
-from benchfleet_agent import sampler
-from benchfleet_agent.board import Board
+from benchfleet_agent.sensors import sampler
+from benchfleet_agent.sensors.board import Board
 from benchfleet_protocol.util.files import try_lock
 from helpers import QUICK, ROOT
 
@@ -33,9 +32,10 @@ def write(folder, **files):
 def test_over_current_counts_as_throttling_while_its_counter_climbs():
     write(COUNTERS, name="soctherm_oc", oc1_event_cnt=0, oc1_throt_en=0, oc3_event_cnt=379, oc3_throt_en=1)
     board = Board(Path.cwd())
-    assert board.has_sensors() and board.sample() == {"throttled_by": []}
+    assert board.has_sensors()
+    assert board.read_sensors() == {"throttled_by": []}
     write(COUNTERS, oc1_event_cnt=5, oc3_event_cnt=380)
-    assert [board.sample()["throttled_by"] for _ in range(2)] == [["over-current (oc3)"], []]
+    assert [board.read_sensors()["throttled_by"] for _ in range(2)] == [["over-current (oc3)"], []]
 
 
 def test_over_current_in_a_run_shorter_than_the_time_between_samples(monkeypatch):
@@ -43,18 +43,19 @@ def test_over_current_in_a_run_shorter_than_the_time_between_samples(monkeypatch
     monkeypatch.setattr(sampler, "Board", lambda: Board(Path.cwd()))
     monkeypatch.setattr(sampler, "PERIOD_S", 3600)
     notes = {}
-    watching = sampler.Sampler(SimpleNamespace(note=lambda kind, body=b"", **_: notes.update({kind: body})), None, 0)
+    watching = sampler.Sampler(lambda kind, body=b"", **_: notes.update({kind: body}), None, 0)
     write(COUNTERS, oc3_event_cnt=1)
     watching.close()
     (warning,) = telemetry.assess(json.loads(notes["samples"]), (0, 1)).warnings
-    assert warning.code == "throttled" and "over-current" in warning.message
+    assert warning.code == "throttled"
+    assert "over-current" in warning.message
 
 
 def test_thors_whole_power_is_not_added_to_its_parts_though_it_has_no_label():
     write("sys/class/hwmon/hwmon4", name="ina3221", in2_label="VDD_CPU_SOC_MSS", in2_input=20000, curr2_input=500)
     write("sys/class/hwmon/hwmon5", name="ina238", power1_input=40_000_000)
     board = Board(Path.cwd())
-    assert (board.sample()["power_w"], board.settings()["power_source"]) == (40, "VIN")
+    assert (board.read_sensors()["power_w"], board.settings()["power_source"]) == (40, "VIN")
 
 
 def test_a_lock_on_nfs_which_needs_a_file_that_is_open_for_writing(monkeypatch):

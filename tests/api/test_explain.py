@@ -18,7 +18,7 @@ from benchfleet.analysis.conditions import differences
 from benchfleet.analysis.diff_values import INFINITE
 from benchfleet.formats.onnx_quantised import can_saturate
 from benchfleet.results.diff import TimeDiff
-from benchfleet_agent import host
+from benchfleet_agent.sensors import host
 from corpus import faults
 from gpus import succeeded
 from helpers import QUICK, cli, cli_json, needed_package

@@ -21,7 +21,7 @@ from benchfleet.formats import graph_files, onnx_file, onnx_graph
 from benchfleet.results import RunResult
 from benchfleet_protocol.journal import Journal
 from benchfleet_runner.engines import onnxruntime as runner
-from benchfleet_runner.engines import ort_profile
+from benchfleet_runner.engines.onnxruntime import profiler
 from benchfleet_runner.recorder import Recorder
 from helpers import QUICK, QUICK_FLAGS, cli, cli_json
 from models import T, node, port
@@ -379,7 +379,7 @@ def cut_short(path):
 )
 def test_only_whole_inferences_of_a_cut_profile_count(whole, words, latencies):
     path = cut_short(write_profile(*[[("conv", "A", 10)]] * whole, [("conv", "A", 9000)]))
-    journal = recorded(lambda recorder: ort_profile.record(path, 1, "model.onnx", [], recorder, 5))
+    journal = recorded(lambda recorder: profiler.record(path, 1, "model.onnx", [], recorder, 5))
     assert [(each["code"], words in each["message"]) for each in journal.headers("warning")] == [
         ("profile_truncated", True)
     ]
@@ -388,13 +388,13 @@ def test_only_whole_inferences_of_a_cut_profile_count(whole, words, latencies):
 
 def test_placement_is_checked_as_far_as_a_cut_profile_goes():
     path = cut_short(write_profile([("conv", "CUDAExecutionProvider", 1), ("shape", "CPUExecutionProvider", 1)]))
-    journal = recorded(lambda recorder: ort_profile.check_placement(path, "CUDAExecutionProvider", recorder))
+    journal = recorded(lambda recorder: profiler.check_placement(path, "CUDAExecutionProvider", recorder))
     assert [each["code"] for each in journal.headers("warning")] == ["profile_truncated", "nodes_on_cpu"]
 
 
 @pytest.mark.parametrize(("trips", "rows", "warnings"), [(3, 20, 0), (200, 3, 0), (600, 1, 1)])
 def test_a_loops_events_decide_how_many_inferences_are_profiled(trips, rows, warnings, monkeypatch):
-    monkeypatch.setattr(ort_profile, "USUAL_EVENTS", 1000)
+    monkeypatch.setattr(profiler, "USUAL_EVENTS", 1000)
     settings = planned(models.loop(trips=trips), QUICK)[0].task.settings | {
         "model": "loop.onnx",
         "provider": runner.CPU,

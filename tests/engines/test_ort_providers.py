@@ -19,7 +19,7 @@ from benchfleet.engines.sources import FileResolver
 from benchfleet.spec import document, plan
 from benchfleet_protocol.journal import Journal
 from benchfleet_runner.engines import onnxruntime as runner
-from benchfleet_runner.engines import ort_profile
+from benchfleet_runner.engines.onnxruntime import profiler
 from benchfleet_runner.recorder import Recorder
 from gpus import codes, failure, succeeded
 from helpers import QUICK, ROOT, cli_json
@@ -189,7 +189,7 @@ def test_a_loop_on_a_gpu_takes_the_time_of_its_body():
     events += launch("Loop", 10), {"cat": "Session", "name": "model_run", "ts": 0, "dur": 2000}
     Path("profile.json").write_text("[\n" + ",\n".join(map(json.dumps, events)) + "\n]\n")
     with open("journal", "wb") as pipe:
-        ort_profile.record("profile.json", 0, "model.onnx", [], Recorder(pipe, io.BytesIO()))
+        profiler.record("profile.json", 0, "model.onnx", [], Recorder(pipe, io.BytesIO()))
     journal = Journal.open(Path("journal"))
     (record,) = journal.records(journal.find("profile"))
     assert np.frombuffer(record.body, "<i8").tolist() == [30_000, 200_000]

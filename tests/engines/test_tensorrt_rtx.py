@@ -11,7 +11,7 @@ from benchfleet.formats import squeezenet
 from benchfleet.formats.trtexec import flags
 from benchfleet.spec import document, plan
 from benchfleet_runner import inputs
-from benchfleet_runner.built import Built
+from benchfleet_runner.build_cache import BuildCache
 from benchfleet_runner.recorder import Fault
 from helpers import needed_package
 from models import T, graph, node, port
@@ -23,9 +23,9 @@ pytestmark = pytest.mark.extended
 def build(tmp_path):
     """From a spec, through the coordinator's half of the engine, to a plan."""
     needed_package("tensorrt_rtx")
-    from benchfleet_runner.engines import trt_build, trt_config, trt_library
+    from benchfleet_runner.engines.tensorrt import builder_config, building, library
 
-    trt_library.load_plugins([], {})
+    library.load_plugins([], {})
 
     def obtain(model, values=(), dump=False):
         sources = FileResolver(tmp_path, tmp_path, tmp_path)
@@ -35,7 +35,9 @@ def build(tmp_path):
             Path(name).write_bytes(sources.paths[blob].read_bytes())
         settings = point.task.settings
         feed = {name: inputs.make(name, described, 0) for name, described in settings["inputs"].items()}
-        return trt_build.obtain(settings, feed, trt_config.Target({}), Built(str(tmp_path)), trt_build.build, dump)
+        return building.obtain(
+            settings, feed, builder_config.Target({}), BuildCache(str(tmp_path)), building.build, dump
+        )
 
     return obtain
 
@@ -65,15 +67,15 @@ def test_external_weights_and_shape_inputs_build(build):
 
 
 def test_dumped_layers_become_outputs_of_a_second_engine(build):
-    from benchfleet_runner.engines import trt_layers
-    from benchfleet_runner.engines.trt_library import LOG, trt
+    from benchfleet_runner.engines.tensorrt import layer_options
+    from benchfleet_runner.engines.tensorrt.library import LOG, trt
 
     plain, exposing = (build(models.dense(), {"collect.layers": "act*"}, dump) for dump in (False, True))
     assert exposing.build_s and exposing.data != plain.data
     builder = trt.Builder(LOG)
     network = builder.create_network(0)
     assert (parser := trt.OnnxParser(network, LOG)).parse_from_file("dense.onnx") and not parser.num_errors
-    trt_layers.expose(network, {"active", "y", "absent"})
+    layer_options.expose(network, {"active", "y", "absent"})
     assert [network.get_output(index).name for index in range(network.num_outputs)] == ["y", "active"]
 
 

@@ -13,7 +13,7 @@ import benchfleet
 import boards
 import gpus
 import models
-from benchfleet_agent import host
+from benchfleet_agent.sensors import host
 from gpus import codes, failure, succeeded
 from helpers import QUICK, ROOT, cli, cli_json, needed
 

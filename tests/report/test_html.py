@@ -122,7 +122,7 @@ def test_a_report_shows_what_the_json_gives(page):
 
 @pytest.mark.extended
 def test_reports_of_a_comparison_a_failure_an_import_and_sensors(page, client, monkeypatch):
-    from benchfleet_agent import host
+    from benchfleet_agent.sensors import host
 
     monkeypatch.setattr(host, "telemetry", lambda: {"cpu_mhz": 1500, "temperature_c": 61})
     client.run(models.relu(), {"timing.duration": "1200ms", "timing.rate": 50})
@@ -264,7 +264,7 @@ def tracks_of(id):
 
 
 def test_a_timeline_has_a_track_for_each_phase_of_each_stream(client, monkeypatch):
-    from benchfleet_agent import host
+    from benchfleet_agent.sensors import host
 
     monkeypatch.setattr(host, "telemetry", lambda: {"temperature_c": 61})
     gpus.configure(gpus.simulated())

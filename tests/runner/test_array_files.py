@@ -36,8 +36,8 @@ def test_samples_have_their_values_in_any_order_of_axes_and_bytes(save, block, m
             values = np.random.default_rng(0).integers(0, 2 if dtype == "?" else 200, shape).astype(dtype)
             for order in "CF":
                 save(path, np.asarray(values, order=order))
-                found = [bytes(each.tensors["x"].data) for each in read(path, values.dtype.name, (2, 3, 4))]
-                assert found == [row.astype(values.dtype.name).tobytes() for row in values.reshape(count, -1)]
+                actual = [bytes(sample.tensors["x"].data) for sample in read(path, values.dtype.name, (2, 3, 4))]
+                assert actual == [row.astype(values.dtype.name).tobytes() for row in values.reshape(count, -1)]
 
 
 @pytest.mark.parametrize("block", [8, 1 << 20])
@@ -53,14 +53,15 @@ def test_an_archive_that_macos_packed_again_with_big_endian_labels():
     np.savez("x.npz", x=np.ones((2, 2), np.float32), y=np.array([3, 300], ">i4"))
     with zipfile.ZipFile("x.npz", "a") as archive:
         archive.writestr("__MACOSX/._x.npy", b"\0\5\x16\7")
-    assert [each.label for each in read("x.npz", "float32", [2], label_array="y")] == [3, 300]
+    assert [sample.label for sample in read("x.npz", "float32", [2], label_array="y")] == [3, 300]
 
 
 def test_an_input_is_in_c_order_and_this_machines_byte_order():
     values = np.arange(6, dtype=np.float32).reshape(2, 3)
     np.savez("x.npz", np.asfortranarray(values.astype(">f4")))
-    found = input_files.read(Path("x.npz"), TensorSpec("x", "float32", None))
-    assert found.tobytes("A") == values.tobytes() and found.shape == (2, 3)
+    actual = input_files.read(Path("x.npz"), TensorSpec("x", "float32", None))
+    assert actual.tobytes("A") == values.tobytes()
+    assert actual.shape == (2, 3)
 
 
 @pytest.mark.parametrize("pattern", ["val", "val/*", "val/**"])
@@ -69,7 +70,7 @@ def test_other_files_in_a_folder_of_samples_are_passed_over(pattern):
     for name in *LITTER, "__MACOSX/._a.npy", "a.jpg", "labels.csv", "labels.npy", "a.npy", "b.NPZ":
         Path("val", name).touch()
     Path("link").symlink_to("val")
-    assert [Path(each).name for each in sample_files.match([pattern], "link/labels.npy")] == ["a.npy", "b.NPZ"]
+    assert [Path(path).name for path in sample_files.match([pattern], "link/labels.npy")] == ["a.npy", "b.NPZ"]
 
 
 def test_a_folder_without_samples_says_what_it_has():
@@ -116,7 +117,7 @@ def test_a_samples_array_of_another_name_stands_in_with_a_warning():
     for key, codes in ("mask", ["array_renamed"]), ("attention_mask", []), ("arr_0", []):
         np.savez("s.npz", **dict.fromkeys(["input_ids", key], np.ones(2, np.float32)))
         (point,) = plan(text_model(), {"data.files": "s.npz"}).points
-        assert [each["code"] for each in point.task.settings["warnings"]] == codes
+        assert [warning["code"] for warning in point.task.settings["warnings"]] == codes
 
 
 @pytest.mark.parametrize("file", ["a.npz", "a.pb"])
@@ -126,7 +127,8 @@ def test_an_inputs_file_that_names_another_port_is_refused(file):
         onnx.save_tensor(onnx.numpy_helper.from_array(np.ones((1, 2), np.float32), name), "a.pb")
         return plan(text_model(), {"inputs.attention_mask.file": file}).points[0].task.settings["inputs"]
 
-    assert given("attention_mask") == given("any") and "file" in given("any")["attention_mask"]
+    assert given("attention_mask") == given("any")
+    assert "file" in given("any")["attention_mask"]
     for name, cause in ("input_ids", "holds the input input_ids"), ("y", "holds the output y"):
         with pytest.raises(BadInput, match=re.escape(f"was given for the input attention_mask, but {cause}")):
             given(name)

@@ -17,7 +17,7 @@ from benchfleet.journal.readers import read_trace
 from benchfleet.spec import document, plan
 from benchfleet_protocol.journal import Journal
 from benchfleet_runner import inputs
-from benchfleet_runner.cuda import lanes, loop
+from benchfleet_runner.cuda import loop, streams
 from benchfleet_runner.cuda.driver import fault
 from benchfleet_runner.recorder import Recorder
 from simulated_gpu import Gpu, Race
@@ -45,7 +45,7 @@ class Doubling:
         return self._gpu.capture(self._stream, self.enqueue)
 
     def outputs(self):
-        return [lanes.Output("y", "float32", X.shape, self._y, X.nbytes)]
+        return [streams.Output("y", "float32", X.shape, self._y, X.nbytes)]
 
     def host_outputs(self):
         return {}
@@ -55,7 +55,7 @@ class Doubling:
 def measure(monkeypatch):
     def run(h2d=0.3, compute=1.0, d2h=0.2, enqueue=0.0, shared_buffers=False, write_s=0.0, settings=None, **timing):
         run.gpu = gpu = Gpu(h2d, d2h)
-        for module in loop, lanes:
+        for module in loop, streams:
             monkeypatch.setattr(module, "time", gpu)
         timing = Timing(**{"warmup": "20ms", "iterations": 300, **timing})
         buffers = shared_buffers and (gpu.allocate(X.nbytes), gpu.allocate(X.nbytes))
@@ -67,7 +67,7 @@ def measure(monkeypatch):
 
         _, outputs = loop.measure(
             gpu,
-            lambda lane, stream: Doubling(gpu, stream, compute, enqueue, buffers),
+            lambda _, stream: Doubling(gpu, stream, compute, enqueue, buffers),
             {"x": inputs.from_array(X)},
             {**(settings or {}), "timing": timing.effective(), "cuda": timing.cuda()},
             Recorder(pipe := Pipe(), io.BytesIO(b"go\n")),
@@ -77,7 +77,7 @@ def measure(monkeypatch):
         np.testing.assert_array_equal(inputs.to_array(outputs["y"]), 2 * X)
         run.trace = read_trace(run.journal)
         summary = summarise(run.trace)
-        run.warnings = [each.code for each in timing_warnings(summary, run.trace, 1, timing.streams)]
+        run.warnings = [warning.code for warning in timing_warnings(summary, run.trace, 1, timing.streams)]
         return summary
 
     return run
@@ -91,7 +91,8 @@ def test_trtexecs_sleep_time_comes_once_before_the_warm_up_and_is_in_no_figure(m
         return summary, np.array([measure.journal.headers("trace")[0]["origin_ns"], measure.gpu.host.ns])
 
     (plain, start_and_end), (delayed, later) = timed("--sleepTime=0"), timed("--sleepTime=1500")
-    assert delayed == plain and list(later - start_and_end) == [1.5e9, 1.5e9]
+    assert delayed == plain
+    assert list(later - start_and_end) == [1.5e9, 1.5e9]
 
 
 def test_copies_hide_behind_compute_and_all_eight_stamps_are_right(measure):
@@ -99,19 +100,22 @@ def test_copies_hide_behind_compute_and_all_eight_stamps_are_right(measure):
     assert (summary.h2d_ms.median, summary.compute_ms.median, summary.d2h_ms.median) == pytest.approx(
         (0.301, 1, 0.2), abs=0.002
     )
-    assert summary.throughput_qps == pytest.approx(1000, rel=0.01) and summary.iterations == 300
+    assert summary.throughput_qps == pytest.approx(1000, rel=0.01)
+    assert summary.iterations == 300
     # A query is submitted when the one before last has been copied out, and so waits for the last.
     assert summary.end_to_end_ms.median == pytest.approx(2, abs=0.02)
-    assert measure.warnings == [] and measure.gpu.waits >= {"block"}
+    assert measure.warnings == []
+    assert measure.gpu.waits >= {"block"}
 
     starts, durations = measure.trace.start_ns, measure.trace.duration_ns
     ends = {phase: starts[phase] + durations[phase] for phase in starts}
     assert list(starts) == ["enqueue", "h2d", "compute", "d2h"]
-    assert (ends["h2d"] <= starts["compute"] + 1).all() and (abs(ends["compute"] - starts["d2h"]) <= 1).all()
-    assert (ends["h2d"][2:] < ends["compute"][1:-1]).all() and (
-        abs(starts["compute"][1:] - ends["compute"][:-1]) <= 1
-    ).all()
-    assert (abs(starts["enqueue"] - starts["h2d"])[2:] < 10_000).all() and (durations["enqueue"] == 1000).all()
+    assert (ends["h2d"] <= starts["compute"] + 1).all()
+    assert (abs(ends["compute"] - starts["d2h"]) <= 1).all()
+    assert (ends["h2d"][2:] < ends["compute"][1:-1]).all()
+    assert (abs(starts["compute"][1:] - ends["compute"][:-1]) <= 1).all()
+    assert (abs(starts["enqueue"] - starts["h2d"])[2:] < 10_000).all()
+    assert (durations["enqueue"] == 1000).all()
     assert starts["compute"][measure.trace.warmup - 1] < 20e6 <= starts["compute"][measure.trace.warmup]
 
 
@@ -136,8 +140,10 @@ def test_the_slowest_stage_sets_the_pace(measure, settings, period_ms, warnings)
 
 def test_without_transfers_nothing_is_copied_meanwhile(measure):
     summary = measure(h2d=50, d2h=50, transfers=False, spin_wait=True)
-    assert summary.h2d_ms is summary.d2h_ms is None and summary.latency_ms == summary.compute_ms
-    assert summary.throughput_qps == pytest.approx(1000, rel=0.001) and measure.gpu.waits == {"spin"}
+    assert summary.h2d_ms is summary.d2h_ms is None
+    assert summary.latency_ms == summary.compute_ms
+    assert summary.throughput_qps == pytest.approx(1000, rel=0.001)
+    assert measure.gpu.waits == {"spin"}
 
 
 def test_slots_that_shared_their_buffers_would_race(measure):
@@ -149,19 +155,21 @@ def test_slots_that_shared_their_buffers_would_race(measure):
 @pytest.mark.parametrize(("streams", "iterations", "warmup"), list(itertools.product([1, 3], [1, 7], ["0", "2500us"])))
 def test_iterations_alone_means_exactly_that_many(measure, streams, iterations, warmup):
     summary = measure(streams=streams, iterations=iterations, warmup=warmup)
-    assert summary.iterations == iterations and (summary.warmup_iterations > 0) == (warmup != "0")
+    assert summary.iterations == iterations
+    assert (summary.warmup_iterations > 0) == (warmup != "0")
 
 
 def test_both_limits_must_be_met_and_progress_is_reported(measure):
     assert measure(duration="1200ms", iterations=10).walltime_s == pytest.approx(1.2, abs=0.005)
-    assert [round(each["mean_ms"], 3) for each in measure.journal.headers("progress")] == [1, 1]
+    assert [round(header["mean_ms"], 3) for header in measure.journal.headers("progress")] == [1, 1]
     assert 300 <= measure(duration="10ms", iterations=300).iterations <= 302
 
 
 def test_writing_a_full_buffer_to_a_slow_pipe_costs_no_throughput(measure, monkeypatch):
     monkeypatch.setattr(loop, "BUFFER_ROWS", 100)
     summary = measure(write_s=5, warmup="150ms", transfers=False)
-    assert len(measure.journal.find("trace")) >= 4 and summary.iterations == 300
+    assert len(measure.journal.find("trace")) >= 4
+    assert summary.iterations == 300
     assert summary.throughput_qps == pytest.approx(1000, rel=0.001)
 
 
@@ -169,7 +177,8 @@ def test_stamps_stay_precise_for_an_hour(measure):
     """A float32 count of milliseconds would by then step by 250,000 ns."""
     summary = measure(h2d=0.011, compute=0.037, idle="1s", in_flight=1, duration="1h", warmup="0")
     starts, durations = measure.trace.start_ns, measure.trace.duration_ns
-    assert starts["compute"][-1] >= 3600e9 and set(durations["compute"]) == {37_000}
+    assert starts["compute"][-1] >= 3600e9
+    assert set(durations["compute"]) == {37_000}
     assert summary.end_to_end_ms.max - summary.end_to_end_ms.min < 1e-5
     # The host's stamps are exact, so they show any drift in the GPU's.
     assert np.ptp(starts["h2d"] - starts["enqueue"]) < 3600 * 32
@@ -186,4 +195,5 @@ def test_stamps_stay_precise_for_an_hour(measure):
     ],
 )
 def test_only_a_sick_device_is_the_labs_fault(error, whose, words):
-    assert fault("failed", error).fault == whose and words in str(fault("failed", error))
+    assert fault("failed", error).fault == whose
+    assert words in str(fault("failed", error))

@@ -23,20 +23,20 @@ NAMES = ["img_a", "img_b", "img_c"]
 
 def read(text, name="labels.csv", names=NAMES, **data):
     """The labels of three samples: a file each, or stacked in one if there is one name."""
-    for each in names:
-        Path("val", each).parent.mkdir(parents=True, exist_ok=True)
-        np.save(f"val/{each}.npy", np.ones((3 // len(names), 2), np.float32))
+    for stem in names:
+        Path("val", stem).parent.mkdir(parents=True, exist_ok=True)
+        np.save(f"val/{stem}.npy", np.ones((3 // len(names), 2), np.float32))
     if text is not None:
         Path(name).write_bytes(text if isinstance(text, bytes) else text.encode())
     found = sample_files.read(
         sample_files.match(["val/**"], name), PORTS, name, {"limit": None, "label_array": None, **data}
     )
-    return [each.label for each in found]
+    return [sample.label for sample in found]
 
 
 def table(head, row, names=NAMES, order=(2, 0, 1)):
     """Out of order, so that only the names can give the right labels."""
-    rows = [row.format(at=at, name=names[each], label=LABELS[each]) for at, each in enumerate(order)]
+    rows = [row.format(at=at, name=names[index], label=LABELS[index]) for at, index in enumerate(order)]
     return "\n".join([head, *rows] if head else rows) + "\n"
 
 
@@ -209,7 +209,7 @@ def test_a_heading_may_name_an_output():
 def warned(tops, labels, classes):
     scores = np.eye(classes, dtype=np.float32)
     answers = [Answer("s", int(label), "", {"y": scores[top]}) for top, label in zip(tops, labels, strict=True)]
-    return " ".join(each.message for each in shifted_labels(answers, None))
+    return " ".join(warning.message for warning in shifted_labels(answers, None))
 
 
 def test_labels_that_are_off_by_one_are_pointed_out():
@@ -217,10 +217,11 @@ def test_labels_that_are_off_by_one_are_pointed_out():
     labels = random.integers(0, 999, 200)
     fair = np.where(random.random(200) < 0.3, labels, random.integers(0, 999, 200))
     assert "plus 1 for 200 of 200 samples, and the label itself for 0" in warned(labels + 1, labels, 1001)
-    assert "add 1" in warned(fair + 1, labels, 1001) and "subtract 1" in warned(fair, labels + 1, 1000)
+    assert "add 1" in warned(fair + 1, labels, 1001)
+    assert "subtract 1" in warned(fair, labels + 1, 1000)
     assert "add 1" in warned(labels[:3] + 1, labels[:3], 1001)
     assert "subtract 1" in warned(np.arange(8), np.arange(8) + 1, 10)
-    assert shifted_labels([Answer("s", each, "", {"y": np.array([each + 1])}) for each in range(9)], None)
+    assert shifted_labels([Answer("s", label, "", {"y": np.array([label + 1])}) for label in range(9)], None)
     with pytest.raises(ValueError, match="If the labels count from 1, subtract 1"):
         accuracy([Answer("s", 3, "", {"y": np.ones(3)})], None)
 
@@ -232,7 +233,8 @@ def test_a_model_that_is_merely_bad_is_not():
     labels, skewed = random.integers(1, 9, 300), (random.random(300) < 0.1).astype(int)
     assert not warned(labels + random.choice([-1, 1], 300), labels, 10)  # near misses, as of ages or grades
     assert not warned(labels + (random.random(300) < 0.5), labels, 10)
-    assert not warned([4] * 300, 3 + skewed, 10) and not warned([4] * 300, [3] * 300, 1000)
+    assert not warned([4] * 300, 3 + skewed, 10)
+    assert not warned([4] * 300, [3] * 300, 1000)
     assert not warned(1 - skewed, skewed, 2)
 
 
@@ -242,11 +244,11 @@ def test_a_run_warns_of_its_labels_and_keeps_their_figure(client):
     np.save("all.npy", np.eye(16, dtype=np.float32)[labels])
     cases = []
     for by in -1, 0, 1:
-        Path(f"{by}.csv").write_text(",label\n" + "".join(f"{at},{each + by}\n" for at, each in enumerate(labels)))
+        Path(f"{by}.csv").write_text(",label\n" + "".join(f"{at},{label + by}\n" for at, label in enumerate(labels)))
         cases.append({"data": {"files": "all.npy", "labels": f"{by}.csv"}})
     runs = client.run({"model": models.relu(shape=(1, 16)), "case": cases}, QUICK).runs
     assert [run.metrics["top1_percent"].value for run in runs] == [0, 100, 0]
-    assert ["labels_shifted" in [each.code for each in run.warnings] for run in runs] == [True, False, True]
+    assert ["labels_shifted" in [warning.code for warning in run.warnings] for run in runs] == [True, False, True]
 
 
 @pytest.mark.extended
@@ -261,5 +263,5 @@ for npy.BLOCK in 8, 1000:
     found = sample_files.read(["./all.npz"], {PORTS!r}, "a.csv", dict(limit=None, label_array=None))
     print([(each.label, each.tensors["x"].data.cast("f").tolist()) for each in found])
 """
-    said = subprocess.check_output([needed("BENCHFLEET_PYTHON35"), "-B", "-c", script], text=True)
-    assert said.splitlines() == [str(list(zip(LABELS, values.tolist(), strict=True)))] * 2
+    output = subprocess.check_output([needed("BENCHFLEET_PYTHON35"), "-B", "-c", script], text=True)
+    assert output.splitlines() == [str(list(zip(LABELS, values.tolist(), strict=True)))] * 2

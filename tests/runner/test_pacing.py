@@ -1,4 +1,4 @@
-"""Paced load against scripted engines on a virtual clock, and the course of a long run."""
+"""Fixed-rate load against scripted engines on a virtual clock, and drift over a long run."""
 
 import io
 import itertools
@@ -14,7 +14,7 @@ from benchfleet.analysis import drift
 from benchfleet.analysis.summary import summarise
 from benchfleet.engines.base import Timing
 from benchfleet.journal.readers import read_trace
-from benchfleet_agent import host
+from benchfleet_agent.sensors import host
 from benchfleet_protocol.journal import Journal
 from benchfleet_runner import pacing, timing
 from benchfleet_runner.recorder import Recorder
@@ -91,8 +91,9 @@ def test_several_cores_take_frames_at_once_and_each_end_is_seen(clock):
     settings = Timing(warmup="0", rate="100/s", iterations=60, deadline="30ms").effective()
     pacing.measure([core(name) for name in "abcd"], ["host"], 0, settings, Recorder(clock, io.BytesIO()))
     summary, responses = clock.result()
-    assert set(responses) == {25} and summary.missed_deadlines == 0
-    assert [each.iterations for each in summary.cores.values()] == [15] * 4
+    assert set(responses) == {25}
+    assert summary.missed_deadlines == 0
+    assert [core.iterations for core in summary.cores.values()] == [15] * 4
 
 
 def test_a_long_run_shows_its_course_and_warns_of_drift():
@@ -105,14 +106,17 @@ def test_a_long_run_shows_its_course_and_warns_of_drift():
         ]
         return drift.time_windows(trace, samples)
 
-    assert windows(3, 5) is None and drift.drift(windows(20, 5.1)) == []
-    assert [each.median_ms for each in windows(20, 8)] == [5] * 7 + [6.5, 8, 8]
-    noisy = [replace(each, median_ms=5 + at % 2) for at, each in enumerate(windows(20, 5))]
+    assert windows(3, 5) is None
+    assert drift.drift(windows(20, 5.1)) == []
+    assert [window.median_ms for window in windows(20, 8)] == [5] * 7 + [6.5, 8, 8]
+    noisy = [replace(window, median_ms=5 + at % 2) for at, window in enumerate(windows(20, 5))]
     assert drift.drift(noisy) == []
     level, random = windows(20, 5), np.random.RandomState(0)
 
     def drifts(values):
-        return bool(drift.drift([replace(each, median_ms=value) for each, value in zip(level, values, strict=True)]))
+        return bool(
+            drift.drift([replace(window, median_ms=value) for window, value in zip(level, values, strict=True)])
+        )
 
     assert sum(drifts(random.normal(5, 0.4, 10)) for _ in range(2000)) < 20
     assert all(drifts(np.linspace(5, 6, 10) + random.normal(0, 0.03, 10)) for _ in range(200))
@@ -124,11 +128,13 @@ def test_a_long_run_shows_its_course_and_warns_of_drift():
 def test_a_device_cools_before_it_is_timed(client, monkeypatch):
     def run(temperatures, **keys):
         readings = itertools.chain(temperatures, itertools.repeat(temperatures[-1]))
-        monkeypatch.setattr(host, "telemetry", lambda: {"temperature_c": each} if (each := next(readings)) else {})
+        monkeypatch.setattr(host, "telemetry", lambda: {"temperature_c": value} if (value := next(readings)) else {})
         return client.run(models.relu(), {**QUICK, "timing.rate": 200, "timing.cool_to": "45C", **keys})
 
     cooled = succeeded(run([70, 70, 44]))
-    assert cooled.conditions["start_temperature_c"] == 44 and cooled.conditions["cooling_s"] > 0
-    assert "not_cooled" not in codes(cooled) and cooled.summary.response_ms.min >= cooled.summary.latency_ms.min
+    assert cooled.conditions["start_temperature_c"] == 44
+    assert cooled.conditions["cooling_s"] > 0
+    assert "not_cooled" not in codes(cooled)
+    assert cooled.summary.response_ms.min >= cooled.summary.latency_ms.min
     assert "not_cooled" in codes(succeeded(run([70], **{"timing.cool_timeout": "0"})))
     assert "no temperature sensor" in failure(run([None]))

@@ -12,8 +12,9 @@ from benchfleet.analysis.summary import summarise
 from benchfleet.journal.readers import read_trace
 from benchfleet_protocol.journal import Journal
 from benchfleet_runner import inputs, timing
-from benchfleet_runner.engines import ort_profile
+from benchfleet_runner.engines.onnxruntime import profiler
 from benchfleet_runner.recorder import Recorder
+from benchfleet_runner.sizes import byte_size
 
 
 class Clock:
@@ -71,7 +72,17 @@ def test_generated_inputs_depend_on_seed_name_type_and_shape_alone():
 def test_a_range_includes_both_ends_for_integers():
     assert set(inputs.to_array(inputs.generate("x", "uint8", [999], 0, [253, 255]))) == {253, 254, 255}
     floats = inputs.to_array(inputs.generate("x", "float32", [999], 0, [2, 3]))
-    assert 2 <= floats.min() < 2.1 and 2.9 < floats.max() <= 3
+    assert 2 <= floats.min() < 2.1
+    assert 2.9 < floats.max() <= 3
+
+
+@pytest.mark.parametrize(
+    ("dtype", "size"),
+    [("bool", 15), ("float64", 120), ("bfloat16", 30), ("float8_e4m3fn", 15), ("float4_e2m1fn", 8), ("uint2", 4)],
+)
+def test_a_tensors_size_is_that_of_its_generated_bytes(dtype, size):
+    assert byte_size(dtype, [3, 5]) == size
+    assert len(inputs.generate("x", dtype, [3, 5], 0).data) == size
 
 
 def write_profile(*runs):
@@ -80,7 +91,7 @@ def write_profile(*runs):
         for index, (name, provider, duration) in enumerate(kernels):
             args = {"op_name": name.title(), "provider": provider, "node_index": str(index)}
             events.append({"cat": "Node", "name": f"{name}_kernel_time", "ts": 0, "dur": duration, "args": args})
-        events.append({"cat": "Session", "name": "model_run", "ts": 0, "dur": sum(each[2] for each in kernels) + 5})
+        events.append({"cat": "Session", "name": "model_run", "ts": 0, "dur": sum(kernel[2] for kernel in kernels) + 5})
     Path("profile.json").write_text("[\n" + ",\n".join(map(json.dumps, events)) + "\n]\n")
     return "profile.json"
 
@@ -88,7 +99,7 @@ def write_profile(*runs):
 def test_a_profile_leaves_warmup_out_and_keeps_namesakes_apart():
     runs = [[("conv", "A", first), ("conv", "A", 1)] for first in (9000, 10, 20)]
     with open("journal", "wb") as pipe:
-        ort_profile.record(write_profile(*runs), 1, "model.onnx", [], Recorder(pipe, io.BytesIO()))
+        profiler.record(write_profile(*runs), 1, "model.onnx", [], Recorder(pipe, io.BytesIO()))
     journal = Journal.open(Path("journal"))
     (record,) = journal.records(journal.find("profile"))
     assert np.frombuffer(record.body, "<i8").tolist() == [10_000, 20_000, 1000, 1000]
@@ -98,6 +109,7 @@ def test_a_profile_leaves_warmup_out_and_keeps_namesakes_apart():
 def test_nodes_left_on_the_cpu_give_a_warning():
     path = write_profile([("conv", "CUDAExecutionProvider", 1), ("shape", "CPUExecutionProvider", 1)])
     with open("journal", "wb") as pipe:
-        ort_profile.check_placement(path, "CUDAExecutionProvider", Recorder(pipe, io.BytesIO()))
+        profiler.check_placement(path, "CUDAExecutionProvider", Recorder(pipe, io.BytesIO()))
     (warning,) = Journal.open(Path("journal")).headers("warning")
-    assert warning["code"] == "nodes_on_cpu" and "1 of 2 nodes on the CPU (1 Shape)" in warning["message"]
+    assert warning["code"] == "nodes_on_cpu"
+    assert "1 of 2 nodes on the CPU (1 Shape)" in warning["message"]

@@ -6,6 +6,7 @@ import os
 import re
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 from typing import get_args
 
@@ -14,9 +15,8 @@ import pytest
 from benchfleet.engines.tensorrt import options
 from helpers import ROOT, needed, needed_package
 
-pytestmark = pytest.mark.extended
-
 RUNNER = ROOT / "agent" / "benchfleet_runner"
+COVERED = Path(__file__).with_name("vendor_names.txt")
 
 # What variables of these names hold.
 TENSORRT = {
@@ -47,7 +47,7 @@ PYCUDA = {
 # The names that a version lacks, or cannot call with so many arguments.
 # The source uses each only behind a check of the version.
 WEAK_TYPING = {
-    *(f"BuilderFlag.{each}" for each in ("FP16", "INT8", "BF16", "FP8")),
+    *(f"BuilderFlag.{name}" for name in ("FP16", "INT8", "BF16", "FP8")),
     *(
         "Builder.platform_has_fast_fp16",
         "Builder.platform_has_fast_int8",
@@ -63,8 +63,8 @@ WEAK_TYPING = {
         "ITensor.set_dynamic_range",
     ),
     *(
-        f"IInt8EntropyCalibrator2.{each}"
-        for each in ("get_batch", "get_batch_size", "read_calibration_cache", "write_calibration_cache")
+        f"IInt8EntropyCalibrator2.{name}"
+        for name in ("get_batch", "get_batch_size", "read_calibration_cache", "write_calibration_cache")
     ),
 }
 RTX_ONLY = {
@@ -91,7 +91,10 @@ LACKS = {
 
 
 def uses(paths, receivers):
-    """Each name with the number of its arguments, or None if it is not called. One that is assigned to ends in `=`."""
+    """Yields each name with the number of its arguments, or None if it is not called.
+
+    One that is assigned to ends in `=`.
+    """
     for path in paths:
         nodes = list(ast.walk(ast.parse(path.read_text())))
         calls = {node.func: node for node in nodes if isinstance(node, ast.Call)}
@@ -105,12 +108,12 @@ def uses(paths, receivers):
                 receiver, _, name = text.partition(".")
                 if receiver in receivers and not name.endswith(("__init__", ".split", "type.name")):
                     assert not (node in calls and calls[node].keywords)
-                    suffix = "=" * isinstance(node.ctx, ast.Store)
+                    suffix = "=" if isinstance(node.ctx, ast.Store) else ""
                     yield receivers[receiver] + name + suffix, len(calls[node].args) if node in calls else None
 
 
 def callbacks(paths):
-    """The methods of our subclasses that TensorRT calls."""
+    """Yields the methods of our subclasses that TensorRT calls."""
     for path in paths:
         for node in ast.walk(ast.parse(path.read_text())):
             base = ast.unparse(node.bases[0]) if isinstance(node, ast.ClassDef) and node.bases else ""
@@ -126,6 +129,36 @@ def callbacks(paths):
                         yield f"{owner}.{method.name}", len(method.args.args) - 1
 
 
+def source_uses(vendor):
+    """Returns the names that the source uses of a vendor's package, as `uses` gives them."""
+    if vendor == "tensorrt":
+        paths = list(RUNNER.glob("engines/tensorrt/*.py"))
+        return [*uses(paths, TENSORRT), *callbacks(paths)]
+    path, receivers = {
+        "bindings": (RUNNER / "cuda/bindings.py", {"cu": ""}),
+        "pycuda": (RUNNER / "cuda/pycuda.py", PYCUDA),
+        "nvml": (ROOT / "agent/benchfleet_agent/sensors/nvml.py", {"pynvml": ""}),
+    }[vendor]
+    return list(uses([path], receivers))
+
+
+def occurrences():
+    """Returns a line for each name that is checked, with the number of places that use it."""
+    lines = []
+    for vendor in "bindings", "nvml", "pycuda", "tensorrt":
+        counts = Counter(name for name, _ in source_uses(vendor))
+        lines += [f"{vendor} {name} {count}" for name, count in sorted(counts.items())]
+    return lines
+
+
+def test_no_use_of_a_vendors_package_has_dropped_out_of_the_check():
+    """A use is found by its variable's name, so a renamed variable would hide it.
+
+    If a use was really added or removed, change its line in vendor_names.txt.
+    """
+    assert set(occurrences()) == set(COVERED.read_text().splitlines())
+
+
 def real_api(module, python=sys.executable, **variables):
     command = [python, ROOT / "tests" / "vendor_api.py", module]
     return json.loads(
@@ -133,20 +166,19 @@ def real_api(module, python=sys.executable, **variables):
     )
 
 
-def check(used, api, least, lacks=frozenset()):
+def check(used, api, lacks=frozenset()):
     used = set(used)
-    assert len(used) >= least
     called = {(name, count) for name, count in used if count is not None and name in api}
     wrong = {f"{name}({count})" for name, count in called if not any(a <= count <= b for a, b in api[name])}
     assert {name for name, _ in used if name not in api} | wrong == lacks
 
 
 def placeholder_libraries(bindings):
-    """Empty libraries with the names and symbols that the bindings link to. Returns their folder."""
+    """Makes empty libraries with the names and symbols that the bindings link to. Returns their folder."""
     (extension,) = bindings.glob("tensorrt_bindings/tensorrt*.so")
     symbols = re.findall(r" U (\w+)$", subprocess.check_output(["nm", "-D", "-u", extension], text=True), re.MULTILINE)
     Path("empty.c").write_text(
-        "".join(f"void {each}(void) {{}}\n" for each in symbols if not each.lstrip("_").startswith("Py"))
+        "".join(f"void {name}(void) {{}}\n" for name in symbols if not name.lstrip("_").startswith("Py"))
     )
     for name in re.findall(r"\[(libnv.*)\]", subprocess.check_output(["readelf", "-d", extension], text=True)):
         subprocess.run(["cc", "-shared", "-fPIC", "-w", "empty.c", "-o", name], check=True)
@@ -161,6 +193,7 @@ def tensorrt_api(version):
     return real_api("tensorrt_bindings", PYTHONPATH=str(folder), LD_LIBRARY_PATH=placeholder_libraries(folder))
 
 
+@pytest.mark.extended
 def test_each_name_that_an_option_takes_is_one_of_tensorrts():
     taken = {
         "BuilderFlag": [*get_args(options.Flag), "int4", "fp4", "obey_precision_constraints", "sparse_weights"],
@@ -175,26 +208,28 @@ def test_each_name_that_an_option_takes_is_one_of_tensorrts():
     assert {f"{kind}.{name.upper()}" for kind, names in taken.items() for name in names} - known.keys() == set()
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("version", LACKS)
 def test_tensorrt(version):
     api = tensorrt_api(version)
-    paths = list(RUNNER.glob("engines/trt_*.py"))
     by_text = [
-        *(f"BuilderFlag.{each}" for each in ("FP16", "BF16", "FP8", "INT8")),
+        *(f"BuilderFlag.{name}" for name in ("FP16", "BF16", "FP8", "INT8")),
         *(
-            f"DataType.{each}"
-            for each in re.findall(r'"([A-Z\d]+)": "b?float', (RUNNER / "engines/trt_library.py").read_text())
+            f"DataType.{name}"
+            for name in re.findall(r'"([A-Z\d]+)": "b?float', (RUNNER / "engines/tensorrt/library.py").read_text())
         ),
-        *(f"ILogger.Severity.{each}" for each in ("VERBOSE", "ERROR", "INTERNAL_ERROR")),
+        *(f"ILogger.Severity.{name}" for name in ("VERBOSE", "ERROR", "INTERNAL_ERROR")),
     ]
-    check([*uses(paths, TENSORRT), *callbacks(paths), *((name, None) for name in by_text)], api, 110, LACKS[version])
+    check([*source_uses("tensorrt"), *((name, None) for name in by_text)], api, LACKS[version])
 
 
+@pytest.mark.extended
 def test_cuda_bindings():
     needed_package("cuda.bindings")
-    check(uses([RUNNER / "cuda/bindings.py"], {"cu": ""}), real_api("cuda.bindings.driver"), 20)
+    check(source_uses("bindings"), real_api("cuda.bindings.driver"))
 
 
+@pytest.mark.extended
 def test_the_numbers_that_stand_for_cudas_constants():
     needed_package("cuda.bindings")
     from cuda.bindings import driver as cu
@@ -203,7 +238,7 @@ def test_the_numbers_that_stand_for_cudas_constants():
 
     attributes = "MULTIPROCESSOR_COUNT", "INTEGRATED", "COMPUTE_CAPABILITY_MAJOR", "COMPUTE_CAPABILITY_MINOR"
     assert cu.CUdevice_attribute(devices._PERSISTING_L2).name.endswith("MAX_PERSISTING_L2_CACHE_SIZE")
-    expected = [getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{each}") for each in attributes]
+    expected = [getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}") for name in attributes]
     assert expected == [devices._MULTIPROCESSORS, devices._INTEGRATED, devices._MAJOR, devices._MINOR]
     assert [cu.CUresult(devices._STUB_LIBRARY).name, cu.CUresult(devices._NO_DEVICE).name] == [
         "CUDA_ERROR_STUB_LIBRARY",
@@ -212,14 +247,16 @@ def test_the_numbers_that_stand_for_cudas_constants():
     assert cu.CUevent_flags(bindings._BLOCKING_SYNC).name == "CU_EVENT_BLOCKING_SYNC"
 
 
+@pytest.mark.extended
 def test_pycuda():
     prefix = Path(needed("BENCHFLEET_PYCUDA"))
     Path("libcuda.so.1").symlink_to(prefix / "lib/stubs/libcuda.so")
     api = real_api("pycuda.driver", prefix / "bin/python", LD_LIBRARY_PATH=str(Path.cwd()))
-    check(uses([RUNNER / "cuda/pycuda.py"], PYCUDA), api, 20)
+    check(source_uses("pycuda"), api)
 
 
+@pytest.mark.extended
 def test_nvml_and_that_nothing_is_set():
-    used = list(uses([ROOT / "agent/benchfleet_agent/nvml.py"], {"pynvml": ""}))
-    check(used, real_api("pynvml"), 18)
+    used = source_uses("nvml")
+    check(used, real_api("pynvml"))
     assert all(re.match(r"nvml(Device|System)Get|nvmlInit|nvmlShutdown|NVML", name) for name, _ in used)

@@ -80,7 +80,7 @@ class Gpu:
     def _work(self, stream, engine, ms, reads, writes):
         point = self._next(stream)
         point.ns = self._engines[engine] = max(point.ns, self._engines[engine]) + round(ms * 1e6)
-        for buffer, writing in [*((each, False) for each in reads), *((each, True) for each in writes)]:
+        for buffer, writing in [*((address, False) for address in reads), *((address, True) for address in writes)]:
             earlier = self._accesses.setdefault(buffer, {})
             for (other, wrote), count in earlier.items():
                 if (writing or wrote) and not point.follows(other, count):
@@ -94,7 +94,7 @@ class Gpu:
             stream, count, host, data = arrival
             if self.host.follows(stream, count):
                 host[:] = data
-                self._arriving = [each for each in self._arriving if each is not arrival]
+                self._arriving = [other for other in self._arriving if other is not arrival]
 
     # The driver interface
 
@@ -125,7 +125,9 @@ class Gpu:
 
     def elapsed_ms(self, start, end):
         self.host.ns += CALL_NS
-        assert all(self.host.follows(*each) for event in (start, end) for each in event.point.seen.items()), "not ready"
+        assert all(self.host.follows(*count) for event in (start, end) for count in event.point.seen.items()), (
+            "not ready"
+        )
         return float(np.float32((end.point.ns - start.point.ns) / 1e6))
 
     def allocate(self, size):
@@ -153,7 +155,7 @@ class Gpu:
 
     def end_capture(self):
         captured, self._captured = self._captured, None
-        return lambda: [self.launch(*each) for each in captured] and None
+        return lambda: [self.launch(*call) for call in captured] and None
 
     def capture(self, stream, enqueue):
         self.begin_capture()

@@ -15,11 +15,11 @@ from .driver import fault
 _BLOCKING_SYNC = 1
 
 
-def _checked(answer: tuple[Any, ...]) -> Any:
-    """Calls give their status and then their value, and never raise."""
-    if answer[0]:
-        raise fault("CUDA failed", answer[0].name)
-    return answer[-1]
+def _checked(result: tuple[Any, ...]) -> Any:
+    """Returns a call's value, or raises. The bindings return a status and then the value, and never raise."""
+    if result[0]:
+        raise fault("CUDA failed", result[0].name)
+    return result[-1]
 
 
 class Bindings:
@@ -81,7 +81,7 @@ class Bindings:
         return launch
 
     def close(self) -> None:
-        """The context ends with the process."""
+        """Does nothing: the context ends with the process."""
 
 
 def open_device(ordinal: int) -> Bindings:

@@ -7,12 +7,15 @@ import ctypes
 import functools
 import re
 import uuid
-from typing import Any, Dict
+from typing import TYPE_CHECKING, Any, Dict
 
 from ..recorder import Absent, Fault, Recorder
 
+if TYPE_CHECKING:
+    from ..request import Request
+
 _ON_A_JETSON = "on a Jetson, the user needs the groups video and render"
-_STUB_LIBRARY, _NO_DEVICE = 34, 100
+_STUB_LIBRARY, _NO_DEVICE = 34, 100  # of CUresult
 _MULTIPROCESSORS, _INTEGRATED, _MAJOR, _MINOR, _PERSISTING_L2 = 16, 18, 75, 76, 108  # of CUdevice_attribute
 
 
@@ -39,12 +42,13 @@ class _Library:
                 "lab",
             )
 
-    def ask(self, function: str, answer: Any, *arguments: int) -> Any:
-        self._check(function, getattr(self._library, function)(ctypes.pointer(answer), *arguments))
-        return answer
+    def query(self, function: str, result: Any, *arguments: int) -> Any:
+        """Calls a function whose first argument points at its result, and returns `result` once it is filled."""
+        self._check(function, getattr(self._library, function)(ctypes.pointer(result), *arguments))
+        return result
 
     def number(self, function: str, *arguments: int) -> int:
-        return int(self.ask(function, ctypes.c_int(), *arguments).value)
+        return int(self.query(function, ctypes.c_int(), *arguments).value)
 
 
 def _driver_version() -> str:
@@ -58,8 +62,9 @@ def _driver_version() -> str:
 
 @functools.lru_cache(maxsize=None)
 def devices() -> Dict[str, Dict[str, str]]:
-    """Each GPU's facts by its name, `cuda:N`. Raises with the reason if there is none."""
-    library, found = _Library(), {}
+    """Returns each GPU's facts by its name, `cuda:N`. Raises with the reason if there is none."""
+    library = _Library()
+    gpus = {}
     version = library.number("cuDriverGetVersion")
     for ordinal in range(library.number("cuDeviceGetCount")):
         device = library.number("cuDeviceGet", ordinal)
@@ -67,45 +72,48 @@ def devices() -> Dict[str, Dict[str, str]]:
             library.number("cuDeviceGetAttribute", attribute, device)
             for attribute in (_MULTIPROCESSORS, _INTEGRATED, _MAJOR, _MINOR)
         )
-        identity = library.ask("cuDeviceGetUuid", ctypes.create_string_buffer(16), device).raw
-        # Only the later call tells one slice of a MIG card from another, and NVML then gives no figures of the card's.
-        own = (
-            library.ask("cuDeviceGetUuid_v2", ctypes.create_string_buffer(16), device).raw
+        card_uuid = library.query("cuDeviceGetUuid", ctypes.create_string_buffer(16), device).raw
+        # Only the later call tells one slice of a MIG card from another, and NVML then gives no metrics of the card's.
+        slice_uuid = (
+            library.query("cuDeviceGetUuid_v2", ctypes.create_string_buffer(16), device).raw
             if version >= 11040
-            else identity
+            else card_uuid
         )
         facts = {
-            "gpu": library.ask("cuDeviceGetName", ctypes.create_string_buffer(256), 256, device).value.decode(),
-            "gpu_uuid": "{}-{}".format("GPU" if own == identity else "MIG", uuid.UUID(bytes=own)),
-            "gpu_memory_mib": str(library.ask("cuDeviceTotalMem_v2", ctypes.c_size_t(), device).value >> 20),
+            "gpu": library.query("cuDeviceGetName", ctypes.create_string_buffer(256), 256, device).value.decode(),
+            "gpu_uuid": "{}-{}".format("GPU" if slice_uuid == card_uuid else "MIG", uuid.UUID(bytes=slice_uuid)),
+            "gpu_memory_mib": str(library.query("cuDeviceTotalMem_v2", ctypes.c_size_t(), device).value >> 20),
             "gpu_integrated": "true" if integrated else "false",
             "multiprocessors": str(multiprocessors),
             "compute_capability": "{}.{}".format(major, minor),
             "cuda": "{}.{}".format(version // 1000, version % 1000 // 10),
             "nvidia_driver": _driver_version(),
         }
-        found["cuda:{}".format(ordinal)] = {key: value for key, value in facts.items() if value}
-    if not found:
+        gpus["cuda:{}".format(ordinal)] = {key: value for key, value in facts.items() if value}
+    if not gpus:
         raise Absent("the NVIDIA driver finds no GPU")
-    return found
+    return gpus
 
 
 def persisting_cache_bytes(ordinal: int) -> int:
-    """The most of the L2 cache that can be set aside for data that is read again and again."""
+    """Returns how much of the L2 cache can be set aside for data that is read again and again."""
     library = _Library()
     return library.number("cuDeviceGetAttribute", _PERSISTING_L2, library.number("cuDeviceGet", ordinal))
 
 
 def usable() -> Dict[str, Dict[str, str]]:
-    """For an engine that can do without a GPU."""
+    """Returns the GPUs, or none if the driver fails. This is for an engine that can do without a GPU."""
     try:
         return devices()
     except Fault:
         return {}
 
 
-def claim(request: Dict[str, Any], recorder: Recorder) -> int:
-    """The ordinal of the run's GPU, once it is known to be the one that the agent offered. A DLA goes through GPU 0."""
+def claim(request: "Request", recorder: Recorder) -> int:
+    """Returns the ordinal of the run's GPU, after checking that it is the one that the agent offered.
+
+    A DLA goes through GPU 0.
+    """
     name = request["device"] if request["device"].startswith("cuda:") else "cuda:0"
     try:
         facts = devices().get(name, {})

@@ -1,14 +1,17 @@
-"""The little of CUDA that the loop needs. Streams and events are the back end's own objects."""
+"""The few CUDA calls that the loop needs. Streams and events are the back end's own objects."""
 
 from __future__ import annotations
 
 import importlib
 import importlib.util
 import re
-from typing import Any, Callable, Protocol
+from typing import TYPE_CHECKING, Any, Callable, Protocol
 
 from ..recorder import Absent, Fault
 from . import compatibility
+
+if TYPE_CHECKING:
+    from ..request import GpuSettings
 
 BACK_ENDS = {"cuda-bindings": ("cuda.bindings", "bindings"), "pycuda": ("pycuda", "pycuda")}  # package, our module
 
@@ -20,7 +23,7 @@ _LAB_ERRORS = (
 
 
 class Driver(Protocol):
-    """Works in a GPU's primary context, which TensorRT and torch use too."""
+    """A back end for CUDA's driver API. It works in a GPU's primary context, which TensorRT and torch use too."""
 
     name: str
     version: str
@@ -28,28 +31,30 @@ class Driver(Protocol):
     def stream(self) -> Any: ...
 
     def handle(self, stream: Any) -> int:
-        """The stream as other libraries take it."""
+        """Returns the stream as the integer that other libraries take."""
 
     def event(self, spin: bool) -> Any:
-        """With `spin`, waiting for it keeps a core busy instead of sleeping."""
+        """Makes an event. With `spin`, waiting for it keeps a core busy instead of sleeping."""
 
     def record(self, event: Any, stream: Any) -> None: ...
 
     def wait(self, stream: Any, event: Any) -> None:
-        """Holds back the stream's later work, not the host."""
+        """Makes the stream's later work wait for the event. The host does not wait."""
 
-    def synchronize(self, event: Any) -> None: ...
+    def synchronize(self, event: Any) -> None:
+        """Blocks the host until the event has happened."""
 
-    def finish(self, stream: Any) -> None: ...
+    def finish(self, stream: Any) -> None:
+        """Blocks the host until the stream is empty."""
 
     def elapsed_ms(self, start: Any, end: Any) -> float:
-        """A float32, so it is precise only for near events."""
+        """Returns the time between two events. It is a float32, so it is precise only for near events."""
 
     def allocate(self, size: int) -> int:
-        """The address of device memory that lasts as long as the process."""
+        """Returns the address of new device memory, which lasts as long as the process."""
 
     def pinned(self, size: int) -> Any:
-        """A page-locked array of bytes."""
+        """Returns a page-locked array of bytes."""
 
     def upload(self, address: int, host: Any, stream: Any) -> None: ...
 
@@ -73,7 +78,7 @@ def installed() -> list[str]:
 
 
 def usable(wanted: str | None = None) -> str:
-    """The back end to use: the one that is wanted, or else the first that is installed and suits the driver."""
+    """Returns the back end to use: the wanted one, or else the first that is installed and suits the driver."""
     names = [name for name in installed() if wanted in (None, name)]
     if wanted and not names:
         raise Fault(f"options.driver is {wanted}, which is not installed in this environment")
@@ -89,7 +94,7 @@ def usable(wanted: str | None = None) -> str:
     return names[0]
 
 
-def open_driver(settings: dict[str, Any], ordinal: int) -> Driver:
+def open_driver(settings: GpuSettings, ordinal: int) -> Driver:
     name = usable(settings["driver"])
     if name == "pycuda" and settings["cuda"]["cuda_graph"]:
         raise Fault("PyCUDA has no CUDA graphs; install cuda-bindings, or turn timing.cuda_graph off")
@@ -98,7 +103,7 @@ def open_driver(settings: dict[str, Any], ordinal: int) -> Driver:
 
 
 def fault(what: str, error: object) -> Fault:
-    """A failure on the GPU, blamed on the lab if it is the device's."""
+    """Returns the Fault for an error on the GPU, which blames the lab if the device caused it."""
     text = " ".join(str(error).split())
     words = text.lower().replace("_", " ")
     if re.search("out ?of ?memory", words):

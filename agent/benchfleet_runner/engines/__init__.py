@@ -1,4 +1,4 @@
-"""The runner's half of each engine: a module with `probe()` and `run(request, recorder)`. Runs on Python 3.5.
+"""The runner's half of each engine: a package with `probe()` and `run(request, recorder)`. Runs on Python 3.5.
 
 A probe gives the engine's `version`, its `devices` with their facts, `runs_code` if its models are programs, and
 `runs_programs` if it is of no use without those of the agent's config.
@@ -15,6 +15,7 @@ OLDEST_PYTHON = {"onnxruntime": (3, 8), "tensorrt": (3, 8), "torch": (3, 8), "ti
 
 
 def load(name: str) -> Any:
+    """Imports an engine's package. Raises if there is none, or if this Python is too old for it."""
     if name not in OLDEST_PYTHON:
         raise Fault("this agent has no engine called {}; upgrade it".format(name))
     if sys.version_info < OLDEST_PYTHON[name]:
@@ -23,9 +24,9 @@ def load(name: str) -> Any:
 
 
 def probe() -> Dict[str, Any]:
-    """What each engine's probe says, and for each kind of accelerator what there is of it."""
-    engines = {name: _answer(lambda name: load(name).probe(), name) for name in OLDEST_PYTHON}
-    return {"engines": engines, "kinds": {"cuda": _answer(_gpus)} if sys.version_info >= (3, 6) else {}}
+    """Returns each engine's probe, and the devices of each kind of accelerator."""
+    engines = {name: _try_probe(lambda name: load(name).probe(), name) for name in OLDEST_PYTHON}
+    return {"engines": engines, "kinds": {"cuda": _try_probe(_gpus)} if sys.version_info >= (3, 6) else {}}
 
 
 def _gpus() -> Dict[str, Any]:
@@ -34,10 +35,10 @@ def _gpus() -> Dict[str, Any]:
     return {"devices": devices()}
 
 
-def _answer(ask: Any, *arguments: str) -> Dict[str, Any]:
-    """Failing an answer, why: `absent` if nothing is wrong, else the `problem`."""
+def _try_probe(probe: Any, *arguments: str) -> Dict[str, Any]:
+    """Returns what `probe` does, or else why it failed: `absent` if nothing is wrong, else the `problem`."""
     try:
-        return dict(ask(*arguments))
+        return dict(probe(*arguments))
     except Exception as error:
         missing = isinstance(error, ImportError) and error.name in ("numpy", *arguments)
         return {"absent" if missing or isinstance(error, Absent) else "problem": str(error)[:500]}

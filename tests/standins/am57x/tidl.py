@@ -102,11 +102,11 @@ class Configuration:
         self._groups = dict(groups)
 
     def read_from_file(self, path):
-        known = r"(in(Width|Height|NumChannels)|quant(HistoryParam[12]|Margin)) = \d+"
-        known += r'|\w+BinFile = ".+"|enableTrace = (true|false)'
+        valid = r"(in(Width|Height|NumChannels)|quant(HistoryParam[12]|Margin)) = \d+"
+        valid += r'|\w+BinFile = ".+"|enableTrace = (true|false)'
         with open(path) as file:
             for number, line in enumerate(file.read().splitlines(), 1):
-                if not re.fullmatch(known, line) or _FAULT == "config":
+                if not re.fullmatch(valid, line) or _FAULT == "config":
                     print("cfg: parsing failed on line {}: {}".format(number, line))
                     return False
                 self._keys[line.split(" = ")[0]] = line.split(" = ")[1].strip('"')
@@ -131,7 +131,7 @@ class Executor:
         return _COUNTS[kind]
 
     def __init__(self, kind, ids, configuration, group):
-        if type(ids) is not set or not all(isinstance(each, DeviceId) for each in ids):
+        if type(ids) is not set or not all(isinstance(device_id, DeviceId) for device_id in ids):
             raise TypeError("__init__(): incompatible constructor arguments")
         if max(ids) >= _COUNTS[kind] or _FAULT == "abort":
             _die("python3: src/ocl_device.cpp:187: Assertion `device_ids.size() <= n' failed.")
@@ -162,7 +162,7 @@ class Executor:
             if heap < needed:
                 print("TIDL Device Error: Network heap must be >= {} bytes, {} not sufficient.".format(needed, heap))
             raise TidlError("Memory allocation failed on device")
-        self._objects = [_ExecutionObject(self, "{}{}".format(kind.name, int(each))) for each in sorted(ids)]
+        self._objects = [_ExecutionObject(self, "{}{}".format(kind.name, int(device_id))) for device_id in sorted(ids)]
 
     def _hold(self, size):
         """In a file, where the stand-in for ti-mct-heap-check sees it."""
@@ -198,21 +198,21 @@ class _Taker:
         assert -(2**31) <= index < 2**31
 
     def get_device_name(self):
-        return "+".join(each.name for each in self._route())
+        return "+".join(core.name for core in self._route())
 
     def process_frame_start_async(self):
         assert self._ends is None, "a frame was started over another"
         _clock[0] += 0.001
         ends = _clock[0]
-        for each in self._route():
-            ends = each.free_at = max(ends, each.free_at) + each.executor().seconds
-            each.frame, each.history = bytes(self._input), each.frames * each.executor().remembers
-            each.frames += 1
+        for core in self._route():
+            ends = core.free_at = max(ends, core.free_at) + core.executor().seconds
+            core.frame, core.history = bytes(self._input), core.frames * core.executor().remembers
+            core.frames += 1
         first = self._route()[0]
         layers = first.executor().layers
         made = {output[0]: (layer[0], output[1] * output[2] * output[3]) for layer in layers for output in layer[3]}
         self._result = b"".join(
-            values(first.frame, each, made[each][1], made[each][0], first.history) for each in layers[-1][2]
+            values(first.frame, data_id, made[data_id][1], made[data_id][0], first.history) for data_id in layers[-1][2]
         )
         self._ends = ends
         return True
@@ -265,27 +265,30 @@ class _ExecutionObject(_Taker):
 
 class ExecutionObjectPipeline(_Taker):
     def __init__(self, objects):
-        groups = [each.executor().group for each in objects]
+        groups = [core.executor().group for core in objects]
         if groups != list(range(groups[0], groups[0] + len(groups))):
             raise TidlError("Non-consecutive layersGroupIds in ExecutionObjectPipeline")
         self._objects = list(objects)
-        for each in objects:
-            each.pipelines += 1
+        for core in objects:
+            core.pipelines += 1
 
     def _route(self):
         return self._objects
 
 
 def allocate_memory(takers):
-    assert len({type(each) for each in takers}) == 1
-    for each in takers:
-        layers = each._route()[0].executor().layers
+    assert len({type(taker) for taker in takers}) == 1
+    for taker in takers:
+        layers = taker._route()[0].executor().layers
         sizes = {output[0]: output[1] * output[2] * output[3] for layer in layers for output in layer[3]}
-        each._input, each._output = bytearray(sizes[layers[0][3][0][0]]), bytearray(sum(map(sizes.get, layers[-1][2])))
+        taker._input, taker._output = (
+            bytearray(sizes[layers[0][3][0][0]]),
+            bytearray(sum(map(sizes.get, layers[-1][2]))),
+        )
 
 
 def free_memory(takers):
-    for each in takers:
-        if each._input is None or each._ends is not None:
+    for taker in takers:
+        if taker._input is None or taker._ends is not None:
             _die("double free or corruption")
-        each._input = each._output = None
+        taker._input = taker._output = None

@@ -74,7 +74,7 @@ class Session(ort.InferenceSession):
             for layer in self._network["layers"]:
                 trace(**layer)
         outputs = super().run(names, feed)
-        return outputs if self._network.get("verifies", True) else [np.zeros_like(each) for each in outputs]
+        return outputs if self._network.get("verifies", True) else [np.zeros_like(output) for output in outputs]
 
     def get_TI_benchmark_data(self):
         time.sleep(0.01)

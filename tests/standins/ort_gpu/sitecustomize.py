@@ -57,7 +57,7 @@ class Session(ort.InferenceSession):
             return False
         given = self._given[TENSORRT]
         engine = Path(given.get("trt_engine_cache_path", "."), "graph.engine")
-        outputs, caching = str([each.name for each in self.get_outputs()]), given.get("trt_engine_cache_enable")
+        outputs, caching = str([output.name for output in self.get_outputs()]), given.get("trt_engine_cache_enable")
         if caching == "True" and engine.exists():
             assert engine.read_text() == outputs, "this engine is another graph's"
             return True
@@ -70,7 +70,7 @@ class Session(ort.InferenceSession):
 
     def end_profiling(self):
         path = Path(super().end_profiling())
-        events = [each for event in json.loads(path.read_text()) for each in self._on_gpu(event)]
+        events = [gpu_event for event in json.loads(path.read_text()) for gpu_event in self._on_gpu(event)]
         path.write_text("[\n" + ",\n".join(map(json.dumps, events)) + "\n]\n")
         return str(path)
 
@@ -79,7 +79,7 @@ class Session(ort.InferenceSession):
         if event["cat"] != "Node":
             return
         op = event["args"]["op_name"]
-        provider = event["args"]["provider"] = next(each for each in self.get_providers() if op not in LACKS[each])
+        provider = event["args"]["provider"] = next(name for name in self.get_providers() if op not in LACKS[name])
         if provider != CPU:
             event["dur"] = LAUNCH_US
             for duration in GPU_US.get(op, [20]) if os.environ.get("STANDIN_CUPTI") else []:

@@ -122,16 +122,16 @@ class Builder:
 
     def build_serialized_network(self, network, config):
         inputs = [network.get_input(at) for at in range(network.num_inputs)]
-        if any(-1 in each.shape or each.is_shape_tensor for each in inputs) and not config.profiles:
+        if any(-1 in tensor.shape or tensor.is_shape_tensor for tensor in inputs) and not config.profiles:
             return fail(self._logger, "no optimization profile has been defined")
-        has_scales = config.int8_calibrator or any(each.op in _QDQ for each in network.layers)
-        floats = [each for each in network.tensors.values() if each.dtype == DataType.FLOAT]
-        if "INT8" in config.flags and not (has_scales or all(each.dynamic_range for each in floats)):
+        has_scales = config.int8_calibrator or any(layer.op in _QDQ for layer in network.layers)
+        floats = [tensor for tensor in network.tensors.values() if tensor.dtype == DataType.FLOAT]
+        if "INT8" in config.flags and not (has_scales or all(tensor.dynamic_range for tensor in floats)):
             return fail(self._logger, "Calibration failure occurred with no scaling factors detected")
         wanted = [
-            each for each in network.layers if config.DLA_core is not None and config.devices.get(each.name) != "GPU"
+            layer for layer in network.layers if config.DLA_core is not None and config.devices.get(layer.name) != "GPU"
         ]
-        for layer in (each for each in wanted if each.op not in _ON_DLA and "GPU_FALLBACK" not in config.flags):
+        for layer in (layer for layer in wanted if layer.op not in _ON_DLA and "GPU_FALLBACK" not in config.flags):
             return fail(
                 self._logger, f"layer {layer.name} is not supported on DLA and falling back to GPU is not enabled"
             )
@@ -144,21 +144,25 @@ class Builder:
         }
         print("stand-in built", json.dumps(built))
         print("stand-in was also told", json.dumps(_also_told(network, config)))
-        ports = {name: (each.dtype.name, each.allowed_formats) for name, each in network.tensors.items()}
-        built |= {"name": network.name, "ports": ports, "on_dla": [each.name for each in wanted if each.op in _ON_DLA]}
+        ports = {name: (tensor.dtype.name, tensor.allowed_formats) for name, tensor in network.tensors.items()}
+        built |= {
+            "name": network.name,
+            "ports": ports,
+            "on_dla": [layer.name for layer in wanted if layer.op in _ON_DLA],
+        }
         return b"ftrt" + pickle.dumps((__version__, network.model, config.profiles, built))
 
 
 def _also_told(network, config):
     return {
         "pools": config.pools,
-        "tactics": [each.name for each in TacticSource if config.tactics >> each & 1],
-        "precisions": {each.name: each.precision.name for each in network.layers if each.precision is not None},
-        "output_types": {each.name: each.output_types[0].name for each in network.layers if each.output_types},
-        "ranges": {name: each.dynamic_range[1] for name, each in network.tensors.items() if each.dynamic_range},
+        "tactics": [source.name for source in TacticSource if config.tactics >> source & 1],
+        "precisions": {layer.name: layer.precision.name for layer in network.layers if layer.precision is not None},
+        "output_types": {layer.name: layer.output_types[0].name for layer in network.layers if layer.output_types},
+        "ranges": {name: tensor.dynamic_range[1] for name, tensor in network.tensors.items() if tensor.dynamic_range},
         "profiles": config.profiles,
         "calibration": config.calibration,
         "parser_flags": network.parser_flags,
-        "debug": [each.name for each in network.debug],
+        "debug": [tensor.name for tensor in network.debug],
         **{name: getattr(config, name) for name in _SETTINGS if hasattr(config, name)},
     }

@@ -59,13 +59,13 @@ def tensors_of(model):
     graph = onnx.shape_inference.infer_shapes(model).graph
     shape_inputs = {node.input[1] for node in graph.node if node.op_type in ("Reshape", "Expand")}
     return {
-        each.name: Tensor(
-            name=each.name,
-            dtype=DataType[_TYPES[each.type.tensor_type.elem_type]],
-            shape=[dim.dim_value or -1 for dim in each.type.tensor_type.shape.dim],
-            is_shape_tensor=each.name in shape_inputs,
-            is_network_output=each in graph.output,
-            info=each,
+        value.name: Tensor(
+            name=value.name,
+            dtype=DataType[_TYPES[value.type.tensor_type.elem_type]],
+            shape=[dim.dim_value or -1 for dim in value.type.tensor_type.shape.dim],
+            is_shape_tensor=value.name in shape_inputs,
+            is_network_output=value in graph.output,
+            info=value,
         )
-        for each in [*graph.input, *graph.value_info, *graph.output]
+        for value in [*graph.input, *graph.value_info, *graph.output]
     }

@@ -45,7 +45,7 @@ class _Engine:
 
     def __init__(self, logger, model, profiles, built):
         self.logger, self.model, self.profiles, self.built = logger, model, profiles, built
-        self.tensors, self.inputs = tensors_of(model), [each.name for each in model.graph.input]
+        self.tensors, self.inputs = tensors_of(model), [value.name for value in model.graph.input]
         for name, (dtype, formats) in built["ports"].items():
             self.tensors[name].dtype, self.tensors[name].format = (
                 DataType[dtype],
@@ -53,7 +53,7 @@ class _Engine:
             )
         self.name = built["name"]
         self.streamable_weights_size = 1000 * ("WEIGHT_STREAMING" in built["flags"])
-        self.outputs, self.taken = [each.name for each in model.graph.output], set()
+        self.outputs, self.taken = [value.name for value in model.graph.output], set()
         self.num_io_tensors, self.num_optimization_profiles = len(self.inputs + self.outputs), len(profiles) or 1
 
     def get_tensor_name(self, index):
@@ -88,7 +88,7 @@ class _Engine:
 
     def get_profile_shape_input(self, index, name):
         """8's bindings give as many values as the tensor has dimensions."""
-        return [each[: len(self.tensors[name].shape)] for each in self.profiles[index][name]]
+        return [sizes[: len(self.tensors[name].shape)] for sizes in self.profiles[index][name]]
 
     def get_tensor_profile_shape(self, name, index):
         return self.profiles[index][name]
@@ -106,7 +106,7 @@ class _Engine:
     def create_engine_inspector(self):
         # It finds fp32 faster for a model of one layer.
         kind = next(
-            (each for each in ("INT8", "FP16") if each in self.built["flags"] and len(self.layers()) > 1), "Float"
+            (flag for flag in ("INT8", "FP16") if flag in self.built["flags"] and len(self.layers()) > 1), "Float"
         )
         layers = [
             {"Name": name, "LayerType": "DLA" if "ForeignNode" in name else "Simulated"}
@@ -155,7 +155,7 @@ class _Context:
 
     def infer_shapes(self):
         engine = self._engine
-        for name in (each for each in engine.inputs if engine.is_shape_inference_io(each)):
+        for name in (key for key in engine.inputs if engine.is_shape_inference_io(key)):
             least, _, most = engine.profiles[self._profile][name]
             if not np.all((least <= (values := self._read(name, self._addresses))) & (values <= most)):
                 fail(engine.logger, f"{name} has the values {values}, which are outside its profile")

@@ -9,7 +9,7 @@ benchfleet_agent_invitation: "{{ lookup('ansible.builtin.env', 'BENCHFLEET_INVIT
 benchfleet_agent_name: "{{ inventory_hostname }}"
 # The rest of agent.toml, as text.
 benchfleet_agent_config: ""
-# Those that own the GPU's device files, as on a Jetson. By default, whichever of these two the host has.
+# The groups that own the GPU's device files, as on a Jetson. By default, whichever of these two the host has.
 benchfleet_agent_groups: "{{ ['video', 'render'] | select('in', ansible_facts.getent_group) | list }}"
 # Runs the agent as root.
 benchfleet_agent_tidl: false
