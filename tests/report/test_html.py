@@ -68,7 +68,7 @@ def test_a_report_shows_what_the_json_gives(page):
 
 @pytest.mark.extended
 def test_a_report_plots_the_sensors(page, client, monkeypatch):
-    from benchfleet_agent import host
+    from benchfleet_agent.sensors import host
 
     monkeypatch.setattr(host, "telemetry", lambda: {"cpu_mhz": 1500, "temperature_c": 61})
     client.run(models.relu(), {"timing.duration": "1200ms", "timing.rate": 50})

@@ -26,7 +26,7 @@ def export_timeline(id):
 
 
 def test_a_timeline_has_a_track_for_each_phase_of_each_stream(client, monkeypatch):
-    from benchfleet_agent import host
+    from benchfleet_agent.sensors import host
 
     monkeypatch.setattr(host, "telemetry", lambda: {"temperature_c": 61})
     gpus.configure(gpus.simulated())
