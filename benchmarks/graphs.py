@@ -22,7 +22,7 @@ def seconds(count):
     for _ in range(3):
         start = time.perf_counter()
         graph = composite.read(path).graph
-        cost.together([cost.estimate(graph, part, cost.NOMINAL) for part in fusion.split(graph, cost.NOMINAL)])
+        cost.total_cost([cost.estimate(graph, part, cost.NOMINAL) for part in fusion.split(graph, cost.NOMINAL)])
         times.append(time.perf_counter() - start)
     return min(times)
 

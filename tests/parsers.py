@@ -18,7 +18,7 @@ from benchfleet.api.tensors import read_map
 from benchfleet.cli import flags
 from benchfleet.engines.base import METRICS
 from benchfleet.engines.sources import FileResolver
-from benchfleet.formats import figures, graph_files, imported, importing, templates, torch_archive
+from benchfleet.formats import graph_files, imported, importing, metric_search, templates, torch_archive
 from benchfleet.formats.tidl import artifacts, config, network
 from benchfleet.formats.trtexec import flags as trtexec_flags
 from benchfleet.graph import split
@@ -228,7 +228,7 @@ PARSERS = {
     ),
     "ceilings": Parser(
         "bandwidth_gb_s = 10.5\nvector_gflops = 20\nlanes = 4\nmatrix_gflops = { float32 = 100 }",
-        saved("ceilings.toml", graph_files.read_ceilings),
+        saved("ceilings.toml", graph_files.read_device_peaks),
     ),
     "map": Parser('a = "b"\nc = { name = "d", transpose = [1, 0] }', saved("map", lambda path: read_map([str(path)]))),
     "trtexec flags": Parser(_TRTEXEC, typed_in(lambda text: trtexec_flags.parse(text.split()))),
@@ -261,7 +261,7 @@ PARSERS = {
     ),
     "figure": Parser(
         '{"a": [{"b.c": [1.5, "1,234.5"]}]}',
-        typed_in(lambda text: figures.fold(figures.by_key(text, "a.0.b.c"), "mean")),
+        typed_in(lambda text: metric_search.fold(metric_search.by_key(text, "a.0.b.c"), "mean")),
         ValueError,
     ),
     "npy samples": _samples("npy"),

@@ -50,8 +50,8 @@ class BenchfleetError(Exception):
 
     @property
     def parameter(self) -> str | None:
-        """The parameter that is at fault, if the message begins with one."""
-        match = re.match(r"`([\w.]+)`", str(self))
+        """The parameter that is at fault, if the message begins with one, or does after a file's name."""
+        match = re.match(r"(?:[^`\n]*: )?`(?!benchfleet )([^`=]+)`", str(self))
         return match[1] if match else None
 
     def within(self: E, where: object) -> E:

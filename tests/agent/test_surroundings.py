@@ -14,7 +14,7 @@ import pytest
 import models
 from benchfleet.analysis import telemetry
 from benchfleet.formats import hub
-from benchfleet.report.documents import job_junit
+from benchfleet.report.documents import junit
 from benchfleet_agent.sensors import sampler
 from benchfleet_agent.sensors.board import Board
 from benchfleet_protocol.util.files import try_lock
@@ -102,7 +102,7 @@ def test_a_revision_on_the_hub_may_be_a_pull_requests(monkeypatch, typed, revisi
 
 def test_a_junit_failure_has_its_text_where_gitlab_looks(client):
     job = client.run(models.relu(), QUICK | {"options.provider": "NoSuch"})
-    assert "has no NoSuchExecutionProvider" in ElementTree.fromstring(job_junit(job)).find("*/*/failure").text
+    assert "has no NoSuchExecutionProvider" in ElementTree.fromstring(junit(job)).find("*/*/failure").text
 
 
 # A node of four cores, whose second threads Linux numbers after all the first. The array's last task has its id.

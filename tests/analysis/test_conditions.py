@@ -10,7 +10,7 @@ from benchfleet.analysis import conditions
 def differing(a, b, device_b="a/cpu"):
     first = SimpleNamespace(device="a/cpu", engine="e", conditions=a, warnings=[])
     second = SimpleNamespace(device=device_b, engine="e", conditions=b, warnings=[])
-    return [difference.key for difference in conditions.between(first, second)]
+    return [difference.key for difference in conditions.run_differences(first, second)]
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import pytest
 
 import models
 import networks
-from benchfleet.analysis import ports
+from benchfleet.analysis import tensor_pairing
 from benchfleet.analysis.agreement import OutputCheck, Rules
 from benchfleet.analysis.diff_values import DEFAULTS
 from benchfleet.analysis.sample_error import SampleError
@@ -317,8 +317,8 @@ def test_a_given_tolerance_decides():
 def test_ports_pair_by_name_then_by_shape_and_never_in_doubt():
     a = {"x": ("float32", [1, 8]), "y": ("float32", [1, 3]), "z": ("int64", [1, 3])}
     b = {"2": ("int32", [1, 3]), "1": ("float16", [3]), "x": ("float32", [5])}
-    assert ports.pair(a, b) == {"x": "x", "y": "1", "z": "2"}
-    assert ports.pair({"y": a["y"]}, {"p": a["y"], "q": a["y"]}) == {}
+    assert tensor_pairing.pair(a, b) == {"x": "x", "y": "1", "z": "2"}
+    assert tensor_pairing.pair({"y": a["y"]}, {"p": a["y"], "q": a["y"]}) == {}
 
 
 def export(path, names=("image", "heat", "score"), dtype=T.FLOAT, sign=1):

@@ -9,7 +9,7 @@ import pytest
 
 from benchfleet.analysis import compare, history, outliers, unpaired
 from benchfleet.analysis.intervals import Estimate, t_quantile
-from benchfleet.report.documents import comparison_junit
+from benchfleet.report.documents import junit
 from benchfleet.results import ComparisonConfig, Job, Metric, Run, RunError, RunWarning, Stats, Summary
 from helpers import needed_package
 
@@ -51,7 +51,7 @@ def experiment(random, slowdown, noise=0.02, config=ComparisonConfig()):  # noqa
                 ms = math.exp(drift + random.normal(0, noise)) * (1 + slowdown * (side == "B"))
                 runs.append(run_of(ms, repeat=len(runs) // 2, side=str(side)))
         wanted = compare.more_pairs(runs, config)
-    return compare.paired("j", runs, config)
+    return compare.compare_paired("j", runs, config)
 
 
 def rates(slowdown, trials):
@@ -79,7 +79,7 @@ def fleet(random, count, slow):
         return [
             run_of(speeds[at] * math.exp(random.normal(0, 0.02)), f"{at}/cpu")
             for at in devices
-            for _ in range(outliers.LAUNCHES)
+            for _ in range(outliers.ADVISED_RUNS)
         ]
 
     runs = measure(range(count))
@@ -113,7 +113,7 @@ def test_controls_take_the_labs_drift_out_and_a_flat_history_has_no_steps():
                 ]
                 for factor in (lambda at: 1, lambda at, day=day: day * (1 + slowdown * (at >= 5)))
             )
-            yield unpaired.compare(before, after, ComparisonConfig(), controls).verdict
+            yield unpaired.compare_unpaired(before, after, ComparisonConfig(), controls).verdict
 
     assert list(verdicts(0)).count("pass") >= 0.99 * trials
     assert list(verdicts(0.1)).count("slower") >= 0.99 * trials
@@ -164,16 +164,20 @@ def pairs(*ratios):
 
 def test_the_interval_is_the_paired_t_interval_at_a_quarter_of_the_false_positives():
     ratios = 1.08, 1.09, 1.10, 1.11, 1.09
-    (cell,) = compare.paired("j", pairs(*ratios), ComparisonConfig()).cells
+    (cell,) = compare.compare_paired("j", pairs(*ratios), ComparisonConfig()).cells
     half = 4.3147 * np.log(ratios).std(ddof=1) / math.sqrt(5)
     assert (cell.low, cell.high) == pytest.approx(np.exp(np.log(ratios).mean() + np.array([-half, half])), abs=1e-5)
     assert (cell.verdict, cell.pairs, cell.a, cell.unit) == ("slower", 5, 1, "ms")
     for metric in "throughput", "p99":
-        assert compare.paired("j", pairs(*ratios), ComparisonConfig(metric)).cells[0].ratio == pytest.approx(cell.ratio)
+        assert compare.compare_paired("j", pairs(*ratios), ComparisonConfig(metric)).cells[0].ratio == pytest.approx(
+            cell.ratio
+        )
     scored = [
         replace(run, metrics={"score": Metric(run.summary.latency_ms.min, "", "higher")}) for run in pairs(*ratios)
     ]
-    assert compare.paired("j", scored, ComparisonConfig("score")).cells[0].ratio == pytest.approx(1 / cell.ratio)
+    assert compare.compare_paired("j", scored, ComparisonConfig("score")).cells[0].ratio == pytest.approx(
+        1 / cell.ratio
+    )
 
 
 def test_pairs_are_added_up_to_each_interim_analysis_and_for_each_that_a_fault_broke():
@@ -188,8 +192,8 @@ def test_pairs_are_added_up_to_each_interim_analysis_and_for_each_that_a_fault_b
     runs = pairs(1, 1, 1, 1, 9)
     runs[-1] = replace(runs[-1], attempts=2)
     assert compare.more_pairs(runs, ComparisonConfig()) == 1
-    assert compare.paired("j", runs, ComparisonConfig()).verdict == "inconclusive"
-    assert compare.paired("j", runs + pairs(*[1] * 6)[-2:], ComparisonConfig()).verdict == "pass"
+    assert compare.compare_paired("j", runs, ComparisonConfig()).verdict == "inconclusive"
+    assert compare.compare_paired("j", runs + pairs(*[1] * 6)[-2:], ComparisonConfig()).verdict == "pass"
     assert compare.more_pairs([replace(run, attempts=2) for run in pairs(*[1] * 15)], ComparisonConfig(pairs=5)) == 0
     failed = [*pairs(*near[:5])[:-1], replace(runs[-1], state="failed", error=RunError("job", "no"))]
     assert (
@@ -201,7 +205,7 @@ def test_pairs_are_added_up_to_each_interim_analysis_and_for_each_that_a_fault_b
 
 def test_stored_jobs_say_how_many_runs_they_need():
     def cell(before, after):
-        (only,) = unpaired.compare(
+        (only,) = unpaired.compare_unpaired(
             [run_of(ms) for ms in before], [run_of(ms) for ms in after], ComparisonConfig()
         ).cells
         return only.verdict, only.needed
@@ -220,7 +224,7 @@ def runs_of(ms, *devices, **others):
 
 def test_what_is_missing_broken_or_unfinished_never_passes_nor_counts_as_a_pass():
     def cell(before, after, **options):
-        found = unpaired.compare(before, after, ComparisonConfig(), **options)
+        found = unpaired.compare_unpaired(before, after, ComparisonConfig(), **options)
         return found.verdict, found.cells[0].failed, found.cells[0].complete
 
     crashed = [run_of(1, state="failed", error=RunError("job", "crash"))]
@@ -230,14 +234,16 @@ def test_what_is_missing_broken_or_unfinished_never_passes_nor_counts_as_a_pass(
     assert cell(runs_of(1), runs_of(10)[:2]) == ("inconclusive", False, False)
     before = runs_of(1, "a/cpu", "gone/cpu")
     assert cell(before, runs_of(1)) == ("inconclusive", False, False)
-    assert unpaired.compare(before, runs_of(1), ComparisonConfig(), allow_missing=True).unmatched == ["gone/cpu"]
+    assert unpaired.compare_unpaired(before, runs_of(1), ComparisonConfig(), allow_missing=True).unmatched == [
+        "gone/cpu"
+    ]
     assert cell(runs_of(1), before)[0] == "pass"
 
     config = ComparisonConfig(inconclusive="pass")
     for state, failures in ("succeeded", 0), ("cancelled", 1), ("running", 1):
         *runs, last = pairs(1, 1.1, 1, 1.1)
-        found = compare.paired("j", [*runs, replace(last, state=state)], config)
-        assert f'failures="{failures}"' in comparison_junit(found, config)
+        found = compare.compare_paired("j", [*runs, replace(last, state=state)], config)
+        assert f'failures="{failures}"' in junit(found)
 
 
 def test_controls_hide_neither_one_slow_device_nor_what_they_are():
@@ -247,7 +253,7 @@ def test_controls_hide_neither_one_slow_device_nor_what_they_are():
     )
     after = runs_of(1.5, devices[0], conditions={"driver": 2}) + runs_of(1, *devices[1:], conditions={"driver": 2})
     after += runs_of(1, *controls, conditions={"board": "x", "driver": 2})
-    slow, all_devices = unpaired.compare(before, after, ComparisonConfig(), controls).cells
+    slow, all_devices = unpaired.compare_unpaired(before, after, ComparisonConfig(), controls).cells
     assert (slow.device, slow.verdict, slow.complete, all_devices.verdict) == ("0/cpu", "inconclusive", False, "pass")
     assert all_devices.note.endswith("controls of another class; these changed on a control too: driver")
 

@@ -58,7 +58,7 @@ FILES = {
     "spec": ("a.toml", lambda path: [each.params["dims.batch"] for each in plan(path).points], [1, 8]),
     "agent.toml": ("agent.toml", lambda path: read_config(path.parent).cache_size, 2 << 30),
     "coordinator.toml": ("coordinator.toml", lambda path: read_settings(path.parent).blob_gib, 1.5),
-    "ceilings": ("a.toml", lambda path: graph_files.read_ceilings(path).matrix_gflops, {"float32": 100}),
+    "ceilings": ("a.toml", lambda path: graph_files.read_device_peaks(path).matrix_gflops, {"float32": 100}),
     "map": ("a.toml", lambda path: read_map([str(path)])["c"].transpose, [1, 0]),
     "tidl config": ("a.txt", lambda path: config.read(path).values["inData"], "frames.y"),
     "tidl names": ("tempDir/0_tidl_net.layer_info.txt", lambda _: artifacts.tensor_names(Path())["0/2"], "a name"),

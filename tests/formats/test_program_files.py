@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import models
 from benchfleet import BadInput
-from benchfleet.formats import ck, figures, importing, templates
+from benchfleet.formats import ck, importing, metric_search, templates
 from benchfleet.formats.cntk import log, script
 from benchfleet.formats.templates import Late
 from helpers import QUICK, cli, cli_json
@@ -218,11 +218,11 @@ def test_a_profile_without_figures_is_refused(layers, message):
 
 
 def test_named_figures():
-    assert figures.fold(figures.by_pattern("fps 1,234.5\nfps 2", r"fps (\S+)"), "max") == 1234.5
-    assert figures.fold(figures.by_key('{"a.b": [{"c": [1, 2, 6]}]}', "a.b.0.c"), "mean") == 3
+    assert metric_search.fold(metric_search.by_pattern("fps 1,234.5\nfps 2", r"fps (\S+)"), "max") == 1234.5
+    assert metric_search.fold(metric_search.by_key('{"a.b": [{"c": [1, 2, 6]}]}', "a.b.0.c"), "mean") == 3
     for found, message in (["1", "2"], "choose with take"), (["1,234"], "not a number"), (["nan"], "not a number"):
         with pytest.raises(ValueError, match=message):
-            figures.fold(found, None)
+            metric_search.fold(found, None)
 
 
 def test_an_import_can_use_a_specs_figures():

@@ -240,7 +240,7 @@ def test_the_config_example_gives_mindspores_parts_and_files(samples):
         for ops, size, file in zip(example["parts"], example["part_bytes"], example["written"], strict=True)
     ]
     graph = read(samples / "composite" / example["file"]).graph
-    two = cost.together([cost.estimate(graph, part, NOMINAL) for part in (range(5), range(5, 9))])
+    two = cost.total_cost([cost.estimate(graph, part, NOMINAL) for part in (range(5), range(5, 9))])
     keys = "flops", "bytes", "time_us", "dma_ratio", "mix_saturation"
     assert [found["whole"][key] for key in keys] == pytest.approx([25190400, 25165824, 32.962, 0.943344, 0.84831], 1e-5)
     assert [getattr(two, key) for key in keys[1:]] == pytest.approx([44236800, 59.152, 0.966962, 0.830944], 1e-5)

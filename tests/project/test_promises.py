@@ -81,8 +81,9 @@ def test_a_released_journal_gives_the_same_result(release):
     (run,) = next(each for each in recorded(release / "stored.jsonl") if each["words"] == ["show", "long"])["json"][
         "runs"
     ]
-    result = worker.parse_journal(release / "journal", Journal.open(release / "journal").entries[0].header["attempt"])
-    assert result["error"] is None and lost(run["summary"], result["summary"], values=True) == []
+    parsed = worker.parse_journal(release / "journal", Journal.open(release / "journal").attempt.id)
+    assert parsed.error is None
+    assert lost(run["summary"], parsed.result["summary"], values=True) == []
 
 
 @pytest.mark.extended

@@ -100,7 +100,8 @@ def test_this_client_works_with_a_released_coordinator(released, lab, monkeypatc
     assert states == ["drained", "idle", "reserved", "idle"]
     lab.person("ada", "viewer")
     client.revoke("ada")
-    assert {key.name: key.state for key in client.keys()} == {"ada": "revoked", "old": "active"}
+    keys = client.keys()
+    assert {key.name: key.state for key in keys} == {"ada": "revoked", "old": "active"}
     assert client.store_check().ok
     assert client.store_backup("copy").files
     assert client.store_gc(older_than=0, delete=True).jobs

@@ -425,7 +425,8 @@ class World(RuleBasedStateMachine):
         """Once faults stop, every run ends and every attempt that ever started is in the store."""
         for _ in range(400):
             self.flow()
-            if not self.durable.has_open_jobs() and self.started == self.delivered.keys():
+            is_open = self.durable.unwritten or self.durable.query(lambda scheduler, now: scheduler.open_jobs())
+            if not is_open and self.started == self.delivered.keys():
                 break
             for name in self.hosts:
                 self.finish_and_upload(name, None)

@@ -47,7 +47,7 @@ def worst_first(checks: Iterable[Check]) -> list[Check]:
     return sorted(checks, key=lambda check: (check.ok, -excess(check)))
 
 
-def of_cell(runs: Sequence[Run]) -> list[Check]:
+def worst_checks(runs: Sequence[Run]) -> list[Check]:
     """Returns the worst check of each budget among a cell's runs, since every run must keep to a budget."""
     worst: dict[tuple[str, str], Check] = {}
     for outcome in worst_first(outcome for run in runs for outcome in run.checks):

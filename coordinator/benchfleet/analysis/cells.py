@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 from ..results import Cell, Run, Spread
 from .best_config import pareto_group
-from .budgets import of_cell
+from .budgets import worst_checks
 from .metrics import rate
 
 
@@ -21,7 +21,7 @@ def spread(values: list[float | None]) -> Spread | None:
     return Spread(middle, low, high, 100 * (high - low) / abs(middle) if len(measured) > 1 and middle else None)
 
 
-class AtPoint(Protocol):
+class HasSweepPoint(Protocol):
     """Anything that belongs to one configuration of a job, such as a run or a cell."""
 
     @property
@@ -31,7 +31,7 @@ class AtPoint(Protocol):
     def params(self) -> dict[str, Any]: ...
 
 
-def point_of(run: AtPoint) -> str:
+def point_key(run: HasSweepPoint) -> str:
     """Returns a key that is equal for runs of the same case and sweep point."""
     return json.dumps([run.case, run.params], sort_keys=True)
 
@@ -40,7 +40,7 @@ def cells(runs: list[Run], column: Callable[[Run], str | None] = lambda run: run
     """Returns a cell for each case, sweep point and `column`."""
     groups: dict[tuple[str, str | None], list[Run]] = {}
     for run in runs:
-        groups.setdefault((point_of(run), column(run)), []).append(run)
+        groups.setdefault((point_key(run), column(run)), []).append(run)
     return _mark_pareto_optimal([_cell(members, device) for (_, device), members in groups.items()])
 
 
@@ -79,5 +79,5 @@ def _cell(runs: list[Run], device: str | None) -> Cell:
         throughput_qps=spread([rate(run, "throughput_qps") for run in succeeded]),
         samples_per_s=spread([rate(run, "samples_per_s") for run in succeeded]),
         metrics={name: metric for name, metric in metrics.items() if metric},
-        checks=of_cell(succeeded),
+        checks=worst_checks(succeeded),
     )

@@ -8,17 +8,17 @@ from statistics import fmean
 
 from ..results import ComparisonConfig, Run
 from ..results.comparison import CellComparison, Comparison, Verdict
-from .cells import point_of
-from .conditions import differences, of_runs
+from .cells import point_key
+from .conditions import differences, typical_conditions
 from .intervals import LARGEST_EXPONENT, Estimate
 from .metrics import MetricSelector, select_metric
 
 SIDE = "side"  # the key in a run's params that says A or B
-FIRST_LOOK = 5  # pairs before the first interim analysis
+FIRST_SAMPLE_SIZE = 5  # pairs before the first interim analysis
 FALSE_POSITIVE_RATE = 0.05  # over all the interim analyses of a cell
 
 
-def conclude(id: str | None, config: ComparisonConfig, cells: Iterable[CellComparison]) -> Comparison:
+def build_comparison(id: str | None, config: ComparisonConfig, cells: Iterable[CellComparison]) -> Comparison:
     """Returns the comparison of these cells, with the worst first. Its verdict is the worst of theirs."""
     order: list[Verdict] = ["slower", "inconclusive", "pass"]
     ranked = sorted(
@@ -56,7 +56,7 @@ def with_values_and_conditions(
 ) -> CellComparison:
     """Returns the cell with each side's geometric mean, and the conditions in which the sides differ."""
     typical = [selector.value(fmean(values)) if (values := selector.log_costs(side)) else None for side in (a, b)]
-    changed = differences(of_runs(a), of_runs(b)) if a and b else []
+    changed = differences(typical_conditions(a), typical_conditions(b)) if a and b else []
     return replace(cell, a=typical[0], b=typical[1], unit=selector.unit, conditions=changed)
 
 
@@ -65,11 +65,11 @@ def interim_sample_sizes(budget: int) -> list[int]:
 
     Testing after every pair would raise the false positives sixfold.
     """
-    doubling = (FIRST_LOOK << step for step in range(budget.bit_length()))
+    doubling = (FIRST_SAMPLE_SIZE << step for step in range(budget.bit_length()))
     return [*(size for size in doubling if size < budget), budget]
 
 
-def confidence_of(config: ComparisonConfig) -> float:
+def interim_confidence(config: ComparisonConfig) -> float:
     """Returns the confidence of each interim analysis.
 
     They share the false positives, as if there were four or more.
@@ -79,7 +79,7 @@ def confidence_of(config: ComparisonConfig) -> float:
 
 def sequential_test(cell: CellComparison, logs: Sequence[float], config: ComparisonConfig) -> CellComparison:
     """Tests each pair's log(B / A), in the order measured, and stops at the first interim analysis that decides."""
-    confidence = confidence_of(config)
+    confidence = interim_confidence(config)
     for size in interim_sample_sizes(config.pairs):
         if size > len(logs):
             break
@@ -91,7 +91,7 @@ def sequential_test(cell: CellComparison, logs: Sequence[float], config: Compari
     return replace(cell, verdict="inconclusive", pairs=len(logs))
 
 
-def whole_pairs(runs: Sequence[Run]) -> list[tuple[Run, Run]]:
+def valid_pairs(runs: Sequence[Run]) -> list[tuple[Run, Run]]:
     """Returns the (A, B) pairs in which both runs succeeded at their first attempt.
 
     A run that had to be tried again no longer ran back to back with its partner, so their pair does not count.
@@ -104,7 +104,7 @@ def whole_pairs(runs: Sequence[Run]) -> list[tuple[Run, Run]]:
 
 
 def _compare_cell(runs: Sequence[Run], config: ComparisonConfig) -> CellComparison:
-    pairs = whole_pairs(runs)
+    pairs = valid_pairs(runs)
     selector = select_metric(config.metric, runs)
     values = [(selector.log_cost(a), selector.log_cost(b)) for a, b in pairs]
     logs = [b - a for a, b in values if a is not None and b is not None]
@@ -127,13 +127,13 @@ def _compare_cell(runs: Sequence[Run], config: ComparisonConfig) -> CellComparis
 def _runs_by_cell(runs: Sequence[Run]) -> list[list[Run]]:
     cells = defaultdict(list)
     for run in runs:
-        cells[point_of(replace(run, params={**run.params, SIDE: ""})), run.device].append(run)
+        cells[point_key(replace(run, params={**run.params, SIDE: ""})), run.device].append(run)
     return list(cells.values())
 
 
-def paired(id: str, runs: Sequence[Run], config: ComparisonConfig) -> Comparison:
+def compare_paired(id: str, runs: Sequence[Run], config: ComparisonConfig) -> Comparison:
     """Returns the comparison of a job whose runs were measured in pairs."""
-    return conclude(id, config, (_compare_cell(cell, config) for cell in _runs_by_cell(runs)))
+    return build_comparison(id, config, (_compare_cell(cell, config) for cell in _runs_by_cell(runs)))
 
 
 def more_pairs(runs: Sequence[Run], config: ComparisonConfig) -> int:
@@ -142,8 +142,10 @@ def more_pairs(runs: Sequence[Run], config: ComparisonConfig) -> int:
         return 0
     cell = _compare_cell(runs, config)
     counted = cell.pairs or 0
-    if cell.verdict != "inconclusive" or counted >= config.pairs or counted < len(whole_pairs(runs)):
+    if cell.verdict != "inconclusive" or counted >= config.pairs or counted < len(valid_pairs(runs)):
         return 0
     wanted = next(size for size in interim_sample_sizes(config.pairs) if size > counted) - counted
-    allowed = 2 * config.pairs + FIRST_LOOK - len(runs) // 2  # a device that keeps faulting must not go on for ever
+    allowed = (
+        2 * config.pairs + FIRST_SAMPLE_SIZE - len(runs) // 2
+    )  # a device that keeps faulting must not go on for ever
     return max(min(wanted, allowed), 0)

@@ -71,7 +71,7 @@ def lookup(key: str) -> ConditionKey:
     return KNOWN_KEYS.get(key, _SETTING)
 
 
-def of_run(run: Run) -> Conditions:
+def flat_conditions(run: Run) -> Conditions:
     """Returns the run's engine and conditions, flat and without the incidental ones."""
     flat = {"engine": run.engine} | {
         ".".join(path): value
@@ -99,9 +99,9 @@ def typical(tables: Sequence[Conditions]) -> Conditions:
     return merged
 
 
-def of_runs(runs: Sequence[Run]) -> Conditions:
+def typical_conditions(runs: Sequence[Run]) -> Conditions:
     """Returns the typical conditions of the runs that succeeded."""
-    return typical([of_run(run) for run in runs if run.state == "succeeded"])
+    return typical([flat_conditions(run) for run in runs if run.state == "succeeded"])
 
 
 def differences(a: Conditions, b: Conditions, same_device: bool = True) -> list[Difference]:
@@ -119,12 +119,12 @@ def differences(a: Conditions, b: Conditions, same_device: bool = True) -> list[
     return [Difference(key, a.get(key), b.get(key)) for key in {**a, **b} if differs(key)]
 
 
-def between(a: Run, b: Run) -> list[Difference]:
+def run_differences(a: Run, b: Run) -> list[Difference]:
     """Returns the conditions in which two runs differ."""
-    return differences(of_run(a), of_run(b), same_device=a.device == b.device)
+    return differences(flat_conditions(a), flat_conditions(b), same_device=a.device == b.device)
 
 
-def unlike(a: Conditions, b: Conditions, shapes: bool = True) -> list[Difference]:
+def not_comparable(a: Conditions, b: Conditions, shapes: bool = True) -> list[Difference]:
     """Returns the differences that make two measurements not comparable, since they are of different quantities."""
 
     def matters(difference: Difference) -> bool:

@@ -10,8 +10,8 @@ import numpy as np
 
 from ..results import Job, Run
 from ..results.history import HistoryEntry, Series, Step
-from .cells import point_of
-from .conditions import device_class, differences, of_runs
+from .cells import point_key
+from .conditions import device_class, differences, typical_conditions
 from .metrics import MetricSelector, select_metric
 
 LEAST_NOISE = 0.005
@@ -64,7 +64,7 @@ def series(jobs: Sequence[Job], metric: str, margin: float, by: str | None = Non
     for number, job in enumerate(jobs):
         for run in job.runs:
             if selector.log_cost(run) is not None:
-                groups[device_class(run, by), point_of(run)][number].append(run)
+                groups[device_class(run, by), point_key(run)][number].append(run)
     return [
         _series(name, [(jobs[at], runs) for at, runs in by_job.items()], selector, margin)
         for (name, _), by_job in groups.items()
@@ -82,7 +82,7 @@ def _series(name: str, measured: list[tuple[Job, list[Run]]], selector: MetricSe
     for since, start, end, size in zip(bounds, bounds[1:], bounds[2:], _step_sizes(values, bounds), strict=False):
         before, after = (
             {
-                **of_runs(runs),
+                **typical_conditions(runs),
                 **{f"tags.{key}": text for key, text in job.tags.items()},
                 "devices": sorted({str(run.device) for run in runs}),
             }

@@ -14,7 +14,7 @@ SHORT_NAMES = {
 RATES = ["throughput_qps", "samples_per_s"]
 PHASES = [field.name for field in fields(Summary) if field.name.endswith("_ms")]
 TOTALS = {"iterations": "", "warmup_iterations": "", "missed_deadlines": "", "walltime_s": "s", "total_compute_s": "s"}
-OF_SUMMARY = [
+SUMMARY_METRICS = [
     *SHORT_NAMES,
     "throughput",
     *RATES,
@@ -75,7 +75,7 @@ def select_metric(metric: str, runs: Sequence[RunResult]) -> MetricSelector:
         return MetricSelector(lambda run: rate(run, path), "samples/s" if path == "samples_per_s" else "qps", True)
     if path in TOTALS:
         return MetricSelector(lambda run: getattr(run.summary, path, None), TOTALS[path], path.endswith("iterations"))
-    if path in OF_SUMMARY:
+    if path in SUMMARY_METRICS:
         phase, _, name = path.partition(".")
         unit = "%" if name == "cv_percent" else "ms"
         return MetricSelector(lambda run: getattr(getattr(run.summary, phase, None), name, None), unit, False)

@@ -11,12 +11,12 @@ from statistics import median
 
 from ..results import Run
 from ..results.outliers import DeviceGroup, Outlier, Outliers, PeerDifference
-from .cells import point_of
-from .conditions import device_class, differences, of_runs, typical
+from .cells import point_key
+from .conditions import device_class, differences, typical, typical_conditions
 from .metrics import MetricSelector, select_metric
 
-LEAST_UNITS = 4  # a smaller group of devices is not judged
-LAUNCHES = 5  # runs of each device, when suspects are measured again
+MIN_DEVICES = 4  # a smaller group of devices is not judged
+ADVISED_RUNS = 5  # runs of each device, when suspects are measured again
 DEVIATIONS = 3  # how far above its group's median a suspect is, at least
 
 RunsByDevice = dict[str, list[Run]]
@@ -27,7 +27,7 @@ def _groups(runs: Sequence[Run], selector: MetricSelector, by: str | None) -> di
     groups: dict[tuple[str, str], RunsByDevice] = defaultdict(lambda: defaultdict(list))
     for run in runs:
         if selector.log_cost(run) is not None:
-            groups[point_of(run), device_class(run, by)][str(run.device)].append(run)
+            groups[point_key(run), device_class(run, by)][str(run.device)].append(run)
     return groups
 
 
@@ -45,7 +45,7 @@ def find(runs: Sequence[Run], metric: str, margin: float, by: str | None = None)
     measured = set()
     for (point, name), devices in _groups(runs, selector, by).items():
         first = next(iter(devices.values()))[0]
-        judged = len(devices) >= LEAST_UNITS
+        judged = len(devices) >= MIN_DEVICES
         measured |= {(point, device) for device in devices}
         groups.append(
             DeviceGroup(
@@ -60,10 +60,10 @@ def find(runs: Sequence[Run], metric: str, margin: float, by: str | None = None)
         excess = _excess(devices, selector)
         bound = max(math.log1p(margin), DEVIATIONS * 1.4826 * median(map(abs, excess.values())))
         for device in (device for device in devices if judged and excess[device] > bound):
-            peers = typical([of_runs(peer_runs) for other, peer_runs in devices.items() if other != device])
+            peers = typical([typical_conditions(peer_runs) for other, peer_runs in devices.items() if other != device])
             apart = [
                 PeerDifference(difference.key, difference.a, difference.b)
-                for difference in differences(peers, of_runs(devices[device]), same_device=False)
+                for difference in differences(peers, typical_conditions(devices[device]), same_device=False)
             ]
             suspects.append(
                 Outlier(
@@ -76,14 +76,14 @@ def find(runs: Sequence[Run], metric: str, margin: float, by: str | None = None)
                     params=first.params,
                 )
             )
-    unmeasured = sorted({run.device for run in runs if run.device and (point_of(run), run.device) not in measured})
+    unmeasured = sorted({run.device for run in runs if run.device and (point_key(run), run.device) not in measured})
     return Outliers(sorted(suspects, key=lambda suspect: -suspect.ratio), groups, unmeasured)
 
 
 def to_measure_again(result: Outliers, runs: Sequence[Run], metric: str, by: str | None = None) -> list[Run]:
     """Returns one run for each device of each group that has a suspect."""
     groups = _groups(runs, select_metric(metric, runs), by)
-    suspected = dict.fromkeys((point_of(suspect), suspect.group) for suspect in result.outliers)
+    suspected = dict.fromkeys((point_key(suspect), suspect.group) for suspect in result.outliers)
     return [device_runs[0] for key in suspected for device_runs in groups[key].values()]
 
 
@@ -96,8 +96,8 @@ def confirm(result: Outliers, again: Sequence[Run], metric: str, margin: float, 
     groups = _groups(again, selector, by)
     kept, cleared = [], []
     for suspect in result.outliers:
-        devices = groups.get((point_of(suspect), suspect.group), {})
-        if suspect.device not in devices or len(devices) < LEAST_UNITS - 1:
+        devices = groups.get((point_key(suspect), suspect.group), {})
+        if suspect.device not in devices or len(devices) < MIN_DEVICES - 1:
             kept.append(suspect)
         elif (ratio := math.exp(_excess(devices, selector)[suspect.device])) > 1 + margin:
             kept.append(replace(suspect, confirmed=True, ratio_again=ratio))

@@ -8,8 +8,8 @@ from statistics import stdev
 
 from ..results import ComparisonConfig, Run
 from ..results.comparison import CellComparison, Comparison, Verdict
-from .cells import point_of
-from .compare import conclude, with_values_and_conditions, with_verdict
+from .cells import point_key
+from .compare import build_comparison, with_values_and_conditions, with_verdict
 from .conditions import device_class
 from .intervals import Estimate, t_quantile
 from .metrics import MetricSelector, select_metric
@@ -23,16 +23,16 @@ MAX_RUNS = 1000
 Sides = tuple[list[Run], list[Run]]  # A's and B's runs of one sweep point on one device
 
 
-def matched(a: Sequence[Run], b: Sequence[Run]) -> dict[tuple[str, str], Sides]:
+def sides_by_cell(a: Sequence[Run], b: Sequence[Run]) -> dict[tuple[str, str], Sides]:
     """Groups the runs of both sides by sweep point and device."""
     cells: dict[tuple[str, str], Sides] = defaultdict(lambda: ([], []))
     for side, runs in enumerate((a, b)):
         for run in runs:
-            cells[point_of(run), run.device or "(any)"][side].append(run)
+            cells[point_key(run), run.device or "(any)"][side].append(run)
     return cells
 
 
-def compare(
+def compare_unpaired(
     a: Sequence[Run],
     b: Sequence[Run],
     config: ComparisonConfig,
@@ -44,7 +44,7 @@ def compare(
     `controls` are the devices that were left as they were: their change is the lab's drift, and is taken out.
     """
     selector = select_metric(config.metric, [*a, *b])
-    cells = matched(a, b)
+    cells = sides_by_cell(a, b)
     both = {key: sides for key, sides in cells.items() if all(sides)}
     compared = list(
         _against_controls(both, controls, selector, config)
@@ -61,7 +61,7 @@ def compare(
         elif not all(sides):
             lone.append((sides[0] or sides[1])[0])
     names = [" ".join(str(word) for word in (run.device, run.case, run.params or None) if word) for run in lone]
-    return replace(conclude(None, config, compared), unmatched=names)
+    return replace(build_comparison(None, config, compared), unmatched=names)
 
 
 def _change(sides: Sides, selector: MetricSelector) -> Estimate | None:

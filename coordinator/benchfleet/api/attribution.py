@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from benchfleet_protocol.errors import BadInput
 
-from ..analysis import matching, ports
+from ..analysis import matching, tensor_pairing
 from ..analysis.agreement import OutputCheck, Rules
 from ..analysis.attribution import Attribution, Segment, StepFailed
 from ..analysis.diff_values import INFINITE
@@ -50,13 +50,13 @@ class Reference:
     def __init__(self, path: Path) -> None:
         self.model = onnx_steps.Model(path)
         self._links = onnx_quantised.links(self.model.proto.graph)
-        self._inputs = {name: onnx_model.port_of(value) for name, value in self.model.inputs.items()}
+        self._inputs = {name: onnx_model.tensor_spec(value) for name, value in self.model.inputs.items()}
         self.types: dict[str, np.dtype[Any]] = {}  # of the tensors that it has met
 
     def input_names(self, feed: Feed) -> dict[str, str]:
         """Returns the name in `feed` of each of the model's inputs."""
         declared = {name: (tensor.dtype, tensor.known_sizes()) for name, tensor in self._inputs.items()}
-        paired = ports.pair(declared, {name: (array.dtype.name, array.shape) for name, array in feed.items()})
+        paired = tensor_pairing.pair(declared, {name: (array.dtype.name, array.shape) for name, array in feed.items()})
         if missing := sorted(declared.keys() - paired.keys()):
             message = f"no input of B is A's {missing[0]}; run A with `collect.inputs=True`, or explain the models"
             raise BadInput(message, "not_comparable")

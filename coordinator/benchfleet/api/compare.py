@@ -11,9 +11,9 @@ from benchfleet_protocol.errors import BadInput
 from benchfleet_protocol.requests import Plan, Point
 from benchfleet_protocol.util.suggest import suggest
 
-from ..analysis.cells import point_of
+from ..analysis.cells import point_key
 from ..analysis.compare import SIDE
-from ..analysis.metrics import OF_SUMMARY
+from ..analysis.metrics import SUMMARY_METRICS
 from ..engines.base import METRICS
 from ..engines.sources import FileResolver
 from ..journal.settings import TaskSettings
@@ -129,7 +129,7 @@ def prepared(
     """Yields one plan whose points are A's and B's in turn. Without a metric, it takes A's primary one."""
     with pairing.prepared(connection, a, b) as (plan_a, plan_b, files):
         analyses = [_settings(point).analysis for point in plan_a.points]
-        names = [*OF_SUMMARY, *(name for analysis in analyses for name in analysis.metrics or METRICS)]
+        names = [*SUMMARY_METRICS, *(name for analysis in analyses for name in analysis.metrics or METRICS)]
         if config.metric and not any(fnmatchcase(config.metric, name) for name in names):
             hint = suggest(config.metric, dict.fromkeys(names))
             raise BadInput(f"`metric`: there is no {config.metric}; {hint}", "unknown_name")
@@ -154,7 +154,7 @@ def _settings(point: Point) -> TaskSettings:
 
 
 def _pair_up(plan_a: Plan, plan_b: Plan) -> list[tuple[Point, Point]]:
-    a, b = ({point_of(point): point for point in plan.points} for plan in (plan_a, plan_b))
+    a, b = ({point_key(point): point for point in plan.points} for plan in (plan_a, plan_b))
     if unpaired := a.keys() ^ b.keys():
         key = min(unpaired)
         point = a.get(key) or b[key]

@@ -8,7 +8,7 @@ from typing import Any
 from benchfleet_protocol.errors import BadInput
 from benchfleet_protocol.util import scratch
 
-from ..formats.graph_files import read_ceilings
+from ..formats.graph_files import read_device_peaks
 from ..graph.cost import NOMINAL
 from ..graph.ops import ELEMENTWISE
 from ..results import Job, Run
@@ -123,7 +123,7 @@ def named(connection: Connection, name: str | None, runs: Sequence[Run] = ()) ->
     if not name or name == "nominal":
         return NOMINAL
     if name.endswith(".toml") or Path(name).is_file():
-        return read_ceilings(Path(name))
+        return read_device_peaks(Path(name))
     of_same_engine = stored(connection, name, runs[0].engine) if runs else None
     if not (peaks := of_same_engine or stored(connection, name)):
         raise BadInput(

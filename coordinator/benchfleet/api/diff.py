@@ -42,7 +42,7 @@ def diff(
         raise BadInput(message, "no_effect")
     run_a, run_b = _succeeded_run(connection, id_a), _succeeded_run(connection, id_b)
     times = diff_times.compare(run_a.profile, run_b.profile) if run_a.profile and run_b.profile else []
-    result = Diff(run_a.id, run_b.id, conditions.between(run_a, run_b), times)
+    result = Diff(run_a.id, run_b.id, conditions.run_differences(run_a, run_b), times)
     if only_times:
         if not times:
             raise BadInput("times per layer need two runs that were made with `collect.profile`", "no_result")

@@ -84,7 +84,7 @@ def _write_files(connection: Connection, id: str, path: Path) -> None:
 
 def _write_answers(connection: Connection, id: str, path: Path) -> None:
     with writing(path):
-        exports.write_answers(run_data.answers(connection, id), path)
+        exports.write_sample_outputs(run_data.answers(connection, id), path)
 
 
 def _write_parquet(connection: Connection, id: str, path: Path) -> None:

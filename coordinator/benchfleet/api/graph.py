@@ -90,7 +90,7 @@ def _estimate(model: Graph, parts: Sequence[Part], peaks: DevicePeaks, naive: bo
         ceilings=peaks,
         estimate="naive" if naive else "full",
         whole=whole,
-        split=cost.together(costs) if costs else None,
+        split=cost.total_cost(costs) if costs else None,
         boundary_bytes=sum(part_cost.bytes for part_cost in costs or [whole]),
         parts=[
             Subgraph(f"{model.name}_{number}", [model.ops[index].outputs[0] for index in part], part_cost)

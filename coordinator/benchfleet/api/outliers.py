@@ -23,7 +23,7 @@ def find_outliers(
     if not (confirm and suspects.outliers):
         return suspects
     runs = [run.id for run in outliers.to_measure_again(suspects, job.runs, metric, group_by)]
-    waiter.connection.call(request := Rerun(new_id(), job.id, runs, outliers.LAUNCHES), Need.MEASURE)
+    waiter.connection.call(request := Rerun(new_id(), job.id, runs, outliers.ADVISED_RUNS), Need.MEASURE)
     rerun = waiter.wait_or_cancel(request.job)
     return replace(
         outliers.confirm(suspects, rerun.runs, metric, margin, group_by),

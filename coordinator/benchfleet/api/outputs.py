@@ -8,7 +8,7 @@ import numpy as np
 
 from benchfleet_protocol.errors import BadInput
 
-from ..analysis import diff_values, ports
+from ..analysis import diff_values, tensor_pairing
 from ..analysis.agreement import OutputCheck, Rules
 from ..analysis.output_kinds import Array
 from ..analysis.sample_error import Outputs, attention_mask
@@ -42,7 +42,7 @@ def match_outputs(first: Outputs, second: Outputs, matches: Matches) -> dict[str
         {name: (array.dtype.name, array.shape) for name, array in side.items() if name not in used}
         for side, used in ((first, mapped.keys()), (second, taken))
     ]
-    return {name: Match(other) for name, other in ports.pair(*unmapped).items()} | mapped
+    return {name: Match(other) for name, other in tensor_pairing.pair(*unmapped).items()} | mapped
 
 
 def paired(a: Side, b: Side, first: Outputs, second: Outputs, matches: Matches) -> tuple[Outputs, Outputs]:
@@ -70,7 +70,7 @@ def check(a: Side, b: Side, matches: Matches, rules: Rules, any_inputs: bool = F
             check_inputs(a, b)
         output_check.add("", *paired(a, b, a.outputs, b.outputs, matches), attention_mask(a.inputs or b.inputs))
     unmapped = {name: port for name, port in ports_of(a.outputs).items() if name not in matches}
-    output_check.guessed = ports.guessed(unmapped, ports.pair(unmapped, ports_of(b.outputs)))
+    output_check.guessed = tensor_pairing.guessed(unmapped, tensor_pairing.pair(unmapped, ports_of(b.outputs)))
     return output_check
 
 

@@ -10,7 +10,7 @@ from benchfleet_protocol.errors import BadInput
 from benchfleet_protocol.requests import Plan, Point
 
 from .. import engines
-from ..analysis import ports
+from ..analysis import tensor_pairing
 from ..engines import same_inputs
 from ..engines.sources import FileResolver
 from ..spec import document
@@ -78,11 +78,11 @@ def with_same_inputs(a: Point, b: Point, files: FileResolver) -> tuple[Point, Po
 
 def _with_own_input_names(a: Spec, b: Spec) -> Spec:
     """Returns B's spec with A's names of inputs replaced by B's."""
-    names, given = ports.pair(_declared_inputs(a), _declared_inputs(b)), b.table.get("inputs", {})
+    names, given = tensor_pairing.pair(_declared_inputs(a), _declared_inputs(b)), b.table.get("inputs", {})
     inputs = {names.get(name, name): settings for name, settings in given.items()}
     return replace(b, table={**b.table, "inputs": inputs | {name: given[name] for name in inputs if name in given}})
 
 
-def _declared_inputs(spec: Spec) -> dict[str, ports.Port]:
+def _declared_inputs(spec: Spec) -> dict[str, tensor_pairing.TypeAndShape]:
     model = inspect_model(spec.table["model"], spec.table.get("engine"), spec.base)
     return {tensor.name: (tensor.dtype, tensor.known_sizes()) for tensor in model.inputs}

@@ -11,9 +11,9 @@ from benchfleet_protocol.errors import BadInput, RunFailed
 
 from ..analysis import diff_times, repair
 from ..analysis.agreement import Rules
-from ..analysis.compare import FIRST_LOOK
+from ..analysis.compare import FIRST_SAMPLE_SIZE
 from ..formats.exports import destination
-from ..formats.onnx_repair import Link, Surgery
+from ..formats.onnx_repair import LayerReplacer, TensorLink
 from ..journal.tensors import numpy_type
 from ..results import ComparisonConfig
 from ..results.comparison import CellComparison
@@ -54,7 +54,7 @@ class Search:
     def run(self, layers: Sequence[LayerError], b_model: Path, timing: Table | None, path: Path) -> Repair:
         model, table = self.reference.model, self.reruns.spec_of(self.b)
         self._table = table if self.b.has_samples else self.reruns.with_inputs(table, self.b.inputs)
-        self._surgery = Surgery(model.path, b_model, self._links())
+        self._surgery = LayerReplacer(model.path, b_model, self._links())
         self._draft = self.reruns.scratch / "repaired" / path.name
         self._draft.parent.mkdir()
         if (
@@ -84,13 +84,15 @@ class Search:
             size_bytes=sum(file.stat().st_size for file in files),
         )
 
-    def _links(self) -> dict[str, Link]:
+    def _links(self) -> dict[str, TensorLink]:
         b, types = self.dumped, self.reference.types
         names = {name: self.analysis.matches[name].name for name in self._segments}
         headers = {name: b.tensors.describe(other) for name, other in names.items()}
         headers |= {name: b.inputs.describe(other) for name, other in self.reference.input_names(b.inputs).items()}
         return {
-            name: Link(header["name"], numpy_type(header["dtype"]), types[name], b.links.scales.get(header["name"]))
+            name: TensorLink(
+                header["name"], numpy_type(header["dtype"]), types[name], b.links.scales.get(header["name"])
+            )
             for name, header in headers.items()
         }
 
@@ -157,6 +159,9 @@ class Search:
         table = self.reruns.with_inputs(table, self.dumped.inputs)
         specs = [document.read({**table, "model": str(model)}) for model in (b_model, self._draft)]
         connection = self.reruns.connection
-        with compare.prepared(connection, specs[0], specs[1], ComparisonConfig(pairs=FIRST_LOOK)) as (plan, files):
+        with compare.prepared(connection, specs[0], specs[1], ComparisonConfig(pairs=FIRST_SAMPLE_SIZE)) as (
+            plan,
+            files,
+        ):
             job = self.reruns.finish(plan, files)
         return verdicts.paired_verdict(connection, job).cells[0]

@@ -7,7 +7,7 @@ from benchfleet_protocol.errors import BadInput, BenchfleetError
 from benchfleet_protocol.journal import DamagedRecord
 
 from ..analysis import conditions
-from ..analysis.compare import whole_pairs
+from ..analysis.compare import valid_pairs
 from ..analysis.downsample import downsample
 from ..journal.readers import read_sensor_readings, read_trace
 from ..report.data import ReportData
@@ -63,12 +63,12 @@ def load(connection: Connection, job: Job) -> ReportData:
 def _differences(connection: Connection, a: str, b: str) -> list[Difference]:
     """Returns what differs in two runs' conditions; or nothing, if A's job has been collected."""
     with contextlib.suppress(BadInput):
-        return conditions.between(jobs.get_single_run(connection, a)[1], jobs.get_single_run(connection, b)[1])
+        return conditions.run_differences(jobs.get_single_run(connection, a)[1], jobs.get_single_run(connection, b)[1])
     return []
 
 
 def _diff_of_worst_cell(connection: Connection, job: Job, comparison: Comparison) -> Diff | None:
-    if pairs := whole_pairs([run for run in job.runs if run.id in comparison.cells[0].runs]):
+    if pairs := valid_pairs([run for run in job.runs if run.id in comparison.cells[0].runs]):
         with contextlib.suppress(BadInput, DamagedJournal, DamagedRecord):  # they may have no tensors in common
             return diff.diff(connection, pairs[0][0].id, pairs[0][1].id, {}, {})
     return None

@@ -16,7 +16,7 @@ from benchfleet_protocol.util.files import read_toml
 from benchfleet_protocol.util.suggest import suggest
 from benchfleet_protocol.util.units import splits, unquoted
 
-from ..analysis import ports
+from ..analysis import tensor_pairing
 from ..analysis.diff_values import aligned
 from ..analysis.matching import Links
 from ..journal.readers import Tensors
@@ -100,7 +100,7 @@ def load_side(connection: Connection, run: Run) -> Side:
     return Side(run, result_journal(connection, run.id))
 
 
-def ports_of(tensors: Tensors) -> dict[str, ports.Port]:
+def ports_of(tensors: Tensors) -> dict[str, tensor_pairing.TypeAndShape]:
     return {
         name: (described["dtype"], described["shape"]) for name in tensors for described in [tensors.describe(name)]
     }
@@ -118,7 +118,7 @@ def check_inputs(a: Side, b: Side) -> None:
     hashes = a.run.conditions.get("inputs_sha256"), b.run.conditions.get("inputs_sha256")
     if hashes[0] and hashes[0] == hashes[1]:
         return
-    paired = ports.pair(ports_of(a.inputs), ports_of(b.inputs))
+    paired = tensor_pairing.pair(ports_of(a.inputs), ports_of(b.inputs))
     all_paired = 0 < len(paired) == len(a.inputs) == len(b.inputs)
     if all_paired and all(_same_values(a.inputs[name], b.inputs[other]) for name, other in paired.items()):
         return

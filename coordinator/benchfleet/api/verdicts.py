@@ -25,7 +25,7 @@ def paired_verdict(connection: Connection, job: Job, check_metric: bool = False)
     assert job.gate
     if check_metric:
         choose_metric(job.gate.metric, job.runs)
-    comparison = compare.paired(job.id, job.runs, job.gate)
+    comparison = compare.compare_paired(job.id, job.runs, job.gate)
     return _with_details(connection, comparison, job.gate, job.runs, lambda run: run.params[compare.SIDE] == "A")
 
 
@@ -39,23 +39,23 @@ def unpaired_verdict(
     allow_missing: bool,
 ) -> Comparison:
     """Judges the runs of two stored jobs. `controls` selects the devices that were left as they were."""
-    cells = [sides for sides in unpaired.matched(a, b).values() if all(sides)]
+    cells = [sides for sides in unpaired.sides_by_cell(a, b).values() if all(sides)]
     if not cells:
         message = "the jobs have no device and sweep point in common; `benchfleet show` lists those of each"
         raise BadInput(message, "not_comparable")
     if not allow_unlike:
         for runs_a, runs_b in cells:
-            if (before := conditions.of_runs(runs_a)) and (after := conditions.of_runs(runs_b)):
+            if (before := conditions.typical_conditions(runs_a)) and (after := conditions.typical_conditions(runs_b)):
                 require_comparable(before, after)
     control_devices = _control_devices(controls, [runs_b[0] for _, runs_b in cells]) if controls else ()
-    comparison = unpaired.compare(a, b, config, control_devices, allow_missing)
+    comparison = unpaired.compare_unpaired(a, b, config, control_devices, allow_missing)
     ids_a = {run.id for run in a}
     return _with_details(connection, comparison, config, a + b, lambda run: run.id in ids_a)
 
 
 def require_comparable(a: dict[str, Any], b: dict[str, Any]) -> None:
     """Refuses two sets of conditions that measure different quantities, such as paced and back-to-back latency."""
-    if differences := conditions.unlike(a, b):
+    if differences := conditions.not_comparable(a, b):
         listed = "; ".join(
             f"{difference.key} is {json.dumps(difference.a)} in A and {json.dumps(difference.b)} in B"
             for difference in differences[:3]
@@ -102,7 +102,7 @@ def _with_details(
         a, b = [run for run in succeeded if is_a(run)], [run for run in succeeded if not is_a(run)]
         cell = _with_layers(cell, a, b, config, is_paired)
         cells.append(_with_outputs(connection, cell, a, b) if config.check_outputs else cell)
-    return replace(compare.conclude(comparison.id, config, cells), unmatched=comparison.unmatched)
+    return replace(compare.build_comparison(comparison.id, config, cells), unmatched=comparison.unmatched)
 
 
 def _with_layers(
@@ -110,12 +110,12 @@ def _with_layers(
 ) -> CellComparison:
     """Adds the change in each layer's time. A cell of several devices gets none, since its runs are not of one kind."""
     if is_paired:
-        pairs = compare.whole_pairs(a + b)
+        pairs = compare.valid_pairs(a + b)
         a, b = [run_a for run_a, _ in pairs], [run_b for _, run_b in pairs]
     if not (a and b and all(run.profile for run in a + b)) or len({run.device for run in a + b}) > 1:
         return cell
     profiles = [run.profile or [] for run in a], [run.profile or [] for run in b]
-    return replace(cell, layers=diff_times.changes(*profiles, is_paired, compare.confidence_of(config)))
+    return replace(cell, layers=diff_times.changes(*profiles, is_paired, compare.interim_confidence(config)))
 
 
 def _with_outputs(connection: Connection, cell: CellComparison, a: list[Run], b: list[Run]) -> CellComparison:

@@ -8,9 +8,10 @@ from benchfleet_protocol.errors import BadInput
 from benchfleet_protocol.messages import Blob
 from benchfleet_protocol.util.suggest import suggest
 from benchfleet_protocol.util.units import format_shape, shared_batch
+from benchfleet_runner.sizes import byte_size
 
 from ..formats.dimensions import Dimensions
-from ..journal.dtypes import byte_size, is_extended
+from ..journal.dtypes import is_extended
 from ..results import RunWarning
 from ..results.models import TensorSpec
 from .base import Prepared

@@ -109,7 +109,7 @@ def files_of(reference: str, model: Path, sources: FileResolver) -> dict[str, Bl
 
 
 def _model_files(reference: str, model: Path, declared: Declared, sources: FileResolver) -> dict[str, Blob]:
-    files = {ORT_MODEL if model_kinds.of(model) == model_kinds.ORT else MODEL: sources.blob(model)}
+    files = {ORT_MODEL if model_kinds.detect_kind(model) == model_kinds.ORT else MODEL: sources.blob(model)}
     for location, size in declared.weights.items():
         path = onnx_file.weight_file(reference, location, size, lambda name: sources.sibling(reference, name))
         files[f"model/{posixpath.normpath(location)}"] = sources.blob(path)

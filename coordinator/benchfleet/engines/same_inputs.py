@@ -5,7 +5,7 @@ from typing import Any
 
 from benchfleet_protocol.messages import Task
 
-from ..analysis.ports import pair
+from ..analysis.tensor_pairing import pair
 from ..journal.settings import TaskSettings
 from .binding import input_file_name
 from .sources import FileResolver

@@ -4,9 +4,9 @@ from math import prod
 from typing import Any
 
 from benchfleet_protocol.errors import BadInput
+from benchfleet_runner.sizes import byte_size
 
 from ..graph.model import Value
-from ..journal.dtypes import byte_size
 
 Descriptor = dict[str, Any]
 

@@ -39,7 +39,7 @@ def write_npz(tensors: Tensors, path: Path) -> None:
     _write_arrays(tensors.items(), path)
 
 
-def write_answers(answers: Iterable[Answer], path: Path) -> None:
+def write_sample_outputs(answers: Iterable[Answer], path: Path) -> None:
     """Writes each sample's outputs into one npz file, as SAMPLE/OUTPUT."""
     _write_arrays(
         ((f"{answer.name}/{name}", array) for answer in answers for name, array in answer.outputs.items()), path

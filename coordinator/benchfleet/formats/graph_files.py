@@ -48,7 +48,7 @@ def read(
     return composite.read(path)
 
 
-def read_ceilings(path: Path) -> DevicePeaks:
+def read_device_peaks(path: Path) -> DevicePeaks:
     """Reads a device's peak bandwidth and rates. A rate that is a bare number is for float32."""
     table = read_toml(path)
     keys = [field.name for field in fields(DevicePeaks) if field.name != "source"]

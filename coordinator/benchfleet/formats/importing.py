@@ -65,7 +65,7 @@ def _read_named(paths: list[Path]) -> list[File]:
         if re.fullmatch(r"\s*(\[\s*\]\s*)?", content):
             raise BadInput(f"{path} is empty, and so holds no result", "invalid_file")
         if not kind:
-            text.refuse_placeholder(path)
+            text.refuse_lfs_pointer(path)
             if re.match(r"\s*(//|#).*\n\s*[\[{]\s*[{\"]", content):
                 raise BadInput(
                     f"{path} is not valid JSON, as it starts with a comment; remove that line", "invalid_file"

@@ -12,11 +12,11 @@ import numpy as np
 from benchfleet_protocol.errors import BadInput
 from benchfleet_protocol.util.suggest import suggest
 from benchfleet_protocol.util.units import format_shape
+from benchfleet_runner.sizes import byte_size
 
 from ..journal import tensors
-from ..journal.dtypes import byte_size
 from ..results.models import TensorSpec
-from .text import refuse_placeholder
+from .text import refuse_lfs_pointer
 
 
 def read(path: Path, spec: TensorSpec, inputs: Collection[str] = (), outputs: Collection[str] = ()) -> Any:
@@ -24,7 +24,7 @@ def read(path: Path, spec: TensorSpec, inputs: Collection[str] = (), outputs: Co
 
     A file that says that it is for another of the model's `inputs` or `outputs` is refused.
     """
-    refuse_placeholder(path)
+    refuse_lfs_pointer(path)
     reader = _read_protobuf if path.suffix.lower() == ".pb" else _read_numpy
     try:
         name, value = reader(path, spec)
@@ -63,7 +63,7 @@ def narrowed(value: Any, dtype: str, path: Path) -> Any:
 
 
 def read_raw(path: Path, dtype: str, shape: list[int]) -> Any:
-    refuse_placeholder(path)
+    refuse_lfs_pointer(path)
     if dtype == "string":
         raise BadInput(f"{path}: strings need a .npy, .npz or .pb file", "unsupported")
     size, needed = path.stat().st_size, byte_size(dtype, shape)

@@ -35,7 +35,7 @@ _KINDS = {
 }
 
 
-def of(path: Path) -> str | None:
+def detect_kind(path: Path) -> str | None:
     """Returns the file's kind, or None if its start is not a known one."""
     with path.open("rb") as file:
         start = file.read(512)
@@ -44,5 +44,5 @@ def of(path: Path) -> str | None:
 
 def refuse_others(path: Path, wanted: str) -> None:
     """Raises if the file is known to be of another kind."""
-    if (kind := of(path)) and kind != wanted:
+    if (kind := detect_kind(path)) and kind != wanted:
         raise BadInput(f"{path} is {kind}, not {wanted}; {_KINDS[kind][1]}", "invalid_file")

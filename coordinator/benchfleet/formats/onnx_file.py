@@ -15,7 +15,7 @@ from benchfleet_protocol.errors import BadInput
 from benchfleet_runner import protobuf
 
 from . import model_kinds
-from .text import refuse_placeholder
+from .text import refuse_lfs_pointer
 
 MAX_MESSAGE = 2**31  # protobuf's own limit
 SMALL = 1024  # bytes of a tensor that is kept, since it may be a shape
@@ -30,7 +30,7 @@ def outline(path: Path) -> Any:
     import onnx
     from google.protobuf.message import DecodeError
 
-    refuse_placeholder(path)
+    refuse_lfs_pointer(path)
     model = onnx.ModelProto()
     size = path.stat().st_size
     if 0 < size < MAX_MESSAGE:
@@ -125,7 +125,7 @@ def weight_file(model: str, location: str, size: int, find_sibling: FindSibling)
         path = find_sibling(name)
     except BadInput as error:
         raise error.within(f"{model} needs the weight file {location} beside it") from None
-    refuse_placeholder(path)
+    refuse_lfs_pointer(path)
     if (actual := path.stat().st_size) < size:
         raise BadInput(
             f"the weight file {path} is truncated: it has {actual:,} bytes and {model} needs {size:,}", "damaged"

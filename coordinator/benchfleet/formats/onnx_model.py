@@ -37,14 +37,14 @@ class Declared:
 
 
 def _outline(path: Path) -> Any:
-    if model_kinds.of(path) != model_kinds.ORT:
+    if model_kinds.detect_kind(path) != model_kinds.ORT:
         return onnx_file.outline(path)
     from . import ort_file
 
     return ort_file.outline(path)
 
 
-def port_of(value: Any) -> TensorSpec:
+def tensor_spec(value: Any) -> TensorSpec:
     """Converts an ONNX ValueInfoProto into a tensor spec."""
     import onnx
 
@@ -72,7 +72,7 @@ def _inputs(graph: Any) -> list[TensorSpec]:
     constant = {tensor.name for tensor in graph.initializer} | {
         sparse.values.name for sparse in graph.sparse_initializer
     }
-    return [port_of(value) for value in graph.input if value.name not in constant]
+    return [tensor_spec(value) for value in graph.input if value.name not in constant]
 
 
 def _precisions(graph: Any, nodes: list[Any], parts: list[Any]) -> list[str]:
@@ -116,7 +116,7 @@ def declared_in(model: Any, path: Path) -> Declared:
     gathers = [node for node in nodes if node.op_type == "Gather" and not any(attr.i for attr in node.attribute)]
     declared = Declared(
         inputs=_inputs(graph),
-        outputs=[port_of(value) for value in graph.output],
+        outputs=[tensor_spec(value) for value in graph.output],
         tensors=[name for node in graph.node if node.op_type != "Constant" for name in node.output if name],
         nodes=len(nodes),
         weights=weights,
@@ -144,7 +144,7 @@ def inspect(path: Path) -> ModelInfo:
         graph = onnx.shape_inference.infer_shapes(model, data_prop=True).graph
     except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError, ValueError):
         graph = model.graph
-    shapes = {value.name: port_of(value).shape for value in [*graph.value_info, *graph.output]}
+    shapes = {value.name: tensor_spec(value).shape for value in [*graph.value_info, *graph.output]}
 
     def layer(node: Any) -> LayerSpec:
         first = next(iter(node.output), "")
@@ -152,7 +152,7 @@ def inspect(path: Path) -> ModelInfo:
 
     return ModelInfo(
         inputs=_inputs(graph),
-        outputs=[port_of(value) for value in graph.output],
+        outputs=[tensor_spec(value) for value in graph.output],
         layers=[layer(node) for node in graph.node if node.op_type != "Constant"],
     )
 

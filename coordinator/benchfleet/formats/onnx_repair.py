@@ -21,7 +21,7 @@ LARGE = 1 << 30  # bytes of weights, past which they get a file of their own
 
 
 @dataclass(frozen=True)
-class Link:
+class TensorLink:
     """How B holds one of A's tensors."""
 
     name: str
@@ -30,10 +30,10 @@ class Link:
     scale: Sequence[float] | None = None  # and the zero point
 
 
-class Surgery:
+class LayerReplacer:
     """Writes copies of B in which some layers are A's."""
 
-    def __init__(self, a: Path, b: Path, links: Mapping[str, Link]) -> None:
+    def __init__(self, a: Path, b: Path, links: Mapping[str, TensorLink]) -> None:
         """Loads both models. `links` has each of A's inputs and matched tensors."""
         self._b = onnx.load(b)
         self._links = links
@@ -120,7 +120,7 @@ def _in_opset_of(b: onnx.ModelProto, path: Path) -> onnx.ModelProto:
     return a
 
 
-def _conversion(link: Link, tensor: str, constants: list[onnx.TensorProto], into_a: bool) -> onnx.NodeProto:
+def _conversion(link: TensorLink, tensor: str, constants: list[onnx.TensorProto], into_a: bool) -> onnx.NodeProto:
     """Returns a node that converts B's form of a tensor into A's, or the reverse. It adds its scale to `constants`."""
     source, target = (link.name, PREFIX + tensor) if into_a else (PREFIX + tensor, link.name)
     if link.dtype == link.a_dtype:

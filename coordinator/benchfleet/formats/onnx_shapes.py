@@ -14,10 +14,10 @@ import onnx
 from onnx import helper, numpy_helper
 
 from benchfleet_protocol.errors import BadInput
+from benchfleet_runner.sizes import byte_size
 
 from ..graph.model import Value
 from ..journal import tensors
-from ..journal.dtypes import byte_size
 from . import onnx_dependence, onnx_model
 from .onnx_dependence import reads
 from .onnx_file import Weights
@@ -84,7 +84,7 @@ def _inferred(model: Any) -> dict[str, Value]:
     graph = model.graph
     with contextlib.suppress(onnx.shape_inference.InferenceError):
         graph = onnx.shape_inference.infer_shapes(model, data_prop=True).graph
-    specs = (onnx_model.port_of(tensor) for tensor in [*graph.input, *graph.value_info, *graph.output])
+    specs = (onnx_model.tensor_spec(tensor) for tensor in [*graph.input, *graph.value_info, *graph.output])
     return {
         spec.name: _value(spec.name, spec.dtype, spec.shape)
         for spec in specs

@@ -51,7 +51,7 @@ def unwrapped(log: str) -> str:
     return _FENCE.sub("", _SPELT_ESCAPE.sub("", _RECORD.sub(message, log))).replace("\xa0", " ")
 
 
-def refuse_placeholder(path: Path) -> None:
+def refuse_lfs_pointer(path: Path) -> None:
     """Raises if the file is only a Git LFS pointer."""
     with path.open("rb") as file:
         if file.read(64).startswith(b"version https://git-lfs"):

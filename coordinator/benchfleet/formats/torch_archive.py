@@ -12,7 +12,7 @@ from benchfleet_protocol.errors import BadInput
 
 from ..results.models import TensorSpec
 from . import model_kinds
-from .text import refuse_placeholder
+from .text import refuse_lfs_pointer
 
 MAX_GRAPH = 1 << 30
 _GRAPH = r"([^/]+/)?(models/model|serialized_exported_program)\.json"  # since torch 2.8, and before
@@ -40,7 +40,7 @@ class Archive:
 
 
 def declare(path: Path) -> Archive:
-    refuse_placeholder(path)
+    refuse_lfs_pointer(path)
     try:
         with zipfile.ZipFile(path) as archive:
             graphs = [member for member in archive.infolist() if re.fullmatch(_GRAPH, member.filename)]
@@ -56,7 +56,7 @@ def declare(path: Path) -> Archive:
                 raise zipfile.BadZipFile
             return _declared(json.loads(archive.read(graphs[0])), path)
     except (zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError):
-        if model_kinds.of(path) != model_kinds.ZIP:
+        if model_kinds.detect_kind(path) != model_kinds.ZIP:
             model_kinds.refuse_others(path, model_kinds.TORCH)
         raise BadInput(
             f"{path} is truncated or is not a torch.export archive; export or copy it again", "invalid_file"

@@ -82,7 +82,7 @@ def _unread_bytes(graph: Graph, part: Part) -> int:
     return sum(max(graph.values[name].size - taken[name], 0) for name in graph.reads(part))
 
 
-def together(costs: Sequence[Cost]) -> Cost:
+def total_cost(costs: Sequence[Cost]) -> Cost:
     """Returns the cost of parts that run one after another."""
     time = sum(cost.time_us for cost in costs)
     return _cost(

@@ -2,7 +2,7 @@
 
 from rich.text import Text
 
-from ..analysis.outliers import LAUNCHES, LEAST_UNITS
+from ..analysis.outliers import ADVISED_RUNS, MIN_DEVICES
 from ..results.outliers import Outlier, Outliers
 from . import text as t
 from .conditions import difference_row
@@ -21,11 +21,11 @@ def outliers_view(result: Outliers) -> Lines:
         devices = {device for group in judged for device in group.devices}
         yield t.text(f"No outlier among {t.count(len(devices), 'device')}.", "green")
     for name, size in dict.fromkeys((group.name, len(group.devices)) for group in result.groups if not group.judged):
-        yield t.text(f"too small to judge: {name} has {t.count(size, 'device')}, and needs {LEAST_UNITS}", "yellow")
+        yield t.text(f"too small to judge: {name} has {t.count(size, 'device')}, and needs {MIN_DEVICES}", "yellow")
     if result.unmeasured:
         yield t.text(f"no result from: {', '.join(result.unmeasured)}", "yellow")
-    if any(group.launches < LAUNCHES for group in judged):
-        yield f"Some units have fewer than {LAUNCHES} launches, so noise can hide an outlier or make a suspect."
+    if any(group.launches < ADVISED_RUNS for group in judged):
+        yield f"Some devices have fewer than {ADVISED_RUNS} runs, so noise can hide an outlier or make a suspect."
     if result.outliers and not result.confirmation:
         yield "Pass --confirm to measure their groups again."
 

@@ -1,7 +1,5 @@
 """Decides the tone of a result (good, bad, warn, live or quiet), which is a colour on the terminal and in HTML."""
 
-from dataclasses import replace
-
 from ..results import OPEN_STATES, Job
 from ..results.comparison import CellComparison, Comparison
 from ..results.status import CANCELLED, INCONCLUSIVE, OK
@@ -34,14 +32,13 @@ def job_tone(job: Job) -> str:
 
 
 def cell_tone(comparison: Comparison, cell: CellComparison) -> str:
-    """Returns the tone of the exit status that a cell's verdict and outputs give.
+    """Returns the tone of the exit status that a cell gives.
 
-    An inconclusive cell is a warning whatever it counts as, unless its outputs differ. A failed run does not change
-    the tone: the cell's note reports it.
+    An inconclusive cell is a warning whatever it counts as, unless its outputs differ.
     """
     if cell.verdict == "inconclusive" and cell.outputs_agree is not False:
         return "warn"
-    return status_tone(comparison.cell_status(replace(cell, errors=[])))
+    return status_tone(comparison.cell_status(cell))
 
 
 def comparison_tone(comparison: Comparison) -> str:

@@ -104,10 +104,6 @@ class Coordinator:
 
         self._bus.serve(self._admits, self._receive, self._unreachable, tick)
 
-    def has_open_jobs(self) -> bool:
-        """Tells whether a run is queued or running, or a result is not yet durable. Safe from any thread."""
-        return self._durable.has_open_jobs()
-
     def stop(self) -> None:
         """Makes `serve` return. Safe in a signal handler."""
         self._bus.stop()

@@ -90,7 +90,9 @@ def _read_plan(services: Services, request: requests.Submit) -> Plan:
         plan = serde.load(Plan, json.loads(path.read_bytes()))
         # Whatever the store or the bus would choke on later is refused now.
         json.dumps(serde.dump(plan), ensure_ascii=False).encode()
-        origin = {"job": {"name": plan.name, "tags": plan.tags, "spec": if_small(plan.spec), "gate": plan.gate}}
+        origin = {
+            "job": {"name": plan.name, "tags": if_small(plan.tags), "spec": if_small(plan.spec), "gate": plan.gate}
+        }
         for point in plan.points:
             assignment = Assignment(64 * "0", "cpu", point.task, {**origin, "run": [point.case, point.params]})
             messages.decode(messages.encode(Assignments(64 * "0", 2**62, [assignment], [64 * "0"] * 64, 0.0)))
@@ -107,7 +109,7 @@ def _enqueue(services: Services, job: OpenJob, plan: Plan, placed: list[Placed])
         owner=job.owner,
         created=time.time(),
         runs=len(placed),
-        tags=plan.tags,
+        tags=if_small(plan.tags),
         spec=if_small(plan.spec),
         gate=plan.gate,
         attached=job.attached,

@@ -8,7 +8,7 @@ from benchfleet_protocol.errors import BadInput
 from benchfleet_protocol.util.nested import leaves
 from benchfleet_protocol.util.suggest import suggest
 
-from ..analysis.metrics import OF_SUMMARY
+from ..analysis.metrics import SUMMARY_METRICS
 from ..results import WARNING_CODES
 
 
@@ -25,13 +25,13 @@ def budgets(table: dict[str, Any], metrics: Sequence[str]) -> list[dict[str, Any
         if key == "no_warnings":
             limits |= {(f"warnings.{code}", "max"): 0 for code in _codes(value)}
             continue
-        bounded = key.endswith((".min", ".max")) and not (value is False and key in OF_SUMMARY)
+        bounded = key.endswith((".min", ".max")) and not (value is False and key in SUMMARY_METRICS)
         metric, _, bound = key.rpartition(".") if bounded else (key, "", "")
-        if metric not in OF_SUMMARY and not any(fnmatchcase(metric, pattern) for pattern in metrics):
-            if f"{metric}.max" in OF_SUMMARY:  # latency_ms = { max = 1 } could mean two things
+        if metric not in SUMMARY_METRICS and not any(fnmatchcase(metric, pattern) for pattern in metrics):
+            if f"{metric}.max" in SUMMARY_METRICS:  # latency_ms = { max = 1 } could mean two things
                 raise BadInput(f'expect.{metric}: say which figure, as in "{metric}.p99" = {{ max = 33 }}', "ambiguous")
             raise BadInput(
-                f"expect: there is no figure {metric}; {suggest(metric, [*OF_SUMMARY, *metrics, 'no_warnings'])}",
+                f"expect: there is no figure {metric}; {suggest(metric, [*SUMMARY_METRICS, *metrics, 'no_warnings'])}",
                 "unknown_name",
             )
         if value is False:

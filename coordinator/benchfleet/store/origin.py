@@ -6,7 +6,7 @@ from typing import Any
 
 from benchfleet_protocol.messages import Id
 
-MAX_SPEC = 8 << 10  # every assignment and journal has a copy
+MAX_COPIED_BYTES = 8 << 10  # every assignment and journal has a copy
 
 
 @dataclass(frozen=True)
@@ -47,6 +47,6 @@ class Origin:
     labels: dict[str, str] = field(default_factory=dict)
 
 
-def if_small(spec: dict[str, Any]) -> dict[str, Any]:
-    """Returns the spec, or an empty one if it is too large to copy into every journal."""
-    return spec if len(json.dumps(spec)) <= MAX_SPEC else {}
+def if_small(table: dict[str, Any]) -> dict[str, Any]:
+    """Returns a job's spec or tags, or an empty table if that is too large to copy into every journal."""
+    return table if len(json.dumps(table)) <= MAX_COPIED_BYTES else {}

@@ -117,7 +117,7 @@ def job_and_points(store: Store, job: str) -> tuple[OpenJob, list[Point]]:
         owner=row["owner"],
         created=row["created"],
         runs=store.row("SELECT count(*) FROM runs WHERE job = ?", job)[0],
-        tags=from_json(row["tags"]),
+        tags=if_small(from_json(row["tags"])),
         spec=if_small(from_json(row["spec"])),
         gate=from_json(row["gate"]),
         attached=bool(row["attached"]),

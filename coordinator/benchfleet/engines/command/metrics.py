@@ -6,7 +6,7 @@ from pathlib import Path, PurePath
 
 from benchfleet_protocol.errors import BadInput
 
-from ...formats import ck, figures, text
+from ...formats import ck, metric_search, text
 from ...formats.cntk import log
 from ...formats.imported import Imported
 from ...formats.trtexec import log_reader
@@ -31,7 +31,7 @@ def read(reading: Reading, output: str, read_file: ReadFile) -> RunResult:
         raise ValueError(f"the {reading.parser} parser cannot read the program's result: {error}") from None
     if result.error:
         return result
-    with figures.limited():
+    with metric_search.limited():
         metrics = {name: _metric(name, rule, output, read_file) for name, rule in reading.figures.items()}
     if taken := metrics.keys() & result.metrics.keys():
         raise ValueError(f"options.figures.{min(taken)}: the parser has a figure of that name; choose another")
@@ -63,8 +63,12 @@ def read_files(reading: Reading, paths: Sequence[Path]) -> Imported:
 def _metric(name: str, rule: MetricRule, output: str, read_file: ReadFile) -> Metric:
     try:
         content = read_file(rule.file) if rule.file else output
-        values = figures.by_pattern(content, rule.pattern) if rule.pattern else figures.by_key(content, rule.key or "")
-        return Metric(figures.fold(values, rule.take), rule.unit, rule.better)
+        values = (
+            metric_search.by_pattern(content, rule.pattern)
+            if rule.pattern
+            else metric_search.by_key(content, rule.key or "")
+        )
+        return Metric(metric_search.fold(values, rule.take), rule.unit, rule.better)
     except ValueError as error:
         raise ValueError(f"the figure {name}, in {rule.file or 'the output'}: {error}") from None
 

@@ -46,7 +46,7 @@ def prepare(setup: Setup, options: Options, sources: FileResolver) -> Prepared:
     if options.artifacts and options.provider is None:
         options = options.model_copy(update={"provider": TIDL})
     _refuse_what_has_no_effect(setup.timing, options)
-    is_ort = model_kinds.of(sources.locate(setup.model)) == model_kinds.ORT
+    is_ort = model_kinds.detect_kind(sources.locate(setup.model)) == model_kinds.ORT
     if is_ort:
         _refuse_for_ort_format(setup, options)
     model = onnx_source.Model(setup, sources)

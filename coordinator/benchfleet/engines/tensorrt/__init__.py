@@ -12,7 +12,7 @@ from benchfleet_protocol.util.units import format_shape
 
 from ...formats import model_kinds, text
 from ...formats.onnx_model import Declared
-from ...formats.text import refuse_placeholder
+from ...formats.text import refuse_lfs_pointer
 from ...results import RunResult, RunWarning
 from ...results.models import ModelInfo, TensorSpec
 from .. import onnx_source
@@ -194,7 +194,7 @@ def _prepare_built(setup: Setup, options: Options, sources: FileResolver, settin
     if setup.dims:
         raise BadInput(f"dims: {setup.model} is built, and has no named dimensions; use `shapes`", "no_effect")
     path = sources.locate(setup.model)
-    refuse_placeholder(path)
+    refuse_lfs_pointer(path)
     files = {ENGINE: sources.blob(path)}
     if not files[ENGINE].size:
         raise BadInput(f"{path} is empty; build or copy it again", "invalid_file")

@@ -13,7 +13,7 @@ from benchfleet_protocol.journal import Journal
 from benchfleet_protocol.util.units import format_shape, parse_size
 
 from ...formats import tidl
-from ...formats.text import refuse_placeholder
+from ...formats.text import refuse_lfs_pointer
 from ...formats.tidl.config import GROUPS, QUANTISATION, SIZES, Config
 from ...formats.tidl.network import Buffer, Network
 from ...results import RunError, RunResult, RunWarning
@@ -183,7 +183,7 @@ def _checked_parameters(config: Config, network: Network) -> Path:
     """Returns the parameter file. Raises if it is too small for the network's weights."""
     path = config.find("paramsBinFile")
     least = sum(layer.weight_bytes for layer in network.layers)
-    refuse_placeholder(path)
+    refuse_lfs_pointer(path)
     if (size := path.stat().st_size) < max(least, 1) or path == config.find("netBinFile"):
         raise config.error(
             "paramsBinFile",

@@ -8,7 +8,7 @@ from pathlib import Path
 from benchfleet_protocol.errors import BadInput
 from benchfleet_protocol.util.units import format_shape
 
-from ...formats.text import refuse_placeholder
+from ...formats.text import refuse_lfs_pointer
 from ...formats.tidl.config import SIZES, Config
 from ...formats.tidl.network import Buffer
 from ...results.models import TensorSpec
@@ -62,7 +62,7 @@ def _planar(path: Path, buffer: Buffer, channels: int | None, max_frames: int, d
 
     A file of frames of the `declared` size is taken too. It is cut at the network's size, as TI's programs cut it.
     """
-    refuse_placeholder(path)
+    refuse_lfs_pointer(path)
     size, step = path.stat().st_size, raw_size(buffer, channels)
     if size < step or (size % step and size % (declared or step)):
         shape = format_shape([step * buffer.shape[0] // buffer.size, *buffer.shape[1:]])

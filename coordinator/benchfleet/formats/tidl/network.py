@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from benchfleet_protocol.errors import BadInput
+from benchfleet_runner.sizes import byte_size
 
-from ...journal.dtypes import byte_size
-from ..text import refuse_placeholder
+from ..text import refuse_lfs_pointer
 
 # The sizes of the header and of a layer, by the file's size: from version 1.3, and before it.
 LAYOUTS = {484384: (32, 1892), 483364: (36, 1888)}
@@ -81,7 +81,7 @@ class Network:
 
 
 def read(path: Path) -> Network:
-    refuse_placeholder(path)
+    refuse_lfs_pointer(path)
     size = path.stat().st_size
     if size not in LAYOUTS:
         raise BadInput(

@@ -73,7 +73,9 @@ def _store(store: Store, caller: Caller, request: Import, uploads: list[_Upload]
     points = [Point(Task(request.engine, {}, {}, 0, 0), [], "", case=case) for case in cases]
     plan = Plan(request.name, points, {"imported": request.origins}, request.tags)
     spec = if_small(plan.spec) or {"imported": []}
-    job = JobOrigin(request.job, plan.name, caller.name, time.time(), runs=len(uploads), tags=plan.tags, spec=spec)
+    job = JobOrigin(
+        request.job, plan.name, caller.name, time.time(), runs=len(uploads), tags=if_small(plan.tags), spec=spec
+    )
     runs: list[Placed] = []
     changes: list[Action] = []
     repeats: Counter[str | None] = Counter()

@@ -115,11 +115,6 @@ class DurableScheduler:
         with self._lock:
             return question(self._scheduler, self.now())
 
-    def has_open_jobs(self) -> bool:
-        """Tells whether a run is queued or running, or a change is still waiting to be committed."""
-        with self._lock:
-            return bool(self.unwritten or self._scheduler.open_jobs())
-
     def write(self, write: Callable[[], T], transaction: bool = True) -> T:
         """Runs a direct write on the writer thread, and waits for it.
 

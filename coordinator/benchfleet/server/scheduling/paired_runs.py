@@ -34,10 +34,10 @@ def place_pairs(plan: Plan, devices: list[Device], new_id: NewId) -> tuple[list[
     from ...analysis.compare import SIDE, interim_sample_sizes
 
     try:
-        gate = serde.load(ComparisonConfig, plan.gate)
+        config = serde.load(ComparisonConfig, plan.gate)
     except serde.Malformed as error:
         raise BadInput(f"the comparison is malformed: {error}", "invalid_value") from None
-    if [point.params.get(SIDE) for point in plan.points] != ["A", "B"] * (len(plan.points) // 2) or gate.pairs < 2:
+    if [point.params.get(SIDE) for point in plan.points] != ["A", "B"] * (len(plan.points) // 2) or config.pairs < 2:
         raise BadInput(
             "the comparison is malformed: it needs two pairs or more, of points A and B in turn", "invalid_value"
         )
@@ -62,8 +62,8 @@ def place_pairs(plan: Plan, devices: list[Device], new_id: NewId) -> tuple[list[
         states = {device.name: device.state for device in able_to_run_b}
         for pool in (run.pool for run in pools):
             device = min(pool, key=lambda name: (states[name] != "idle", states[name] != "busy", name))
-            runs += _pairs(number, device, range(interim_sample_sizes(gate.pairs)[0]), new_id)
-    if (most := len(runs) // interim_sample_sizes(gate.pairs)[0] * gate.pairs) > MAX_RUNS:
+            runs += _pairs(number, device, range(interim_sample_sizes(config.pairs)[0]), new_id)
+    if (most := len(runs) // interim_sample_sizes(config.pairs)[0] * config.pairs) > MAX_RUNS:
         raise BadInput(
             f"the comparison could come to {most:,} runs, and the limit is {MAX_RUNS:,}; split it", "too_large"
         )
@@ -98,7 +98,7 @@ def on_run_finished(
 
 def next_pairs(store: Store, finished: FinishedAttempt, new_id: NewId) -> list[Placed]:
     """Returns the runs to add if this attempt completes a comparison's runs on its device, and they decide nothing."""
-    if not (gate := jobs.gate(store, finished.job)):
+    if not (config := jobs.gate(store, finished.job)):
         return []
     from ...analysis.compare import more_pairs
 
@@ -108,5 +108,5 @@ def next_pairs(store: Store, finished: FinishedAttempt, new_id: NewId) -> list[P
     ended: dict[str, Any] = {**(finished.result or {}), "state": "succeeded"}
     runs = [serde.load(Run, {**run, **ended} if run["id"] == run_id else run) for run in stored]
     start = 1 + max(run.repeat for run in runs)
-    count = more_pairs(runs, serde.load(ComparisonConfig, gate))
+    count = more_pairs(runs, serde.load(ComparisonConfig, config))
     return list(_pairs(point, finished.device, range(start, start + count), new_id))

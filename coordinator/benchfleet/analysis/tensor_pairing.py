@@ -2,17 +2,17 @@
 
 from collections.abc import Callable, Mapping, Sequence
 
-Port = tuple[str, Sequence[object]]  # the type and shape of an input or output
+TypeAndShape = tuple[str, Sequence[object]]  # the type and shape of an input or output
 
 # What two tensors must share, from the most to nothing. The later ones only pair up what is left over on both sides.
-_LIKENESSES: list[Callable[[Port], object]] = [
+_LIKENESSES: list[Callable[[TypeAndShape], object]] = [
     lambda tensor: ("float" in tensor[0], [size for size in tensor[1] if size != 1]),
     lambda tensor: ("float" in tensor[0], len(tensor[1])),
     lambda tensor: None,
 ]
 
 
-def pair(a: Mapping[str, Port], b: Mapping[str, Port]) -> dict[str, str]:
+def pair(a: Mapping[str, TypeAndShape], b: Mapping[str, TypeAndShape]) -> dict[str, str]:
     """Returns B's name for each of A's: the same name, or else one that fits. Alike tensors pair in their order."""
     paired = {name: name for name in a if name in b}
     for likeness in _LIKENESSES:
@@ -27,7 +27,7 @@ def pair(a: Mapping[str, Port], b: Mapping[str, Port]) -> dict[str, str]:
     return paired
 
 
-def guessed(a: Mapping[str, Port], paired: Mapping[str, str]) -> dict[str, str]:
+def guessed(a: Mapping[str, TypeAndShape], paired: Mapping[str, str]) -> dict[str, str]:
     """Returns those of `pair`'s pairs that only their order made."""
     renamed = {name: _LIKENESSES[0](a[name]) for name, other in paired.items() if name != other}
     return {name: paired[name] for name, key in renamed.items() if list(renamed.values()).count(key) > 1}
