@@ -85,11 +85,11 @@ def _checker(kind: Any) -> _Check:
         present = _checker(args[0])
         return lambda value: None if value is None else present(value)
     if origin is list:
-        is_list, item = _checker(list), _checker(args[0])
-        return lambda value: [item(each) for each in is_list(value)]
+        is_list, check_item = _checker(list), _checker(args[0])
+        return lambda value: [check_item(item) for item in is_list(value)]
     if origin is dict:
-        is_map, key, entry = _checker(dict), _checker(args[0]), _checker(args[1])
-        return lambda value: {key(name): entry(each) for name, each in is_map(value).items()}
+        is_map, check_key, check_item = _checker(dict), _checker(args[0]), _checker(args[1])
+        return lambda value: {check_key(name): check_item(item) for name, item in is_map(value).items()}
     if kind is float:
         return _test(lambda value: type(value) in (int, float) and abs(value) <= sys.float_info.max, "a number")
     if kind is int:
@@ -107,7 +107,7 @@ def _test(holds: Callable[[Any], object], expected: str) -> _Check:
 
 
 def _plain(value: Any, depth: int = 0) -> Any:
-    """`Any` means whatever strict JSON can hold."""
+    """Checks a value of type `Any`, which means whatever strict JSON can hold."""
     if depth > 32:
         raise Malformed("nested too deeply")
     if type(value) is dict and all(type(key) is str for key in value):

@@ -262,3 +262,11 @@ def test_the_parts_of_every_sample_that_can_be_lowered_give_its_outputs(samples)
         print(name)
         assert_chained_parts_give_the_whole(source, valid_auto(source), 4e-3 if half else 1e-5)
     assert refused == ["gather_complex.info", "matmul_add_fractal.info"]
+
+
+def test_generated_inputs_follow_the_seed():
+    graph = read(composites.softmax()).graph
+    first, again, other = (subgraphs.feed(graph, {}, seed)["x"] for seed in (0, 0, 1))
+    assert np.array_equal(first, again)
+    assert not np.array_equal(first, other)
+    assert 0.1 <= first.min() < first.max() <= 1

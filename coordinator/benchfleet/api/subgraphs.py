@@ -10,6 +10,7 @@ from benchfleet_protocol.errors import BadInput
 from benchfleet_protocol.util import scratch
 from benchfleet_protocol.util.suggest import suggest
 from benchfleet_protocol.util.units import format_shape
+from benchfleet_runner.inputs import generate
 
 from ..engines.binding import is_raw
 from ..formats import input_files, onnx_graph
@@ -21,13 +22,13 @@ from ..results import Job
 from ..results.graphs import Cost, DevicePeaks, GraphMeasurement, PartTime
 from ..results.models import TensorSpec
 from ..transport.connection import Connection
-from .arguments import Values
+from .arguments import Values, count
 from .submission import submit_spec
 
 WHOLE = "whole"
 
 
-def feed(graph: Graph, files: Mapping[str, str]) -> dict[str, Any]:
+def feed(graph: Graph, files: Mapping[str, str], seed: int = 0) -> dict[str, Any]:
     """Returns the graph's inputs, from `files` or else generated.
 
     Generated floats are from 0.1 to 1, so that roots, logarithms and quotients are finite. Integers are valid indices.
@@ -36,11 +37,12 @@ def feed(graph: Graph, files: Mapping[str, str]) -> dict[str, Any]:
     if unknown := sorted(files.keys() - set(names)):
         message = f"`inputs.{unknown[0]}.file`: there is no such input; {suggest(unknown[0], names)}"
         raise BadInput(message, "unknown_name")
-    random, inputs = np.random.RandomState(0), {}
+    inputs = {}
     for value in (graph.values[name] for name in names):
         if value.name not in files:
-            drawn = random.uniform(0.1, 1, value.shape) if "float" in value.dtype else random.randint(0, 2, value.shape)
-            inputs[value.name] = np.asarray(drawn).astype(tensors.numpy_type(value.dtype))
+            bounds = (0.1, 1) if "float" in value.dtype else None
+            data = generate(value.name, value.dtype, value.shape, seed, bounds).data
+            inputs[value.name] = tensors.decode(value.dtype, list(value.shape), bytearray(data))
         elif is_raw(path := Path(files[value.name])):
             inputs[value.name] = input_files.read_raw(path, value.dtype, list(value.shape))
         else:
@@ -70,7 +72,7 @@ def submit(
 ) -> str:
     """Submits a job with a case for the whole graph and one for each part."""
     whole = source.to_onnx(source.graph.whole)  # first, since it names an op that cannot be lowered
-    inputs = feed(source.graph, files)
+    inputs = feed(source.graph, files, count("seed", values.get("seed", 0), 0, 2**63 - 1))
     with scratch.folder() as folder:
         cases = [_write_case(folder, WHOLE, whole, inputs)]
         for number, (model, part_inputs, _) in enumerate(chain(source, parts, inputs)):

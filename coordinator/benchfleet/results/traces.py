@@ -55,12 +55,12 @@ class Trace:
         return (
             ["host"]
             if "host" in self.start_ns
-            else [each for each in ("h2d", "compute", "d2h") if each in self.start_ns]
+            else [phase for phase in ("h2d", "compute", "d2h") if phase in self.start_ns]
         )
 
     @cached_property
     def latency_ms(self) -> "NDArray[np.float64]":
-        """Of each iteration after the warm-up: the host's time, or else copy in, compute and copy out."""
+        """The latency of each iteration after the warm-up: the host's time, or else copy in, compute and copy out."""
         first, *rest = (self.duration_ns[phase][self.warmup :] for phase in self._in_latency())
         return sum(rest, first) / 1e6
 
