@@ -7,6 +7,7 @@ from datetime import date, timedelta
 from pathlib import Path
 
 import numpy as np
+import pandas
 import pytest
 
 import benchfleet
@@ -14,9 +15,10 @@ import models
 from benchfleet.transport import embedded
 from benchfleet.transport.connection import Connection
 from benchfleet.transport.home import Home
-from helpers import QUICK, QUICK_FLAGS, cli, raises, until
+from helpers import QUICK, QUICK_FLAGS, cli, needed_package, raises, until
 
 EVERYTHING = {**QUICK, "collect": {"profile": True, "layers": True}, "dims.batch": 1, "name": "detector"}
+BUDGETED = {**QUICK, "expect.p99.max": 1000, "collect.profile": True, "tags.commit": "abc"}
 
 
 def test_a_session_in_a_notebook(client):
@@ -44,11 +46,8 @@ def test_a_session_in_a_notebook(client):
     assert client.job(job.id).to_pandas()["latency_ms.median"].tolist() == [a.summary.latency_ms.median]
 
 
-def test_dataframes_csv_and_parquet_are_the_same_tables(client):
-    import pandas
-
-    budget = {"expect.p99.max": 1000, "collect.profile": True, "tags.commit": "abc"}
-    job = client.run(models.dense(), {**QUICK, **budget}, sweep={"dims.batch": [1, 2]})
+def test_csv_has_the_same_table_as_a_dataframe(client):
+    job = client.run(models.dense(), BUDGETED, sweep={"dims.batch": [1, 2]})
     client.export(job, "csv", "runs.csv")
     frame, csv = job.to_pandas(), pandas.read_csv("runs.csv", dtype={"job": str, "run": str})
     assert list(frame) == list(csv)
@@ -60,7 +59,12 @@ def test_dataframes_csv_and_parquet_are_the_same_tables(client):
     with raises("unknown_name"):
         job.to_pandas("layer")
 
-    pytest.importorskip("pyarrow")
+
+@pytest.mark.extended
+def test_parquet_has_the_same_tables_as_dataframes(client):
+    needed_package("pyarrow")
+    job = client.run(models.dense(), BUDGETED, sweep={"dims.batch": [1, 2]})
+    frame = job.to_pandas()
     client.export(job, "parquet", "tables")
     assert pandas.read_parquet("tables/runs.parquet")["latency_ms_p99"].tolist() == frame["latency_ms.p99"].tolist()
     for table in "attributes", "metrics", "checks", "layers":

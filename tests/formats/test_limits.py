@@ -96,7 +96,9 @@ with benchfleet.connect() as client:
 
 def test_a_control_message():
     overhead = "len(messages.encode(requests.ListJobs(1, 'a' * 70_000))) - 70_000"
-    printed = python(ASK.format(f"client._connection.call(requests.ListJobs(1, 'a' * ({MIB} + past - ({overhead}))))"))
+    printed = python(
+        ASK.format(f"client._connection.call(requests.ListJobs(1, 'a' * ({MIB} + past - ({overhead}))), Need.CONTROL)")
+    )
     assert printed.splitlines() == ["[]", "a ListJobs message is past the limit of 1 MiB"]
 
 

@@ -13,14 +13,13 @@ import numpy as np
 import pytest
 
 import models
-from benchfleet.api.importing import journal_of
 from benchfleet_protocol import messages as m
 from benchfleet_protocol import requests as r
 from benchfleet_protocol.enrol import enrol, saved_credential
 from benchfleet_protocol.errors import AccessRefused, BadInput, BenchfleetError, LabError
 from benchfleet_protocol.keys import INVITATION, Credential, new_secret, public_key
 from benchfleet_protocol.link import Link
-from helpers import BIN, QUICK, cli, cli_json, until
+from helpers import BIN, QUICK, cli, cli_json, journal_of, until
 
 ID, SHA = "a" * 16, "b" * 64
 
