@@ -2,6 +2,8 @@
 
 import dataclasses
 import json
+import multiprocessing
+import signal
 import threading
 from datetime import date, timedelta
 from pathlib import Path
@@ -15,7 +17,7 @@ import models
 from benchfleet.transport import embedded
 from benchfleet.transport.connection import Connection
 from benchfleet.transport.home import Home
-from helpers import QUICK, QUICK_FLAGS, cli, needed_package, raises, until
+from helpers import QUICK, QUICK_FLAGS, cli, needed_package, raises, runner_pid, until
 
 EVERYTHING = {**QUICK, "collect": {"profile": True, "layers": True}, "dims.batch": 1, "name": "detector"}
 BUDGETED = {**QUICK, "expect.p99.max": 1000, "collect.profile": True, "tags.commit": "abc"}
@@ -226,4 +228,49 @@ def test_an_error_keeps_its_code_across_the_wire_and_last_may_be_local(lab):
     with benchfleet.connect(lab.folder / "ada", local=True) as local:
         job = local.run(models.relu(), QUICK)
     assert operator.job("last") == job
+    assert len(operator.trace(job.runs[0]).latency_ms) == 3
     assert operator.jobs() == []
+
+
+def test_a_comparisons_job_does_not_pass_for_its_verdict(client):
+    fast, slow = models.loop("fast.onnx", trips=1), models.loop("slow.onnx", trips=50_000)
+    job = client.wait(client.submit_comparison(fast, slow, QUICK, pairs=5))
+    assert (job.state, job.ok, job.exit_status, client.jobs()[0].ok) == ("succeeded", None, 5, None)
+    assert (client.watch(job).ok, client.show(job).ok, client.show(job).exit_status) == (False, False, 3)
+
+
+def test_a_failing_callback_cancels_the_job(client):
+    with pytest.raises(ZeroDivisionError):
+        client.run(models.loop(), on_progress=lambda progress: 1 / 0)
+    assert client.job("last").state == "cancelled"
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_does_not_keep_the_machine(client, own_home):
+    id = client.submit(models.loop())
+    runner_pid(own_home / "embedded.log")
+    child = multiprocessing.get_context("fork").Process(target=signal.pause)
+    child.start()
+    try:
+        client.cancel(id)
+        until(lambda: not Home(own_home).announced())
+        assert client.run(models.relu(), QUICK, timeout=60).ok
+    finally:
+        child.kill()
+        child.join()
+
+
+def test_an_export_of_a_job_that_was_running_shows_how_it_ended(client):
+    early = client.job(client.submit(models.loop()))
+    client.cancel(early)
+    assert "loop: cancelled" in Path(client.export(early, "markdown", "job.md").path).read_text()
+
+
+def test_arguments_as_notebooks_give_them(client):
+    assert list(client.jobs(np.int64(3), since=timedelta(days=1)).to_pandas()["ok"]) == []
+    assert client.graph(models.dense(), {"dims.batch": 2}).whole.macs == 2 * 8 * 8
+    with raises("invalid_value", benchfleet.BadInput):
+        client.drain(["a", "b"])
+    job = client.run(models.relu(), QUICK)
+    assert list(job.to_pandas("checks")["ok"]) == list(job.to_pandas("layers")["mean_ms"]) == []
+    assert repr(client.trace(job)).startswith("Trace(iterations=3, ")

@@ -12,8 +12,10 @@ import onnxruntime
 import pytest
 
 import models
+from benchfleet.api import jobs
 from benchfleet_protocol.util.files import parse_toml
 from helpers import (
+    QUICK,
     QUICK_FLAGS,
     ROOT,
     alive,
@@ -259,3 +261,22 @@ def test_doctor_on_this_machine():
 def test_the_example_spec_is_valid():
     models.dense("model.onnx")
     assert len(cli_json("run", ROOT / "examples/sweep.toml", "--set", "model=model.onnx", "--dry-run")["runs"]) == 18
+
+
+def test_retry_keeps_to_the_job_that_last_meant_when_it_began(client, monkeypatch):
+    good = client.run(models.relu(), QUICK)
+    failed = client.run(models.swelling(), QUICK)
+    retry = jobs.retry
+
+    def retry_while_another_client_submits(connection, id):
+        connection.home.remember(good.id, True)
+        return retry(connection, id)
+
+    monkeypatch.setattr(jobs, "retry", retry_while_another_client_submits)
+    job = cli_json("retry", "last", status=1)
+    assert (job["id"], job["runs"][0]["attempts"]) == (failed.id, 2)
+
+
+def test_inspect_needs_no_home(own_home):
+    cli("inspect", models.relu())
+    assert not own_home.exists()

@@ -7,12 +7,11 @@ import benchfleet
 import gpus
 import models
 from benchfleet.cli import make_app
-from helpers import QUICK, QUICK_FLAGS, start, strict_json, until
+from helpers import QUICK, QUICK_FLAGS, cli_json, start, strict_json, until
 
 pytestmark = pytest.mark.extended
 
 EVERYTHING = {**QUICK, "collect": {"profile": True, "layers": True}, "dims.batch": 1, "name": "nightly"}
-BRIEF = {"timing.warmup": "0", "timing.iterations": 3}
 
 # A command's arguments, and the call that does the same.
 ON_STORED_JOBS = {
@@ -40,15 +39,19 @@ ON_STORED_JOBS = {
     "store gc": ("--dumps-older-than 0", lambda client: client.store_gc(dumps_older_than=0)),
     "store rebuild": ("", lambda client: client.store_rebuild()),
 }
-# These store a result, which a method then gives again.
+TRTEXEC = "--onnx=old.onnx --warmUp=0 --duration=0 --iterations=3 --exportTimes=times.json"
+# These store a result, which the other side can give again.
 MEASURING = {
-    "run": ["old.onnx", *QUICK_FLAGS],
-    "compare": ["old.onnx", "new.onnx", *QUICK_FLAGS, "--pairs", "2", "--check-outputs"],
-    "explain": ["old.onnx", "new.onnx"],
-    "retry": ["last"],
-    "demo": [],
-    "trtexec": ["--onnx=old.onnx", "--warmUp=0", "--duration=0", "--iterations=3", "--exportTimes=times.json"],
-    "import": ["times.json", "--warmup", "0"],
+    "run": (f"old.onnx {' '.join(QUICK_FLAGS)}", lambda client: client.run("old.onnx", QUICK)),
+    "compare": (
+        f"old.onnx new.onnx {' '.join(QUICK_FLAGS)} --pairs 2 --check-outputs",
+        lambda client: client.compare("old.onnx", "new.onnx", QUICK, pairs=2, check_outputs=True),
+    ),
+    "explain": ("old.onnx new.onnx", lambda client: client.explain("old.onnx", "new.onnx")),
+    "retry": ("last", lambda client: client.retry("last") or client.watch("last")),
+    "demo": ("", lambda client: client.demo()),
+    "trtexec": (TRTEXEC, lambda client: client.trtexec(TRTEXEC)),
+    "import": ("times.json --warmup 0", lambda client: client.import_results("times.json", warmup=0)),
 }
 ON_A_FLEET = {
     "devices": ("", lambda client: client.devices()),
@@ -121,11 +124,13 @@ def test_commands_that_measure(client):
     gpus.configure(gpus.simulated())
     models.dense("old.onnx")
     models.dense("new.onnx", seed=1)
-    for command, arguments in MEASURING.items():
-        printed = run_json(command, arguments)
-        assert "error" not in printed[0], printed
-        assert printed == outcome(client.show("last") if command == "explain" else client.watch("last")), command
-    assert client.trtexec(MEASURING["trtexec"]).spec == client.job(client.jobs()[2]).spec
+    for command, (arguments, call) in MEASURING.items():
+        printed = run_json(command, arguments.split())
+        assert printed == outcome(client.explain("last") if command == "explain" else client.watch("last")), command
+        returned = call(client)
+        again = "explain" if command == "explain" else "watch"
+        assert cli_json(again, returned.id, status=returned.exit_status) == outcome(returned)[0], command
+        assert returned.to_dict().keys() == printed[0].keys(), command
 
 
 def test_commands_on_a_fleet(lab):

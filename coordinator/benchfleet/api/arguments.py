@@ -80,7 +80,7 @@ def percent(name: str, value: Share) -> float:
 
 def margin(value: Share | None) -> float:
     """Converts a fraction such as 0.05, or text such as "5%", to a fraction."""
-    if value is None:
+    if value is None or value == "":  # as an unset variable gives it in a shell
         return DEFAULT_MARGIN
     if isinstance(value, str):
         return percent("margin", value) / 100
@@ -103,8 +103,10 @@ def count(name: str, value: Any, least: int, most: int) -> int:
     return int(value)
 
 
-def moment(name: str, value: str | date | None, end_of_day: bool = False) -> float | None:
+def moment(name: str, value: Duration | date | None, end_of_day: bool = False) -> float | None:
     """Converts a date, a time in UTC or an age such as "7d" to Unix time."""
+    if not (value is None or isinstance(value, str | date)):
+        return time.time() - seconds(name, value)
     try:
         return parse_time(str(value), time.time(), end_of_day) if value else None
     except ValueError as error:

@@ -6,7 +6,9 @@ Each method imports its operation when it is called, since numpy, onnx and the l
 from __future__ import annotations
 
 import contextlib
+import operator
 import os
+import re
 import shlex
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -92,13 +94,24 @@ class Client:
             self._local_connection.close()
 
     def _connection_for(self, *ids: object, local: bool = False) -> Connection:
-        """Returns the usual connection; or one to this machine, if that is asked for or "last" means a job on it."""
+        """Returns the usual connection; or one to this machine, if that is asked for or an id means a job on it."""
         usual = self._connection
-        last = usual.home.last() if "last" in ids else None
-        if not (local or (last and last[1])) or usual.runs_locally:
+        if not (local or any(map(self._is_local_job, ids))) or usual.runs_locally:
             return usual
         self._local_connection = self._local_connection or Connection(usual.home, True, usual.notify)
         return self._local_connection
+
+    def _is_local_job(self, id: object) -> bool:
+        """Tells whether "last" means a job on this machine, or a whole id is of one that this client may have given."""
+        if id == "last":
+            return bool((last := self._connection.home.last()) and last[1])
+        whole_id = getattr(id, "id", id)
+        if self._local_connection in (None, self._connection) or not re.fullmatch("[0-9a-f]{16,}", str(whole_id)):
+            return False
+        with contextlib.suppress(BadInput):
+            assert self._local_connection
+            return bool(jobs.resolve(self._local_connection, str(whole_id)))
+        return False
 
     @contextlib.contextmanager
     def _using(self, *ids: object, local: bool = False, timeout: Duration | None = None) -> Iterator[Connection]:
@@ -156,15 +169,15 @@ class Client:
         self, id: Id, *, timeout: Duration | None = None, on_progress: OnProgress | None = None
     ) -> Job | Comparison:
         """Waits as `wait` does. For a comparison it returns the verdict instead of the job."""
-        return self._job_or_verdict(id, self.wait(id, on_progress, timeout=timeout))
+        with self._using(id, timeout=timeout) as connection:
+            return self._job_or_verdict(connection, self._waiter(connection, on_progress).wait(id_of(id)))
 
-    def _job_or_verdict(self, id: Id, job: Job) -> Job | Comparison:
+    def _job_or_verdict(self, connection: Connection, job: Job) -> Job | Comparison:
         if not job.gate:
             return job
         from .verdicts import paired_verdict
 
-        with self._using(id) as connection:
-            return paired_verdict(connection, job, check_metric=True)
+        return paired_verdict(connection, job, check_metric=True)
 
     def cancel(self, id: Id) -> None:
         """Stops a job's open runs. Those that have finished are kept."""
@@ -393,15 +406,15 @@ class Client:
         name: str | None = None,
         tags: Mapping[str, str] | None = None,
         owner: str | None = None,
-        since: str | date | None = None,
-        until: str | date | None = None,
+        since: Duration | date | None = None,
+        until: Duration | date | None = None,
     ) -> JobList:
         """Returns a list of the newest jobs, without their runs.
 
         `name` and the values of `tags` are globs. `since` and `until` are dates or times in UTC, or ages such as "7d".
         """
         request = requests.ListJobs(
-            limit,
+            operator.index(limit),
             name_like=name,
             owner=owner,
             tags=arguments.tags(tags),
@@ -470,7 +483,7 @@ class Client:
 
         with self._using(id) as connection:
             job = jobs.resolve(connection, id_of(id)).job
-            connection.call(requests.Pin(job, check_name(alias), remove), Need.CONTROL)
+            connection.call(requests.Pin(job, check_name(alias), bool(remove)), Need.CONTROL)
         return Pin(job, alias)
 
     # Files
@@ -542,8 +555,8 @@ class Client:
 
         `split` is "auto", or the parts' output tensors, as in "a,b|c"; `output` is a prefix for the parts' files.
         `naive` gives the ideal cost instead, or with `estimate`, both. `verbose` adds a listing of the ops. `ceilings`
-        is a TOML file, a measured device or "nominal". `dims` and `shapes` fix the inputs' sizes. `measure` runs the
-        whole and its parts, with the spec keys in `values` and the files in `inputs`.
+        is a TOML file, a measured device or "nominal". `dims` and `shapes` fix the inputs' sizes, as their spec
+        keys in `values` do. `measure` runs the whole and its parts, with the other `values` and the files in `inputs`.
         """
         from . import graph
 

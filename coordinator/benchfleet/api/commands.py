@@ -11,6 +11,7 @@ from benchfleet_protocol.util.files import default_home
 from ..results import Job, Run
 from ..transport.connection import Connection
 from ..transport.home import Home
+from . import jobs
 from .client import Client
 from .jobs import OnProgress
 
@@ -31,6 +32,11 @@ class CommandClient(Client):
     def _command_line(self, trtexec_flags: list[str]) -> str:
         return shlex.join(["benchfleet", *self._arguments])
 
+    def job_id(self, id: str) -> str:
+        """Resolves an id once, since "last" and an alias may come to mean another job while the command waits."""
+        with self._using(id) as connection:
+            return jobs.resolve(connection, id).job
+
     def require_fleet(self, id: str | None = None) -> None:
         """Refuses to leave a job running on this machine, where it would end with the command."""
         if self._connection_for(id).runs_locally:
@@ -49,7 +55,7 @@ class CommandClient(Client):
     def finish(self, id: str, on_progress: OnProgress) -> "Job | Comparison":
         """Does what `watch` does, but Ctrl-C cancels the job."""
         with self._using(id) as connection:
-            return self._job_or_verdict(id, self._waiter(connection, on_progress).wait_or_cancel(id))
+            return self._job_or_verdict(connection, self._waiter(connection, on_progress).wait_or_cancel(id))
 
 
 @contextlib.contextmanager

@@ -14,7 +14,7 @@ from ..formats.trtexec import writing as trtexec
 from ..journal.readers import Files
 from ..report import documents
 from ..report.text import point
-from ..results import Job
+from ..results import OPEN_STATES, Job
 from ..results.comparison import Comparison
 from ..results.details import Export
 from ..transport.connection import Connection
@@ -44,7 +44,9 @@ def export(connection: Connection, source: Id, format: str, target: Path | TextI
 
 
 def _text(connection: Connection, source: Id, format: str) -> Iterable[str]:
-    is_at_hand = isinstance(source, Comparison) or (isinstance(source, Job) and source.runs and not source.gate)
+    is_at_hand = isinstance(source, Comparison) or (
+        isinstance(source, Job) and source.runs and not source.gate and source.state not in OPEN_STATES
+    )
     if format in _DOCUMENTS and is_at_hand:  # a comparison of two stored jobs has no id to fetch it by
         assert isinstance(source, Comparison | Job)
         return [_DOCUMENTS[format](source)]

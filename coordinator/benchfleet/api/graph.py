@@ -16,6 +16,7 @@ from ..graph import cost, fusion, split
 from ..graph.model import Graph, Part
 from ..report.graphs import listing
 from ..results.graphs import DevicePeaks, GraphEstimate, GraphReport, Subgraph, UnpricedOp
+from ..spec.keys import split_key, with_whole_name
 from . import arguments, device_peaks
 from .arguments import Values
 from .files import write_file
@@ -44,7 +45,24 @@ class Request:
         return self.naive and not self.estimate
 
 
+def _with_input_keys(request: Request) -> Request:
+    """Moves the spec keys that describe the graph's inputs from `values` to `dims`, `shapes` and `inputs`."""
+    values, dims, shapes, inputs = {}, dict(request.dims), dict(request.shapes), dict(request.inputs)
+    for key, value in request.values.items():
+        match with_whole_name(split_key(key)):
+            case ("dims", name):
+                dims[name] = value
+            case ("inputs", name, "shape"):
+                shapes[name] = value
+            case ("inputs", name, "file"):
+                inputs[name] = str(value)
+            case _:
+                values[key] = value
+    return replace(request, values=values, dims=dims, shapes=shapes, inputs=inputs)
+
+
 def graph(waiter: Waiter, request: Request) -> GraphReport:
+    request = _with_input_keys(request)
     if request.output is not None and request.split is None:
         raise BadInput("`output` writes the parts of a split, so it needs `split`", "missing_argument")
     if (request.values or request.inputs) and not request.measure:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from benchfleet_protocol import requests
-from benchfleet_protocol.errors import BadInput, LabError, WaitTimeout
+from benchfleet_protocol.errors import BadInput, BenchfleetError, LabError, WaitTimeout
 
 from ..analysis.cells import cells
 from ..results import OPEN_STATES, Job, Progress, Run
@@ -144,10 +144,16 @@ class Waiter:
             raise
 
     def wait_or_cancel(self, id: str) -> Job:
-        """Returns the job once it has ended. Ctrl-C and the timeout cancel it, and its finished runs are kept."""
+        """Returns the job once it has ended. If the wait is given up, the job is cancelled and its finished runs kept.
+
+        A lost coordinator does not cancel it, and nor does a command's broken terminal.
+        """
         try:
             return self.wait(id)
-        except (KeyboardInterrupt, WaitTimeout) as error:
+        except BaseException as error:
+            is_given_up = not (self.keeps_partial or isinstance(error, BenchfleetError))
+            if not (is_given_up or isinstance(error, KeyboardInterrupt | WaitTimeout)):
+                raise
             returns = self.keeps_partial and isinstance(error, KeyboardInterrupt)
             if returns:
                 self.connection.notify("Cancelling; the runs that have finished are kept.")

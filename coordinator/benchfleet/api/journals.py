@@ -66,7 +66,7 @@ def run_with_journal(connection: Connection, id: str, may_have_failed: bool = Fa
     """Returns the run that an id names, with its job and its journal."""
     job, run = jobs.get_single_run(connection, id)
     failed = may_have_failed and run.state == "failed"
-    return job, run, latest_journal(connection, run.id) if failed else result_journal(connection, id)
+    return job, run, latest_journal(connection, run.id) if failed else result_journal(connection, run.id)
 
 
 def timeline_journal(connection: Connection, run: str) -> tuple[Journal, str | None]:

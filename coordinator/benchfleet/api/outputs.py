@@ -28,7 +28,7 @@ def rules_for(a: Side, b: Side, given: Mapping[str, float]) -> Rules:
 def have_samples(a: Side, b: Side) -> bool:
     if a.has_samples != b.has_samples:
         raise BadInput(
-            f"only {'A' if a.has_samples else 'B'} ran with [data]; give both the same, or pass `times=True`",
+            f"only {'A' if a.has_samples else 'B'} ran with [data]; give both the same. For times alone, `diff` takes `times=True`",
             "not_comparable",
         )
     return a.has_samples
@@ -58,7 +58,7 @@ def check(a: Side, b: Side, matches: Matches, rules: Rules, any_inputs: bool = F
         if any(warning.code == "speed_only" for warning in side.run.warnings):
             raise BadInput(
                 f"run {side.run.id[:8]} had made-up int8 scales, so its outputs mean nothing\n"
-                "Give it Q/DQ nodes or a calibration cache; or pass `times=True` for times per layer.",
+                "Give it Q/DQ nodes or a calibration cache. For times per layer, `diff` takes `times=True`.",
                 "not_comparable",
             )
     output_check = OutputCheck(rules)

@@ -64,9 +64,9 @@ def prepared(connection: Connection, a: Spec, b: Spec) -> Iterator[tuple[Plan, P
         try:
             plan_b, files_b = stack.enter_context(submission.prepared(connection, b))
         except BadInput as error:
-            if "has no such input" not in str(error) or not all("model" in spec.table for spec in (a, b)):
+            if error.code != "unknown_name" or not (renamed := _with_own_input_names(a, b)):
                 raise
-            plan_b, files_b = stack.enter_context(submission.prepared(connection, _with_own_input_names(a, b)))
+            plan_b, files_b = stack.enter_context(submission.prepared(connection, renamed))
         files.paths.update(files_b.paths)
         yield plan_a, plan_b, files
 
@@ -76,9 +76,14 @@ def with_same_inputs(a: Point, b: Point, files: FileResolver) -> tuple[Point, Po
     return replace(a, task=task_a), replace(b, task=task_b)
 
 
-def _with_own_input_names(a: Spec, b: Spec) -> Spec:
-    """Returns B's spec with A's names of inputs replaced by B's."""
-    names, given = tensor_pairing.pair(_declared_inputs(a), _declared_inputs(b)), b.table.get("inputs", {})
+def _with_own_input_names(a: Spec, b: Spec) -> Spec | None:
+    """Returns B's spec with A's names of inputs replaced by B's; or None, if the models do not tell theirs."""
+    if not (given := b.table.get("inputs")) or not all("model" in spec.table for spec in (a, b)):
+        return None
+    try:
+        names = tensor_pairing.pair(_declared_inputs(a), _declared_inputs(b))
+    except BadInput:
+        return None
     inputs = {names.get(name, name): settings for name, settings in given.items()}
     return replace(b, table={**b.table, "inputs": inputs | {name: given[name] for name in inputs if name in given}})
 

@@ -8,8 +8,8 @@ from typing import Any
 
 import typer
 
-# The flags that are short for spec keys. A message may name those of a command other than the one that failed.
-_SPEC_FLAGS = {
+# The flags that are short for spec keys, and others that a message may name though its command lacks them.
+_SHARED_FLAGS = {
     r"collect\.profile": "--profile",
     r"collect\.layers": "--dump-layers",
     r"dims": "--dim",
@@ -21,6 +21,7 @@ _SPEC_FLAGS = {
     r"engine": "--engine",
     r"on": "--on",
     r"local": "--local",
+    r"times": "--times",
 }
 
 
@@ -41,7 +42,7 @@ def with_flags(message: str, flags: dict[str, str]) -> str:
 
 
 def _as_flag(name: str, value: str | None, flags: dict[str, str]) -> str | None:
-    short = (match.expand(flag) for key, flag in _SPEC_FLAGS.items() if (match := re.fullmatch(key, name)))
+    short = (match.expand(flag) for key, flag in _SHARED_FLAGS.items() if (match := re.fullmatch(key, name)))
     flag = flags.get(name) or next(short, None)
     if flag is None:
         is_spec_key = value and re.fullmatch(r"\w+(\.\w+)+", name)

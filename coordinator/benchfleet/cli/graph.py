@@ -47,7 +47,7 @@ def graph(
     with connected(local) as client, progress_display() as on_progress:
         report = client.graph(
             model,
-            flags.spec_values({**context.params, "dims": None, "shapes": None, "inputs": None}),
+            flags.spec_values(context.params),
             split=split,
             estimate=estimate,
             naive=naive,
@@ -55,9 +55,6 @@ def graph(
             verbose=verbose,
             ceilings=ceilings,
             measure=measure,
-            dims=flags.dims(dims),
-            shapes=flags.shapes(shapes),
-            inputs=flags.files(inputs),
             on_progress=on_progress,
         )
     status = emit(report, as_json, graph_text(report, with_costs=estimate or naive))

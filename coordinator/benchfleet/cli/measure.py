@@ -96,7 +96,7 @@ def watch(
 def cancel(id: Id, local: Local = False, as_json: Json = False) -> None:
     """Stop a job. The runs that have finished are kept."""
     with connected(local) as client:
-        client.cancel(id)
+        client.cancel(id := client.job_id(id))
         job = client.job(id)
     emit(job, as_json, f"job {job.id[:8]}: " + ", ".join(f"{count} {state}" for state, count in job.counts.items()))
 
@@ -113,10 +113,11 @@ def retry(
     """Run a job's failed runs again."""
     refuse_documents(detach, markdown, junit)
     with connected(local) as client, progress_display() as on_progress:
+        id = client.job_id(id)
         if detach:
             client.require_fleet(id)
         if not client.retry(id):
             notify("The job has no failed runs.")
         if detach:
-            return emit_detached(client, client.job(id).id, as_json)
+            return emit_detached(client, id, as_json)
         return emit_measured(client, client.finish(id, on_progress), as_json, markdown, junit)

@@ -1,6 +1,7 @@
 """Commands that only read. They exit 0 when they could, whatever became of the jobs."""
 
 import json
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -73,10 +74,10 @@ def inspect(
     as_json: Json = False,
 ) -> None:
     """List a model's inputs, outputs and layers."""
+    from ..api.inspection import inspect_model  # which needs no home, unlike a client
     from ..report.listings import model_view
 
-    with connected(local=True) as client:
-        info = client.inspect(model, engine=engine)
+    info = inspect_model(model, engine, Path.cwd())
     emit(info, as_json, lambda: model_view(info))
 
 

@@ -39,6 +39,7 @@ class Result:
     """The base of all results. Their fields are the keys of their command's JSON. Jupyter shows them as a table."""
 
     _repr_fields: ClassVar[tuple[str, ...]] = ()
+    _columns: ClassVar[tuple[str, ...]] = ()  # of its table when that has no rows
 
     @property
     def exit_status(self) -> int:
@@ -56,7 +57,7 @@ class Result:
 
     def to_pandas(self) -> Any:
         """Returns a tidy DataFrame. It needs pandas."""
-        return data_frame(self._rows())
+        return data_frame(self._rows(), self._columns)
 
     def _rows(self) -> list[Row]:
         return [flatten(self.to_dict())]
@@ -66,7 +67,7 @@ class Result:
         return f"{type(self).__name__}({', '.join(shown)})"
 
     def _repr_html_(self) -> str:
-        return _html_table(repr(self), self._rows())
+        return html_table(repr(self), self._rows())
 
 
 class ResultList(list[T], Result):
@@ -76,15 +77,15 @@ class ResultList(list[T], Result):
         return flat_rows(self)
 
     def _repr_html_(self) -> str:
-        return _html_table(f"{len(self):,} in all", self._rows())
+        return html_table(f"{len(self):,} in all", self._rows())
 
 
-def data_frame(rows: list[Row] | dict[str, Any]) -> Any:
+def data_frame(rows: list[Row] | dict[str, Any], columns_if_empty: Iterable[str] = ()) -> Any:
     try:
         import pandas
     except ImportError:
         raise ImportError("to_pandas() needs pandas: pip install pandas, or benchfleet's extra `pandas`") from None
-    return pandas.DataFrame(rows)
+    return pandas.DataFrame(rows, columns=None if rows else list(columns_if_empty))
 
 
 def _brief(name: str, value: Any) -> str:
@@ -101,7 +102,7 @@ def _shorten(text: str, width: int) -> str:
     return text if len(text) <= width else text[: width - 3] + "..."
 
 
-def _html_table(caption: str, rows: list[Row]) -> str:
+def html_table(caption: str, rows: list[Row]) -> str:
     """Renders the first rows. Columns without a value are left out, and all text is escaped."""
     import html
 

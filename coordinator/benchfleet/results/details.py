@@ -40,6 +40,10 @@ class JobDetails(Job):
     comparison: Comparison | None = field(default=None, metadata=_OPTIONAL)
 
     @property
+    def ok(self) -> bool | None:  # type: ignore[override]
+        return self.comparison.ok if self.comparison else super().ok
+
+    @property
     def exit_status(self) -> int:
         return self.comparison.exit_status if self.comparison else super().exit_status
 

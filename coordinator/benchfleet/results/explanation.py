@@ -54,6 +54,7 @@ class Explanation(Result):
     notes: list[str] = field(default_factory=list)
 
     _repr_fields = "id", "ok", "output_error", "layers"
+    _columns = tuple(LayerError.__annotations__)
 
     @property
     def ok(self) -> bool | None:  # type: ignore[override]

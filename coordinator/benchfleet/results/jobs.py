@@ -1,5 +1,7 @@
 """A job: its runs, their repeats folded into cells, and its progress."""
 
+import json
+import re
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -7,10 +9,13 @@ from benchfleet_protocol import serde
 from benchfleet_protocol.errors import BadInput
 from benchfleet_protocol.util.suggest import suggest
 
-from .base import Result, ResultList, Row, data_frame, flat_rows
+from .base import Result, ResultList, Row, data_frame, flat_rows, html_table
 from .runs import OPEN_STATES, Check, Run, State
 from .status import CANCELLED, INCONCLUSIVE, JOB_FAULT, OK, worst
-from .tables import TABLES, TableName
+from .tables import COLUMNS, TABLES, TableName
+
+# The columns that Jupyter leaves out of a job.
+_DETAIL = r"job$|environment$|warmup_iterations$|total_compute_s$|cores\.|(?!latency_ms\.(median|p99)$)\w+_ms\."
 
 
 @dataclass(frozen=True)
@@ -61,7 +66,7 @@ class ComparisonConfig:
 class Job(Result):
     """A submitted spec with its runs. It is ok if every run succeeded and kept its budgets.
 
-    That says nothing of a comparison's verdict, which `Client.compare` and `Client.watch` return.
+    A comparison's job does not hold its verdict, so its `ok` is None: `Client.compare`, `watch` and `show` give that.
     """
 
     id: str
@@ -83,8 +88,16 @@ class Job(Result):
     _repr_fields = "id", "name", "state", "counts"
 
     @property
+    def ok(self) -> bool | None:  # type: ignore[override]
+        return None if self.state == "succeeded" and self.exit_status == INCONCLUSIVE else self.exit_status == OK
+
+    @property
     def exit_status(self) -> int:
+        if self.gate and self.state == "succeeded":
+            return INCONCLUSIVE
         statuses = [run.exit_status for run in self.runs] or self.run_statuses
+        if statuses is None and '"expect' in json.dumps(self.spec):  # an older coordinator's list does not tell
+            statuses = [INCONCLUSIVE] if self.state == "succeeded" else None
         of_state = {"succeeded": OK, "failed": OK if statuses else JOB_FAULT, "cancelled": CANCELLED}
         return worst([*(statuses or []), of_state.get(self.state, INCONCLUSIVE)])
 
@@ -100,21 +113,29 @@ class Job(Result):
             raise BadInput(f"`table`: there is no table {table}; {suggest(table, TABLES)}", "unknown_name")
         if not self.runs:
             raise BadInput(f"a list of jobs has no runs; fetch them with client.job({self.id[:8]!r})", "no_result")
-        return data_frame(self._rows(table))
+        return data_frame(self._rows(table), COLUMNS.get(table, ()))
 
     def _rows(self, table: TableName = "runs") -> list[Row]:
         return [row for run in self.runs for row in TABLES[table](run, self.tags)]
+
+    def _repr_html_(self) -> str:
+        """Shows the main columns of each run; or, in a list of jobs, the job's own row."""
+        if not self.runs:
+            return JobList([self])._repr_html_()
+        shown = [{name: value for name, value in row.items() if not re.match(_DETAIL, name)} for row in self._rows()]
+        return html_table(repr(self), shown)
 
 
 class JobList(ResultList[Job]):
     """Jobs without their runs, the newest first."""
 
+    _columns = "id", "name", "state", "ok", "owner", "created_at", "aliases"
+
     def to_dict(self) -> Any:
         return [job.to_dict() for job in self]
 
     def _rows(self) -> list[Row]:
-        columns = "id", "name", "state", "ok", "owner", "created_at", "aliases", "counts", "tags"
-        return flat_rows({column: getattr(job, column) for column in columns} for job in self)
+        return flat_rows({name: getattr(job, name) for name in (*self._columns, "counts", "tags")} for job in self)
 
 
 def job_state(counts: dict[str, int]) -> State:

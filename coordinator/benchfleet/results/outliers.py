@@ -67,6 +67,7 @@ class Outliers(Result):
     confirmation_status: int = OK  # the exit status of its failed or cancelled runs
 
     _repr_fields = "ok", "outliers", "groups"
+    _columns = "group", "case", "device", "verdict", "ratio", "ratio_again"
 
     @property
     def exit_status(self) -> int:

@@ -65,6 +65,7 @@ class GarbageReport(_WithProblems):
     problems: list[str] = field(default_factory=list)
 
     _repr_fields = "deleted", "jobs", "bytes"
+    _columns = tuple(CollectedJob.__annotations__)
 
     def _rows(self) -> list[Row]:
         return flat_rows(self.jobs)
@@ -89,6 +90,7 @@ class StoreRebuild(_WithProblems):
     damaged_index: str | None = None  # where a damaged index was moved to
 
     _repr_fields = "ok", "journals", "jobs"
+    _columns = tuple(RecoveredJob.__annotations__)
 
     def _rows(self) -> list[Row]:
         return flat_rows(self.jobs)

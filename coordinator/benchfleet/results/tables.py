@@ -48,3 +48,12 @@ TABLES: dict[TableName, Callable[[Run, Tags], Iterator[Row]]] = {
     "checks": _checks,
     "layers": _layers,
 }
+
+
+# For a table without rows. `runs` always has some.
+COLUMNS: dict[TableName, tuple[str, ...]] = {
+    "attributes": ("run", "kind", "name", "value", "number"),
+    "metrics": ("run", "name", "value", "unit", "better"),
+    "checks": ("run", "metric", "bound", "threshold", "value", "ok"),
+    "layers": ("run", "position", "name", "type", "mean_ms", "median_ms", "percent"),
+}

@@ -31,7 +31,7 @@ class Pace:
     due: int  # queries; more than were run, if the run gave up
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Trace:
     """Times per iteration in nanoseconds, by phase: `compute`, and on an accelerator `enqueue`, `h2d` and `d2h`.
 
@@ -50,6 +50,9 @@ class Trace:
     cores: "NDArray[np.str_] | None" = None
     pace: Pace | None = None
     streams: "NDArray[np.int64] | None" = None  # each iteration's, where a GPU had several
+
+    def __repr__(self) -> str:
+        return f"Trace(iterations={len(self.latency_ms)}, warmup={self.warmup}, phases={list(self.duration_ns)})"
 
     def _in_latency(self) -> list[str]:
         return (

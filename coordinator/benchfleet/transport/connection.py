@@ -248,6 +248,10 @@ class Connection:
 
     def call(self, request: Message, need: Need = Need.READ, timeout_s: float = REPLY_S) -> Any:
         """Sends a request, and returns its reply as plain JSON values."""
+        try:  # here, a caller's wrong argument is not taken for a fault of the lab
+            serde.load(type(request), serde.dump(request))
+        except serde.Malformed as error:
+            raise BadInput(f"an argument is of the wrong type: {error}", "invalid_value") from None
 
         def over_link(link: Link) -> str | bytes:
             reply = link.call(request, Reply, timeout_s)

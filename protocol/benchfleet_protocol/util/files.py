@@ -8,6 +8,7 @@ import re
 import secrets
 import sys
 import unicodedata
+import weakref
 from collections.abc import Iterator
 from pathlib import Path
 from typing import IO, Any
@@ -108,7 +109,18 @@ def try_lock(path: Path) -> IO[bytes] | None:
         if isinstance(error, BlockingIOError):
             return None
         raise OSError(error.errno, f"cannot be locked ({error.strerror}); use a local disk", str(path)) from None
-    return open(descriptor, "rb")
+    _locks.add(file := open(descriptor, "rb"))  # noqa: SIM115
+    return file
+
+
+def _close_locks() -> None:
+    """Closes a forked child's copies of the locks. A notebook's process pool would otherwise hold them for good."""
+    for file in list(_locks):
+        file.close()
+
+
+_locks: "weakref.WeakSet[IO[bytes]]" = weakref.WeakSet()
+os.register_at_fork(after_in_child=_close_locks)
 
 
 def _open_lock(path: Path) -> int:
