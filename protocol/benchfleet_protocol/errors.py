@@ -63,7 +63,7 @@ class BadInput(BenchfleetError):
     """The spec, an argument or a file is wrong. Nothing was run."""
 
     exit_status = 2
-    code = "bad_input"
+    code: Code = "bad_input"
 
 
 class LabError(BenchfleetError):
@@ -73,26 +73,26 @@ class LabError(BenchfleetError):
 class Unreachable(LabError):
     """The coordinator does not reply. Trying again may help."""
 
-    code = "unreachable"
+    code: Code = "unreachable"
 
 
 class AccessRefused(LabError):
     """The coordinator does not accept this key, or not for this request."""
 
-    code = "access_refused"
+    code: Code = "access_refused"
 
 
 class RunFailed(BenchfleetError):
     """A run that an operation needs has failed by the job's fault."""
 
     exit_status = 1
-    code = "run_failed"
+    code: Code = "run_failed"
 
 
 class WaitTimeout(BenchfleetError, TimeoutError):
     """A job did not end within the time allowed. `job` is its id."""
 
-    code = "timeout"
+    code: Code = "timeout"
     job = ""
 
 

@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any, Literal, TextIO
 
 from benchfleet_protocol import requests
 from benchfleet_protocol.enrol import check_name
+from benchfleet_protocol.errors import BadInput
 from benchfleet_protocol.journal import DamagedRecord
 from benchfleet_protocol.messages import Role
 from benchfleet_protocol.util.files import default_home

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from benchfleet_protocol import requests
-from benchfleet_protocol.errors import LabError
+from benchfleet_protocol.errors import Code, LabError
 from benchfleet_protocol.journal import DamagedRecord, Journal
 from benchfleet_protocol.messages import Get
 from benchfleet_protocol.transfer import DamagedInTransfer
@@ -18,7 +18,7 @@ from . import jobs
 class DamagedJournal(LabError):
     """A run's journal is missing from the store, or is not whole."""
 
-    code = "damaged"
+    code: Code = "damaged"
 
 
 class _Stored(NamedTuple):

@@ -28,7 +28,8 @@ def rules_for(a: Side, b: Side, given: Mapping[str, float]) -> Rules:
 def have_samples(a: Side, b: Side) -> bool:
     if a.has_samples != b.has_samples:
         raise BadInput(
-            f"only {'A' if a.has_samples else 'B'} ran with [data]; give both the same. For times alone, `diff` takes `times=True`",
+            f"only {'A' if a.has_samples else 'B'} ran with [data]; give both the same. "
+            "For times alone, `diff` takes `times=True`",
             "not_comparable",
         )
     return a.has_samples

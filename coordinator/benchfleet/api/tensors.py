@@ -125,7 +125,8 @@ def check_inputs(a: Side, b: Side) -> None:
     what = "had different inputs" if all(hashes) else "may have had different inputs: an import does not tell its own"
     raise BadInput(
         f"the runs {what}, so their values cannot be compared\n"
-        "Give both the same `inputs`, shapes and seed; or pass `any_inputs=True`. For times alone, `diff` takes `times=True`.",
+        "Give both the same `inputs`, shapes and seed; or pass `any_inputs=True`. "
+        "For times alone, `diff` takes `times=True`.",
         "not_comparable",
     )
 
