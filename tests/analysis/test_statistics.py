@@ -13,6 +13,8 @@ from benchfleet.report.documents import junit
 from benchfleet.results import ComparisonConfig, Job, Metric, Run, RunError, RunWarning, Stats, Summary
 from helpers import needed_package
 
+pytestmark = pytest.mark.no_cover  # tracing makes these simulations three times slower
+
 IDS = itertools.count()
 
 

@@ -8,6 +8,8 @@ import pytest
 from benchfleet.results import WARNING_CODES
 from helpers import ROOT
 
+pytestmark = pytest.mark.no_cover  # it only reads the source
+
 
 class WarningFinder:
     """Finds the code of each `RunWarning(...)` and `recorder.warning(...)` in some modules, given by name."""

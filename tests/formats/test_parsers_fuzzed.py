@@ -13,6 +13,8 @@ from hypothesis import strategies as st
 
 from parsers import PARSERS
 
+pytestmark = pytest.mark.no_cover  # tracing would count against the limit that tells a hang
+
 FUZZ = int(os.environ.get("BENCHFLEET_FUZZ", 0))
 HANG_S, STRETCHED = 5, 200_000  # so many bytes take a linear parser under a second, and a quadratic one minutes
 TOKEN = re.compile(rb'"[\w.]*"|[0-9.]+|\w+|\0+|.', re.DOTALL)
