@@ -253,6 +253,7 @@ if "run" in sys.argv:
 THREE_STREAMS = TENSORRT | {"timing.streams": 3}  # which wait for each other on the simulated GPU's clock
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(
     ("values", "limit"),
     [

@@ -72,6 +72,7 @@ def is_warning(node):
     return not re.search(r"(?<![a-z])(log|logger|logging)\b", ast.unparse(node.func))
 
 
+@pytest.mark.extended
 def test_the_listed_codes_are_those_that_the_source_gives():
     paths = [path for top in ("agent", "coordinator", "protocol") for path in (ROOT / top).glob("benchfleet*/**/*.py")]
     places = WarningFinder({path.relative_to(ROOT): path.read_text() for path in paths}).places

@@ -232,6 +232,7 @@ def test_an_error_keeps_its_code_across_the_wire_and_last_may_be_local(lab):
     assert operator.jobs() == []
 
 
+@pytest.mark.extended
 def test_a_comparisons_job_does_not_pass_for_its_verdict(client):
     fast, slow = models.loop("fast.onnx", trips=1), models.loop("slow.onnx", trips=50_000)
     job = client.wait(client.submit_comparison(fast, slow, QUICK, pairs=5))

@@ -186,6 +186,7 @@ def test_an_output_that_was_not_compared_is_no_agreement(client):
     assert diff_values.compare("y", np.full(3, np.nan), np.full(3, np.nan), FP32).ok is None
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("weights", ["uint8", "int7"])
 @pytest.mark.parametrize("form", ["qdq", "operator"])
 def test_a_sound_quantised_model_does_not_diverge_and_its_layers_meet(client, form, weights):

@@ -194,6 +194,7 @@ def test_a_model_that_cannot_be_matched_says_what_to_do(client):
     assert client.explain(a, b, maps=["p=other"]).layers[0].name == "p"
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(
     ("b", "options", "cause"),
     [

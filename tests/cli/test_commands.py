@@ -35,6 +35,7 @@ from models import node, port
 LOG = "home/embedded.log"
 
 
+@pytest.mark.extended
 def test_the_demo_and_the_commands_that_it_suggests():
     report = cli("demo").stdout
     assert max(map(len, report.splitlines())) <= 80 and "\x1b" not in report
@@ -151,6 +152,7 @@ def test_bad_input_is_exit_2_with_one_json_document_and_no_job():
     assert cli_json("jobs") == []
 
 
+@pytest.mark.extended
 def test_a_crash_a_hang_and_lack_of_memory_fail_only_their_own_runs():
     cases = {
         "crash": models.loop(),
@@ -239,6 +241,7 @@ def test_a_killed_command_leaves_nothing_running_a_reader_never_waits_and_a_meas
     assert [job["state"] for job in cli_json("jobs")] == ["succeeded", "cancelled"]
 
 
+@pytest.mark.extended
 def test_one_command_can_cancel_anothers_job():
     command = start("run", models.loop())
     runner_pid(LOG)

@@ -127,6 +127,7 @@ def test_on_inception_the_example_means_what_cks_hook_writes(host, samples):
     assert meaning(ours) == meaning(text) | bounds
 
 
+@pytest.mark.extended
 def test_a_real_program(host):
     (run,) = host.run(ROOT / "examples/program.toml", {"model": models.dense(), "repeats": 1}).runs
     printed = float(re.search(r"avg latency: (\S+) ms", host.logs(run.id))[1])
@@ -163,6 +164,7 @@ def test_what_a_program_is_given_and_what_comes_back(host):
     assert small.metrics["wall_s"].value >= 0.2
 
 
+@pytest.mark.extended
 def test_failures_are_loud(host, own_home):
     with (own_home / "agent.toml").open("r+") as config:
         text = config.read()

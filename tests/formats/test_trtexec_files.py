@@ -242,6 +242,7 @@ def test_what_is_foreign_or_holds_no_result_is_refused_with_the_cause(client):
     assert client.jobs() == []
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("warmup", ["0", "200ms"])
 def test_a_run_of_another_engine_keeps_its_figures_through_all_five_formats(client, warmup):
     values = {"timing.warmup": warmup, "timing.iterations": 500, "collect.profile": True}

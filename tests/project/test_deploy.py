@@ -86,6 +86,7 @@ class Systemd(socket.socket):
         return [self.next() for _ in range(8)] == ["WATCHDOG=1"] * 8 and time.monotonic() - started < 2.5
 
 
+@pytest.mark.extended
 def test_a_stored_token_enrols_once_and_reaches_no_log_or_runner(lab):
     admin = lab.serve()
     tokens = [lab.invite("agent"), lab.invite("agent"), lab.invite("agent")]
@@ -122,6 +123,7 @@ def test_login_takes_a_stored_token_and_a_misplaced_one_is_not_repeated(lab):
         assert complaint in said and token[4:40] not in said
 
 
+@pytest.mark.extended
 def test_both_daemons_say_when_they_are_ready_and_feed_the_watchdog(lab, monkeypatch):
     with Systemd(f"@benchfleet-test-{os.getpid()}") as of_server, Systemd("notify") as of_agent:
         with monkeypatch.context() as patch:

@@ -149,6 +149,7 @@ def test_a_result_behind_a_stalled_link_counts_when_it_comes_and_a_slow_link_is_
     assert len(lab.server.events("attempt lost")) == 1
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(
     "damage", [lambda data: data[:-30], lambda data: data[:-4096] + bytes(8192)], ids=["torn", "zeroed"]
 )
@@ -172,6 +173,7 @@ def test_a_power_cut_that_damages_a_finished_journal(lab, damage):
     assert "host rebooted" in admin.job(job).runs[0].attempt_log[0].error.message
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize(
     ("side", "attempts"), [("home/incoming/*", ["counted"]), ("a/agent/spool/*/journal", ["retried", "counted"])]
 )

@@ -50,6 +50,7 @@ def test_from_nothing_to_a_table_by_device_from_another_machine(lab):
     assert "nothing is listening" in cli("jobs", status=6, **laptop).stderr
 
 
+@pytest.mark.extended
 def test_a_second_daemon_on_one_home_is_refused(lab):
     lab.serve()
     agent = lab.agent("a")
@@ -109,6 +110,7 @@ def test_drains_and_reservations_outlive_the_coordinator(lab):
     assert cli_json("resume", "a")[0]["hold"] is None
 
 
+@pytest.mark.extended
 def test_a_model_crosses_the_link_once_unless_its_copy_is_corrupt_and_the_cache_keeps_its_cap(lab):
     admin, relay = lab.serve(), lab.relay()
     agent = lab.agent("a", relay=relay, config='cache_size = "6MB"\nspool_size = "1MB"')
