@@ -112,6 +112,15 @@ class ResolveId(Message, wire_name="Find"):
 
 
 @dataclass(frozen=True)
+class ResolvedId:
+    """What an id names: a job, and perhaps one of its runs or explanations."""
+
+    job: str
+    run: str | None = None
+    explanation: str | None = None
+
+
+@dataclass(frozen=True)
 class GetJob(Message, wire_name="GetJob"):
     job: Id
 

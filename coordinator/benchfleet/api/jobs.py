@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any
 
 from benchfleet_protocol import requests
 from benchfleet_protocol.errors import BadInput, BenchfleetError, LabError, WaitTimeout
+from benchfleet_protocol.requests import ResolvedId
 
 from ..analysis.cells import cells
 from ..results import OPEN_STATES, Job, Progress, Run
 from ..results.jobs import JobList
-from ..store.jobs import ResolvedId
 from ..transport.connection import SLOW_S, Connection, Need
 
 if TYPE_CHECKING:

@@ -3,13 +3,12 @@
 import contextlib
 import re
 from collections import defaultdict
-from dataclasses import dataclass
 from typing import Any
 
 from benchfleet_protocol import serde
 from benchfleet_protocol.errors import BadInput
 from benchfleet_protocol.messages import DeviceId
-from benchfleet_protocol.requests import ListJobs
+from benchfleet_protocol.requests import ListJobs, ResolvedId
 from benchfleet_protocol.util.units import timestamp
 
 from ..results import RunError, job_state
@@ -17,15 +16,6 @@ from ..results.status import SLOWER
 from .database import Store, from_json, to_json
 
 Json = dict[str, Any]
-
-
-@dataclass(frozen=True)
-class ResolvedId:
-    """What an id names: a job, and perhaps one of its runs or explanations."""
-
-    job: str
-    run: str | None = None
-    explanation: str | None = None
 
 
 def find(store: Store, wanted: str) -> ResolvedId:
