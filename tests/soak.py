@@ -26,7 +26,7 @@ import benchfleet
 import disks
 import models
 from benchfleet.store.database import Store
-from benchfleet_protocol.journal import intact_records
+from benchfleet_protocol.journal import first_header, intact_records
 from benchfleet_protocol.requests import CheckStore, CollectGarbage
 from benchfleet_protocol.util import scratch
 from helpers import QUICK, alive, cli_json, descendants, start, until
@@ -249,10 +249,11 @@ def soak(lab, count, seed):
     print(f"{len(jobs)} jobs, {oversized} oversized; {len(runs)} runs: {dict(Counter(run.state for run in runs))}")
     attempts = Counter(attempt.state for run in runs for attempt in run.attempt_log)
     print(f"attempts: {dict(attempts)}; {len(failed)} retried")
+    destroyed = {path.parent.name[:16] for host in hosts for path in host.damaged}
     with contextlib.ExitStack() as audits:  # each runs, the last first, even if another fails
         audits.callback(audit_leftovers, lab)
-        audits.callback(audit_rebuild, lab, runs)
-        audits.callback(audit_attempts, lab, {path.parent.name[:16] for host in hosts for path in host.damaged})
+        audits.callback(audit_rebuild, lab, runs, destroyed)
+        audits.callback(audit_attempts, lab, destroyed)
         audits.callback(audit_results, admin, jobs)
         audits.callback(audit_blame, failed, {attempt for host in hosts for attempt in host.killed})
     print("The store is sound, and nothing is left over")
@@ -315,14 +316,21 @@ def audit_attempts(lab, destroyed):
         assert "Traceback" not in daemon.log.read_text(), daemon.log
 
 
-def audit_rebuild(lab, runs):
+def audit_rebuild(lab, runs, destroyed):
     copy = lab.folder / "copy"
     for name in "journals", "blobs":
         shutil.copytree(lab.server.home / name, copy / name)
     with contextlib.closing(Store(lab.server.home)) as store:
         counted = store.rows("SELECT run, journal FROM attempts WHERE state = 'counted' AND error IS NULL")
+        owners = dict(map(tuple, store.rows("SELECT journal, id FROM attempts WHERE error IS NOT NULL")))
     in_files = {run for run, journal in counted if (copy / "journals" / journal).exists()}
-    assert cli_json("store", "rebuild", BENCHFLEET_HOME=copy)["ok"]
+    # A journal whose first record we destroyed on its agent names no run. Rebuild must report those, and only those.
+    headless = [path for path in (copy / "journals").iterdir() if first_header(path).get("kind") != "attempt"]
+    assert {owners.get(path.name) for path in headless} <= destroyed
+    problems = cli_json("store", "rebuild", status=6 if headless else 0, BENCHFLEET_HOME=copy)["problems"]
+    assert {problem.split()[0] for problem in problems} == {f"journals/{path.name}" for path in headless}
+    for path in headless:
+        path.unlink()
     assert in_files
     with benchfleet.connect(copy) as client:
         rebuilt = {run.id: run for job in client.jobs(10**6) for run in client.job(job.id).runs}
@@ -330,7 +338,7 @@ def audit_rebuild(lab, runs):
         kept = ("job", "state", "device", "params", "repeat", "summary", "metrics", "conditions", "warnings")
         assert [getattr(rebuilt[run.id], key) for key in kept] == [getattr(run, key) for key in kept], run
     assert cli_json("store", "check", BENCHFLEET_HOME=copy)["ok"]
-    print(f"{len(in_files)} runs were rebuilt with equal results")
+    print(f"{len(in_files)} runs were rebuilt with equal results; {len(headless)} journals had lost their first record")
 
 
 def audit_leftovers(lab):
