@@ -112,7 +112,9 @@ def test_a_blob_is_refused_by_its_declared_size(own_home):
     commit = f"messages.CommitUpload('blob', 'a' * 64, {64 * GIB} + past, 'a' * 64)"
     ask = f"client._connection._persist(Need.MEASURE, lambda link: link.call({commit}, messages.UploadAck).offset)"
     printed = python(ASK.format(ask))
-    assert printed.splitlines() == ["0", "a blob of 68,719,476,737 bytes is past the coordinator's blob_gib of 64"]
+    at_the_limit, past_it = printed.splitlines()
+    assert at_the_limit == "0" or "needs 65,536.0 MiB more" in at_the_limit  # only a smaller disk may refuse it
+    assert past_it == "a blob of 68,719,476,737 bytes is past the coordinator's blob_gib of 64"
 
 
 @pytest.mark.extended
