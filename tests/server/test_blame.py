@@ -96,6 +96,18 @@ def test_a_slow_journal_holds_up_no_other_and_a_worker_may_print(lab, trouble):
     until(lambda: "noise" in lab.server.log.read_text())
 
 
+def test_a_journal_whose_job_is_collected_while_it_is_read_is_not_left_behind(lab, trouble):
+    admin, agent = lab.serve(), lab.agent("a")
+    trouble.write_text("while os.path.exists(order): time.sleep(0.05)")
+    job = admin.submit(models.dense(), {**ON, "name": "bad", "collect.layers": True, "dims.batch": 500})
+    until(trouble.with_suffix(".met").exists)
+    admin.cancel(job)
+    assert [collected.id for collected in admin.store_gc(older_than="0", delete=True).jobs] == [job]
+    trouble.unlink()
+    until(lambda: agent.events("result refused and kept"))
+    assert list(Path("home/journals").iterdir()) == []
+
+
 def test_a_slow_import_holds_up_no_submit_or_cancel(lab, trouble):
     admin = lab.serve()
     lab.agent("a")

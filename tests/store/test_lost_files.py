@@ -16,8 +16,10 @@ import pytest
 import benchfleet
 import disks
 import models
+from benchfleet.store.journals import EMPTY
 from benchfleet_protocol import journal
 from helpers import QUICK, QUICK_FLAGS, ROOT, cli, cli_json, needed, needed_package, until
+from helpers import journal_of as journal_of_attempt
 
 pytestmark = pytest.mark.extended
 
@@ -193,6 +195,23 @@ def test_an_index_from_before_a_gc_finds_its_trimmed_journal():
     shutil.copy("older.db", INDEX)
     cli("store", "gc", "--yes"), cli("store", "rebuild"), cli("store", "check")
     assert stored(job.id) == job
+
+
+@pytest.mark.parametrize("committed", ["a row", "a file", "empty", "none"])
+def test_a_journal_that_a_crash_left_uncommitted_goes_with_its_job(client, committed):
+    job = client.run(models.dense(), LARGE if committed == "a file" else QUICK)
+    first = journal_of_attempt(client, job.runs[0].id).entries[0].header
+    data = journal.encode(first) + journal.encode({"kind": "outcome"})
+    (HOME / "journals").mkdir(exist_ok=True)
+    (left := HOME / "journals" / hashlib.sha256(data).hexdigest()).write_bytes(data)
+    if committed in ("empty", "none"):
+        with contextlib.closing(sqlite3.connect(INDEX)) as db, db:
+            db.execute("UPDATE attempts SET journal = ?, size = 0", [EMPTY if committed == "empty" else None])
+        client.store_gc(delete=True)
+        assert left.exists()  # it is all that there is of the attempt
+    client.store_gc(older_than="0", delete=True)
+    assert list(HOME.glob("journals/*")) == []
+    assert client.store_check().problems == []
 
 
 def test_gc_keeps_a_model_that_an_unknown_journal_needs():

@@ -56,6 +56,7 @@ class Collector:
         planned = _find(store, request, self._now)
         self._dumps_before = self._now - request.dumps_older_s
         self._keep_blobs = bool(planned.unknown_journals)
+        self._uncommitted = garbage.uncommitted_journals(store)
         disk.release_reserve(store.home)
         try:
             return self._delete(planned)
@@ -112,7 +113,9 @@ class Collector:
         store = self._store
         try:
             if job.what == "job":
-                return self._change(job.id, lambda: garbage.forget_job(store, job.id, self._now, self._keep_blobs))
+                return self._change(
+                    job.id, lambda: garbage.forget_job(store, job.id, self._now, self._keep_blobs, self._uncommitted)
+                )
             problems = [
                 self._drop_dumps(job.id, attempt, journal) for attempt, journal in garbage.with_dumps(store, job.id)
             ]

@@ -8,6 +8,7 @@ import contextlib
 import mmap
 import shutil
 import sqlite3
+from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -154,13 +155,26 @@ def replace_journal(store: Store, attempt: str, old: str, new: Blob) -> None:
     _discard(store, [old])
 
 
-def forget_job(store: Store, job: str, now: float, keep_blobs: bool) -> None:
-    """Deletes a job's rows, and lists in `trash` the files that only it needed."""
+def uncommitted_journals(store: Store) -> dict[str, list[str]]:
+    """Finds, by attempt, the journal files that a crash left between their arrival and their commit."""
+    names = defaultdict(list)
+    for path, attempt in unreferenced_journals(store).items():
+        if attempt:
+            names[attempt["id"]].append(path.name)
+    return names
+
+
+def forget_job(store: Store, job: str, now: float, keep_blobs: bool, uncommitted: dict[str, list[str]]) -> None:
+    """Deletes a job's rows, and lists in `trash` the files that only it needed.
+
+    Its `uncommitted` journals go too. Without their rows they would look like the results of a lost index.
+    """
     attempts = store.rows("SELECT attempts.* FROM attempts JOIN runs ON runs.id = run WHERE job = ?", job)
     blobs = {row[0] for row in store.rows("SELECT blob FROM job_blobs WHERE job = ?", job)}
     store.rows("DELETE FROM jobs WHERE id = ?", job)
     used = "SELECT 1 FROM job_blobs WHERE blob = ?"
     _discard(store, [attempt["journal"] for attempt in attempts if attempt["size"]])
+    _trash(store, "journals", [name for attempt in attempts for name in uncommitted.get(attempt["id"], [])])
     _trash(store, "incoming", [attempt["id"] for attempt in attempts if not attempt["journal"]])
     if not keep_blobs:
         _trash(store, "blobs", [blob for blob in blobs - _claimed(store, now) if not store.row(used, blob)])

@@ -5,7 +5,7 @@ from concurrent.futures import Future
 from functools import partial
 from typing import Any
 
-from benchfleet_protocol.errors import LabError
+from benchfleet_protocol.errors import BadInput, LabError
 from benchfleet_protocol.messages import Blob, UploadAck
 from benchfleet_protocol.util.logs import Log
 
@@ -70,10 +70,14 @@ class ResultIngester:
         return ack
 
     def _commit(self, attempt: str, journal: Blob, data: bytes, parsed: ParsedJournal) -> "Future[None]":
-        row = queue.attempt(self._store, attempt)
+        path = self._store.journals / journal.sha256
+        try:
+            row = queue.attempt(self._store, attempt)
+        except BadInput:  # `store gc` deleted the job while its journal was parsed
+            path.unlink(missing_ok=True)
+            raise
         if row["journal"]:  # a repeated upload, whose first copy was committed while this one was parsed
             return self._durable.apply(lambda scheduler, now: [])
-        path = self._store.journals / journal.sha256
         if (parsed.damaged or parsed.unread) and not data and files.discard_if_damaged(path):
             raise LabError(
                 "the coordinator's copy of the journal was damaged before it was read; send it again", "damaged"
