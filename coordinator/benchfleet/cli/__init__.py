@@ -1,7 +1,4 @@
-"""The `benchfleet` command. It turns flags into a call of the API, and the result into text and an exit status.
-
-The API and the views are imported when a command runs, so that `--help` is quick.
-"""
+"""The `benchfleet` command. It turns flags into a call of the API, and the result into text and an exit status."""
 
 import contextlib
 import gc
@@ -17,8 +14,8 @@ from benchfleet_protocol import __version__
 from benchfleet_protocol.errors import BadInput, BenchfleetError, LabError, require_utf8
 from benchfleet_protocol.util.text import escape_control_chars
 
-from . import compare, export, fleet, graph, measure, report, show, store, trtexec
 from .errors import flags_of, with_flags
+from .group import LazyGroup
 
 INTERRUPTED = 128 + signal.SIGINT
 
@@ -32,22 +29,15 @@ def _root(
         raise typer.Exit
 
 
-def make_app(only: str = "") -> typer.Typer:
-    """Returns the CLI. If `only` is a command, the others are left out: typer takes a millisecond to read each."""
-    modules = measure, compare, graph, trtexec, show, export, report, fleet
-    commands = [command for module in modules for command in module.app.registered_commands]
-    app = typer.Typer(rich_markup_mode=None, context_settings={"help_option_names": ["-h", "--help"]})
+def make_app() -> typer.Typer:
+    app = typer.Typer(cls=LazyGroup, rich_markup_mode=None, context_settings={"help_option_names": ["-h", "--help"]})
     app.callback(invoke_without_command=True)(_root)
-    app.registered_commands = [
-        command for command in commands if (command.name or getattr(command.callback, "__name__", "")) == only
-    ] or commands
-    app.add_typer(store.app, name="store")
     return app
 
 
 def run_command(arguments: list[str]) -> int:
     """Runs a command line, prints any error, and returns the exit status."""
-    app = make_app(*arguments[:1])
+    app = make_app()
     try:
         require_utf8(arguments)
         return app(arguments, prog_name="benchfleet", standalone_mode=False, obj=arguments) or 0

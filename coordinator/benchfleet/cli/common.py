@@ -1,4 +1,7 @@
-"""What the commands share: options, the client, progress and printing."""
+"""What the commands share: options, the client, progress and printing.
+
+The views are imported late, so that they load while the first runner starts, and not at all for `--json`.
+"""
 
 import contextlib
 import json
@@ -12,12 +15,13 @@ import typer
 from benchfleet_protocol.errors import BadInput
 from benchfleet_protocol.util.text import escape_control_chars
 
+from ..api.commands import CommandClient, connect_command
+from ..results import OPEN_STATES, Job, Progress
+from ..results.base import Result
+from ..results.jobs import DryRun
+
 if TYPE_CHECKING:
-    from ..api.commands import CommandClient
-    from ..results import Job, Progress
-    from ..results.base import Result
     from ..results.comparison import Comparison
-    from ..results.jobs import DryRun
 
 Json = Annotated[bool, typer.Option("--json", help="Print one JSON document.")]
 Local = Annotated[bool, typer.Option("--local", help="Use this machine, even when there is a fleet.")]
@@ -29,9 +33,7 @@ def notify(message: str) -> None:
 
 
 @contextlib.contextmanager
-def connected(local: bool = False, arguments: list[str] | None = None) -> Iterator["CommandClient"]:
-    from ..api.commands import connect_command
-
+def connected(local: bool = False, arguments: list[str] | None = None) -> Iterator[CommandClient]:
     try:
         with connect_command(local, notify, arguments or []) as client:
             yield client
@@ -40,15 +42,14 @@ def connected(local: bool = False, arguments: list[str] | None = None) -> Iterat
 
 
 @contextlib.contextmanager
-def progress_display() -> Iterator[Callable[["Progress"], None]]:
+def progress_display() -> Iterator[Callable[[Progress], None]]:
     """Yields an `on_progress` that shows each job on stderr until it ends. It loads while the first runner starts."""
     with contextlib.ExitStack() as display:
         show: Callable[[Progress], None] | None = None
 
-        def on_progress(progress: "Progress") -> None:
+        def on_progress(progress: Progress) -> None:
             nonlocal show
             from ..report.progress import open_display
-            from ..results import OPEN_STATES
 
             show = show or display.enter_context(open_display())
             show(progress)
@@ -59,7 +60,7 @@ def progress_display() -> Iterator[Callable[["Progress"], None]]:
         yield on_progress
 
 
-def emit(result: "Result", as_json: bool, text: str | Callable[[], Iterable[Any]]) -> int:
+def emit(result: Result, as_json: bool, text: str | Callable[[], Iterable[Any]]) -> int:
     """Prints a result as JSON or as `text`, which is plain or gives rich's renderables. Returns its exit status."""
     if as_json:
         print(json.dumps(result.to_dict(), indent=2, allow_nan=False))
@@ -73,7 +74,7 @@ def emit(result: "Result", as_json: bool, text: str | Callable[[], Iterable[Any]
 
 
 def emit_measured(
-    client: "CommandClient",
+    client: CommandClient,
     result: "Job | Comparison",
     as_json: bool,
     markdown: Path | None = None,
@@ -81,7 +82,6 @@ def emit_measured(
 ) -> int:
     """Writes the documents that were asked for, and prints a job or a comparison."""
     from ..report.jobs import job_view
-    from ..results import Job
 
     if markdown:
         client.export(result, "markdown", markdown)
@@ -94,13 +94,13 @@ def emit_measured(
     return emit(result, as_json, lambda: comparison_view(result))
 
 
-def emit_dry_run(plan: "DryRun", as_json: bool) -> int:
+def emit_dry_run(plan: DryRun, as_json: bool) -> int:
     from ..report.listings import dry_run_view
 
     return emit(plan, as_json, lambda: dry_run_view(plan))
 
 
-def emit_detached(client: "CommandClient", id: str, as_json: bool) -> int:
+def emit_detached(client: CommandClient, id: str, as_json: bool) -> int:
     """Prints a job that is left to the fleet. Nothing is known of its outcome, so the status is 0."""
     if as_json:
         emit(client.job(id), as_json, id)

@@ -5,6 +5,10 @@ from typing import Annotated, Any, Literal
 
 import typer
 
+from ..report.diffs import diff_view
+from ..report.explanations import explanation_view
+from ..report.history import history_view
+from ..report.outliers import outliers_view
 from . import flags
 from .common import (
     Id,
@@ -114,8 +118,6 @@ def outliers(
     as_json: Json = False,
 ) -> int:
     """Find the slow device among like ones. Exits 3 for one that is confirmed, and 5 for a suspect."""
-    from ..report.outliers import outliers_view
-
     with connected(local) as client, progress_display() as on_progress:
         result = client.outliers(
             id, confirm=confirm, metric=metric, margin=margin, group_by=group_by, on_progress=on_progress
@@ -134,8 +136,6 @@ def history(
     as_json: Json = False,
 ) -> int:
     """Show how the jobs of one name have fared, where the steps are, and what changed at each."""
-    from ..report.history import history_view
-
     with connected(local) as client:
         result = client.history(name, metric=metric, margin=margin, group_by=group_by, limit=limit)
     return emit(result, as_json, lambda: history_view(result.series))
@@ -160,8 +160,6 @@ def diff(
     as_json: Json = False,
 ) -> int:
     """Compare two runs' outputs and layers: their values (exit 4 if they differ) and their times."""
-    from ..report.diffs import diff_view
-
     with connected(local) as client:
         result = client.diff(
             a,
@@ -207,8 +205,6 @@ def explain(
     as_json: Json = False,
 ) -> int:
     """Which layers cause B's error? Exits 4 if the outputs differ, and 5 if there was nothing to compare."""
-    from ..report.explanations import explanation_view
-
     with connected(local) as client, progress_display() as on_progress:
         result = client.explain(
             a,

@@ -1,32 +1,20 @@
-"""Commands that run a fleet: the coordinator, its keys and its devices."""
+"""Commands that manage a fleet: its keys and its devices."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import Annotated, Literal
 
 import typer
 
+from ..report.listings import devices_view, doctor_view, keys_view
+from ..results import Device
+from ..results.base import ResultList
 from .common import Id, Json, Local, connected, emit, progress_display
 from .flags import option, switch
-
-if TYPE_CHECKING:
-    from ..results import Device
-    from ..results.base import ResultList
 
 app = typer.Typer()
 
 Selector = Annotated[str, typer.Argument(metavar="SELECTOR", help="Which devices, such as orin-* or class=orin-nx.")]
 Reason = Annotated[str, option("TEXT", "Shown to whoever waits for the device.")]
-
-
-@app.command()
-def serve(
-    listen: Annotated[str, option("HOST:PORT", "Use 0.0.0.0 to admit other hosts.")] = "127.0.0.1:7733",
-    advertise: Annotated[str | None, option("HOST:PORT", "The address to put in invitations.")] = None,
-) -> None:
-    """Run the coordinator of a fleet."""
-    from ..api import commands
-
-    commands.serve(listen, advertise)
 
 
 @app.command()
@@ -65,8 +53,6 @@ def login(
 @app.command()
 def keys(as_json: Json = False) -> int:
     """List the enrolled keys and the open invitations."""
-    from ..report.listings import keys_view
-
     with connected() as client:
         listed = client.keys()
     return emit(listed, as_json, lambda: keys_view(listed))
@@ -81,9 +67,7 @@ def revoke(
         return emit(client.revoke(name), as_json, f"Revoked {name}.")
 
 
-def _emit_devices(devices: "ResultList[Device]", as_json: bool) -> int:
-    from ..report.listings import devices_view
-
+def _emit_devices(devices: ResultList[Device], as_json: bool) -> int:
     return emit(devices, as_json, lambda: devices_view(devices))
 
 
@@ -134,8 +118,6 @@ def doctor(
     as_json: Json = False,
 ) -> int:
     """Check that devices can measure, and measure well. Passing lifts a quarantine."""
-    from ..report.listings import doctor_view
-
     with connected(local=on is None) as client, progress_display() as on_progress:
         health = client.doctor(on, bundle=bundle, on_progress=on_progress)
     return emit(health, as_json, lambda: doctor_view(health))

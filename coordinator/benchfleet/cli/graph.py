@@ -4,6 +4,7 @@ from typing import Annotated
 
 import typer
 
+from ..report.graphs import graph_text, measured_view, peaks_view, roofline_view
 from . import flags
 from .common import Id, Json, Local, connected, emit, progress_display
 from .flags import option, switch
@@ -42,8 +43,6 @@ def graph(
     as_json: Json = False,
 ) -> int:
     """Split a graph, estimate what it costs, and measure its parts."""
-    from ..report.graphs import graph_text, measured_view
-
     with connected(local) as client, progress_display() as on_progress:
         report = client.graph(
             model,
@@ -73,8 +72,6 @@ def ceilings(
     as_json: Json = False,
 ) -> int:
     """Measure devices' bandwidth, compute rates and launch time, and keep them for `graph` and `roofline`."""
-    from ..report.graphs import peaks_view
-
     with connected(local) as client, progress_display() as on_progress:
         report = client.ceilings(flags.spec_values(context.params), half=half, on_progress=on_progress)
     return emit(report, as_json, lambda: peaks_view(report))
@@ -90,8 +87,6 @@ def roofline(
     as_json: Json = False,
 ) -> int:
     """Find the layers of a profiled run that are furthest above their bound."""
-    from ..report.graphs import roofline_view
-
     with connected(local) as client:
         bounds = client.roofline(id, model=model, ceilings=ceilings)
     return emit(bounds, as_json, lambda: roofline_view(bounds, everything))

@@ -8,6 +8,10 @@ import typer
 
 from benchfleet_protocol.errors import BadInput
 
+from ..api.commands import spec_schema
+from ..api.inspection import inspect_model
+from ..report.listings import jobs_view, logs_text, model_view
+from ..report.show import show_view
 from .common import Id, Json, Local, connected, emit
 from .flags import option, pairs, switch
 
@@ -26,8 +30,6 @@ def jobs(
     as_json: Json = False,
 ) -> None:
     """List jobs, the newest first."""
-    from ..report.listings import jobs_view
-
     with connected(local) as client:
         listed = client.jobs(limit, name=name, tags=pairs("--tag", tags), owner=owner, since=since, until=until)
     emit(listed, as_json, lambda: jobs_view(listed, is_filtered=any([name, tags, owner, since, until])))
@@ -44,8 +46,6 @@ def show(
     as_json: Json = False,
 ) -> None:
     """Show a job's results, one run in full, or an explanation."""
-    from ..report.show import show_view
-
     if each_run and (best or where):
         raise BadInput("--best chooses among a job's points, and --runs lists its runs; drop one", "conflict")
     with connected(local) as client:
@@ -60,8 +60,6 @@ def show(
 @app.command()
 def logs(id: Id, local: Local = False, as_json: Json = False) -> None:
     """Print the output of a run, or of each run of a job."""
-    from ..report.listings import logs_text
-
     with connected(local) as client:
         run_logs = client.job_logs(id)
     emit(run_logs, as_json, logs_text(run_logs))
@@ -74,16 +72,11 @@ def inspect(
     as_json: Json = False,
 ) -> None:
     """List a model's inputs, outputs and layers."""
-    from ..api.inspection import inspect_model  # which needs no home, unlike a client
-    from ..report.listings import model_view
-
-    info = inspect_model(model, engine, Path.cwd())
+    info = inspect_model(model, engine, Path.cwd())  # which needs no home, unlike a client
     emit(info, as_json, lambda: model_view(info))
 
 
 @app.command()
 def schema() -> None:
     """Print a JSON Schema of specs, for an editor."""
-    from ..api.commands import spec_schema
-
     print(json.dumps(spec_schema(), indent=2))
