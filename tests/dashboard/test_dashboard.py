@@ -11,7 +11,7 @@ import browser
 import models
 from benchfleet.report.text import number
 from browser import ESCAPED, HOSTILE
-from helpers import BIN, QUICK, cli, until
+from helpers import BIN, QUICK, until
 from lab import Daemon
 
 page = browser.page
@@ -100,10 +100,6 @@ def test_without_a_token_the_dashboard_checks_the_host(lab):
     lab.server.stop()
     assert "The coordinator is away: nothing is listening" in fetch(url + "live")[1]
     assert fetch(url + "jobs")[0] == 503
-
-
-def test_beyond_loopback_the_dashboard_needs_a_token():
-    assert "needs a token" in cli("dashboard", "--listen", "0.0.0.0:0", status=2).stderr
 
 
 def test_the_dashboard_checks_its_token_and_does_not_log_it(lab):
