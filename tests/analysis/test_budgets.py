@@ -11,13 +11,16 @@ import pytest
 import boards
 import gpus
 import models
-from benchfleet import BadInput, Run, Stats, Summary
+from benchfleet import BadInput, LabError, Run, Stats, Summary
 from benchfleet.analysis import best_config, budgets
 from benchfleet.analysis.cells import cells
 from benchfleet.engines.base import METRICS
+from benchfleet.report.jobs import job_view
+from benchfleet.report.show import show_view
+from benchfleet.report.text import render
 from benchfleet.results import RunWarning
 from benchfleet.spec import expect
-from helpers import QUICK, ROOT, cli, cli_json, until
+from helpers import QUICK, ROOT, raises, until
 
 
 def run(name, latency, samples, device="a/cpu", **more):
@@ -55,22 +58,23 @@ def test_checks_come_worst_first_and_what_was_not_measured_fails():
 
 
 @pytest.mark.parametrize(
-    ("table", "message"),
+    ("table", "code", "fact"),
     [
-        ({"latency_ms.p98": {"max": 1}}, "there is no figure latency_ms.p98; did you mean latency_ms.p9"),
-        ({"peak_memory": {"max": 1}}, "did you mean peak_memory_mib"),
-        ({"latency_ms": {"max": 1}}, "say which figure"),
-        ({"p99": 33}, "expected { min"),
-        ({"p99": {"max": "33ms"}}, "without a unit"),
-        ({"p99": {"maximum": 1}}, "there is no figure p99.maximum"),
-        ({"p99": {}}, "give it a min or a max"),
-        ({"p99": {"min": 2, "max": 1}}, "above its max"),
-        ({"no_warnings": ["throttling"]}, "did you mean throttled"),
+        ({"latency_ms.p98": {"max": 1}}, "unknown_name", "latency_ms.p98; did you mean latency_ms.p9"),
+        ({"peak_memory": {"max": 1}}, "unknown_name", "did you mean peak_memory_mib"),
+        ({"latency_ms": {"max": 1}}, "ambiguous", "expect.latency_ms:"),
+        ({"p99": 33}, "invalid_value", "expected { min"),
+        ({"p99": {"max": "33ms"}}, "invalid_value", "without a unit"),
+        ({"p99": {"maximum": 1}}, "unknown_name", "p99.maximum"),
+        ({"p99": {}}, "missing_argument", "a min or a max"),
+        ({"p99": {"min": 2, "max": 1}}, "conflict", "above its max"),
+        ({"no_warnings": ["throttling"]}, "unknown_name", "did you mean throttled"),
     ],
 )
-def test_a_misspelt_budget_is_refused(table, message):
-    with pytest.raises(BadInput, match=re.escape(message)):
+def test_a_misspelt_budget_is_refused(table, code, fact):
+    with raises(code, BadInput) as caught:
         expect.budgets(table, METRICS)
+    assert fact in str(caught.value)
 
 
 def test_the_best_point_of_each_device_and_the_pareto_optimal_ones():
@@ -93,66 +97,77 @@ def test_the_best_point_of_each_device_and_the_pareto_optimal_ones():
 
 
 @pytest.mark.extended
-def test_choosing_from_the_command_line(client):
-    ids = [client.run(models.relu(), {**QUICK, "name": "one", "tags.gpu": "t4"}, sweep={"dims.batch": [1, 4096]}).id]
-    ids += [client.run(models.relu(), {**QUICK, "name": "other"}).id]
-    chosen = cli_json("show", ids[0], "--best", "samples_per_s", "--where", "latency_ms.p99<=1000")
-    (best,) = chosen["best"]
-    assert best["value"] == max(cell["samples_per_s"]["median"] for cell in chosen["cells"])
-    assert best["candidates"] == 2
-    assert re.search("local/cpu +none", cli("show", ids[0], "--best", "median", "--where", "p99<0").stdout)
-    assert "did you mean samples_per_s" in cli("show", ids[0], "--best", "samples", status=2).stderr
+def test_choosing_the_best_point_of_a_job(client):
+    job = client.run(models.relu(), QUICK, sweep={"dims.batch": [1, 4096]})
+    chosen = client.show(job, best="samples_per_s", where="latency_ms.p99<=1000")
+    (best,) = chosen.best
+    assert best.value == max(cell.samples_per_s.median for cell in chosen.cells)
+    assert best.candidates == 2
 
-    def listed(*flags):
-        return [ids.index(job["id"]) for job in cli_json("jobs", *flags)]
+    unmet = client.show(job, best="median", where="p99<0")
+    assert unmet.best[0].cell is None
+    assert re.search("local/cpu +none", render(show_view(unmet, group_by=None, best="median", each_run=False)))
+    with raises("unknown_name", BadInput) as caught:
+        client.show(job, best="samples")
+    caught.match("did you mean samples_per_s")
 
-    job = client.job(ids[0])
-    assert listed("--name", "o*", "--owner", job.owner, "--since", "1h", "--until", "2999-01-01") == [1, 0]
-    assert listed("--tag", "gpu=t*", "--until", job.created_at[:10]) == [0]
-    assert listed("--name", "oth*") == [1]
-    assert listed("--until", "1h") == listed("--owner", "nobody") == []
+
+@pytest.mark.extended
+def test_choosing_among_jobs(client):
+    one = client.run(models.relu(), {**QUICK, "name": "one", "tags.gpu": "t4"})
+    other = client.run(models.relu(), {**QUICK, "name": "other"})
+
+    def listed(**filters):
+        return [job.id for job in client.jobs(**filters)]
+
+    assert listed(name="o*", owner=one.owner, since="1h", until="2999-01-01") == [other.id, one.id]
+    assert listed(tags={"gpu": "t*"}, until=one.created_at[:10]) == [one.id]
+    assert listed(name="oth*") == [other.id]
+    assert listed(until="1h") == listed(owner="nobody") == []
 
 
 @pytest.mark.extended
 def test_a_release_on_three_machines(lab):
-    lab.serve()
+    admin = lab.serve()
     agents = [
         lab.agent(size, "--label", f"class={size}", config='datasets.a = "."' * (size != "small"))
         for size in ("large", "medium", "small")
     ]
-    flags = "--set", f"model={models.dense()}", "--duration", "200ms", "--warmup", "0", "--junit", "r.xml"
+    values = {"model": models.dense(), "timing.duration": "200ms", "timing.warmup": "0"}
     spec = shutil.copy(ROOT / "examples/release-cpu.toml", "release.toml")
-    assert "9 checks passed" in cli("run", spec, *flags).stdout
+    job = admin.run(spec, values)
+    assert job.ok
+    assert "9 checks passed" in render(job_view(job))
 
-    def outcomes():
-        cases = ElementTree.parse("r.xml").iter("testcase")
+    def outcomes(job):
+        cases = ElementTree.parse(admin.export(job, "junit", "r.xml").path).iter("testcase")
         return {case.get("name"): (each.tag, each.get("message")) for case in cases for each in case if each.attrib}
 
-    text = Path(spec).read_text()
-    Path(spec).write_text(text.replace(".max = 1000", ".max = 1e-6"))
-    job = cli_json("run", spec, *flags, "--markdown", "r.md", status=3)
-    assert [[each["ok"] for each in cell["checks"]] for cell in job["cells"]] == [[True] * 3] * 2 + [
-        [False, True, True]
-    ]
-    ((name, (tag, message)),) = outcomes().items()
+    Path("strict.toml").write_text(Path(spec).read_text().replace(".max = 1000", ".max = 1e-6"))
+    job = admin.run("strict.toml", values)
+    assert job.exit_status == 3
+    assert [[each.ok for each in cell.checks] for cell in job.cells] == [[True] * 3] * 2 + [[False, True, True]]
+    ((name, (tag, message)),) = outcomes(job).items()
     assert (name, tag) == ("detector-cpu small", "failure")
     assert message.startswith("latency_ms.p99 <= 1e-06: ")
+    admin.export(job, "markdown", "r.md")
     assert re.search(r"1 of 9 checks failed(.|\n)*--: \|\n\| FAIL \| small", Path("r.md").read_text())
 
-    Path(spec).write_text(text)
-    assert (
-        "small/cpu has no dataset"
-        in cli("run", spec, *flags, "--on", "all", "--set", "data.files={datasets.a}", status=6).stderr
-    )
+    with raises("no_device", LabError) as caught:
+        admin.run(spec, values | {"on": "all", "data.files": "{datasets.a}"})
+    caught.match("small/cpu has no dataset")
+
     agents[1].stop()
     until(lambda: lab.state("medium") == "offline")
-    assert "runs are missing in 1 cell" in cli("run", spec, *flags, "--set", "wait=0", status=6).stdout
-    assert {name: tag for name, (tag, _) in outcomes().items()} == {"detector-cpu medium": "error"}
+    job = admin.run(spec, values | {"wait": 0})
+    assert job.exit_status == 6
+    assert "runs are missing in 1 cell" in render(job_view(job))
+    assert {name: tag for name, (tag, _) in outcomes(job).items()} == {"detector-cpu medium": "error"}
 
 
 @pytest.mark.extended
 def test_the_release_example_passes_a_dry_run(lab):
-    lab.serve()
+    admin = lab.serve()
     data = f'[datasets]\nvalidation = "{Path.cwd()}"\n'
     for name, config in (
         ("server", gpus.simulated()),
@@ -162,8 +177,8 @@ def test_the_release_example_passes_a_dry_run(lab):
         lab.agent(name, "--label", f"class={name}", config=data + config)
     models.dense("detector.onnx"), models.dense("detector-int8.onnx", seed=1)
     Path(boards.model()).rename("tidl_config_detector.txt")
-    planned = cli_json("run", shutil.copy(ROOT / "examples/release.toml", "."), "--dry-run")["runs"]
-    assert [(run["case"], run["engine"], *run["devices"]) for run in planned] == 3 * [
+    planned = admin.dry_run(shutil.copy(ROOT / "examples/release.toml", ".")).runs
+    assert [(run.case, run.engine, *run.devices) for run in planned] == 3 * [
         ("server", "tensorrt", "server/cuda:0"),
         ("jetson", "tensorrt", "orin-nx/cuda:0"),
         ("board", "tidl", "am57x/tidl"),

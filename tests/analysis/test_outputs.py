@@ -7,15 +7,20 @@ import pytest
 
 import models
 import networks
+from benchfleet import BadInput
 from benchfleet.analysis import tensor_pairing
 from benchfleet.analysis.agreement import OutputCheck, Rules
 from benchfleet.analysis.diff_values import DEFAULTS
 from benchfleet.analysis.sample_error import SampleError
+from benchfleet.report.comparisons import comparison_view
+from benchfleet.report.diffs import diff_view
+from benchfleet.report.explanations import explanation_view
+from benchfleet.report.text import render
 from benchfleet.results.diff import Tolerance
-from helpers import QUICK_FLAGS, cli, cli_json
+from helpers import QUICK, raises
 from models import T, graph, node, port
 
-GATE = ["--check-outputs", "--pairs", "2", "--margin", "1000000%", "--inconclusive", "pass", *QUICK_FLAGS]
+GATE = {"check_outputs": True, "pairs": 2, "margin": "1000000%", "inconclusive": "pass"}
 
 
 def normal(*shape, seed=0):
@@ -263,8 +268,8 @@ def test_short_outputs_are_judged_by_what_they_say():
 
 
 @pytest.mark.extended
-@pytest.mark.parametrize("flags", [["--set", "data.files=s.npz"], ["--input", "attention_mask=m.npy"]])
-def test_padding_does_not_count(flags):
+@pytest.mark.parametrize("values", [{"data.files": "s.npz"}, {"inputs.attention_mask.file": "m.npy"}])
+def test_padding_does_not_count(client, values):
     def model(path, on_padding):
         nodes = [
             node("Cast", ["attention_mask"], ["real"], to=T.FLOAT),
@@ -277,18 +282,20 @@ def test_padding_does_not_count(flags):
 
     np.savez("s.npz", attention_mask=np.array([[1, 1, 1, 1, 0, 0]]))
     np.save("m.npy", np.array([[1, 1, 1, 1, 0, 0]]))
-    found = cli_json("explain", model("a.onnx", 0), model("b.onnx", 4), *flags)
-    assert found["ok"]
-    assert found["output_error"] == 0
+    found = client.explain(model("a.onnx", 0), model("b.onnx", 4), values)
+    assert found.ok
+    assert found.output_error == 0
 
 
 @pytest.mark.extended
-def test_a_pairing_that_was_a_guess_is_named():
+def test_a_pairing_that_was_a_guess_is_named(client):
     def model(path, outputs):
         nodes = [node("Relu", ["x"], [min(outputs)]), node("Neg", ["x"], [max(outputs)])]
         return models.save(graph(nodes, [port("x", shape=[1, 8])], [port(each) for each in outputs]), path)
 
-    said = cli("explain", model("a.onnx", "ab"), model("b.onnx", "dc"), status=4).stdout
+    found = client.explain(model("a.onnx", "ab"), model("b.onnx", "dc"))
+    assert found.exit_status == 4
+    said = render(explanation_view(found))
     assert "B's d was paired with it by their order" in " ".join(said.split())
 
 
@@ -330,49 +337,57 @@ def export(path, names=("image", "heat", "score"), dtype=T.FLOAT, sign=1):
 
 
 @pytest.mark.parametrize(
-    ("other", "flags", "status"),
+    ("other", "values", "status"),
     [
-        ({"names": ("input.1", "onnx::Mul_41", "57"), "dtype": T.FLOAT16}, [], 0),
-        pytest.param({"names": "xyz", "dtype": T.FLOAT16}, ["--input", "image=x.npy"], 0, marks=pytest.mark.extended),
-        pytest.param(
-            {"names": "xyz", "dtype": T.FLOAT16}, ["--set", "data.files=x.npy"], 0, marks=pytest.mark.extended
-        ),
-        pytest.param({"names": "xyz", "dtype": T.FLOAT16, "sign": -1}, [], 4, marks=pytest.mark.extended),
+        ({"names": ("input.1", "onnx::Mul_41", "57")}, {}, 0),
+        pytest.param({"names": "xyz"}, {"inputs.image.file": "x.npy"}, 0, marks=pytest.mark.extended),
+        pytest.param({"names": "xyz"}, {"data.files": "x.npy"}, 0, marks=pytest.mark.extended),
+        pytest.param({"names": "xyz", "sign": -1}, {}, 4, marks=pytest.mark.extended),
     ],
 )
-def test_ports_that_were_renamed_or_cast_are_paired(other, flags, status):
+def test_ports_that_were_renamed_or_cast_are_paired(client, other, values, status):
     np.save("x.npy", normal(1, 8))
-    found = cli_json("compare", export("a.onnx"), export("b.onnx", **other), *flags, *GATE, status=status)
-    assert found["cells"][0]["outputs_agree"] is (status == 0)
+    found = client.compare(export("a.onnx"), export("b.onnx", dtype=T.FLOAT16, **other), QUICK | values, **GATE)
+    assert found.exit_status == status
+    assert found.cells[0].outputs_agree is (status == 0)
 
 
 def test_a_value_that_fp16_cannot_hold_is_refused(client):
     np.save("x.npy", 1e6 * normal(1, 8))
     model = export("half.onnx", dtype=T.FLOAT16)
-    assert "past 65504" in cli("run", model, "--input", "image=x.npy", status=2).stderr
+    with raises("invalid_value", BadInput) as caught:
+        client.run(model, {"inputs.image.file": "x.npy"})
+    caught.match("past 65504")
     assert "past 65504" in client.run(model, {"data.files": "x.npy", "timing.iterations": 1}).runs[0].error.message
 
 
-def test_a_check_that_had_nothing_to_compare_is_not_waived():
+def test_a_check_that_had_nothing_to_compare_is_not_waived(client):
     nodes = [node("Abs", ["x"], ["size"]), node("Neg", ["size"], ["below"]), node("Sqrt", ["below"], ["y"])]
     model = models.save(graph(nodes, [port("x", shape=[1, 8])], [port("y")]))
-    (cell,) = cli_json("compare", model, model, *GATE, "--junit", "j.xml", status=5)["cells"]
-    assert (cell["outputs_agree"], cell["outputs_inconclusive"]) == (None, True)
-    assert "all NaN" in cell["note"]
+    found = client.compare(model, model, QUICK, **GATE)
+    (cell,) = found.cells
+    assert (found.exit_status, cell.outputs_agree, cell.outputs_inconclusive) == (5, None, True)
+    assert "all NaN" in cell.note
+    client.export(found, "junit", "j.xml")
     assert 'failures="1"' in Path("j.xml").read_text()
-    assert "all NaN" in cli("diff", *cell["runs"][:2], status=5).stdout
+    diff = client.diff(*cell.runs[:2])
+    assert diff.exit_status == 5
+    assert "all NaN" in render(diff_view(diff, everything=False))
 
 
 @pytest.mark.extended
-def test_a_comparison_gives_each_layers_change():
-    flags = "--profile", "--set", "data.files=samples", "--markdown", "m.md", *GATE
-    said = cli("compare", networks.residual(), networks.quantised("qdq"), *flags).stdout
+def test_a_comparison_gives_each_layers_change(client):
+    values = QUICK | {"collect.profile": True, "data.files": "samples"}
+    found = client.compare(networks.residual(), networks.quantised("qdq"), values, **GATE)
+    assert found.ok
+    said = render(comparison_view(found))
     assert "outputs agree" in said
     assert "largest changes of" in said
+    client.export(found, "markdown", "m.md")
     assert "| interval |" in Path("m.md").read_text()
-    layers = cli_json("compare", "last")["cells"][0]["layers"]
-    assert all(each["low_ms"] < each["delta_ms"] < each["high_ms"] for each in layers)
-    assert [abs(each["delta_ms"]) for each in layers] == sorted(
-        (abs(each["delta_ms"]) for each in layers), reverse=True
-    )
-    assert ["conv2", "sum", "relu2"] in [each["nodes"] for each in layers]
+
+    layers = client.compare("last").cells[0].layers
+    assert all(each.low_ms < each.delta_ms < each.high_ms for each in layers)
+    sizes = [abs(each.delta_ms) for each in layers]
+    assert sizes == sorted(sizes, reverse=True)
+    assert ["conv2", "sum", "relu2"] in [each.nodes for each in layers]

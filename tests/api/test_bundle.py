@@ -9,8 +9,9 @@ import pytest
 
 import gpus
 import models
+from benchfleet import BadInput
 from benchfleet.api.bundle import scrubbed
-from helpers import cli
+from helpers import raises
 
 SECRET = "s3cr3tS3cr3tS3cr3tS3cr3t"
 
@@ -30,7 +31,8 @@ def files(path="report.zip"):
 def test_what_looks_like_a_secret_is_removed(text):
     text = re.sub(r"(?<![A-Z-])S(?![a-zA-Z])", SECRET, text)
     assert SECRET in text
-    assert SECRET not in scrubbed(f"before {text} after") and scrubbed(f"before {text} after").endswith(" after")
+    assert SECRET not in scrubbed(f"before {text} after")
+    assert scrubbed(f"before {text} after").endswith(" after")
 
 
 def test_variables_and_arguments_are_left_out_wherever_they_are():
@@ -38,28 +40,21 @@ def test_variables_and_arguments_are_left_out_wherever_they_are():
         "misspelt": {"default": {"env": {"A": SECRET}}},
         "runs": [{"args": ["-t", SECRET], "options.env.B": SECRET}],
     }
-    assert SECRET not in str(scrubbed(table)) and scrubbed(table)["misspelt"]["default"]["env"] == ["A"]
+    assert SECRET not in str(scrubbed(table))
+    assert scrubbed(table)["misspelt"]["default"]["env"] == ["A"]
 
 
 @pytest.mark.extended
-def test_a_bundle_has_versions_probes_findings_and_runs_but_no_secret():
+def test_a_bundle_has_versions_probes_findings_and_runs_but_no_secret(client):
     gpus.configure(gpus.simulated() + f'ANYTHING = "{SECRET}"\n')
-    cli(
-        "run",
-        models.dense(),
-        "--engine",
-        "tensorrt",
-        "--set",
-        "options.precision=fp16+bf16",
-        "--set",
-        "options.plugins=x",
-        status=1,
-    )
-    cli("doctor", "--bundle", "report.zip")
+    values = {"engine": "tensorrt", "options.precision": "fp16+bf16", "options.plugins": "x"}
+    assert client.run(models.dense(), values).exit_status == 1
+    assert client.doctor(bundle="report.zip").ok
     found = files()
     assert any(each.startswith("numpy==") for each in json.loads(found["versions.json"])["packages"])
     assert json.loads(found["probes.json"])["default"]["engines"]["tensorrt"]["version"] == "10.16.1"
-    assert json.loads(found["findings.json"])["ok"] and "ANYTHING" in found["agent.json"]
+    assert json.loads(found["findings.json"])["ok"]
+    assert "ANYTHING" in found["agent.json"]
     runs = [json.loads(text) for name, text in found.items() if name.startswith("runs/") and name.endswith(".json")]
     assert {(each["engine"], each["state"]) for each in runs} >= {
         ("tensorrt", "succeeded"),
@@ -71,19 +66,24 @@ def test_a_bundle_has_versions_probes_findings_and_runs_but_no_secret():
 
 @pytest.mark.extended
 def test_a_bundle_is_written_for_a_fleet_and_has_none_of_its_keys(lab):
-    lab.serve()
+    admin = lab.serve()
     lab.agent("board")
-    cli("doctor", "--on", "board", "--bundle", "report.zip")
+    assert admin.doctor("board", bundle="report.zip").ok
     found = files()
     assert [each["name"] for each in json.loads(found["devices.json"])] == ["board/cpu"]
-    assert any(name.endswith(".log") for name in found) and not any("key" in name for name in found)
+    assert any(name.endswith(".log") for name in found)
+    assert not any("key" in name for name in found)
 
 
 @pytest.mark.extended
-def test_a_bundle_is_written_when_nothing_else_works(own_home):
+def test_a_bundle_is_written_when_nothing_else_works(client, own_home):
     own_home.mkdir(exist_ok=True)
     (own_home / "agent.toml").write_text("[environments")
-    cli("doctor", "--bundle", "report.zip", status=2)
-    assert "agent.toml" in files()["problems.txt"] and "python" in json.loads(files()["versions.json"])
+    with raises("invalid_file", BadInput):
+        client.doctor(bundle="report.zip")
+    assert "agent.toml" in files()["problems.txt"]
+    assert "python" in json.loads(files()["versions.json"])
     Path("folder").mkdir()
-    assert "folder" in cli("doctor", "--bundle", "folder", status=2).stderr
+    with raises("cannot_write", BadInput) as caught:
+        client.doctor(bundle="folder")
+    caught.match("folder")

@@ -17,7 +17,7 @@ import models
 from benchfleet.transport import embedded
 from benchfleet.transport.connection import Connection
 from benchfleet.transport.home import Home
-from helpers import QUICK, QUICK_FLAGS, cli, needed_package, raises, runner_pid, until
+from helpers import QUICK, cli, needed_package, raises, runner_pid, until
 
 EVERYTHING = {**QUICK, "collect": {"profile": True, "layers": True}, "dims.batch": 1, "name": "detector"}
 BUDGETED = {**QUICK, "expect.p99.max": 1000, "collect.profile": True, "tags.commit": "abc"}
@@ -124,7 +124,8 @@ def test_a_timeout_leaves_a_waited_job_running_and_cancels_a_run(client):
 
 def test_an_idle_client_blocks_nobody_and_a_busy_one_does(client, own_home):
     assert client.run(models.relu(), QUICK).ok
-    cli("run", models.relu(), *QUICK_FLAGS)  # which would wait for ever
+    with benchfleet.connect() as other:
+        assert other.run(models.relu(), QUICK).ok  # which would wait for ever
     assert client.devices()[0].state == "idle"
     until(lambda: client.jobs() and not Home(own_home).announced())  # reading does not keep the machine
 

@@ -19,11 +19,14 @@ import models
 from benchfleet import Answer, BadInput
 from benchfleet.analysis.samples import accuracy
 from benchfleet.engines.sources import FileResolver
+from benchfleet.report.diffs import diff_view
+from benchfleet.report.jobs import job_view
+from benchfleet.report.text import render
 from benchfleet.spec import document, plan
 from benchfleet_runner import sample_files
 from benchfleet_runner.recorder import BadData
 from gpus import succeeded
-from helpers import QUICK, cli, cli_json, needed, needed_package
+from helpers import QUICK, needed, needed_package, raises
 
 # To a Relu these are scores. Class 0 is the first in 6 of them, the third in 3, and the last in 1.
 SCORES = np.array([[first, 7, 6, 5, 4, 3, 2, 1] for first in [9] * 6 + [5.5] * 3 + [0.5]], np.float32)
@@ -60,18 +63,25 @@ def test_known_predictions_give_exactly_their_accuracy_however_they_come(client)
     answers = list(client.answers(runs[0].id))
     assert [each.name for each in answers] == [f"s{number}" for number in range(10)]
     np.testing.assert_array_equal([each.outputs["y"] for each in answers], SCORES)
-    cli("export", runs[1].id, "--format", "answers", "-o", "answers.npz")
+    client.export(runs[1], "answers", "answers.npz")
     np.testing.assert_array_equal(np.load("answers.npz")["all[9]/y"], SCORES[9])
+    assert "non_finite_output" not in gpus.codes(runs[0])
 
+
+def test_samples_that_give_no_finite_output_are_pointed_out_and_agree_with_nothing(client):
     np.save("infinite.npy", SCORES * np.inf)
-    spoilt = succeeded(client.run("relu.onnx", {**QUICK, "data.files": "infinite.npy"}))
-    assert "non_finite_output" in gpus.codes(spoilt) - gpus.codes(runs[0])
-    cli("diff", spoilt.id, spoilt.id, status=5)
+    run = succeeded(client.run(classifier(), {**QUICK, "data.files": "infinite.npy"}))
+    assert "non_finite_output" in gpus.codes(run)
+    assert client.diff(run, run).exit_status == 5
 
+
+def test_a_bad_sample_on_the_agent_is_bad_input(client):
+    write_samples()
     np.save("samples/s7.npy", SCORES[7, :5])
-    client.close()
-    flags = "--iterations", "1", "--set", 'data.files="{datasets.val}"'
-    assert "the sample s7.npy: x is 5, but a sample of it is 8" in cli("run", "relu.onnx", *flags, status=2).stdout
+    gpus.configure(f'[datasets]\nval = "{Path.cwd()}/samples"')
+    job = client.run(classifier(), {"timing.iterations": 1, "data.files": "{datasets.val}"})
+    assert job.exit_status == 2
+    assert "the sample s7.npy: x is 5, but a sample of it is 8" in render(job_view(job))
 
 
 def test_ties_nans_and_labels_beyond_the_classes():
@@ -90,35 +100,54 @@ def test_ties_nans_and_labels_beyond_the_classes():
         top([1, 0], 0)
 
 
+def refusal(values, code):
+    with raises(code, BadInput) as caught:
+        plan.make_plan(document.read(classifier(), values), FileResolver(Path.cwd(), Path.cwd(), Path.cwd()))
+    return str(caught.value)
+
+
 @pytest.mark.parametrize(
-    ("spoil", "values", "message"),
+    ("spoil", "values", "fact"),
     [
         (lambda: np.save("samples/s3.npy", SCORES[0].astype(float)), {}, "s3.npy: x is float64, but the model takes"),
         (lambda: np.save("samples/s3.npy", SCORES.T.copy()), {}, "s3.npy: x is 8x10, but a sample of it is 8"),
         (lambda: np.savez("samples/t.npz", a=SCORES, b=SCORES), {}, "t.npz: it lacks the input x; it has a, b"),
         (lambda: Path("samples/s3.npy").write_bytes(Path("samples/s3.npy").read_bytes()[:-1]), {}, "s3.npy: it is cut"),
-        (lambda: Path("samples/s3.npy").unlink(), {}, "there is no sample s3.JPEG"),
-        (lambda: np.save("samples/t.npy", SCORES[0]), {}, "the sample t has no label"),
-        (lambda: Path("samples/labels.txt").write_text("0\n" * 9), {}, "the sample s9 has no label"),
-        (lambda: Path("samples/labels.txt").write_text("0\n" * 11), {}, "it has 11 labels"),
-        (lambda: Path("samples/labels.txt").write_text("s0 0\ns1 cat"), {}, "the label of s1 is 'cat'"),
+        (lambda: Path("samples/s3.npy").unlink(), {}, "no sample s3.JPEG"),
+        (lambda: np.save("samples/t.npy", SCORES[0]), {}, "sample t has no label"),
+        (lambda: Path("samples/labels.txt").write_text("0\n" * 9), {}, "s9 has no label"),
+        (lambda: Path("samples/labels.txt").write_text("0\n" * 11), {}, "11 labels"),
+        (lambda: Path("samples/labels.txt").write_text("s0 0\ns1 cat"), {}, "s1 is 'cat'"),
         (
             lambda: (np.save("samples/s10.npy", SCORES[0]), Path("samples/labels.txt").write_text("0\n" * 11)),
             {},
-            "unclear",
+            "whether 2 comes before 10",
         ),
         (lambda: Path("samples/labels.txt").write_text("0\n" * 11), {"data.limit": 3}, "cannot be counted"),
-        (lambda: np.savez("samples/s1.npz", SCORES[0]), {}, "would be one sample"),
-        (None, {"data.output": "z"}, "must name the output"),
-        (None, {"data.files": "samples/*.npz"}, "*.npz matches no file"),
-        (None, {"data.files": "{datasets.a}/../b"}, "without .."),
     ],
 )
-def test_bad_data_is_refused_by_name(spoil, values, message, tmp_path):
+def test_bad_data_is_refused_by_name(spoil, values, fact):
     given = write_samples() | values
-    spoil and spoil()
-    with pytest.raises(BadInput, match=re.escape(message)):
-        plan.make_plan(document.read(classifier(), given), FileResolver(tmp_path, tmp_path, tmp_path))
+    spoil()
+    assert fact in refusal(given, "invalid_file")
+
+
+def test_two_files_of_one_stem_are_refused():
+    given = write_samples()
+    np.savez("samples/s1.npz", SCORES[0])
+    assert re.search(r"s1\.npy and .*s1\.npz .*one sample", refusal(given, "not_found"))
+
+
+@pytest.mark.parametrize(
+    ("values", "code", "fact"),
+    [
+        ({"data.output": "z"}, "unknown_name", "data.output"),
+        ({"data.files": "samples/*.npz"}, "not_found", "samples/*.npz"),
+        ({"data.files": "{datasets.a}/../b"}, "invalid_value", "without .."),
+    ],
+)
+def test_a_bad_data_key_is_refused(values, code, fact):
+    assert fact in refusal(write_samples() | values, code)
 
 
 def read(paths, labels=None):
@@ -163,13 +192,23 @@ def test_diff_judges_by_the_samples(client):
     )
     a, same, b = (succeeded(client.run(each, values)).id for each in (classifier(), classifier(), models.save(cut)))
     plain = succeeded(client.run(classifier(), QUICK)).id
-    assert "the outputs agree over 10 samples" in cli("diff", a, same).stdout
-    (found,) = cli_json("diff", a, b, status=4)["samples"]
-    assert (found["count"], found["within_percent"], found["top1_percent"], found["max_abs"]) == (10, 40, 40, 2.5)
-    assert [(each["name"], each["ok"]) for each in found["worst"][5:7]] == [("s5", False), ("s6", True)]
-    cli("diff", a, b, "--samples", "40%")
-    assert "other top-1" in cli("diff", a, b, "--samples", "40%", "--top1", "41%", status=4).stdout
-    assert "only A ran with [data]" in cli("diff", a, plain, status=2).stderr
+    agreeing = client.diff(a, same)
+    assert agreeing.ok
+    assert "the outputs agree over 10 samples" in render(diff_view(agreeing, everything=False))
+
+    differing = client.diff(a, b)
+    (found,) = differing.samples
+    assert differing.exit_status == 4
+    assert (found.count, found.within_percent, found.top1_percent, found.max_abs) == (10, 40, 40, 2.5)
+    assert [(each.name, each.ok) for each in found.worst[5:7]] == [("s5", False), ("s6", True)]
+    assert client.diff(a, b, samples="40%").ok
+    by_class = client.diff(a, b, samples="40%", top1="41%")
+    assert by_class.exit_status == 4
+    assert "other top-1" in render(diff_view(by_class, everything=False))
+
+    with raises("not_comparable", BadInput) as caught:
+        client.diff(a, plain)
+    caught.match(r"only A .*\[data\]")
 
 
 @pytest.mark.extended
@@ -197,7 +236,10 @@ def test_the_cuda_loop_takes_samples_and_a_rate(client):
     gpus.configure(gpus.simulated())
     values = {"engine": "tensorrt", "dims.batch": 3, "timing": {"warmup": "10ms", "iterations": 5, "rate": 100}}
     run = succeeded(client.run(classifier(), values | write_samples()))
-    assert percents(run) == [60, 90] and run.summary.iterations == 5 and run.summary.response_ms and run.summary.h2d_ms
+    assert percents(run) == [60, 90]
+    assert run.summary.iterations == 5
+    assert run.summary.response_ms
+    assert run.summary.h2d_ms
     np.testing.assert_array_equal([each.outputs["y"] for each in client.answers(run.id)], SCORES)
 
 
@@ -217,7 +259,8 @@ def test_tidl_takes_frame_files_and_a_rate_on_python_35(client):
     )
     found = {each.name: each.outputs["output"].ravel().tolist() for each in client.answers(run.id)}
     assert found == {**{f"frames[{at}]": each for at, each in enumerate(outputs)}, "one": outputs[0]}
-    assert percents(run) == [100, 100] and [each.iterations for each in run.summary.cores.values()] == [2] * 4
+    assert percents(run) == [100, 100]
+    assert [each.iterations for each in run.summary.cores.values()] == [2] * 4
     assert client.tensors(run.id)["output"].reshape(3, 10).tolist() == outputs
 
 
@@ -264,11 +307,13 @@ def test_minilms_agreement_equals_a_plain_scripts(client):
         session = onnxruntime.InferenceSession(hf_hub_download(repository, name), options)
         outputs.append([session.run(None, feed)[0].ravel().astype(float) for feed in feeds])
     cosines = [a @ b / np.linalg.norm(a) / np.linalg.norm(b) for a, b in zip(*outputs, strict=True)]
-    (found,) = cli_json("diff", *runs, "--cosine", "0.999", status=4)["samples"]
+    diff = client.diff(*runs, cosine=0.999)
+    assert diff.exit_status == 4
+    (found,) = diff.samples
     print(found, file=sys.stderr)
-    assert (found["count"], found["mean_cosine"], found["min_cosine"]) == pytest.approx(
+    assert (found.count, found.mean_cosine, found.min_cosine) == pytest.approx(
         (200, np.mean(cosines), min(cosines)), rel=1e-9
     )
-    assert found["max_abs"] == max(np.abs(a - b).max() for a, b in zip(*outputs, strict=True))
-    assert [each["name"] for each in found["worst"]] == [str(at) for at in np.argsort(cosines)[:10]]
+    assert found.max_abs == max(np.abs(a - b).max() for a, b in zip(*outputs, strict=True))
+    assert [each.name for each in found.worst] == [str(at) for at in np.argsort(cosines)[:10]]
     assert isinstance(next(client.answers(runs[0])), benchfleet.Answer)

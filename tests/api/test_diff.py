@@ -14,18 +14,20 @@ import networks
 from benchfleet import BadInput
 from benchfleet.analysis import diff_times, diff_values
 from benchfleet.formats import squeezenet
+from benchfleet.report.diffs import diff_view
+from benchfleet.report.text import render
 from benchfleet.results import LayerTime
 from corpus import faults
 from gpus import succeeded
-from helpers import QUICK, cli, cli_json
+from helpers import QUICK, raises
 from models import T, graph, node, port
 
 DUMPS = QUICK | {"collect.layers": True}
 FP32 = diff_values.DEFAULTS["fp32"]
 
 
-def diff(client, a, b, maps=(), **options):
-    return client.diff(a, b, maps=maps, **options.pop("tolerances", {}), **options)
+def shown(diff):
+    return render(diff_view(diff, everything=False))
 
 
 @pytest.mark.extended
@@ -42,15 +44,15 @@ def test_one_weight_changed_in_the_middle_of_a_network_names_that_layer(client):
 
     cases = [{"model": "a.onnx"}, {"model": "b.onnx"}, {"model": "a.onnx", "options": {"optimization": "none"}}]
     a, b, unfused = succeeded(client.run({"case": cases}, DUMPS))
-    found = cli_json("diff", a.id, b.id, status=4)
-    assert (
-        found["first_diverging"] == found["first_changed"] == changed.output[0]
-        and found["conditions"][0]["key"] == "model_sha256"
-    )
-    assert f"first diverging: {changed.output[0]}" in cli("diff", a.id, b.id, status=4).stdout
-    assert diff(client, a, b, tolerances={"rtol": 0.5}).first_diverging is None
-    other_kernels = diff(client, a, unfused)
-    assert other_kernels.first_diverging is None and len(other_kernels.values) > 60
+    found = client.diff(a, b)
+    assert found.exit_status == 4
+    assert found.first_diverging == found.first_changed == changed.output[0]
+    assert found.conditions[0].key == "model_sha256"
+    assert f"first diverging: {changed.output[0]}" in shown(found)
+    assert client.diff(a, b, rtol=0.5).first_diverging is None
+    other_kernels = client.diff(a, unfused)
+    assert other_kernels.first_diverging is None
+    assert len(other_kernels.values) > 60
 
 
 def test_an_output_in_the_middle_keeps_its_place_and_unlike_runs_are_an_error(client):
@@ -67,17 +69,23 @@ def test_an_output_in_the_middle_keeps_its_place_and_unlike_runs_are_an_error(cl
     cases = [{"model": chain("a.onnx", 1)}, {"model": chain("b.onnx", 1.01)}, {"model": chain("c.onnx", 1, "pqr")}]
     cases += [{"model": "a.onnx", "seed": 1}, {"model": "b.onnx", "tolerance": {"rtol": 0.02, "cosine": 0.99}}]
     a, b, renamed, seeded, lenient = succeeded(client.run({"case": cases}, DUMPS))
-    assert diff(client, a, b).first_diverging == "middle" and diff(client, a, lenient).first_diverging is None
-    assert [(each.name_b, each.ok) for each in diff(client, a, renamed, ["y=r"]).values] == [("p", True), ("r", True)]
-    assert diff(client, a, renamed).first_diverging is None and diff(client, a, renamed, ["y=p"]).first_diverging
-    assert diff(client, a, seeded, any_inputs=True).first_diverging == "middle"
-    for other, options, cause in (
-        (seeded, {}, "had different inputs"),
-        (renamed, {"maps": ["y=s"]}, "B has no tensor s"),
-        (b, {"times": True}, "`collect.profile`"),
+    assert client.diff(a, b).first_diverging == "middle"
+    assert client.diff(a, lenient).first_diverging is None
+    assert [(each.name_b, each.ok) for each in client.diff(a, renamed, maps=["y=r"]).values] == [
+        ("p", True),
+        ("r", True),
+    ]
+    assert client.diff(a, renamed).first_diverging is None
+    assert client.diff(a, renamed, maps=["y=p"]).first_diverging
+    assert client.diff(a, seeded, any_inputs=True).first_diverging == "middle"
+    for other, options, code, fact in (
+        (seeded, {}, "not_comparable", "different inputs"),
+        (renamed, {"maps": ["y=s"]}, "unknown_name", "B has no tensor s"),
+        (b, {"times": True}, "no_result", "`collect.profile`"),
     ):
-        with pytest.raises(BadInput, match=cause):
-            diff(client, a, other, **options)
+        with raises(code, BadInput) as caught:
+            client.diff(a, other, **options)
+        caught.match(fact)
 
 
 def test_layouts_and_scales_are_taken_into_account(client):
@@ -102,14 +110,15 @@ def test_layouts_and_scales_are_taken_into_account(client):
     a, quantised, integers = succeeded(
         client.run({"case": [{"model": models.save(each, f"{at}.onnx")} for at, each in enumerate(made)]}, QUICK)
     )
-    found = diff(client, a, quantised)
+    found = client.diff(a, quantised)
     assert (found.precision, found.values[0].ok, found.values[0].note) == ("int8", True, "channels last in B")
     assert 0 < found.values[0].max_abs <= 0.0051
     Path("map.toml").write_text("y = { transpose = [3, 2, 1, 0] }")
-    with pytest.raises(BadInput, match="no tensor in common that can be compared"):
-        diff(client, a, integers, ["map.toml"])
+    with raises("not_comparable", BadInput) as caught:
+        client.diff(a, integers, maps=["map.toml"])
+    caught.match("no tensor in common")
     Path("map.toml").write_text("y = { transpose = [3, 2, 1, 0], scale = 0.01 }")
-    assert diff(client, a, integers, ["map.toml"], tolerances={"atol": 0.011, "cosine": 0.999}).values[0].ok
+    assert client.diff(a, integers, maps=["map.toml"], atol=0.011, cosine=0.999).values[0].ok
 
 
 @pytest.mark.parametrize(
@@ -130,7 +139,8 @@ def test_layouts_and_scales_are_taken_into_account(client):
 def test_awkward_values(a, b, ok, nan, monkeypatch):
     monkeypatch.setattr(diff_values, "CHUNK", 2)
     found = diff_values.compare("t", np.array(a), np.array(b), FP32)
-    assert (found.ok, found.nan) == (ok, nan) and np.isfinite([found.max_abs or 0, found.cosine or 0]).all()
+    assert (found.ok, found.nan) == (ok, nan)
+    assert np.isfinite([found.max_abs or 0, found.cosine or 0]).all()
 
 
 def test_layers_meet_across_fusions_by_their_nodes():
@@ -164,7 +174,9 @@ def test_one_layer_made_heavier_comes_first(client):
 
     values = QUICK | {"collect.profile": True, "options.optimization": "basic", "timing.iterations": 9}
     a, b = succeeded(client.run({"case": [{"model": network("a.onnx", 1)}, {"model": network("b.onnx", 15)}]}, values))
-    assert re.match(r"largest changes of 5.*\nconv2 ", cli("diff", a.id, b.id, "--times").stdout)
+    found = client.diff(a, b, times=True)
+    assert (found.ok, len(found.times), found.times[0].name) == (True, 5, "conv2")
+    assert re.match(r"largest changes of 5.*\nconv2 ", shown(found))
 
 
 @pytest.mark.parametrize(("gain", "ok"), [(0.01, False), (0.5, False), (1.05, True), (1.9, False)])
@@ -181,8 +193,10 @@ def test_an_output_that_was_not_compared_is_no_agreement(client):
         return {"model": models.save(graph(nodes, [port("x", T.FLOAT, [4])], ports), f"{op}.onnx")}
 
     a, b, lone = succeeded(client.run({"case": [model("Relu", "y"), model("Neg", "p", "q"), model("Cos", "z")]}, DUMPS))
-    assert "the output y was not compared" in cli("diff", a.id, b.id, status=5).stdout
-    assert diff(client, a, b, ["y=q"]).first_diverging == diff(client, a, lone).first_diverging == "y"
+    found = client.diff(a, b)
+    assert (found.exit_status, found.outputs_left) == (5, ["y"])
+    assert "the output y was not compared" in shown(found)
+    assert client.diff(a, b, maps=["y=q"]).first_diverging == client.diff(a, lone).first_diverging == "y"
     assert diff_values.compare("y", np.full(3, np.nan), np.full(3, np.nan), FP32).ok is None
 
 
@@ -193,11 +207,13 @@ def test_a_sound_quantised_model_does_not_diverge_and_its_layers_meet(client, fo
     values = {**DUMPS, **networks.SAMPLE, "collect.profile": True}
     cases = [{"model": networks.residual()}, {"model": networks.quantised(form, weights)}]
     a, b = succeeded(client.run({"case": cases}, values))
-    for found in diff(client, a, b), diff(client, b, a):
-        assert found.first_diverging is None and len(found.values) >= 6
+    for found in client.diff(a, b), client.diff(b, a):
+        assert found.first_diverging is None
+        assert len(found.values) >= 6
         assert min(each.cosine for each in found.values) > 0.999
-    found = diff(client, a, b)
-    assert "relu0_out" in {each.name for each in found.values} and "conv0_out" in found.only_a
+    found = client.diff(a, b)
+    assert "relu0_out" in {each.name for each in found.values}
+    assert "conv0_out" in found.only_a
     assert sorted(each.nodes for each in found.times if not each.conversion and each.matched) == [
         ["conv0", "relu0"],
         ["conv1", "relu1"],
@@ -208,7 +224,8 @@ def test_a_sound_quantised_model_does_not_diverge_and_its_layers_meet(client, fo
     ]
     assert {each.name for each in found.times if not each.conversion} >= {"conv0", "conv2", "fc"}
     inserted = [each for each in found.times if each.conversion]
-    assert len(inserted) + 6 == len(found.times) and "QuantizeLinear" in {each.type for each in inserted}
+    assert len(inserted) + 6 == len(found.times)
+    assert "QuantizeLinear" in {each.type for each in inserted}
 
 
 @pytest.mark.extended
@@ -223,14 +240,14 @@ def test_layers_meet_when_no_node_has_a_name(client, form):
     b, a = succeeded(
         client.run({"case": [{"model": path} for path in paths]}, {**DUMPS, **networks.SAMPLE, "collect.profile": True})
     )
-    rows = [each.nodes for each in diff(client, a, b).times if each.matched]
+    rows = [each.nodes for each in client.diff(a, b).times if each.matched]
     assert all(each in rows for each in (["conv0_out", "relu0_out"], ["conv2_out", "sum_out", "relu2_out"], ["logits"]))
 
 
 def test_a_dump_of_chosen_layers_has_the_value_that_their_readers_see(client):
     cases = [{"model": networks.residual()}, {"model": networks.quantised("qdq")}]
     a, b = succeeded(client.run({"case": cases}, {**QUICK, **networks.SAMPLE, "collect.layers": "relu0_out"}))
-    first, _ = diff(client, a, b).values
+    first, _ = client.diff(a, b).values
     assert (first.name, first.name_b, first.cosine > 0.999) == ("relu0_out", "relu0_out_DequantizeLinear_Output", True)
 
 
@@ -239,14 +256,13 @@ def test_a_damaged_quantised_model_is_left_to_explain(client):
     damaged = [faults.plant(sound, f"{at}.onnx", "wrong scale", "conv1", at) for at in (-2, 0.4)]
     cases = [{"model": each} for each in ("float.onnx", *damaged)]
     a, b, mild = succeeded(client.run({"case": cases}, DUMPS | networks.SAMPLE))
-    said = " ".join(cli("diff", a.id, b.id, status=4).stdout.split())
-    assert said.startswith("the outputs differ") and f"benchfleet explain {a.id[:8]} {b.id[:8]}" in said
-    found = diff(client, a, mild)
-    assert (diff(client, a, b).first_diverging, found.first_diverging, found.first_jump) == (
-        "relu1_out",
-        None,
-        "relu1_out",
-    )
+    found = client.diff(a, b)
+    assert (found.exit_status, found.first_diverging) == (4, "relu1_out")
+    said = " ".join(shown(found).split())
+    assert said.startswith("the outputs differ")
+    assert f"benchfleet explain {a.id[:8]} {b.id[:8]}" in said
+    found = client.diff(a, mild)
+    assert (found.first_diverging, found.first_jump) == (None, "relu1_out")
 
 
 def test_a_change_has_an_interval_over_the_pairs():

@@ -8,20 +8,23 @@ import onnxruntime
 import pytest
 from onnx import numpy_helper
 
+import benchfleet
 import boards
 import gpus
 import models
 import networks
-from benchfleet import BadInput, BenchfleetError
+from benchfleet import BadInput, RunFailed
 from benchfleet.analysis import repair
 from benchfleet.analysis.conditions import differences
 from benchfleet.analysis.diff_values import INFINITE
 from benchfleet.formats.onnx_quantised import can_saturate
+from benchfleet.report.show import show_view
+from benchfleet.report.text import render
 from benchfleet.results.diff import TimeDiff
 from benchfleet_agent.sensors import host
 from corpus import faults
 from gpus import succeeded
-from helpers import QUICK, cli, cli_json, needed_package
+from helpers import QUICK, needed_package, raises
 from models import T, graph, node, port
 from networks import DATA, SAMPLE
 
@@ -39,6 +42,10 @@ def outputs_of(model, feed):
 def relative_error(model, feed):
     a = outputs_of("float.onnx", feed)
     return np.linalg.norm(outputs_of(model, feed) - a) / np.linalg.norm(a)
+
+
+def shown(client, id):
+    return render(show_view(client.show(id), group_by=None, best=None, each_run=False))
 
 
 def chain(path, *nodes, shape=(1, 8), **weights):
@@ -67,18 +74,19 @@ def test_the_damaged_layer_comes_first(client, form, kind):
     assert found.layers[0].impact == pytest.approx(found.output_error, rel=0.5)
 
 
-def test_a_lone_faults_impact_is_the_whole_error_and_the_result_is_stored():
+def test_a_lone_faults_impact_is_the_whole_error_and_the_result_is_stored(client):
     a, b = networks.residual(), faults.plant("float.onnx", "b.onnx", "wrong scale", "conv1", 0.5)
-    found = cli_json("explain", a, b, "--input", "x=samples/s0.npy", status=4)
-    (layer,) = found["layers"]
+    found = client.explain(a, b, {"inputs.x.file": "samples/s0.npy"})
+    (layer,) = found.layers
     error = relative_error(b, networks.feeds()[0])
-    assert (found["ok"], layer["nodes"], layer["tensor"], layer["type"]) == (False, ["conv1"], "conv1_out", "Conv")
-    assert (layer["own_error"], layer["impact"], found["output_error"]) == pytest.approx((0.5, error, error), rel=1e-4)
-    assert cli_json("show", "last") == found == cli_json("explain", found["id"][:8], status=4)
-    assert "conv1 (Conv) is to blame" in cli("show", found["id"]).stdout
-    cli("report", found["id"])
+    assert (found.ok, found.exit_status) == (False, 4)
+    assert (layer.nodes, layer.tensor, layer.type) == (["conv1"], "conv1_out", "Conv")
+    assert (layer.own_error, layer.impact, found.output_error) == pytest.approx((0.5, error, error), rel=1e-4)
+    assert client.show("last") == found == client.explain(found.id[:8])
+    assert "conv1 (Conv) is to blame" in shown(client, found.id)
+    client.report(found.id)
     assert "conv1 (Conv) is to blame" in Path("report.html").read_text()
-    assert [each["explanations"] for each in cli_json("jobs")] == [[found["id"]]]
+    assert [job.explanations for job in client.jobs()] == [[found.id]]
 
 
 def test_impact_and_not_own_error_decides(client):
@@ -88,7 +96,9 @@ def test_impact_and_not_own_error_decides(client):
 
     found = client.explain(model("a.onnx", 1, 1), model("b.onnx", 2, 1.1))
     assert [(each.name, round(each.own_error, 3)) for each in found.layers] == [("q", 0.1), ("p", 1)]
-    assert "generated" in found.notes[0] and "ok=False" in repr(found) and found.to_dict()["layers"][0]["name"] == "q"
+    assert "generated" in found.notes[0]
+    assert "ok=False" in repr(found)
+    assert found.to_dict()["layers"][0]["name"] == "q"
 
 
 def test_a_tiny_own_error_that_is_amplified_is_found(client):
@@ -106,7 +116,8 @@ def test_a_tensor_that_b_scales_and_scales_back_is_not_blamed(client):
         return chain(path, *steps, u=u / scale, v=v * scale, fault=np.float32(fault))
 
     found = client.explain(model("a.onnx", 1, 1), model("b.onnx", 4, 1.01))
-    assert [each.name for each in found.layers] == ["y"] and "B scales 2 tensors" in found.notes[0]
+    assert [each.name for each in found.layers] == ["y"]
+    assert "B scales 2 tensors" in found.notes[0]
 
 
 def test_names_that_stand_for_other_tensors_are_doubted(client):
@@ -122,19 +133,15 @@ def test_names_that_stand_for_other_tensors_are_doubted(client):
 
 
 @extended
-def test_sixteen_bit_integers_are_held_to_more_than_eight(client):
-    def model(path, dtype, gain):
-        steps = ("QuantizeLinear", "x s z", "q"), ("DequantizeLinear", "q t z", "d"), ("Relu", "d", "y")
-        made = onnx.load(chain(path, *steps, s=np.float32(0.01), t=np.float32(0.01 * gain), z=dtype(0)))
-        made.opset_import[0].version = 21
-        onnx.save(made, path)
-        return path
-
+@pytest.mark.parametrize(("dtype", "gain", "status"), [(np.int8, 1.1, 0), (np.int16, 1.1, 4), (np.int16, 1, 0)])
+def test_sixteen_bit_integers_are_held_to_more_than_eight(client, dtype, gain, status):
+    steps = ("QuantizeLinear", "x s z", "q"), ("DequantizeLinear", "q t z", "d"), ("Relu", "d", "y")
+    b = onnx.load(chain("b.onnx", *steps, s=np.float32(0.01), t=np.float32(0.01 * gain), z=dtype(0)))
+    b.opset_import[0].version = 21
+    onnx.save(b, "b.onnx")
     a = chain("a.onnx", ("Identity", "x", "d"), ("Relu", "d", "y"))
     np.save("x.npy", np.linspace(0.1, 1, 8, dtype="f")[None])
-    cases = (np.int8, 1.1), (np.int16, 1.1), (np.int16, 1)
-    for case, status in zip(cases, (0, 4, 0), strict=True):
-        cli("explain", a, model("b.onnx", *case), "--input", "x=x.npy", status=status)
+    assert client.explain(a, "b.onnx", {"inputs.x.file": "x.npy"}).exit_status == status
 
 
 def test_an_index_that_differs_is_put_in_place_and_a_loop_is_one_layer(client):
@@ -156,8 +163,9 @@ def test_a_fault_in_a_fusion_is_called_that(client):
     weights = {"small": np.float32(1e-30), "w": np.full((2, 2, 1, 1), 1e20, "f"), "large": np.float32(1e20)}
     model = chain("m.onnx", *steps, shape=(1, 2, 4, 4), **weights)
     found = client.explain(model, set_a={"options.optimization": "none"})
-    assert (found.ok, found.fusion, found.layers) == (False, True, []) and found.dumped_error < 1e-6
-    assert "The fault is in a fusion" in cli("show", found.id).stdout
+    assert (found.ok, found.fusion, found.layers) == (False, True, [])
+    assert found.dumped_error < 1e-6
+    assert "The fault is in a fusion" in shown(client, found.id)
 
 
 @pytest.mark.parametrize("files", ["samples", pytest.param("{datasets.val}", marks=extended)])
@@ -166,7 +174,8 @@ def test_the_samples_that_differ_most_are_dumped(client, files):
     gpus.configure(f'[datasets]\nval = "{Path.cwd()}/samples"')
     errors = {f"s{number}": relative_error(b, feed) for number, feed in enumerate(networks.feeds())}
     found = client.explain(a, b, {"data.files": files, "dims.batch": 2}, worst=2)
-    assert found.samples == sorted(errors, key=errors.get, reverse=True)[:2] and found.layers[0].name == "conv1"
+    assert found.samples == sorted(errors, key=errors.get, reverse=True)[:2]
+    assert found.layers[0].name == "conv1"
     assert found.output_error == pytest.approx(
         np.sqrt(np.mean([errors[each] ** 2 for each in found.samples])), rel=1e-3
     )
@@ -182,40 +191,44 @@ def test_stored_runs_need_no_file_but_do_need_a_dump(client):
     for path in a, b, "large/w.bin":
         Path(path).unlink()
     assert client.explain(first.id, dumped.id).layers[0].name == "conv1"
-    with pytest.raises(BadInput, match=r"(?s)has no layer dumps.*`collect.layers`.*benchfleet explain .*a\.onnx"):
+    with raises("no_result", BadInput) as caught:
         client.explain(first.id, plain.id)
+    caught.match(rf"(?s){plain.id[:8]} .*layer dumps.*`collect.layers`.*benchfleet explain .*a\.onnx")
 
 
 def test_a_model_that_cannot_be_matched_says_what_to_do(client):
     a = chain("a.onnx", ("Sin", "x", "p"), ("Cos", "p", "y"))
     b = chain("b.onnx", ("Tan", "x", "other"), ("Cos", "other", "y"))
-    with pytest.raises(BadInput, match=r"(?s)no layer of B matches.*`maps="):
+    with raises("not_comparable", BadInput) as caught:
         client.explain(a, b)
+    caught.match(r"(?s)no layer of B.*`maps=")
     assert client.explain(a, b, maps=["p=other"]).layers[0].name == "p"
 
 
 @pytest.mark.extended
 @pytest.mark.parametrize(
-    ("b", "options", "cause"),
+    ("b", "options", "code", "fact"),
     [
-        (None, {}, "name a second model"),
-        ("abcdef", {}, "cannot be paired with a stored job"),
-        ({"model": "float.onnx", "sweep": {"seed": [1, 2]}}, {}, "has 2 cases or sweep points"),
-        ("float.onnx", {"set_b": DATA}, "only B has"),
-        ("float.onnx", {"repair": "nowhere/out.onnx"}, "in a folder that exists"),
-        ("float.onnx", {"repair": "out.onnx"}, "B must be a quantised or fp16 ONNX model"),
-        ("float.onnx", {"repair": "float.onnx"}, "is one of the two models"),
+        (None, {}, "missing_argument", "second model"),
+        ("abcdef", {}, "not_found", "abcdef.*stored job"),
+        ({"model": "float.onnx", "sweep": {"seed": [1, 2]}}, {}, "ambiguous", "2 cases or sweep points"),
+        ("float.onnx", {"set_b": DATA}, "not_comparable", "only B has"),
+        ("float.onnx", {"repair": "nowhere/out.onnx"}, "cannot_write", "nowhere/out.onnx.*folder"),
+        ("float.onnx", {"repair": "out.onnx"}, "unsupported", "quantised or fp16 ONNX"),
+        ("float.onnx", {"repair": "float.onnx"}, "conflict", "float.onnx is one of the two"),
     ],
 )
-def test_what_cannot_be_explained_is_refused(client, b, options, cause):
-    with pytest.raises(BadInput, match=cause):
+def test_what_cannot_be_explained_is_refused(client, b, options, code, fact):
+    with raises(code, BadInput) as caught:
         client.explain(networks.residual(), b, **options)
+    caught.match(fact)
 
 
 def test_a_run_that_fails_is_the_jobs_fault(client):
-    with pytest.raises(BenchfleetError, match=r"the run of B .* failed") as raised:
+    with raises("run_failed", RunFailed) as caught:
         client.explain(chain("a.onnx", ("Sin", "x", "y")), chain("b.onnx", ("NoSuchOp", "x", "y")))
-    assert raised.value.exit_status == 1
+    caught.match("run of B")
+    assert caught.value.exit_status == 1
 
 
 @pytest.mark.parametrize(
@@ -231,7 +244,8 @@ def test_a_repair_puts_back_the_damaged_layer_alone(client, form, kind, layers):
     brief = {"timing.warmup": "0", "timing.iterations": 3}
     found = client.explain(networks.residual(), damaged(form, kind), DATA | brief, repair="out.onnx", worst=1)
     assert (found.ok, found.repair.layers, found.repair.file) == (False, layers, "out.onnx")
-    assert found.repair.output_error < min(found.output_error / 5, 0.02) and found.repair.latency_ratio > 0
+    assert found.repair.output_error < min(found.output_error / 5, 0.02)
+    assert found.repair.latency_ratio > 0
     onnx.checker.check_model("out.onnx")
     weights = [numpy_helper.to_array(each) for each in onnx.load("out.onnx").graph.initializer if len(each.dims) == 4]
     assert sorted(each.dtype == np.float32 for each in weights) == [False, False, True]
@@ -289,7 +303,8 @@ def test_a_range_that_integer_operators_share_takes_its_reader_along(client):
 
 def test_a_sound_model_is_not_repaired(client):
     found = client.explain(networks.residual(), networks.quantised("qdq"), SAMPLE, repair="out.onnx")
-    assert (found.ok, found.exit_status, found.repair) == (True, 0, None) and not Path("out.onnx").exists()
+    assert (found.ok, found.exit_status, found.repair) == (True, 0, None)
+    assert not Path("out.onnx").exists()
     assert found.notes == ["No repaired model was written: the outputs do not differ."]
 
 
@@ -312,15 +327,20 @@ def test_the_fewest_layers_are_chosen_and_of_those_the_cheapest():
 
 @extended
 def test_an_operator_explains_and_repairs_on_a_fleet(lab):
-    lab.serve()
+    admin = lab.serve()
     lab.agent("board")
-    login = cli_json("login", lab.invite("operator"), "--name", "someone", BENCHFLEET_HOME="theirs")
-    flags = "--on", "all", "--set", "data.files=samples", "--repair", "out.onnx", "--iterations", "3"
-    found = cli_json("explain", networks.residual(), damaged("qdq"), *flags, status=4, BENCHFLEET_HOME="theirs")
-    assert (login["role"], found["device"], found["repair"]["layers"]) == ("operator", "board/cpu", ["conv1"])
-    assert lab.admin.explain(found["id"]).to_dict() == found
-    cli("store", "gc", "--older-than", "0", "--yes")
-    assert cli_json("store", "check")["ok"] and "there is no job" in cli("show", found["id"], status=2).stderr
+    values = {"on": "all", "data.files": "samples", "timing.iterations": 3}
+    with benchfleet.connect("theirs") as operator:
+        assert operator.login(lab.invite("operator"), name="someone").role == "operator"
+        found = operator.explain(networks.residual(), damaged("qdq"), values, repair="out.onnx")
+    assert (found.exit_status, found.device, found.repair.layers) == (4, "board/cpu", ["conv1"])
+    assert admin.explain(found.id) == found
+
+    assert admin.store_gc(older_than=0, delete=True).ok
+    assert admin.store_check().ok
+    with raises("not_found", BadInput) as caught:
+        admin.show(found.id)
+    caught.match(found.id)
 
 
 @extended
@@ -343,7 +363,8 @@ def test_b_may_run_on_torch(client):
     torch.export.save(torch.export.export(Network(), (torch.ones(1, 8),)), "b.pt2")
     a = chain("a.onnx", ("Sin", "x", "sin"), ("Mul", "sin k", "mul"), ("Tanh", "mul", "y"), k=np.float32(1))
     found = client.explain(a, "b.pt2")
-    assert [each.name for each in found.layers] == ["mul"] and found.dumped_error == pytest.approx(found.output_error)
+    assert [each.name for each in found.layers] == ["mul"]
+    assert found.dumped_error == pytest.approx(found.output_error)
 
 
 @extended
@@ -356,4 +377,6 @@ def test_b_may_run_on_a_ti_board_with_a_map(client):
     sides = {"set_a": {"inputs.x.file": "x.npy"}, "set_b": {"inputs.input.file": "frame.npy"}}
     Path("map.toml").write_text('norm = "batchnorm_1"\ny = { name = "output", scale = 0.004 }')
     found = client.explain(a, boards.model(), **sides, maps=["map.toml"], any_inputs=True)
-    assert found.layers[0].nodes[-1] == "y" and found.device == "local/tidl" and "kept no outputs" in found.notes[0]
+    assert found.layers[0].nodes[-1] == "y"
+    assert found.device == "local/tidl"
+    assert "kept no outputs" in found.notes[0]

@@ -6,7 +6,7 @@ import pytest
 import corpus
 from corpus import answers, faults
 from gpus import succeeded
-from helpers import QUICK, cli_json, needed_package
+from helpers import QUICK, needed_package
 
 pytestmark = pytest.mark.extended
 
@@ -46,20 +46,25 @@ def test_a_sound_int8_model_does_not_diverge_and_its_times_match(client, name, f
     models = corpus.model(name), corpus.model(name, form)
     a, b = run_all(client, name, models, collect={"layers": True, "profile": True}, **one_sample(name))
     found = client.diff(a, b)
-    assert found.first_diverging is found.first_jump is None and len(found.values) >= 32
+    assert found.first_diverging is found.first_jump is None
+    assert len(found.values) >= 32
     assert [each.name for each in found.times if not (each.matched or each.conversion)] == []
     assert name == "minilm" or max(len(each.nodes) for each in found.times) <= 4
 
 
-def test_one_damaged_conv_fails_the_check_is_blamed_and_is_repaired():
+def test_one_damaged_conv_fails_the_check_is_blamed_and_is_repaired(client):
     a, b = corpus.model("resnet18"), faults.plant(corpus.model("resnet18", "qdq"), "b.onnx", "coarse weights", CONV)
-    flags = "--set", f"data.files={corpus.samples('resnet18')}", "--iterations", "2", "--warmup", "0"
-    gate = *flags, "--check-outputs", "--pairs", "2", "--margin", "1000000%", "--inconclusive", "pass"
-    assert "the output logits differs" in cli_json("compare", a, b, *gate, status=4)["cells"][0]["note"]
-    found = cli_json("explain", a, b, *flags, "--repair", "out.onnx", status=4)
-    assert found["layers"][0]["nodes"] == found["repair"]["nodes"] == [CONV]
-    assert found["repair"]["size_bytes"] < 0.6 * a.stat().st_size
-    assert cli_json("compare", a, "out.onnx", *gate)["cells"][0]["outputs_agree"]
+    values = {"data.files": corpus.samples("resnet18"), "timing.iterations": 2, "timing.warmup": "0"}
+    gate = {"check_outputs": True, "pairs": 2, "margin": "1000000%", "inconclusive": "pass"}
+    damaged = client.compare(a, b, values, **gate)
+    assert damaged.exit_status == 4
+    assert "the output logits differs" in damaged.cells[0].note
+    found = client.explain(a, b, values, repair="out.onnx")
+    assert found.exit_status == 4
+    assert found.layers[0].nodes == found.repair.nodes == [CONV]
+    assert found.repair.size_bytes < 0.6 * a.stat().st_size
+    repaired = client.compare(a, "out.onnx", values, **gate)
+    assert (repaired.ok, repaired.cells[0].outputs_agree) == (True, True)
 
 
 def test_minilms_damaged_block_is_told_from_its_sound_one(client):
@@ -67,4 +72,5 @@ def test_minilms_damaged_block_is_told_from_its_sound_one(client):
     before = client.explain(a, sound, one_sample("minilm"))
     after = client.explain(a, faults.plant(sound, "b.onnx", "coarse weights", MATMUL), one_sample("minilm"))
     assert (before.ok, before.layers[0].name) == (True, "/encoder/layer.0/output/dense/MatMul")
-    assert (after.ok, after.layers[0].name) == (False, MATMUL) and after.layers[0].impact > 3 * after.layers[1].impact
+    assert (after.ok, after.layers[0].name) == (False, MATMUL)
+    assert after.layers[0].impact > 3 * after.layers[1].impact

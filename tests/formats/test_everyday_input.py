@@ -1,7 +1,6 @@
 """Files and values as people save and type them mean the same as clean ones, or the message names the cause."""
 
 import json
-import re
 import sys
 import unicodedata
 from pathlib import Path
@@ -9,6 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import benchfleet
 import boards
 import composites
 import models
@@ -21,12 +21,13 @@ from benchfleet.engines.command import options as command_options
 from benchfleet.formats import graph_files, importing, templates
 from benchfleet.formats.tidl import artifacts, config
 from benchfleet.formats.trtexec import flags as trtexec_flags
+from benchfleet.report.graphs import graph_text
 from benchfleet.server.config import read_settings
 from benchfleet.spec import document
 from benchfleet.spec.checks import check
 from benchfleet_agent.config import read_config
 from benchfleet_runner.recorder import BadData
-from helpers import QUICK_FLAGS, cli, cli_json
+from helpers import QUICK, raises
 from parsers import PARSERS, labelled, plan
 
 SAVED = {
@@ -120,8 +121,9 @@ def test_stamps_and_colours_in_a_log_are_dropped(line):
 )
 def test_toml_that_cannot_be_read_names_the_cause(data, cause):
     Path("a.toml").write_bytes(data)
-    with pytest.raises(BadInput, match=re.escape(cause)):
+    with raises("invalid_file", BadInput) as caught:
         document.read("a.toml")
+    assert cause in str(caught.value)
 
 
 def test_brainscript_keeps_its_mark_and_line_ends_and_is_refused_as_utf_16():
@@ -129,8 +131,9 @@ def test_brainscript_keeps_its_mark_and_line_ends_and_is_refused_as_utf_16():
     pieces, _ = templates.edit_brainscript(windows, {"dir": "a b", "sgd.SIZE": 4}, str)
     assert templates.show(pieces) == windows.replace('"."', '"a b"').replace("8:16", "4")
     Path("a.cntk").write_text(parsers.BRAINSCRIPT, "utf-16")
-    with pytest.raises(BadInput, match=r"is UTF-16.*save it as UTF-8"):
+    with raises("invalid_file", BadInput) as caught:
         plan({"engine": "command", "options": {"program": "cntk", "template": {"file": "a.cntk"}}})
+    caught.match("a.cntk is UTF-16.*as UTF-8")
 
 
 @pytest.mark.parametrize(
@@ -175,10 +178,12 @@ def test_words_from_a_fixed_list_are_in_any_case():
 
 
 def test_a_name_in_the_wrong_case_is_pointed_out():
-    with pytest.raises(BadInput, match=r"did you mean --fp16\?"):
+    with raises("unknown_name", BadInput) as caught:
         trtexec_flags.parse(["--onnx=m", "--FP16"])
-    with pytest.raises(BadInput, match=r"did you mean repeats\?"):
+    caught.match(r"did you mean --fp16\?")
+    with raises("unknown_name", BadInput) as caught:
         plan("relu.onnx", {"REPEATS": 2})
+    caught.match(r"did you mean repeats\?")
 
 
 def test_quotes_in_flags():
@@ -216,9 +221,10 @@ def test_spaces_and_other_scripts_in_every_path(monkeypatch):
     (folder / "метки 1.txt").write_text("猫 1.jpg 1\n", "utf-16")
     spec = 'model = "мой net.ONNX"\ndata = { files = "données", labels = "метки 1.txt" }'
     (folder / "规格 1.TOML").write_bytes(SAVED["powershell"](spec))
-    job = cli_json("run", folder / "规格 1.TOML", "--engine", "ONNXRuntime", "--profile", *QUICK_FLAGS)
-    assert (job["name"], job["runs"][0]["metrics"]["top1_percent"]["value"]) == ("规格 1", 100)
-    assert job["runs"][0]["profile"]
+    with benchfleet.connect() as client:
+        job = client.run(folder / "规格 1.TOML", QUICK | {"engine": "ONNXRuntime", "collect.profile": True})
+    assert (job.ok, job.name, job.runs[0].metrics["top1_percent"].value) == (True, "规格 1", 100)
+    assert job.runs[0].profile
 
 
 @pytest.mark.extended
@@ -235,10 +241,13 @@ def test_such_paths_for_programs_imports_and_graphs(monkeypatch):
         '"数\u30001.txt", "{datasets.here}/数\u30001.txt"]\n'
         'figures.n = { pattern = "([0-9]+)", better = "Higher" }'
     )
-    assert cli_json("run", folder / "a.toml")["runs"][0]["metrics"]["n"]["value"] == 77
     (folder / "журнал 1.log").write_text(parsers.TRTEXEC_LOG)
-    assert cli_json("import", folder / "журнал 1.log")["runs"][0]["summary"]["latency_ms"]["median"] == 3.25
-    cli("export", "last", "--format", "trtexec-log", "-o", folder / "копия 1.log")
-    assert trtexec_log(folder / "копия 1.log") == LOGGED
-    assert "5 ops" in cli("graph", composites.softmax(folder / "ядро 1.info")).stdout
-    cli("store", "backup", folder / "копия")
+    with benchfleet.connect() as client:
+        job = client.run(folder / "a.toml")
+        assert (job.ok, job.runs[0].metrics["n"].value) == (True, 77)
+        job = client.import_results(folder / "журнал 1.log")
+        assert (job.ok, job.runs[0].summary.latency_ms.median) == (True, 3.25)
+        client.export("last", "trtexec-log", folder / "копия 1.log")
+        assert trtexec_log(folder / "копия 1.log") == LOGGED
+        assert "5 ops" in graph_text(client.graph(composites.softmax(folder / "ядро 1.info")), with_costs=False)
+        assert client.store_backup(folder / "копия").ok

@@ -7,7 +7,7 @@ import pytest
 
 from benchfleet import BadInput
 from benchfleet.formats import importing
-from helpers import cli, cli_json, raises
+from helpers import raises
 from parsers import CNTK_LOG
 
 FAILED = "[I] === Model Options ===\n[E] No such layer\n"
@@ -124,8 +124,9 @@ def test_logs_cut_to_their_tail_or_head():
 def test_runs_that_printed_at_once_are_refused():
     a, b = (log(*each).splitlines(keepends=True) for each in ((2, "--fp16"), (3, "--int8")))
     for lines in [a[0], b[0], *a[1:], *b[1:]], [line for pair in zip(a, b, strict=True) for line in pair]:
-        with pytest.raises(BadInput, match="ran at once"):
+        with raises("invalid_file", BadInput) as caught:
             read("".join(lines))
+        caught.match("ran at once")
 
 
 def test_each_file_finds_its_run():
@@ -136,10 +137,12 @@ def test_each_file_finds_its_run():
         (False, 3),
         (False, 4),
     ]
-    with pytest.raises(BadInput, match="could be from any of 3 runs"):
+    with raises("ambiguous", BadInput) as caught:
         read(text, other=profile(12))
-    with pytest.raises(BadInput, match="no summary has its figures"):
+    caught.match("other .* 3 runs")
+    with raises("conflict", BadInput) as caught:
         read(text, times(7))
+    caught.match("1.txt .*no summary")
 
 
 @pytest.mark.parametrize(
@@ -168,8 +171,9 @@ def test_each_file_finds_its_run():
     ],
 )
 def test_a_file_of_another_run_is_refused(text, other, cause):
-    with pytest.raises(BadInput, match=f"1.txt and 0.txt are not from one run: .*{cause}"):
+    with raises("conflict", BadInput) as caught:
         read(text, other)
+    caught.match(f"1.txt and 0.txt .*{cause}")
 
 
 def test_a_file_that_only_seems_to_be_of_another_run_gets_a_warning():
@@ -235,8 +239,9 @@ def test_each_run_in_a_log_of_cntk():
 def test_files_that_were_pasted():
     assert figures(*read(CNTK_LOG.replace(" = ", "\xa0=\xa0"))) == figures(*read(CNTK_LOG))
     assert read(f"```json\n{json.dumps(profile(8))}\n```\n")[0].reported.profile[0].mean_ms == 2
-    with pytest.raises(BadInput, match="starts with a comment"):
+    with raises("invalid_file", BadInput) as caught:
         read(f"// of the T4\n{json.dumps(profile(8))}")
+    caught.match("0.txt .*a comment")
 
 
 def test_the_tail_of_a_log_of_cntk_has_no_startup():
@@ -307,14 +312,16 @@ def test_an_experiment_of_ck_counts_each_run_once():
         (record(1, {"execution_time": 1.5}), "has no per_layer_info, as tensorrt-time's do"),
         (record(1, {"per_layer_info": [{"direction": "backward", "time_ms": 1}]}), "backward pass"),
     ):
-        with pytest.raises(BadInput, match=cause):
+        with raises("invalid_file", BadInput) as caught:
             read(content)
+        caught.match(cause)
 
 
 @pytest.mark.extended
-def test_several_runs_are_stored_as_one_job():
-    job = cli_json("import", *save({"sweep.log": SWEEP, "t.json": times(4)}), status=1)
-    assert [(run["case"], run["repeat"], run["state"]) for run in job["runs"]] == [
+def test_several_runs_are_stored_as_one_job(client):
+    job = client.import_results(*save({"sweep.log": SWEEP, "t.json": times(4)}))
+    assert job.exit_status == 1
+    assert [(run.case, run.repeat, run.state) for run in job.runs] == [
         ("default", 0, "succeeded"),
         ("default", 1, "succeeded"),
         ("--fp16", 0, "succeeded"),
@@ -322,15 +329,16 @@ def test_several_runs_are_stored_as_one_job():
         ("--int8", 0, "failed"),
         ("--best", 0, "failed"),
     ]
-    assert [cell["latency_ms"] and cell["latency_ms"]["median"] for cell in job["cells"]] == [2.5, 4.5, None, None]
-    summary = job["runs"][2]["summary"]
-    assert (summary["enqueue_ms"]["median"], summary["throughput_qps"], summary["latency_ms"]["p99"]) == (
-        0.0025,
-        250,
-        4,
-    )
-    assert "No such layer" in cli("logs", job["runs"][4]["id"]).stdout
-    assert cli_json("store", "check")["ok"]
+    assert [cell.latency_ms and cell.latency_ms.median for cell in job.cells] == [2.5, 4.5, None, None]
+    summary = job.runs[2].summary
+    assert (summary.enqueue_ms.median, summary.throughput_qps, summary.latency_ms.p99) == (0.0025, 250, 4)
+    assert "No such layer" in client.logs(job.runs[4])
+    assert client.store_check().ok
 
-    job = cli_json("import", *save({"ckp-a.0001.json": record(2, ck_run(1), ck_run(2))}))
-    assert json.loads(cli("export", job["runs"][1]["id"], "--format", "ck").stdout)["time_fw_ms"] == 24
+
+@pytest.mark.extended
+def test_each_run_of_a_record_of_ck_is_exported_alone(client):
+    job = client.import_results(*save({"ckp-a.0001.json": record(2, ck_run(1), ck_run(2))}))
+    assert job.ok
+    client.export(job.runs[1], "ck", "results.json")
+    assert json.loads(Path("results.json").read_text())["time_fw_ms"] == 24

@@ -11,11 +11,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import models
-from benchfleet import BadInput
+from benchfleet import BadInput, Metric
 from benchfleet.formats import ck, importing, metric_search, templates
 from benchfleet.formats.cntk import log, script
 from benchfleet.formats.templates import Late
-from helpers import QUICK, cli, cli_json
+from helpers import QUICK, raises
 
 SCRIPT = """\ufeffdeviceid=-1;DataDir\t=  "." # deviceId = 3\r
 #minibatchSize = 1
@@ -178,19 +178,21 @@ def test_cntk_logs_of_our_own():
 
 
 @pytest.mark.parametrize("name", ["alexnet-fp32-b2", "alexnet-fp16-b2", "googlenet-fp16-b16"])
-def test_profiles_come_out_as_cks_own_results(samples, name):
+def test_profiles_come_out_as_cks_own_results(client, samples, name):
     stem = samples / "ck/tensorrt-time" / name
     expected = json.loads(Path(f"{stem}.results.json").read_text())
     for kind in ["profiler", "results"][: 1 + name.startswith("google")]:
-        cli("import", f"{stem}.{kind}.json")
-        found = json.loads(cli("export", "last", "--format", "ck").stdout)
+        job = client.import_results(f"{stem}.{kind}.json")
+        assert job.ok
+        client.export(job, "ck", "results.json")
+        found = json.loads(Path("results.json").read_text())
         assert found == (expected if kind == "results" else {**expected, ck.MODEL_KEY: ""})
         assert len(found) == 17
 
 
 def test_any_profiled_run_has_cks_results_with_its_memory(client):
     (run,) = client.run(models.dense(), {**QUICK, "collect.profile": True}).runs
-    cli("export", run.id, "--format", "ck", "-o", "results.json")
+    client.export(run, "ck", "results.json")
     found = json.loads(Path("results.json").read_text())
     assert len(found) == 17
     assert found["memory_bytes"] == run.metrics["peak_memory_mib"].value * 2**20 > 0
@@ -202,7 +204,7 @@ def test_any_profiled_run_has_cks_results_with_its_memory(client):
 
 
 @pytest.mark.parametrize(
-    ("layers", "message"),
+    ("layers", "cause"),
     [
         ("[]", "has no layers"),
         ('[{"name": "a", "time_ms": NaN}]', "no figure"),
@@ -211,10 +213,11 @@ def test_any_profiled_run_has_cks_results_with_its_memory(client):
         ('[{"time_ms": 1}]', "has no name"),
     ],
 )
-def test_a_profile_without_figures_is_refused(layers, message):
+def test_a_profile_without_figures_is_refused(layers, cause):
     Path("profiler.json").write_text(f'{{"per_layer_info": {layers}}}')
-    with pytest.raises(BadInput, match=message):
+    with raises("invalid_file", BadInput) as caught:
         importing.read([Path("profiler.json")], None)
+    caught.match(f"profiler.json .*{cause}")
 
 
 def test_named_figures():
@@ -225,9 +228,11 @@ def test_named_figures():
             metric_search.fold(found, None)
 
 
-def test_an_import_can_use_a_specs_figures():
+def test_an_import_can_use_a_specs_figures(client):
     shutil.copy(Path(__file__).parents[2] / "examples/program.toml", "spec.toml")
     Path("tool.log").write_text("\x1b[32mavg latency: 1.5 ms\x1b[0m\r\n", encoding="utf-16")
-    (run,) = cli_json("import", "tool.log", "--spec", "spec.toml")["runs"]
-    assert run["metrics"] == {"mean_ms": {"value": 1.5, "unit": "ms", "better": "lower"}}
-    assert "--spec" in cli("import", "tool.log", status=2).stderr
+    (run,) = client.import_results("tool.log", spec="spec.toml").runs
+    assert (run.ok, run.metrics) == (True, {"mean_ms": Metric(1.5, "ms", "lower")})
+    with raises("invalid_file", BadInput) as caught:
+        client.import_results("tool.log")
+    caught.match("`spec`")

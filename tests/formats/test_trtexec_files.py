@@ -9,9 +9,11 @@ import numpy as np
 import pytest
 
 import models
-from benchfleet import BadInput
+from benchfleet import BadInput, RunError
 from benchfleet.formats.trtexec import writing
-from helpers import QUICK, cli, cli_json, journal_of, strict_json
+from benchfleet.report.jobs import job_view
+from benchfleet.report.text import render
+from helpers import QUICK, journal_of, raises, strict_json
 
 KINDS = ["log", "times", "profile", "output", "layers"]
 
@@ -74,8 +76,9 @@ def test_real_runs_give_their_printed_summaries(client, samples, name):
         "/features/features.1/Relu",
     ]
     assert_round_trip(client, run)
-    with pytest.raises(BadInput, match="was not written by trtexec"):
+    with raises("invalid_file", BadInput) as caught:
         load(client, folder / "profile.metadata.json")
+    caught.match("profile.metadata.json .*not written by trtexec")
 
 
 def test_every_real_file_imports_alone_and_survives_a_round_trip(client, samples):
@@ -218,27 +221,29 @@ def test_files_that_are_not_valid_json_and_logs_from_a_ci_server(client):
 def test_what_is_foreign_or_holds_no_result_is_refused_with_the_cause(client):
     saved("log", LOG_7)
     slower = [{**row, "computeMs": 7} for row in times_7(True)]
-    for files, cause in (
-        ([saved("a", "")], "is empty"),
-        ([saved("b", [])], "is empty"),
-        ([saved("c", {"name": 1})], "not written by trtexec"),
-        ([models.relu()], "not written by trtexec"),
-        (["absent"], "No such file"),
-        ([saved("d", LOG_7.splitlines()[0])], "holds no result"),
-        ([saved("e", LOG_7[: LOG_7.index("GPU Compute")])], "summary is cut short"),
-        ([saved("f", LOG_7[: LOG_7.index("Total")])], "table is cut short"),
-        ([saved("g", LOG_7.splitlines(keepends=True)[0] + LOG_7 + LOG_7.splitlines()[-1])], "runs that ran at once"),
-        ([saved("h", json.dumps(times_7(True))[:-20])], "looks like trtexec's times, but cannot be read"),
-        ([saved("i", [*times_7(True), {}])], "no number for"),
-        ([saved("j", times_7(True)[:2])], "give the right one with `warmup`"),
-        ([saved("k", [{"name": "y", "dimensions": "2x2", "values": [1]}])], "of 2x2 has 1 values"),
-        ([saved("l", [{"count": 1}])], "no layers"),
-        ([saved("m", slower), "log"], "not from one run"),
-        ([saved("n", {"Layers": ["other"]}), "log"], "their layers differ"),
-        (["log", "log"], "a run has one"),
+    first, *_, last = LOG_7.splitlines(keepends=True)
+    for files, code, cause in (
+        ([saved("a", "")], "invalid_file", "is empty"),
+        ([saved("b", [])], "invalid_file", "is empty"),
+        ([saved("c", {"name": 1})], "invalid_file", "not written by trtexec"),
+        ([models.relu()], "invalid_file", "not written by trtexec"),
+        (["absent"], "not_found", "absent"),
+        ([saved("d", first.strip())], "no_result", "^d "),
+        ([saved("e", LOG_7[: LOG_7.index("GPU Compute")])], "invalid_file", "summary is cut short"),
+        ([saved("f", LOG_7[: LOG_7.index("Total")])], "invalid_file", "table is cut short"),
+        ([saved("g", first + LOG_7 + last.strip())], "invalid_file", "ran at once"),
+        ([saved("h", json.dumps(times_7(True))[:-20])], "invalid_file", "trtexec's times.*cannot be read"),
+        ([saved("i", [*times_7(True), {}])], "invalid_file", "no number for startInMs"),
+        ([saved("j", times_7(True)[:2])], "invalid_value", "`warmup`"),
+        ([saved("k", [{"name": "y", "dimensions": "2x2", "values": [1]}])], "invalid_file", "2x2 has 1 values"),
+        ([saved("l", [{"count": 1}])], "invalid_file", "no layers"),
+        ([saved("m", slower), "log"], "conflict", "m and log .*figures differ"),
+        ([saved("n", {"Layers": ["other"]}), "log"], "conflict", "layers differ"),
+        (["log", "log"], "conflict", "log and log are the same"),
     ):
-        with pytest.raises(BadInput, match=cause):
+        with raises(code, BadInput) as caught:
             load(client, *files)
+        caught.match(cause)
     assert client.jobs() == []
 
 
@@ -263,20 +268,23 @@ def test_a_run_of_another_engine_keeps_its_figures_through_all_five_formats(clie
 
 @pytest.mark.extended
 def test_an_import_is_a_job_like_any_other_on_a_fleet(lab):
-    lab.serve()
-    job = cli_json("import", saved("times.json", times_7(True)), saved("a.log", LOG_7), "--tag", "gpu=t4")
-    assert (job["name"], job["tags"], job["state"]) == ("times", {"gpu": "t4"}, "succeeded")
-    assert "3.250" in cli("show", "last").stdout
-    assert "Host Latency" in cli("logs", "last").stdout
-    assert len(strict_json(cli("export", "last", "--format", "trtexec-times").stdout)) == 5
-    assert "no output to export" in cli("export", "last", "--format", "trtexec-output", status=2).stderr
+    admin = lab.serve()
+    job = admin.import_results(saved("times.json", times_7(True)), saved("a.log", LOG_7), tags={"gpu": "t4"})
+    assert (job.ok, job.name, job.tags, job.state) == (True, "times", {"gpu": "t4"}, "succeeded")
+    assert "3.250" in render(job_view(admin.show("last")))
+    assert "Host Latency" in admin.job_logs("last")[0].output
+    admin.export("last", "trtexec-times", "exported")
+    assert len(strict_json(Path("exported").read_text())) == 5
+    with raises("no_result", BadInput) as caught:
+        admin.export("last", "trtexec-output", "exported")
+    caught.match("no output")
 
     failed = saved("failed.log", "[03/04/2021-10:00:00] [E] No such layer\n&&&& FAILED TensorRT.trtexec # trtexec\n")
-    assert cli_json("import", failed, status=1)["runs"][0]["error"] == {
-        "fault": "job",
-        "message": "No such layer",
-        "bad_input": False,
-    }
-    assert "&&&& FAILED" in cli("export", "last", "--format", "trtexec-log").stdout
-    assert "nothing to run again" in cli("retry", "last", status=2).stderr
-    assert cli_json("store", "check") == {"ok": True, "journals": 2, "blobs": 0, "problems": []}
+    job = admin.import_results(failed)
+    assert (job.exit_status, job.runs[0].error) == (1, RunError("job", "No such layer", bad_input=False))
+    admin.export("last", "trtexec-log", "exported")
+    assert "&&&& FAILED" in Path("exported").read_text()
+    with raises("unsupported", BadInput) as caught:
+        admin.retry("last")
+    caught.match("imported")
+    assert admin.store_check().to_dict() == {"ok": True, "journals": 2, "blobs": 0, "problems": []}

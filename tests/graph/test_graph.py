@@ -1,7 +1,6 @@
 """Graphs: reading, splitting, costs, and that the parts compute what the whole does."""
 
 import json
-import re
 from pathlib import Path
 
 import numpy as np
@@ -14,9 +13,12 @@ from benchfleet.api import subgraphs
 from benchfleet.formats import graph_files, onnx_graph
 from benchfleet.graph import cost, fusion, split
 from benchfleet.graph.cost import NOMINAL
+from benchfleet.report.graphs import graph_text
 from composites import kernel
-from helpers import QUICK_FLAGS, cli, cli_json, raises
+from helpers import QUICK, raises
 from models import node, port
+
+PROFILED = QUICK | {"collect.profile": True}
 
 
 def read(path, **dims):
@@ -82,14 +84,18 @@ def test_a_cut_moves_to_where_it_is_narrow():
     assert sum(map(graph.bytes, fusion.split(graph, NOMINAL))) == 3 * 256 + 2 * 4
 
 
-def test_costs_are_as_the_docs_define_them():
+def test_costs_are_as_the_docs_define_them(client):
     Path("device.toml").write_text("bandwidth_gb_s = 1\nvector_gflops = 2\nlanes = 256\nlaunch_us = 3")
-    done = cli("graph", composites.softmax(), "-s", "y|top", "-e", "-i", "-o", "p", "--ceilings", "device.toml")
+    found = client.graph(
+        composites.softmax(), split="y|top", estimate=True, naive=True, output="p", ceilings="device.toml"
+    )
+    assert found.ok
+    shown = graph_text(found, with_costs=True)
     # 1,024 bytes take 1.024 us. 128 x (1 + 1 + 8 + 1 + 4) operations take 0.96 us. Half the lanes have work.
     figures = f"dma_ratio={1.024 / 1.984:f}, saturation=0.500000, mix_saturation={1.024 / 5.048:f}, type=latency"
-    assert f"MainGraph:\t{figures}\tmacs=0, bytes=1024, bound=5.048us\nSubgraphs:\t" in done.stdout
-    assert "naive estimate; ceilings: the file device.toml" in done.stdout
-    assert "bound=2.048us" in done.stdout
+    assert f"MainGraph:\t{figures}\tmacs=0, bytes=1024, bound=5.048us\nSubgraphs:\t" in shown
+    assert "naive estimate; ceilings: the file device.toml" in shown
+    assert "bound=2.048us" in shown
     written = [read(f"p_softmax_{number}.json").graph for number in range(3)]
     assert [names(each, [each.whole])[0] for each in written] == [["top"], ["shifted", "raised", "total"], ["y"]]
 
@@ -100,11 +106,15 @@ def test_a_lookup_is_charged_only_for_the_rows_that_it_reads():
     assert (found.bytes, found.memory_us) == (32000 + 8 + 64, pytest.approx((64 + 8 + 64) / 900e3))
 
 
-def test_an_op_without_a_rule_is_listed_and_its_source_never_runs():
+def test_an_op_without_a_rule_is_listed_and_its_source_never_runs(client):
     source = {"func_source_str": "open('ran', 'w')"}
     path = kernel({"x": [4]}, [("Custom", ["x"], "odd", [4], source), ("Neg", ["odd"], "y", [4])])
-    assert cli_json("graph", path, "-s", "auto", "-e")["unpriced"] == [{"op": "odd", "type": "Custom"}]
-    assert "the Custom that writes odd cannot be lowered" in cli("graph", path, "--measure", status=2).stderr
+    found = client.graph(path, split="auto", estimate=True)
+    assert found.ok
+    assert [(each.op, each.type) for each in found.unpriced] == [("odd", "Custom")]
+    with raises("unsupported", BadInput) as caught:
+        client.graph(path, measure=True)
+    caught.match("Custom that writes odd")
     assert not Path("ran").exists()
 
 
@@ -197,23 +207,33 @@ def test_parts_are_measured_on_the_tensors_that_reach_them(client):
 
 
 @pytest.mark.extended
-def test_measured_ceilings_are_kept_and_bound_a_measurement_and_a_roofline():
-    (probed,) = cli_json("ceilings", "--set", "timing.duration=50ms")["devices"]
+def test_measured_ceilings_are_kept_and_bound_a_measurement_and_a_roofline(client):
+    peaks = client.ceilings({"timing.duration": "50ms"})
+    assert peaks.ok
+    (probed,) = peaks.devices
     path = composites.softmax(rows=512, width=512)
-    (measured,) = cli_json("graph", path, "-s", "auto", "--measure", *QUICK_FLAGS)["measured"]
-    assert measured["ceilings"] == probed["ceilings"]
-    assert len(measured["parts"]) == 3
-    assert cli_json("graph", path, "--ceilings", "local/cpu")["ceilings"] == probed["ceilings"]
-    cli("run", path, "--profile", *QUICK_FLAGS)
-    assert {"top", "raised", "y"} <= {op for each in cli_json("roofline", "last")["layers"] for op in each["ops"]}
+    found = client.graph(path, QUICK, split="auto", measure=True)
+    assert found.ok
+    (measured,) = found.measured
+    assert measured.ceilings == probed.ceilings
+    assert len(measured.parts) == 3
+    assert client.graph(path, ceilings="local/cpu").ceilings == probed.ceilings
+    assert client.run(path, PROFILED).ok
+    assert {"top", "raised", "y"} <= {op for each in client.roofline("last").layers for op in each.ops}
 
-    cli("run", models.dense(width=512), "--dim", "batch=512", "--profile", *QUICK_FLAGS)
-    layers = cli_json("roofline", "last", "--ceilings", "nominal")["layers"]
-    limits = {op: each["limit"] for each in layers for op in each["ops"]}
+
+@pytest.mark.extended
+def test_a_roofline_names_each_layers_limit_and_needs_the_model_that_ran(client):
+    job = client.run(models.dense(width=512), PROFILED | {"dims.batch": 512})
+    assert job.ok
+    layers = client.roofline(job, ceilings="nominal").layers
+    limits = {op: each.limit for each in layers for op in each.ops}
     assert (limits["product"], limits["y"]) == ("compute", "memory")
-    assert layers[0]["above_ms"] == max(each["measured_ms"] - each["bound_ms"] for each in layers)
+    assert layers[0].above_ms == max(each.measured_ms - each.bound_ms for each in layers)
     models.dense(width=512, seed=1)
-    assert "not the model that this run measured" in cli("roofline", "last", status=2).stderr
+    with raises("conflict", BadInput) as caught:
+        client.roofline(job)
+    caught.match("dense.onnx is not the model")
 
 
 def expected(samples):
@@ -232,17 +252,19 @@ def test_every_sample_splits_as_well_as_mindspore_does_and_its_parts_load(sample
             assert (names(again, [again.whole]), again.bytes(again.whole)) == (names(graph, [part]), graph.bytes(part))
 
 
-def test_the_config_example_gives_mindspores_parts_and_files(samples):
+def test_the_config_example_gives_mindspores_parts_and_files(client, samples):
     example = expected(samples)["config_example"]
-    found = cli_json("graph", samples / "composite" / example["file"], "-s", example["config"], "-o", "part")
-    assert [[each["ops"], each["cost"]["bytes"], each["file"]] for each in found["parts"]] == [
+    found = client.graph(samples / "composite" / example["file"], split=example["config"], output="part")
+    assert [[each.ops, each.cost.bytes, each.file] for each in found.parts] == [
         [ops, size, Path(file).name]
         for ops, size, file in zip(example["parts"], example["part_bytes"], example["written"], strict=True)
     ]
     graph = read(samples / "composite" / example["file"]).graph
     two = cost.total_cost([cost.estimate(graph, part, NOMINAL) for part in (range(5), range(5, 9))])
     keys = "flops", "bytes", "time_us", "dma_ratio", "mix_saturation"
-    assert [found["whole"][key] for key in keys] == pytest.approx([25190400, 25165824, 32.962, 0.943344, 0.84831], 1e-5)
+    assert [getattr(found.whole, key) for key in keys] == pytest.approx(
+        [25190400, 25165824, 32.962, 0.943344, 0.84831], 1e-5
+    )
     assert [getattr(two, key) for key in keys[1:]] == pytest.approx([44236800, 59.152, 0.966962, 0.830944], 1e-5)
 
 
@@ -254,7 +276,8 @@ def test_the_parts_of_every_sample_that_can_be_lowered_give_its_outputs(samples)
         try:
             source.to_onnx(source.graph.whole)
         except BadInput as error:
-            assert re.search("complex arithmetic and no FRACTAL_NZ", str(error))
+            assert error.code == "unsupported"
+            assert "complex arithmetic and no FRACTAL_NZ" in str(error)
             refused.append(name)
             continue
         # On a CPU, ONNX Runtime keeps float16 in float32 between ops, but must round it at a cut.

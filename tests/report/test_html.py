@@ -10,16 +10,18 @@ import pytest
 
 import browser
 import models
-from benchfleet.report.text import number
+from benchfleet.report.listings import devices_view
+from benchfleet.report.show import show_view
+from benchfleet.report.text import number, render
 from browser import ESCAPED, HOSTILE
-from helpers import QUICK_FLAGS, cli, cli_json, until
+from helpers import QUICK, until
 
 page = browser.page
 
 
-def open_report(page, id="last"):
-    """Writes and opens a report, checks that all its charts were drawn, and returns the titles of its sections."""
-    cli("report", id, "-o", "report.html")
+def open_report(page, client):
+    """Opens the last job's report, checks that all its charts were drawn, and returns the titles of its sections."""
+    client.report("last", "report.html")
     page.goto(Path("report.html").absolute().as_uri())
     assert page.locator(".chart").count() == page.locator(".chart:has(.main-svg)").count()
     return page.locator("h2, h3").all_text_contents()
@@ -30,32 +32,35 @@ def plotted(page, title):
 
 
 @pytest.mark.extended
-def test_a_report_shows_what_the_json_gives(page):
-    flags = "--sweep", "dims.batch=1,64", "--repeats", "2", "--profile", "--set", "expect.p99.max=1e-9"
-    job = cli_json("run", models.dense(width=64), "--duration", "100ms", *flags, status=3)
-    sections = open_report(page)
+def test_a_report_shows_what_the_job_has(page, client):
+    values = {"timing.duration": "100ms", "repeats": 2, "collect.profile": True, "expect.p99.max": 1e-9}
+    job = client.run(models.dense(width=64), values, sweep={"dims.batch": [1, 64]})
+    assert job.exit_status == 3
+    sections = open_report(page, client)
     assert {"Budgets", "Devices by points", "Latency distributions", "Latency against throughput"} <= set(sections)
     assert {"Over time", "Slowest layers", "Roofline", "Conditions"} <= set(sections)
     assert "Failures" not in sections
     assert page.locator(".answer").inner_text() == "2 of 2 checks failed. 4 runs succeeded"
-    medians = [cell["latency_ms"]["median"] for cell in job["cells"]]
+    medians = [cell.latency_ms.median for cell in job.cells]
     assert page.locator(".cards b").first.inner_text() == number(min(medians))
     assert plotted(page, "Devices by points")[0]["text"] == [[number(median)] for median in medians]
     rows = page.locator("section:has(> h2:text-is('Results')) tbody tr")
-    for row, cell in zip(rows.all(), job["cells"], strict=True):
-        expected = [number(cell[key]["median"]) for key in ("latency_ms", "p99_ms", "throughput_qps", "samples_per_s")]
+    for row, cell in zip(rows.all(), job.cells, strict=True):
+        expected = [
+            number(each.median) for each in (cell.latency_ms, cell.p99_ms, cell.throughput_qps, cell.samples_per_s)
+        ]
         assert row.locator("td").all_inner_texts()[3:7] == expected
 
-    last = job["runs"][3]
+    last = job.runs[3]
     page.select_option("#run", index=3)
-    page.locator("#view", has_text=f"{last['summary']['iterations']:,} iterations in").wait_for()
-    assert max(plotted(page, "Over time")[0]["y"]) == pytest.approx(last["summary"]["latency_ms"]["max"], rel=1e-4)
+    page.locator("#view", has_text=f"{last.summary.iterations:,} iterations in").wait_for()
+    assert max(plotted(page, "Over time")[0]["y"]) == pytest.approx(last.summary.latency_ms.max, rel=1e-4)
     assert plotted(page, "Slowest layers")[0]["x"][0] == pytest.approx(
-        max(layer["mean_ms"] for layer in last["profile"]), rel=1e-4
+        max(layer.mean_ms for layer in last.profile), rel=1e-4
     )
 
     Path("job.toml").write_text(page.locator("details pre").text_content())
-    assert len(cli_json("run", "job.toml", "--dry-run")["runs"]) == 4
+    assert len(client.dry_run("job.toml").runs) == 4
     backgrounds = []
     for media in {"color_scheme": "light"}, {"color_scheme": "dark"}, {"media": "print"}:
         page.emulate_media(**media)
@@ -72,8 +77,7 @@ def test_a_report_plots_the_sensors(page, client, monkeypatch):
 
     monkeypatch.setattr(host, "telemetry", lambda: {"cpu_mhz": 1500, "temperature_c": 61})
     client.run(models.relu(), {"timing.duration": "1200ms", "timing.rate": 50})
-    client.close()
-    open_report(page)
+    open_report(page, client)
     assert [(trace["name"], set(trace["y"])) for trace in plotted(page, "Over time")[2:]] == [
         ("clock MHz", {1500}),
         ("temperature C", {61}),
@@ -81,31 +85,37 @@ def test_a_report_plots_the_sensors(page, client, monkeypatch):
 
 
 @pytest.mark.extended
-def test_the_report_of_a_comparison(page):
-    flags = *QUICK_FLAGS, "--pairs", "2", "--profile", "--dump-layers", "--check-outputs"
-    verdict = cli_json("compare", models.dense(), models.dense("b.onnx", seed=1), *flags, status=4)
-    assert {"Intervals against the margin", "Layer time changes", "Error by depth"} <= set(open_report(page))
-    assert plotted(page, "Intervals against the margin")[0]["x"] == pytest.approx(
-        [100 * (verdict["cells"][0]["ratio"] - 1)]
-    )
+def test_the_report_of_a_comparison(page, client):
+    values = QUICK | {"collect.profile": True, "collect.layers": True}
+    verdict = client.compare(models.dense(), models.dense("b.onnx", seed=1), values, pairs=2, check_outputs=True)
+    assert verdict.exit_status == 4
+    assert {"Intervals against the margin", "Layer time changes", "Error by depth"} <= set(open_report(page, client))
+    assert plotted(page, "Intervals against the margin")[0]["x"] == pytest.approx([100 * (verdict.cells[0].ratio - 1)])
     assert "but outputs differ" in page.locator(".answer.bad").inner_text()
 
 
 @pytest.mark.extended
-def test_the_reports_of_a_failure_and_of_an_import(page):
-    cli("run", models.swelling(), *QUICK_FLAGS, status=1)
-    assert open_report(page) == ["Failures", "To repeat it"]
+def test_the_reports_of_a_failure_and_of_an_import(page, client):
+    assert client.run(models.swelling(), QUICK).exit_status == 1
+    assert open_report(page, client) == ["Failures", "To repeat it"]
     Path("p.json").write_text('{"per_layer_info": [{"name": "a", "time_ms": 2}]}')
-    cli("import", "p.json")
-    assert open_report(page) == ["Warnings", "The run", "Slowest layers", "Metrics", "Conditions", "To repeat it"]
+    assert client.import_results("p.json").ok
+    assert open_report(page, client) == [
+        "Warnings",
+        "The run",
+        "Slowest layers",
+        "Metrics",
+        "Conditions",
+        "To repeat it",
+    ]
 
 
 @pytest.mark.extended
-def test_names_stay_text_in_reports_and_exports(page, lab):
+def test_names_stay_text_in_reports_and_exports(page, lab, monkeypatch):
     job = browser.run_hostile_job(lab)
     assert lab.agent("x", "--name", HOSTILE[0], ready=None).process.wait() == 2  # a device cannot have such a name
 
-    open_report(page)
+    open_report(page, lab.admin)
     assert page.locator("h1").inner_text() == HOSTILE[0]
     assert page.locator("main b", has_text="x").count() == 0
     for chart in "Slowest layers", "Devices by points":
@@ -114,9 +124,14 @@ def test_names_stay_text_in_reports_and_exports(page, lab):
     page.select_option("#run", index=3)
 
     def exported(format):
-        return cli("export", "last", "--format", format).stdout
+        return Path(lab.admin.export("last", format, "exported").path).read_text()
 
-    terminal = cli("show", "last").stdout + cli("show", job.runs[0].id).stdout + cli("devices", COLUMNS=300).stdout
+    def shown(id):
+        return render(show_view(lab.admin.show(id), group_by=None, best=None, each_run=False))
+
+    terminal = shown("last") + shown(job.runs[0])
+    monkeypatch.setenv("COLUMNS", "300")
+    terminal += render(devices_view(lab.admin.devices()))
     assert all(name in terminal for name in ESCAPED)
     assert "\x1b" not in terminal + exported("csv") + exported("markdown")
     assert [row["case"] for row in csv.DictReader(exported("csv").splitlines())][1] == "'=1+1"

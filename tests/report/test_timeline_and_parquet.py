@@ -2,18 +2,20 @@
 
 import json
 from itertools import pairwise
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import gpus
 import models
-from helpers import cli, needed_package
+from helpers import needed_package
 
 
-def export_timeline(id):
+def export_timeline(client, id):
     """Returns a timeline's slices by track, and its counters. No two slices of a track may overlap."""
-    events = json.loads(cli("export", id, "--format", "perfetto").stdout)["traceEvents"]
+    client.export(id, "perfetto", "timeline.json")
+    events = json.loads(Path("timeline.json").read_text())["traceEvents"]
     assert all({"ph", "pid", "tid", "name"} <= event.keys() and event["ph"] in "MXC" for event in events)
     names = {event["tid"]: event["args"]["name"] for event in events if event["name"] == "thread_name"}
     tracks = {
@@ -32,7 +34,7 @@ def test_a_timeline_has_a_track_for_each_phase_of_each_stream(client, monkeypatc
     gpus.configure(gpus.simulated())
     values = {"engine": "tensorrt", "timing": {"warmup": "0", "iterations": 20, "streams": 2}, "collect.profile": True}
     run = gpus.succeeded(client.run(models.dense(), values))
-    tracks, counters = export_timeline(run.id)
+    tracks, counters = export_timeline(client, run.id)
     layers = tracks.pop("layers: means of a separate pass")
     assert [event["name"] for event in layers] == [layer.name for layer in run.profile]
     assert {name: len(slices) for name, slices in tracks.items()} == {
@@ -49,7 +51,7 @@ def test_frames_that_share_a_core_get_tracks_of_their_own(client):
 
     gpus.configure(boards.am57x())
     values = {"options": {"eves": 2, "double_buffer": True}, "timing": {"warmup": "0", "iterations": 8}}
-    tracks, _ = export_timeline(gpus.succeeded(client.run(boards.model(), values)).id)
+    tracks, _ = export_timeline(client, gpus.succeeded(client.run(boards.model(), values)).id)
     assert sorted(tracks) == ["EVE0 host", "EVE0 host (2)", "EVE1 host", "EVE1 host (2)"]
 
 
@@ -62,7 +64,7 @@ def test_duckdbs_medians_equal_the_summarys(client):
     job = client.run(
         {"case": [{"model": models.dense()}, {"model": models.swelling()}]}, values, sweep={"seed": [1, 2]}
     )
-    cli("export", job.id, "--format", "parquet", "-o", "tables")
+    client.export(job, "parquet", "tables")
     rows = duckdb.sql(
         """SELECT run, median(latency_ms), any_value(latency_ms_median), count(*), any_value(number)
            FROM 'tables/traces.parquet' JOIN 'tables/runs.parquet' USING (run)
