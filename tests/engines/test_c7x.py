@@ -13,7 +13,7 @@ import benchfleet
 import gpus
 import models
 from gpus import codes, failure, succeeded
-from helpers import QUICK, ROOT, until
+from helpers import QUICK, ROOT, raises, until
 
 ACTIVE = {"id": 1, "dtype": "uint8", "shape": [1, 1, 1, 2, 4, 3]}
 HALVES = np.arange(24, dtype=np.float32) / 2
@@ -80,12 +80,13 @@ def test_chosen_layers_and_artifacts_that_will_not_do(traces):
         assert "layers_missing" in codes(chosen)
         assert "offloaded nothing" in failure(client.run(models.dense(), artifacts(allowed="0")))
         Path("artifacts/allowedNode.txt").unlink()
-        for values, cause in (
-            ({"options.artifacts": "artifacts"}, "has no allowedNode"),
-            ({"options.provider": "tidl"}, "each need"),
+        for values, code, fact in (
+            ({"options.artifacts": "artifacts"}, "not_found", "allowedNode"),
+            ({"options.provider": "tidl"}, "missing_argument", "options.artifacts"),
         ):
-            with pytest.raises(benchfleet.BadInput, match=cause):
+            with raises(code, benchfleet.BadInput) as caught:
                 client.run(models.dense(), values)
+            assert fact in str(caught.value)
 
 
 @pytest.mark.extended

@@ -23,7 +23,7 @@ from benchfleet_protocol.journal import Journal
 from benchfleet_runner.engines import onnxruntime as runner
 from benchfleet_runner.engines.onnxruntime import profiler
 from benchfleet_runner.recorder import Recorder
-from helpers import QUICK, QUICK_FLAGS, cli, cli_json
+from helpers import QUICK, QUICK_FLAGS, cli, cli_json, raises
 from models import T, node, port
 from runner.test_runner import write_profile
 
@@ -77,8 +77,9 @@ def test_a_file_that_is_cut_anywhere_is_called_truncated():
     whole = Path(with_weights("raw", 32)[0]).read_bytes()
     for size in 1, 30, 2000, len(whole) - 60:
         Path("cut.onnx").write_bytes(whole[:size])
-        with pytest.raises(BadInput, match="is truncated"):
+        with raises("invalid_file", BadInput) as caught:
             inspect("cut.onnx")
+        assert "truncated" in str(caught.value)
 
 
 def computed_shape(**options):
@@ -108,26 +109,30 @@ def test_shapes_need_no_weight_file_however_large():
     source = read("model.onnx", n=3)
     assert (source.graph.values["wide"].shape, source.graph.values["y"].shape) == ((3, 1), (3, 1 << 25))
     assert inspect("model.onnx").inputs[0].shape == ["n", 32]
-    with pytest.raises(BadInput, match="past the limit of 2 GiB"):
+    with raises("too_large", BadInput) as caught:
         source.write(source.graph.whole, "part")
+    assert "2 GiB" in str(caught.value)
 
 
 def test_a_shape_that_is_stored_with_the_weights_is_read_or_asked_for():
     path = computed_shape(**EXTERNAL, size_threshold=0)
     assert read(path, n=3).graph.values["wide"].shape == (3, 1)
     Path("w.bin").write_bytes(bytes(10))
-    with pytest.raises(BadInput, match=r"w\.bin is truncated"):
+    with raises("damaged", BadInput) as caught:
         read(path, n=3)
+    assert re.search(r"w\.bin.* truncated", str(caught.value))
     Path("w.bin").unlink()
-    with pytest.raises(BadInput, match=r"needs the weight file w\.bin"):
+    with raises("not_found", BadInput) as caught:
         read(path, n=3)
+    assert "weight file w.bin" in str(caught.value)
 
 
 def test_weights_outside_the_models_folder_are_not_read():
     model = onnx.load(models.dense(external=True), load_external_data=False)
     model.graph.initializer[0].external_data[0].value = "../w.bin"
-    with pytest.raises(BadInput, match="outside the model's folder"):
+    with raises("invalid_file", BadInput) as caught:
         onnx_file.Weights(Path("inner/model.onnx")).fill(model)
+    assert re.search(r"\.\./w\.bin.* outside", str(caught.value))
 
 
 def branch(*nodes):
@@ -172,8 +177,9 @@ def over(nodes):
     ],
 )
 def test_a_shape_that_depends_on_values_is_refused(nodes, decider):
-    with pytest.raises(BadInput, match=f"shape of y depends on the data, through the values of {decider},"):
+    with raises("unsupported", BadInput) as caught:
         read(over(nodes))
+    assert re.search(rf"shape of y\b.* values of {decider}\b", str(caught.value))
 
 
 @pytest.mark.parametrize(
@@ -194,8 +200,9 @@ def test_a_vendors_op_whose_shape_depends_on_values_is_refused():
         [node("Unique", ["x"], ["y", "at", "counts"], domain="com.microsoft")], [port("x", shape=[4])], [port("y")]
     )
     onnx.save(helper.make_model(made, opset_imports=[helper.make_opsetid("com.microsoft", 1)], ir_version=9), "a.onnx")
-    with pytest.raises(BadInput, match="shape of y depends on the data"):
+    with raises("unsupported", BadInput) as caught:
         read("a.onnx")
+    assert re.search(r"shape of y\b.* values of x\b", str(caught.value))
 
 
 def in_hub(*files):
@@ -252,25 +259,35 @@ def test_an_ort_format_model_runs_under_any_name(client):
         if each != "loop.ort":
             expected = np.tanh((client.inputs(run.id)["x"] @ models.dense_weights()).clip(0))
             np.testing.assert_allclose(client.tensors(run.id)["y"], expected, atol=1e-5)
-    assert "ORT-format" in cli("roofline", run.id, status=2).stderr
-    with pytest.raises(BadInput, match=r"A must be an ONNX model.* it is in ORT format"):
+    with raises("unsupported", BadInput) as caught:
+        client.roofline(run)
+    assert "ORT-format" in str(caught.value)
+    with raises("unsupported", BadInput) as caught:
         client.explain(path, "dense.onnx", QUICK)
+    assert re.search(r"\bA\b.* ONNX.* ORT format", str(caught.value))
 
 
 @pytest.mark.extended
 def test_what_an_ort_format_model_cannot_do():
     path = in_ort_format(models.dense(width=64))
-    for values in {"collect.layers": True}, {"options.optimization": "none"}, {"engine": "tensorrt"}:
-        with pytest.raises(BadInput, match=r"ORT.format.*give the \.onnx file"):
+    for values, code in (
+        ({"collect.layers": True}, "unsupported"),
+        ({"options.optimization": "none"}, "unsupported"),
+        ({"engine": "tensorrt"}, "invalid_file"),
+    ):
+        with raises(code, BadInput) as caught:
             planned(path, values)
-    with pytest.raises(BadInput, match="is an ORT-format model, not an ONNX model"):
+        assert re.search(r"ORT.format.* \.onnx file", str(caught.value))
+    with raises("invalid_file", BadInput) as caught:
         read(path, batch=1)
+    assert re.search("ORT-format.* ONNX", str(caught.value))
     assert [planned(path, {"collect.profile": each})[0].task.features for each in (False, True)] == [[], ["ort_format"]]
     whole = Path(path).read_bytes()
     for size in 8, 100, len(whole) // 2:
         Path(path).write_bytes(whole[:size])
-        with pytest.raises(BadInput, match="truncated or damaged"):
+        with raises("damaged", BadInput) as caught:
             inspect(path)
+        assert path in str(caught.value)
 
 
 def zipped(name):
@@ -280,26 +297,27 @@ def zipped(name):
 
 
 @pytest.mark.parametrize(
-    ("name", "data", "words"),
+    ("name", "data", "kinds"),
     [
-        ("m.onnx", b"ftrt" + bytes(99), "is a TensorRT engine, not an ONNX model; name it .engine"),
-        ("m.onnx", zipped("model/data/weights/weight_0"), "is a PyTorch file, not an ONNX model"),
-        ("m.onnx", zipped("model.onnx"), "is a zip archive"),
-        ("m.onnx", b"\x1c\0\0\0TFL3" + bytes(99), "is a TensorFlow Lite model"),
-        ("m.onnx", b'\x02\0\0\0\0\0\0\0{"a"', "is a safetensors file"),
-        ("m.onnx", b"\n<!DOCTYPE html>", "is a web page"),
-        ("m.engine", None, "is an ONNX model, not a TensorRT engine"),
-        ("m.engine", zipped("archive/data.pkl"), "is a PyTorch file, not a TensorRT engine"),
-        ("m.pt2", None, "is an ONNX model, not a PyTorch file"),
-        ("m.pt2", b"ftrt" + bytes(99), "is a TensorRT engine, not a PyTorch file"),
+        ("m.onnx", b"ftrt" + bytes(99), r"TensorRT engine.* ONNX model.* \.engine"),
+        ("m.onnx", zipped("model/data/weights/weight_0"), "PyTorch file.* ONNX model"),
+        ("m.onnx", zipped("model.onnx"), "zip archive"),
+        ("m.onnx", b"\x1c\0\0\0TFL3" + bytes(99), "TensorFlow Lite model"),
+        ("m.onnx", b'\x02\0\0\0\0\0\0\0{"a"', "safetensors file"),
+        ("m.onnx", b"\n<!DOCTYPE html>", "web page"),
+        ("m.engine", None, "ONNX model.* TensorRT engine"),
+        ("m.engine", zipped("archive/data.pkl"), "PyTorch file.* TensorRT engine"),
+        ("m.pt2", None, "ONNX model.* PyTorch file"),
+        ("m.pt2", b"ftrt" + bytes(99), "TensorRT engine.* PyTorch file"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_file_under_the_wrong_suffix_is_told_by_its_start(name, data, words):
+def test_a_file_under_the_wrong_suffix_is_told_by_its_start(name, data, kinds):
     Path(name).write_bytes(data or Path(models.relu()).read_bytes())
     for use in planned, inspect:
-        with pytest.raises(BadInput, match=re.escape(words)):
+        with raises("invalid_file", BadInput) as caught:
             use(name)
+        assert re.search(kinds, str(caught.value))
 
 
 def test_a_file_that_names_another_input_is_refused():
@@ -309,16 +327,18 @@ def test_a_file_that_names_another_input_is_refused():
     Path("b.pb").write_bytes(numpy_helper.from_array(values, "b").SerializeToString())
     for file in "b.npz", "b.pb":
         assert "file" in planned(model, {"inputs.b.file": file})[0].task.settings["inputs"]["b"]
-        with pytest.raises(BadInput, match="for the input a, but holds the input b"):
+        with raises("conflict", BadInput) as caught:
             planned(model, {"inputs.a.file": file})
+        assert re.search(rf"{file}.* input a\b.* input b\b", str(caught.value))
 
 
 def test_another_models_calibration_cache_is_refused():
     Path("scales").write_text("TRT-8601-EntropyCalibration2\nimages:0: 3c010a14\n")
     values = {"engine": "tensorrt", "options.precision": "int8", "options.calibration_cache": "scales"}
     assert planned(models.relu(name="images:0"), values)
-    with pytest.raises(BadInput, match=r"for another model: dense\.onnx has none of its tensors, such as images:0"):
+    with raises("invalid_file", BadInput) as caught:
         planned(models.dense(), values)
+    assert re.search(r"another model.* dense\.onnx.* images:0", str(caught.value))
 
 
 @pytest.mark.extended
@@ -359,11 +379,14 @@ def test_a_dump_of_sequences_optionals_text_and_bfloat16(client, input_type):
 
 
 @pytest.mark.extended
-def test_export_says_why_there_are_no_inputs():
+def test_export_says_why_there_are_no_inputs(client):
     none = models.save(models.graph([constant("y", np.ones(2, "f"))], [], [port("y")]))
-    for model, words in (none, "its model takes none"), (models.relu(shape=[1 << 19]), "were not kept"):
-        cli("run", model, *QUICK_FLAGS)
-        assert words in cli("export", "last", "--format", "raw", "--inputs", "-o", "out", status=2).stderr
+    for model, cause in (none, "takes none"), (models.relu(shape=[1 << 19]), "not kept"):
+        job = client.run(model, QUICK)
+        assert job.ok
+        with raises("no_result", BadInput) as caught:
+            client.export(job, "raw", "out", inputs=True)
+        assert cause in str(caught.value)
 
 
 def recorded(work):

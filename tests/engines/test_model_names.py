@@ -17,7 +17,7 @@ from benchfleet.formats import expressions, graph_files
 from benchfleet.formats.trtexec import flags as trtexec
 from benchfleet.graph import split
 from benchfleet.spec import document, plan
-from helpers import QUICK_FLAGS, cli, cli_json
+from helpers import QUICK, QUICK_FLAGS, cli_json, raises
 from models import node, port
 
 PLAIN = ["input:0", "/layer1/Conv_output_0", "past_key_values.0.key", "onnx::Gemm_5", "x.1", "495", "my input", "入力"]
@@ -95,25 +95,27 @@ def test_sizes_settle_each_other(declared, given, sizes, warnings):
 
 
 @pytest.mark.parametrize(
-    ("declared", "given", "words"),
+    ("declared", "given", "code", "facts"),
     [
-        (["h / 8"], {"dims": ["h=12"]}, "h is 12, so the dimension h / 8 is 3/2"),
-        (["n - 3", "n"], {"dims": ["n=1"]}, "n is 1, so the dimension n - 3 is -2"),
-        (["a // b"], {"dims": ["a=1", "b=0"]}, "a // b is undefined"),
-        (["s0", "2*s0"], {"shapes": ["x1=1x7"]}, "has 7 where the model takes 2*s0"),
-        (["s0", "2*s0"], {"shapes": ["x1=1x8"], "dims": ["s0=3"]}, "makes 2*s0 8, but dims.s0 makes it 6"),
-        (["n"], {"dims": ["n=0"]}, "with 0 every input is empty"),
-        (["n"], {"dims": ["n=-1"]}, "greater than or equal to 0"),
+        (["h / 8"], {"dims": ["h=12"]}, "invalid_value", "h is 12.* h / 8 is 3/2"),
+        (["n - 3", "n"], {"dims": ["n=1"]}, "invalid_value", "n is 1.* n - 3 is -2"),
+        (["a // b"], {"dims": ["a=1", "b=0"]}, "invalid_value", "a // b is undefined"),
+        (["s0", "2*s0"], {"shapes": ["x1=1x7"]}, "invalid_value", r"x1.* 7 .* 2\*s0"),
+        (["s0", "2*s0"], {"shapes": ["x1=1x8"], "dims": ["s0=3"]}, "conflict", r"2\*s0 8.* dims\.s0.* 6"),
+        (["n"], {"dims": ["n=0"]}, "invalid_value", r"dims\.n.* empty"),
+        (["n"], {"dims": ["n=-1"]}, "invalid_value", r"dims\.n.* 0\b.* -1"),
     ],
 )
-def test_a_size_that_cannot_be_is_refused(declared, given, words):
-    with pytest.raises(BadInput, match=re.escape(words)):
+def test_a_size_that_cannot_be_is_refused(declared, given, code, facts):
+    with raises(code, BadInput) as caught:
         typed(with_sizes(*declared), **given)
+    assert re.search(facts, str(caught.value))
 
 
 def test_a_graph_asks_for_the_symbol_of_an_expression():
-    with pytest.raises(BadInput, match=r"past \+ 1 of the input x0 is unbound; pass `dims.past=N`"):
+    with raises("missing_argument", BadInput) as caught:
         graph_files.read(Path(with_sizes("past + 1")), {}, {})
+    assert re.search(r"past \+ 1.* x0.* `dims\.past=N`", str(caught.value))
 
 
 def test_samples_settle_an_expression_and_may_vary_in_it():
@@ -206,18 +208,20 @@ def test_a_spec_needs_no_quotes_around_dots_and_numbers():
 
 
 @pytest.mark.extended
-def test_a_decoders_first_step_runs_and_is_split_and_exported():
+def test_a_decoders_first_step_runs_and_is_split_and_exported(client):
     past, mask = "past_key_values.0.key", "mask=[0]"
     ports = [port("x", shape=[1, "new"]), port(past, shape=[1, "past"]), port(mask, shape=[1, "past + new"])]
     nodes = [node("Neg", [past], ["old,0"]), node("Concat", ["old,0", "x"], ["all"], axis=1)]
     model = models.save(models.graph([*nodes, node("Mul", ["all", mask], ["y"])], ports, [port("y")]))
-    sizes = "--dim", "past=0", "--dim", "new=3"
-    (run,) = cli_json("run", model, *sizes, "--profile", "--dump-layers", *QUICK_FLAGS)["runs"]
-    assert run["conditions"]["shapes"] == {"x": [1, 3], past: [1, 0], mask: [1, 3]}
-    cli("export", "last", "--format", "npz", "--inputs", "-o", "in.npz")
-    cli("export", "last", "--format", "npz", "-o", "out.npz")
+    dims = {"past": 0, "new": 3}
+    (run,) = client.run(model, {**QUICK, "dims": dims, "collect.profile": True, "collect.layers": True}).runs
+    assert run.ok, run.error
+    assert run.conditions["shapes"] == {"x": [1, 3], past: [1, 0], mask: [1, 3]}
+    client.export(run, "npz", "in.npz", inputs=True)
+    client.export(run, "npz", "out.npz")
     np.testing.assert_array_equal(np.load("out.npz")["y"], np.load("in.npz")["x"] * np.load("in.npz")[mask])
-    assert "Mul" in [each["type"] for each in cli_json("roofline", "last")["layers"]]
-    found = cli_json("graph", model, *sizes, "-s", "old,0|all", "--measure", "--input", f"{mask}=in.npz", *QUICK_FLAGS)
+    assert "Mul" in [each.type for each in client.roofline(run).layers]
+    named = "--dim", "past=0", "--dim", "new=3", "-s", "old,0|all", "--input", f"{mask}=in.npz"
+    found = cli_json("graph", model, *named, "--measure", *QUICK_FLAGS)  # since its flags must take these names too
     assert [each["cost"]["bytes"] for each in found["parts"]] == [0, 24, 36]
-    assert cli_json("graph", model, *sizes, "-s", "auto")["whole"]["bytes"] == 36
+    assert client.graph(model, dims=dims, split="auto").whole.bytes == 36

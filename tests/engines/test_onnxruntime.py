@@ -12,7 +12,7 @@ import gpus
 import models
 from benchfleet import BadInput
 from benchfleet.spec import plan
-from helpers import QUICK, needed
+from helpers import QUICK, needed, raises
 from models import T, node, port
 
 
@@ -60,8 +60,9 @@ def test_outputs_are_always_kept_and_a_pattern_chooses_layers(client):
     job = client.run(models.dense(), QUICK, sweep={"collect.layers": [False, "act*"]})
     assert [list(client.tensors(run.id)) for run in job.runs] == [["y"], ["active", "y"]]
     assert job.runs[0].conditions["inputs_sha256"] == job.runs[1].conditions["inputs_sha256"]
-    with pytest.raises(BadInput, match="has 2 runs; name one"):
+    with raises("ambiguous", BadInput) as caught:
         client.tensors(job.id)
+    assert "2 runs" in str(caught.value)
 
 
 def test_a_tensor_of_many_pieces_arrives_whole(client):
@@ -191,8 +192,9 @@ def test_a_provider_that_is_absent_or_takes_no_node_never_gives_cpu_figures(clie
     ]
     assert "has no openvinoExecutionProvider".lower() in job.runs[0].error.message.lower()
     assert "took none of the model's 1 nodes" in job.runs[2].error.message
-    with pytest.raises(BadInput, match="no complete result"):
+    with raises("no_result", BadInput) as caught:
         client.trace(job.runs[2].id)
+    assert job.runs[2].id[:8] in str(caught.value)
 
 
 def halved(*more, inputs=(), outputs=()):

@@ -21,7 +21,7 @@ from benchfleet_runner.engines import onnxruntime as runner
 from benchfleet_runner.engines.onnxruntime import profiler
 from benchfleet_runner.recorder import Recorder
 from gpus import codes, failure, succeeded
-from helpers import QUICK, ROOT, cli_json, journal_of
+from helpers import QUICK, ROOT, cli_json, journal_of, raises
 from models import node, port
 
 STANDIN = ROOT / "tests/standins/ort_gpu"
@@ -77,30 +77,32 @@ def test_an_option_that_is_a_plain_setting_is_passed_on(provider, key, value):
 
 
 @pytest.mark.parametrize(
-    ("provider", "key", "value", "why"),
+    ("provider", "key", "value", "code", "why"),
     [
-        ("tensorrt", "trt_int8_calibration_table_name", "table", "cannot name a path"),
-        ("tensorrt", "trt_extra_plugin_lib_paths", "plugin", "cannot name a path"),
-        ("tensorrt", "trt_engine_cache_prefix", "../mine", "cannot name a path"),
-        ("tensorrt", "trt_onnx_bytestream", 4096, "cannot name a path"),
-        ("cuda", "gpu_external_alloc", 4096, "cannot name a path"),
-        ("cuda", "a_later_cache_dir", "x", "cannot name a path"),
-        ("dnnl", "threadpool_args", 4096, "cannot name a path"),
-        ("migraphx", "migraphx_load_model_name", "x", "cannot name a path"),
-        ("qnn", "op_packages", "Op:package:symbol", "cannot name a path"),
-        ("webgpu", "dawnProcTable", 4096, "cannot name a path"),
-        ("Another", "weights", "/etc/x", "cannot name a path"),
-        ("cuda", "enable_cuda_graph", 1, 'engine="tensorrt"'),
-        ("tensorrt", "trt_cuda_graph_enable", True, 'engine="tensorrt"'),
-        ("tensorrt", "trt_dla_enable", "true", "kind=dla"),
-        ("tensorrt", "device_id", 1, "choose the GPU"),
-        ("tidl", "tensor_bits", 16, "would ignore"),
-        ("tidl", "debug_level", 1, "would distort"),
+        ("tensorrt", "trt_int8_calibration_table_name", "table", "unsupported", "a path"),
+        ("tensorrt", "trt_extra_plugin_lib_paths", "plugin", "unsupported", "a path"),
+        ("tensorrt", "trt_engine_cache_prefix", "../mine", "unsupported", "a path"),
+        ("tensorrt", "trt_onnx_bytestream", 4096, "unsupported", "a path"),
+        ("cuda", "gpu_external_alloc", 4096, "unsupported", "a path"),
+        ("cuda", "a_later_cache_dir", "x", "unsupported", "a path"),
+        ("dnnl", "threadpool_args", 4096, "unsupported", "a path"),
+        ("migraphx", "migraphx_load_model_name", "x", "unsupported", "a path"),
+        ("qnn", "op_packages", "Op:package:symbol", "unsupported", "a path"),
+        ("webgpu", "dawnProcTable", 4096, "unsupported", "a path"),
+        ("Another", "weights", "/etc/x", "unsupported", "a path"),
+        ("cuda", "enable_cuda_graph", 1, "unsupported", 'engine="tensorrt"'),
+        ("tensorrt", "trt_cuda_graph_enable", True, "unsupported", 'engine="tensorrt"'),
+        ("tensorrt", "trt_dla_enable", "true", "unsupported", "kind=dla"),
+        ("tensorrt", "device_id", 1, "unsupported", "`on`"),
+        ("tidl", "tensor_bits", 16, "no_effect", "ignore"),
+        ("tidl", "debug_level", 1, "unsupported", "distort"),
     ],
 )
-def test_an_option_that_names_a_path_or_would_give_a_wrong_result_is_refused(provider, key, value, why):
-    with pytest.raises(benchfleet.BadInput, match=f"provider_options.{key}.*{why}"):
+def test_an_option_that_names_a_path_or_would_give_a_wrong_result_is_refused(provider, key, value, code, why):
+    with raises(code, benchfleet.BadInput) as caught:
         settings(provider, **{key: value})
+    assert f"provider_options.{key}" in str(caught.value)
+    assert why in str(caught.value)
 
 
 def test_a_provider_has_one_name_however_it_is_typed():

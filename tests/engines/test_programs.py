@@ -17,7 +17,10 @@ from benchfleet import BadInput, LabError
 from benchfleet.analysis.metrics import primary_metric, select_metric
 from benchfleet.formats.cntk import script
 from benchfleet.formats.exports import csv_text
-from helpers import BIN, ROOT, alive, cli, cli_json, needed, raises, until
+from benchfleet.report.jobs import job_view
+from benchfleet.report.listings import dry_run_view
+from benchfleet.report.text import render
+from helpers import BIN, ROOT, alive, needed, raises, until
 
 CNTK = ROOT / "tests/standins/cntk"
 CONFIG = """ConfigDir = "." ; DataDir = "." ; OutputDir = "." ; deviceId = "auto"
@@ -67,20 +70,22 @@ def test_a_batch_sweep_passes_through_a_fleet(lab):
     lab.agent("able", config=agent_config())
     lab.agent("no-data", config=agent_config().replace("data/maps", "gone"))
     lab.agent("bare")
-    flags = inception(), "--on", "all", "--sweep", "options.vars.batch=16,32"
-    planned = cli("run", *flags, "--dry-run")
-    assert "+    SGD = [ epochSize = 10240 ; minibatchSize = 32 ; maxEpochs = 3" in planned.stdout
-    assert "bare/cpu has no program cntk ([programs] in its agent.toml has none)" in planned.stderr
-    assert re.search("no-data/cpu has no dataset imagenet_maps .*gone is missing", planned.stderr)
+    spec, sweep, notes = inception(), {"options.vars.batch": [16, 32]}, []
+    client = lab.enter_context(benchfleet.connect(notify=notes.append))
+    planned = client.dry_run(spec, {"on": "all"}, sweep=sweep)
+    assert "+    SGD = [ epochSize = 10240 ; minibatchSize = 32 ; maxEpochs = 3" in render(dry_run_view(planned))
+    assert "bare/cpu has no program cntk ([programs] in its agent.toml has none)" in "\n".join(notes)
+    assert re.search("no-data/cpu has no dataset imagenet_maps .*gone is missing", "\n".join(notes))
 
-    job = cli_json("run", *flags)
+    job = client.run(spec, {"on": "all"}, sweep=sweep)
+    assert job.ok
     assert [
-        (run["device"], run["summary"], *(run["metrics"][f"{each}samples_per_s"]["value"] for each in ("", "startup_")))
-        for run in job["runs"]
+        (run.device, run.summary, *(run.metrics[f"{each}samples_per_s"].value for each in ("", "startup_")))
+        for run in job.runs
     ] == [("able/cpu", None, 160, 40), ("able/cpu", None, 320, 80)]
-    assert [cell["samples_per_s"]["median"] for cell in job["cells"]] == [160, 320]
-    assert re.search(r"batch=32 +\w{8} +320.0", cli("show", "last").stdout)
-    cli("export", job["runs"][1]["id"], "--format", "files", "-o", "kept")
+    assert [cell.samples_per_s.median for cell in job.cells] == [160, 320]
+    assert re.search(r"batch=32 +\w{8} +320.0", render(job_view(job)))
+    client.export(job.runs[1], "files", "kept")
     rendered = Path("kept/InceptionV3.cntk").read_text()
     assert f'DataDir = "{Path.cwd()}/data"' in rendered
     assert "Eval = [ minibatchSize = 8 ;" in rendered
@@ -89,21 +94,22 @@ def test_a_batch_sweep_passes_through_a_fleet(lab):
 
 @pytest.mark.extended
 def test_verdicts_go_by_a_programs_first_figure(host):
-    host.close()
-    verdict = cli_json("compare", inception(), "--set-b", "options.vars.batch=128", status=3)
-    assert (verdict["metric"], verdict["cells"][0]["ratio"]) == ("samples_per_s", pytest.approx(2))
-    jobs = [cli_json("run", "cntk.toml", "--set", f"options.vars.batch={size}")["id"] for size in (8, 8, 4, 4)]
-    ((step,),) = (each["steps"] for each in cli_json("history", "cntk-inception")["series"])
-    assert step["job"] == jobs[2]
-    assert step["changes"] == [{"key": "vars.batch", "a": 8, "b": 4}]
-    assert "| 40.00 |" in cli("export", "last", "--format", "markdown").stdout
-    assert cli_json("doctor")["ok"]
+    verdict = host.compare(inception(), set_b={"options.vars.batch": 128})
+    assert (verdict.exit_status, verdict.metric, verdict.cells[0].ratio) == (3, "samples_per_s", pytest.approx(2))
+    jobs = [host.run("cntk.toml", {"options.vars.batch": size}) for size in (8, 8, 4, 4)]
+    assert all(job.ok for job in jobs)
+    ((step,),) = (each.steps for each in host.history("cntk-inception").series)
+    assert step.job == jobs[2].id
+    assert [(each.key, each.a, each.b) for each in step.changes] == [("vars.batch", 8, 4)]
+    host.export(jobs[-1], "markdown", "last.md")
+    assert "| 40.00 |" in Path("last.md").read_text()
+    assert host.doctor().ok
 
 
 def test_on_inception_the_example_means_what_cks_hook_writes(host, samples):
     text = (samples / "ck/brainscript/InceptionV3.cntk").read_text()
     (run,) = host.run(inception(text)).runs
-    cli("export", run.id, "--format", "files", "-o", "kept")
+    host.export(run, "files", "kept")
     ours, data = Path("kept/InceptionV3.cntk").read_text(), Path("data").absolute()
     folder = re.search(r'ConfigDir += "(.*)"', ours)[1]
     for literal, replacement in {
@@ -152,7 +158,7 @@ def test_what_a_program_is_given_and_what_comes_back(host):
     assert list(run.metrics) == ["r", "wall_s", "cpu_s", "peak_memory_mib"]
     assert run.metrics["r"].value == 2
     assert 100 < run.metrics["peak_memory_mib"].value < 140
-    cli("export", run.id, "--format", "files", "-o", "kept")
+    host.export(run, "files", "kept")
     assert sorted(os.listdir("kept/out")) == ["a.json", "empty"]
     written = json.loads(Path("kept/out/a.json").read_text())
     assert written["seen"] == [["$HOME; a b", "-1", written["here"]], "", "7", "same"]
@@ -196,46 +202,48 @@ def test_failures_are_loud(host, own_home):
 
 
 @pytest.mark.parametrize(
-    ("values", "message"),
+    ("values", "code", "facts"),
     [
-        ({"options.program": "/bin/sh"}, "only what an agent lists"),
-        ({"options.program": "../sh"}, "only what an agent lists"),
+        ({"options.program": "/bin/sh"}, "invalid_value", r"'/bin/sh'.* \[programs\]"),
+        ({"options.program": "../sh"}, "invalid_value", r"'\.\./sh'.* \[programs\]"),
         *(
-            ({f"options.env.{name}": "x"}, "a spec cannot set it")
+            ({f"options.env.{name}": "x"}, "invalid_value", rf"{name}.* agent\.toml")
             for name in ("LD_PRELOAD", "PYTHONPATH", "PATH", "BASH_ENV", "CUDA_VISIBLE_DEVICES", "NODE_OPTIONS")
         ),
-        ({'options.env."A=B"': "x"}, "not the name of a variable"),
-        ({"options.files": ["../*"]}, "not within the folder"),
-        ({"options.files": ["/etc/hostname"]}, "not within the folder"),
-        ({"options.files": ["link/*"]}, "leads outside"),
-        ({"options.files": ["*.bs"]}, "matches no file"),
-        ({"options.outputs": ["a/../../b"]}, "not within the folder"),
-        ({"options.figures.x": {"key": "a", "file": "/a", "better": "lower"}}, "not within the folder"),
-        ({"options.figures.x": {"pattern": "(", "better": "lower"}}, "not a regular expression"),
-        ({"options.figures.x": {"pattern": "(a)"}}, "better is missing"),
-        ({"options.files": ["*.json"], "options.parser": "tensorrt-time"}, "old metrics"),
-        ({"options.args": ["{device.indx}"]}, "did you mean device.index"),
-        ({"options.vars.batch": 1}, "would have no effect"),
-        ({"seed": 1}, "would have no effect"),
-        ({"dims.batch": 1}, "no such symbolic dimension"),
-        ({"timing.iterations": 5}, "would have no effect"),
-        ({"options.template.fil": "a"}, "did you mean file"),
-        ({"options.template": {"file": "profiler.json", "set": {"a": 1}}}, "only a .cntk file"),
+        ({'options.env."A=B"': "x"}, "invalid_value", "'A=B'.* name"),
+        ({"options.files": ["../*"]}, "invalid_value", r"options\.files.* folder"),
+        ({"options.files": ["/etc/hostname"]}, "invalid_value", r"options\.files.* folder"),
+        ({"options.files": ["link/*"]}, "invalid_file", "link/.* outside"),
+        ({"options.files": ["*.bs"]}, "not_found", r"\*\.bs"),
+        ({"options.outputs": ["a/../../b"]}, "invalid_value", r"options\.outputs.* folder"),
+        ({"options.figures.x": {"key": "a", "file": "/a", "better": "lower"}}, "invalid_value", r"x\.file.* folder"),
+        ({"options.figures.x": {"pattern": "(", "better": "lower"}}, "invalid_value", "regular expression"),
+        ({"options.figures.x": {"pattern": "(a)"}}, "missing_argument", r"options\.figures\.x\.better"),
+        ({"options.files": ["*.json"], "options.parser": "tensorrt-time"}, "conflict", r"profiler\.json"),
+        ({"options.args": ["{device.indx}"]}, "invalid_value", r"device\.index"),
+        ({"options.vars.batch": 1}, "no_effect", r"options\.vars\.batch"),
+        ({"seed": 1}, "no_effect", "seed"),
+        ({"dims.batch": 1}, "unknown_name", r"dims\.batch"),
+        ({"timing.iterations": 5}, "no_effect", r"timing\.iterations"),
+        ({"options.template.fil": "a"}, "unknown_name", r"template\.fil\b.* file\b"),
+        ({"options.template": {"file": "profiler.json", "set": {"a": 1}}}, "invalid_value", r"\.cntk"),
     ],
 )
-def test_what_a_spec_cannot_do(values, message, tmp_path):
+def test_what_a_spec_cannot_do(values, code, facts, tmp_path):
     from benchfleet.engines.sources import FileResolver
     from benchfleet.spec import document, plan
 
     Path("link").symlink_to(ROOT / "examples")
     Path("profiler.json").touch()
-    with pytest.raises(BadInput, match=message):
+    with raises(code, BadInput) as caught:
         plan.make_plan(document.read(python(""), values), FileResolver(tmp_path, tmp_path, tmp_path))
+    assert re.search(facts, str(caught.value))
 
 
 def test_an_unlisted_program_is_not_started(host):
-    with pytest.raises(LabError, match=r"has no program sh .*has cntk, python, sleep"):
+    with raises("no_device", LabError) as caught:
         host.run({"engine": "command", "options": {"program": "sh"}})
+    assert re.search(r"program sh\b.* cntk, python, sleep", str(caught.value))
 
 
 def test_a_value_that_only_the_agent_knows_is_checked_there(host, own_home):
@@ -250,15 +258,16 @@ def test_parsers_of_trtexec_and_tensorrt_time(host, samples):
     shutil.copy(samples / "ck/tensorrt-time/alexnet-fp16-b2.profiler.json", "recorded.json")
     code = "import os; os.rename('recorded.json', os.environ['CK_TENSORRT_CJSON_PATH'])"
     host.run(python(code, files="recorded.json", parser="tensorrt-time"))
-    assert json.loads(cli("export", "last", "--format", "ck").stdout)["time_fw_ms"] == 12.564573
+    host.export("last", "ck", "exported.json")
+    assert json.loads(Path("exported.json").read_text())["time_fw_ms"] == 12.564573
 
     log = min(path for path in samples.rglob("*.log") if "Performance summary" in path.read_text(errors="replace"))
     shutil.copy(log, "recorded.log")
     (run,) = host.run(python("print(open('recorded.log').read())", files="recorded.log", parser="trtexec")).runs
-    host.close()
-    (imported,) = cli_json("import", log)["runs"]
-    assert cli_json("show", run.id)["summary"] == imported["summary"]
-    assert run.metrics["latency_median_ms"].value == imported["summary"]["latency_ms"]["median"]
+    (imported,) = host.import_results(log).runs
+    assert imported.ok
+    assert run.summary == imported.summary
+    assert run.metrics["latency_median_ms"].value == imported.summary.latency_ms.median
 
 
 @pytest.mark.extended
@@ -304,13 +313,13 @@ def test_a_figure_may_have_any_name(host):
 
 @pytest.mark.extended
 @pytest.mark.parametrize("table", ["[options]", "[[case]]\n[case.options]"])
-def test_an_exported_spec_ships_the_same_files_from_another_folder(table):
+def test_an_exported_spec_ships_the_same_files_from_another_folder(client, table):
     for folder in "home", "here", "there":
         Path(folder).mkdir(exist_ok=True)
         Path(folder, "note.txt").write_text(folder)
     Path("home/agent.toml").write_text('programs.cat = "cat"')
     Path("here/s.toml").write_text(f'engine="command"\n{table}\nprogram="cat"\nargs=["note.txt"]\nfiles=["*.txt"]')
-    cli("run", "here/s.toml")
-    cli("export", "last", "--format", "spec", "-o", "there/s.toml")
-    cli("run", "there/s.toml")
-    assert cli_json("logs", "last")[0]["output"] == "here"
+    assert client.run("here/s.toml").ok
+    client.export("last", "spec", "there/s.toml")
+    assert client.run("there/s.toml").ok
+    assert client.logs("last") == "here"

@@ -11,7 +11,7 @@ import benchfleet
 import gpus
 import models
 from gpus import codes, failure, succeeded
-from helpers import journal_of
+from helpers import journal_of, raises
 from models import T, graph, node, port
 
 BRIEF = {"engine": "tensorrt", "timing.warmup": "0", "timing.iterations": 4}
@@ -216,36 +216,38 @@ def test_a_sick_gpu_is_the_labs_fault_and_is_tried_again():
 
 
 @pytest.mark.parametrize(
-    ("model", "values", "cause"),
+    ("model", "values", "code", "facts"),
     [
-        ("dense.onnx", {"options.precision": "int8"}, "no Q/DQ nodes. Quantise it"),
-        ("dense.onnx", {"options.precision": "fp8"}, "fp8 needs Q/DQ"),
-        ("dense.onnx", {"options.precision": "fp32+fp16"}, "fp32 alone"),
-        ("dense.onnx", {"options.precision": "half"}, "options.precision"),
-        ("dense.onnx", {"options.calibration_cache": "m.plan"}, "no effect"),
+        ("dense.onnx", {"options.precision": "int8"}, "missing_argument", "no Q/DQ nodes.* Quantise"),
+        ("dense.onnx", {"options.precision": "fp8"}, "unsupported", "fp8.* Q/DQ"),
+        ("dense.onnx", {"options.precision": "fp32+fp16"}, "conflict", "fp32 alone"),
+        ("dense.onnx", {"options.precision": "half"}, "invalid_value", r"options\.precision"),
+        ("dense.onnx", {"options.calibration_cache": "m.plan"}, "no_effect", r"options\.calibration_cache"),
         (
             "dense.onnx",
             {"options.calibration_cache": "m.plan", "options.precision": "int8"},
-            "not a TensorRT calibration",
+            "invalid_file",
+            r"m\.plan.* calibration cache",
         ),
-        ("dense.onnx", {"options.workspace": 1024}, "with its unit"),
-        ("dense.onnx", {"options.plugins": "/tmp/evil.so"}, "cannot name on an agent"),
-        ("dense.onnx", {"options.max_shapes.x": "4x8", "dims.batch": 5}, "5x8, is outside its profile of 5x8 to 4x8"),
-        ("dense.onnx", {"options.max_shapes.x": "4x9"}, "the model takes batchx8"),
-        ("dense.onnx", {"options.min_shapes.y": "1"}, "no such input"),
-        ("dense.onnx", {"options.driver": "pycuda", "timing.cuda_graph": True}, "PyCUDA has no CUDA graphs"),
-        ("m.plan", {"options.precision": "fp16"}, "already built"),
-        ("m.plan", {"collect.layers": True}, "run its ONNX model"),
-        ("m.plan", {"dims.batch": 2}, "use `shapes`"),
+        ("dense.onnx", {"options.workspace": 1024}, "invalid_value", r"options\.workspace.* unit"),
+        ("dense.onnx", {"options.plugins": "/tmp/evil.so"}, "unsupported", r"evil\.so.* \[plugins\]"),
+        ("dense.onnx", {"options.max_shapes.x": "4x8", "dims.batch": 5}, "invalid_value", "5x8.* 5x8 to 4x8"),
+        ("dense.onnx", {"options.max_shapes.x": "4x9"}, "invalid_value", "4x9.* batchx8"),
+        ("dense.onnx", {"options.min_shapes.y": "1"}, "unknown_name", r"options\.min_shapes\.y.* input"),
+        ("dense.onnx", {"options.driver": "pycuda", "timing.cuda_graph": True}, "unsupported", "cuda_graph.* PyCUDA"),
+        ("m.plan", {"options.precision": "fp16"}, "no_effect", r"options\.precision.* built"),
+        ("m.plan", {"collect.layers": True}, "unsupported", "layers.* ONNX model"),
+        ("m.plan", {"dims.batch": 2}, "no_effect", "dims.* `shapes`"),
     ],
 )
-def test_what_no_tensorrt_could_honour_is_refused_before_anything_runs(tmp_path, model, values, cause):
+def test_what_no_tensorrt_could_honour_is_refused_before_anything_runs(tmp_path, model, values, code, facts):
     from benchfleet.engines.sources import FileResolver
     from benchfleet.spec import document, plan
 
     models.dense()
     Path("m.plan").write_bytes(b"ftrt")
-    with pytest.raises(benchfleet.BadInput, match=re.escape(cause)):
+    with raises(code, benchfleet.BadInput) as caught:
         plan.make_plan(
             document.read(model, {"engine": "tensorrt", **values}), FileResolver(tmp_path, tmp_path, tmp_path)
         )
+    assert re.search(facts, str(caught.value))

@@ -1,6 +1,5 @@
 """TensorRT on the hosts that users have: drivers, DLAs, layouts and kept files. All on stand-ins."""
 
-import json
 import platform
 import re
 import shlex
@@ -25,7 +24,7 @@ from benchfleet.server.scheduling import placement
 from benchfleet.spec import document, plan
 from benchfleet_runner.cuda.driver import fault
 from gpus import codes, failure, succeeded
-from helpers import ROOT, cli, cli_json, journal_of
+from helpers import ROOT, cli, journal_of, raises
 from models import T, graph, node, port
 
 extended = pytest.mark.extended
@@ -49,8 +48,8 @@ def with_torch(built_for, **variables):
     with_wheels(**variables)
 
 
-def engines_on_gpu():
-    return {engine for each in cli_json("devices") if "cuda" in each["name"] for engine in each["engines"]}
+def engines_on_gpu(devices):
+    return {engine for each in devices if "cuda" in each.name for engine in each.engines}
 
 
 @extended
@@ -63,19 +62,22 @@ def engines_on_gpu():
         ({}, [], "cannot start on this driver: CUDA initialization failure"),
     ],
 )
-def test_a_gpu_that_cannot_work_is_not_offered_and_doctor_gives_the_remedy(host, wheels, remedy):
+def test_a_gpu_that_cannot_work_is_not_offered_and_doctor_gives_the_remedy(client, host, wheels, remedy):
     with_wheels(*wheels, **{"cuda": 12060, "tensorrt_cuda": 13, "pycuda": "absent", **host})
-    assert "tensorrt" not in engines_on_gpu()
-    said = json.dumps(cli_json("doctor"))
+    assert "tensorrt" not in engines_on_gpu(client.devices())
+    health = client.doctor()
+    assert health.ok
+    said = "\n".join(f"{each.message} {each.remedy}" for device in health.devices for each in device.findings)
     assert remedy.replace("PIP", f"{shlex.quote(sys.executable)} -m pip") in said
 
 
 @extended
 @pytest.mark.parametrize(("built_for", "driver", "has_command"), [("13.0", 12060, True), ("12.8", 11080, False)])
-def test_a_torch_for_a_newer_driver_gets_no_gpu_and_its_note_gives_the_remedy(built_for, driver, has_command):
+def test_a_torch_for_a_newer_driver_gets_no_gpu_and_its_note_gives_the_remedy(client, built_for, driver, has_command):
     with_torch(built_for, cuda=driver)
-    assert "torch" not in engines_on_gpu()
-    said = json.dumps(cli_json("devices"))
+    devices = client.devices()
+    assert "torch" not in engines_on_gpu(devices)
+    said = "\n".join(line for each in devices for line in [*each.notes, *each.problems])
     assert f"torch 2.13.0 is for CUDA {built_for[:2]}, and the driver has" in said
     command = f"{shlex.quote(sys.executable)} -m pip install 'torch<2.11'"
     assert (command in said) == (has_command and platform.machine() == "x86_64")
@@ -83,9 +85,9 @@ def test_a_torch_for_a_newer_driver_gets_no_gpu_and_its_note_gives_the_remedy(bu
 
 @extended
 @pytest.mark.parametrize("driver", [12060, 13000])
-def test_a_torch_for_the_drivers_major_version_or_an_older_one_gets_the_gpu(driver):
+def test_a_torch_for_the_drivers_major_version_or_an_older_one_gets_the_gpu(client, driver):
     with_torch("12.8", cuda=driver)
-    assert "torch" in engines_on_gpu()
+    assert "torch" in engines_on_gpu(client.devices())
 
 
 @extended
@@ -120,12 +122,13 @@ def test_a_gpus_work_is_never_a_dlas():
 
 @extended
 @pytest.mark.parametrize("version", ["8.5.2", "11.4.1"])
-def test_doctor_passes_a_dla_by_work_that_ran_on_it(version):
+def test_doctor_passes_a_dla_by_work_that_ran_on_it(client, version):
     gpus.configure(gpus.simulated(tensorrt=version, gpus="Orin"))
-    found = cli_json("doctor")
-    dlas = [each["findings"] for each in found["devices"] if "dla" in each["name"]]
+    health = client.doctor()
+    dlas = [each.findings for each in health.devices if "dla" in each.name]
     assert len(dlas) == 2
-    assert [each for own in dlas for each in own if each["level"] == "failure"] == []
+    assert [each for own in dlas for each in own if each.level == "failure"] == []
+    assert health.ok
 
 
 @extended
@@ -265,8 +268,9 @@ def test_an_agent_that_would_pass_over_an_option_is_not_given_it(tmp_path):
     old = Device("old/cuda:0", "idle", {"tensorrt": {"default": "10.3"}}, {}, {"kind": "cuda"})
     assert placed(old, precision="fp16")
     assert placed(replace(old, features=["tensorrt_options"]), aux_streams=0)
-    with pytest.raises(benchfleet.BenchfleetError, match="too old for these settings"):
+    with raises("no_device", benchfleet.LabError) as caught:
         placed(old, aux_streams=0)
+    assert re.search("old/cuda:0.* too old.*tensorrt_options", str(caught.value))
 
 
 def gpu_examples():
@@ -290,7 +294,7 @@ def test_the_manuals_examples_work_on_the_version_that_it_installs(line):
 
 
 @extended
-def test_the_example_for_nvidias_own_trtexec_works_with_flags_that_11_has(samples):
+def test_the_example_for_nvidias_own_trtexec_works_with_flags_that_11_has(client, samples):
     """The stand-in replays a real log."""
     Path("trtexec").write_text(f"""#!{sys.executable}
 import argparse, pathlib
@@ -304,6 +308,6 @@ print(pathlib.Path({str(log := samples / "trtexec/logs/v10.16.1_build_and_run.lo
     models.relu("model.onnx")
     shutil.copy(ROOT / "examples/trtexec.toml", ".")
     gpus.configure(gpus.simulated(), f'[programs]\ntrtexec = "{Path("trtexec").absolute()}"')
-    (run,), (imported,) = cli_json("run", "trtexec.toml")["runs"], cli_json("import", log)["runs"]
-    assert run["device"] == "local/cuda:0"
-    assert run["summary"] == imported["summary"]
+    run, imported = gpus.succeeded(client.run("trtexec.toml")), gpus.succeeded(client.import_results(log))
+    assert run.device == "local/cuda:0"
+    assert run.summary == imported.summary

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -13,9 +14,11 @@ import benchfleet
 import boards
 import gpus
 import models
+from benchfleet.report.jobs import job_view
+from benchfleet.report.text import render
 from benchfleet_agent.sensors import host
 from gpus import codes, failure, succeeded
-from helpers import QUICK, ROOT, cli, cli_json, needed
+from helpers import QUICK, ROOT, needed, raises
 
 SPLIT = "layerIndex2LayerGroupId = { {5, 2} }"
 
@@ -87,11 +90,13 @@ def test_the_defaults_follow_the_board_and_the_configuration():
         run = succeeded(client.run(boards.model(), {"options.eves": 4, "timing.iterations": 10, "timing.warmup": "0"}))
         assert (run.summary.iterations, run.summary.warmup_iterations) == (10, 0)
         assert "partial_round" in codes(run)
-    assert "EVE3" in cli("show", "last").stdout
-    assert "cores.EVE3.latency_ms.median" in cli("export", "last", "--format", "csv").stdout
-    assert "Latency: min = 101 ms" in cli("export", "last", "--format", "trtexec-log").stdout
-    with board(eves=0, dsps=0) as client, pytest.raises(benchfleet.LabError, match="neither an EVE nor a DSP"):
+        assert "EVE3" in render(job_view(client.show("last")))
+        for format, text in ("csv", "cores.EVE3.latency_ms.median"), ("trtexec-log", "Latency: min = 101 ms"):
+            client.export("last", format, "exported")
+            assert text in Path("exported").read_text()
+    with board(eves=0, dsps=0) as client, raises("no_device", benchfleet.LabError) as caught:
         client.run(boards.model())
+    assert "neither an EVE nor a DSP" in str(caught.value)
 
 
 def test_pauses_and_partial_rounds_give_no_false_figures():
@@ -110,8 +115,9 @@ def test_pauses_and_partial_rounds_give_no_false_figures():
 @pytest.mark.extended
 def test_an_agent_that_is_not_root_says_so_and_keeps_its_other_engines():
     with board(probe_fault="root") as client:
-        with pytest.raises(benchfleet.LabError, match=r"needs the agent to be root.*/dev/mem"):
+        with raises("no_device", benchfleet.LabError) as caught:
             client.run(boards.model())
+        assert re.search(r"be root.*/dev/mem", str(caught.value))
         succeeded(client.run(models.relu(), QUICK))
     with board(cmem=64) as client:
         assert "the dump pass must hold every layer" in failure(client.run(boards.model("enableTrace = true")))
@@ -136,7 +142,8 @@ def test_dumps_have_shape_sign_and_scale_and_keep_tis_names():
         assert codes(run) <= {"few_iterations"}
         run = succeeded(client.run(boards.model(), {"collect.layers": ["2", "soft*"]}))
         assert list(client.tensors(run.id)) == ["slice_2", "slice_3", "softmax_7", "output"]
-    cli("export", "last", "--format", "raw", "-o", "raw"), cli("export", "last", "--format", "npz", "-o", "all.npz")
+        client.export("last", "raw", "raw")
+        client.export("last", "npz", "all.npz")
     assert Path("raw/trace_dump_3_6x4.bin").read_bytes() == boards.layer_bytes(boards.frames()[0], 3, 48)
     assert Path("raw/trace_dump_3_6x4.info").read_text().startswith("dataQ: 192\n")
     described = json.loads(Path("raw/index.json").read_text())[1]
@@ -215,8 +222,11 @@ def test_a_boards_temperature_is_recorded():
 @pytest.mark.extended
 def test_doctor_runs_tis_example_where_the_board_has_it():
     def verdict(status=0):
-        devices = {each["name"]: each["findings"] for each in cli_json("doctor", status=status)["devices"]}
-        return next((each["level"], each["message"]) for each in devices["local/tidl"] if each["check"] == "engine")
+        with benchfleet.connect() as client:
+            health = client.doctor()
+        assert health.exit_status == status
+        devices = {each.name: each.findings for each in health.devices}
+        return next((each.level, each.message) for each in devices["local/tidl"] if each.check == "engine")
 
     gpus.configure(boards.am57x(python=needed("BENCHFLEET_PYTHON35"), TIDL_EXAMPLES=Path.cwd()))
     assert verdict()[0] == "warning"

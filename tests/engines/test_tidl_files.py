@@ -11,8 +11,10 @@ from benchfleet import BadInput
 from benchfleet.engines import tidl
 from benchfleet.engines.sources import FileResolver
 from benchfleet.formats.tidl import config, network
+from benchfleet.report.listings import model_view
+from benchfleet.report.text import render
 from benchfleet.spec import document, plan
-from helpers import cli
+from helpers import raises
 
 
 def prepared(model, values=()):
@@ -57,8 +59,9 @@ def test_the_real_mnist_digits_go_into_the_first_of_two_channels(samples):
 
 
 @pytest.mark.parametrize("old", [False, True])
-def test_inspect_lists_layers_shapes_and_groups(old):
-    shown = cli("inspect", boards.model("layerIndex2LayerGroupId = { {4, 2}, {5,2}, {4, 1} }", old)).stdout
+def test_inspect_lists_layers_shapes_and_groups(client, old):
+    model = boards.model("layerIndex2LayerGroupId = { {4, 2}, {5,2}, {4, 1} }", old)
+    shown = render(model_view(client.inspect(model)))
     assert "7 layers" in shown
     assert re.search(r"2  slice_3 +Slice +2x4x6 +uint8 +1\n", shown)
     assert re.search(r"4  innerproduct_6 +InnerProduct +1x1x10 +int8 +2\n", shown)
@@ -96,45 +99,42 @@ def test_frames_can_be_arrays_or_generated():
 
 
 @pytest.mark.parametrize(
-    ("line", "values", "cause"),
+    ("line", "values", "code", "facts"),
     [
-        ("inwidth = 6", {}, "line 7: unknown key inwidth; did you mean inWidth?"),
-        ("inWidth 6", {}, "line 7: expected KEY = VALUE"),
-        ("\ninWidth = 6x", {}, "line 8: inWidth must be a whole number"),
-        ("numFrames = -1", {}, "line 7: numFrames must be a whole number"),
-        ("enableTrace = 1", {}, "line 7: enableTrace must be true or false"),
-        ("inData =", {}, "line 7: inData must be a file's name"),
-        ("inScaleF2Q = high", {}, "line 7: inScaleF2Q must be numbers"),
-        ("layerIndex2LayerGroupId = { {4, 2}, }", {}, "line 7: layerIndex2LayerGroupId must be pairs"),
-        (
-            "layerIndex2LayerGroupId = { {7, 2} }",
-            {},
-            "line 7: layerIndex2LayerGroupId names layer 7, but the network ends at 6",
-        ),
-        ("layerIndex2LayerGroupId = { {5, 3} }", {}, "groups [1, 3]; use 1 for EVE"),
-        ("layerIndex2LayerGroupId = { {4, 2} }", {}, "layer 5 is in group 1 but reads layer 4 of group 2"),
-        ("inWidth = 0", {}, "line 7: inWidth is 0, but the network takes 3x4x6"),
-        ("inData = absent.y", {}, "line 7: inData names absent.y, which is not beside"),
-        ("inData = net.bin", {}, "no whole number of 3x4x6 frames of 72"),
-        ("netBinFile = param.bin", {}, "has 720 bytes, but a TIDL network"),
-        ("paramsBinFile = frames.y", {}, "cut short or not this network's: its weights take 720"),
-        ("", {"options.dsp_layers": "6"}, "layer 6 does not compute"),
-        ("", {"options.dsp_layers": "1-5"}, "has every layer"),
-        ("", {"options.dsp_layers": "5-4"}, "expected layers such as 12-14"),
-        ("", {"options.eves": 5}, "options.eves: expected 0 to 4, or all"),
-        ("", {"options.eves": 0, "options.dsps": 0}, "both 0"),
-        ("", {"options.network_heap": "4GiB"}, "options.network_heap"),
-        ("", {"options.file_channels": 4}, "the network takes 3"),
-        ("", {"collect.profile": True}, "AM57x has no per-layer timing"),
-        ("", {"collect.layers": "conv*"}, "no tensor"),
-        ("", {"timing.streams": 2}, "no effect on the tidl engine"),
-        ("", {"inputs.input.shape": "3x8x8"}, "the network fixes it at 3x4x6"),
-        ("", {"inputs.image.file": "frames.y"}, "one input, called input"),
+        ("inwidth = 6", {}, "unknown_name", "line 7: .*inwidth.* inWidth"),
+        ("inWidth 6", {}, "invalid_file", "line 7: .*KEY = VALUE"),
+        ("\ninWidth = 6x", {}, "invalid_file", "line 8: inWidth.* whole number"),
+        ("numFrames = -1", {}, "invalid_file", "line 7: numFrames.* whole number"),
+        ("enableTrace = 1", {}, "invalid_file", "line 7: enableTrace.* true or false"),
+        ("inData =", {}, "invalid_file", "line 7: inData.* file's name"),
+        ("inScaleF2Q = high", {}, "invalid_file", "line 7: inScaleF2Q.* numbers"),
+        ("layerIndex2LayerGroupId = { {4, 2}, }", {}, "invalid_file", "line 7: layerIndex2LayerGroupId.* pairs"),
+        ("layerIndex2LayerGroupId = { {7, 2} }", {}, "invalid_file", "line 7: layerIndex2LayerGroupId.* layer 7.* 6"),
+        ("layerIndex2LayerGroupId = { {5, 3} }", {}, "invalid_value", r"groups \[1, 3\].* 1 for EVE"),
+        ("layerIndex2LayerGroupId = { {4, 2} }", {}, "invalid_value", "layer 5.* group 1.* layer 4.* group 2"),
+        ("inWidth = 0", {}, "invalid_file", "line 7: inWidth is 0.* 3x4x6"),
+        ("inData = absent.y", {}, "not_found", r"line 7: inData.* absent\.y"),
+        ("inData = net.bin", {}, "invalid_file", r"net\.bin.* 3x4x6 frames of 72"),
+        ("netBinFile = param.bin", {}, "invalid_file", r"param\.bin.* 720 bytes.* TIDL network"),
+        ("paramsBinFile = frames.y", {}, "invalid_file", r"frames\.y.* weights.* 720"),
+        ("", {"options.dsp_layers": "6"}, "invalid_value", r"options\.dsp_layers.* layer 6"),
+        ("", {"options.dsp_layers": "1-5"}, "invalid_value", r"options\.dsp_layers.* every layer"),
+        ("", {"options.dsp_layers": "5-4"}, "invalid_value", r"options\.dsp_layers.* 12-14"),
+        ("", {"options.eves": 5}, "invalid_value", r"options\.eves.* 0 to 4.* all"),
+        ("", {"options.eves": 0, "options.dsps": 0}, "conflict", r"options\.eves.* options\.dsps"),
+        ("", {"options.network_heap": "4GiB"}, "invalid_value", r"options\.network_heap"),
+        ("", {"options.file_channels": 4}, "invalid_value", r"options\.file_channels.* 4.* 3"),
+        ("", {"collect.profile": True}, "unsupported", r"AM57x.* `collect\.profile`"),
+        ("", {"collect.layers": "conv*"}, "unknown_name", r"collect\.layers.* conv\*"),
+        ("", {"timing.streams": 2}, "no_effect", r"timing\.streams.* tidl"),
+        ("", {"inputs.input.shape": "3x8x8"}, "invalid_value", r"inputs\.input.* 3x4x6"),
+        ("", {"inputs.image.file": "frames.y"}, "unknown_name", r"inputs\.image.* called input"),
     ],
 )
-def test_what_would_abort_a_board_or_be_ignored_is_refused_with_its_line(line, values, cause):
-    with pytest.raises(BadInput, match=re.escape(cause)):
+def test_what_would_abort_a_board_or_be_ignored_is_refused_with_its_line(line, values, code, facts):
+    with raises(code, BadInput) as caught:
         prepared(boards.model(line), values)
+    assert re.search(facts, str(caught.value))
 
 
 def test_sizes_that_are_not_the_networks_give_way_to_it_as_in_tidl():

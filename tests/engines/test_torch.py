@@ -10,7 +10,7 @@ import pytest
 import benchfleet
 import gpus
 from gpus import codes, failure, succeeded
-from helpers import ROOT, cli, cli_json, needed_package
+from helpers import ROOT, needed_package, raises
 
 BRIEF = {"timing.warmup": "0", "timing.iterations": 5, "options.threads": 1}
 CPU = pytest.param({}, marks=pytest.mark.extended, id="cpu")
@@ -103,23 +103,27 @@ def test_layouts_derived_dimensions_state_and_repeated_outputs(archives, where):
         assert image.shape == (3, 3, 4, 4)
         assert tensors["add_"].tolist() == [1]
         np.testing.assert_array_equal(tensors["mul"], image.transpose(0, 2, 3, 1).ravel())
-        with pytest.raises(benchfleet.BadInput, match=r"has 6 where the model takes 2\*s\d+\+1"):
+        with raises("invalid_value", benchfleet.BadInput) as caught:
             client.run(archives / "awkward.pt2", {"inputs.pairs.shape": [6]})
+        assert re.search(r"pairs.* 6 .* 2\*s\d+\+1", str(caught.value))
 
 
 @pytest.mark.extended
-def test_commands_read_an_archive_and_name_what_is_wrong(archives, tmp_path):
-    image, bias, mask = cli_json("inspect", archives / "net.pt2")["inputs"]
-    assert (image["shape"][1:], image["shape"][0], mask["dtype"]) == ([3, 8, 8], bias["shape"][0], "bfloat16")
-    assert "torch.export.save(" in cli("run", archives / "weights.pt", status=2).stderr
+def test_an_archive_is_read_and_what_is_wrong_is_named(archives, client, tmp_path, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    image, bias, mask = client.inspect(archives / "net.pt2").inputs
+    assert (image.shape[1:], image.shape[0], mask.dtype) == ([3, 8, 8], bias.shape[0], "bfloat16")
     (tmp_path / "cut.pt2").write_bytes((archives / "net.pt2").read_bytes()[:999])
-    assert "truncated" in cli("run", "cut.pt2", status=2).stderr
-    assert (
-        "no cuda device"
-        in cli("run", archives / "net.pt2", "--set", "timing.streams=2", status=6, CUDA_VISIBLE_DEVICES="").stderr
-    )
-    (run,) = cli_json("run", archives / "net.pt2", "--dim", f"{image['shape'][0]}=65", status=1)["runs"]
-    assert "64" in run["error"]["message"]
+    for model, fact in (archives / "weights.pt", "torch.export.save("), ("cut.pt2", "truncated"):
+        with raises("invalid_file", benchfleet.BadInput) as caught:
+            client.run(model)
+        assert fact in str(caught.value)
+    with raises("no_device", benchfleet.LabError) as caught:
+        client.run(archives / "net.pt2", {"timing.streams": 2})
+    assert "no cuda device" in str(caught.value)
+    job = client.run(archives / "net.pt2", {f"dims.{image.shape[0]}": 65})
+    assert job.exit_status == 1
+    assert "64" in failure(job)
 
 
 @pytest.mark.extended
@@ -128,21 +132,23 @@ def test_a_fleets_agent_runs_archives_only_if_its_config_allows(archives, lab):
     lab.agent("careful")
     lab.agent("willing", config='allow_code = ["torch"]')
     assert succeeded(admin.run(archives / "positive.pt2", BRIEF | {"on": "all"})).device == "willing/cpu"
-    with pytest.raises(benchfleet.LabError, match=r'careful/cpu has no torch.*allow_code = \["torch"\]'):
+    with raises("no_device", benchfleet.LabError) as caught:
         admin.run(archives / "positive.pt2", BRIEF | {"on": "careful"})
+    assert re.search(r'careful/cpu.* torch.* allow_code = \["torch"\]', str(caught.value))
 
 
 @pytest.mark.extended
-def test_doctor_checks_torch_too(archives):
-    (device, *_) = cli_json("doctor")["devices"]
-    assert [each["level"] for each in device["findings"] if each["message"].startswith("torch in default")] == ["ok"]
+def test_doctor_checks_torch_too(archives, client):
+    health = client.doctor()
+    assert health.ok
+    assert [each.level for each in health.devices[0].findings if each.message.startswith("torch in default")] == ["ok"]
 
 
 @pytest.mark.extended
-def test_the_manuals_export_gives_an_archive_that_runs():
+def test_the_manuals_export_gives_an_archive_that_runs(client):
     needed_package("torch")
     (export,) = re.findall(r"(?m)^torch\.export\.save.*", (ROOT / "docs/gpus.md").read_text())
     script = f"import torch\nmodel, example = torch.nn.Linear(4, 2), torch.ones(1, 4)\n{export}"
     subprocess.run([sys.executable, "-c", script], check=True)
-    (run,) = cli_json("run", "model.pt2", "--iterations", 3)["runs"]
-    assert (run["engine"], run["device"], run["state"]) == ("torch", "local/cpu", "succeeded")
+    (run,) = client.run("model.pt2", {"timing.iterations": 3}).runs
+    assert (run.engine, run.device, run.state) == ("torch", "local/cpu", "succeeded")
