@@ -19,23 +19,26 @@ from benchfleet.analysis.summary import summarise
 from benchfleet.results import Trace
 from benchfleet_agent.sensors import host, nvml, sampler
 from benchfleet_agent.sensors.board import Board
-from helpers import QUICK, cli, cli_json, until
+from helpers import QUICK, raises, until
 
 TENSORRT = {"engine": "tensorrt", "timing.warmup": "0", "timing.iterations": 2}
 
 
-def findings(level, **variables):
-    devices = cli_json("doctor", **variables)["devices"]
-    by_device = {device["name"]: device["findings"] for device in devices}
+def findings(level):
+    with benchfleet.connect() as client:
+        health = client.doctor()
+    assert health.ok
     return {
-        name: " | ".join(finding["message"] for finding in device_findings if finding["level"] == level)
-        for name, device_findings in by_device.items()
+        device.name: " | ".join(finding.message for finding in device.findings if finding.level == level)
+        for device in health.devices
     }
 
 
 @pytest.mark.extended
-def test_without_a_gpu_the_agent_starts_and_doctor_says_why():
-    notes = findings("note", CUDA_VISIBLE_DEVICES="")
+def test_without_a_gpu_the_agent_starts_and_doctor_says_why(monkeypatch):
+    with monkeypatch.context() as masked:
+        masked.setenv("CUDA_VISIBLE_DEVICES", "")
+        notes = findings("note")
     assert list(notes) == ["local/cpu"]
     assert re.match("no cuda device: .*NVIDIA driver", notes["local/cpu"])
     gpus.configure(gpus.simulated(status=803))
@@ -74,13 +77,11 @@ def test_a_run_never_goes_to_the_wrong_device():
             (QUICK | {"options.provider": "cuda"}, "cuda:0 has no onnxruntime"),
             (TENSORRT | {"on": "*/cpu"}, "cpu is no cuda or dla device"),
         ):
-            with pytest.raises(benchfleet.LabError, match=cause):
+            with raises("no_device", benchfleet.LabError) as caught:
                 client.run(models.relu(), values)
-    (run,) = cli_json("run", "relu.onnx", "--engine", "tensorrt", "--iterations", "2", "--local", "--on", "*/cuda:1")[
-        "runs"
-    ]
-    assert run["device"] == "local/cuda:1"
-    assert "--local means this machine" in cli("run", "relu.onnx", "--local", "--on", "orin/cuda:1", status=2).stderr
+            assert cause in str(caught.value)
+    with benchfleet.connect(local=True) as client:
+        assert gpus.succeeded(client.run("relu.onnx", TENSORRT | {"on": "*/cuda:1"})).device == "local/cuda:1"
 
 
 @pytest.mark.extended

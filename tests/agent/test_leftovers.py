@@ -40,10 +40,12 @@ def sleeper():
 
 @pytest.mark.extended
 @pytest.mark.parametrize("escape", ESCAPES)
-def test_the_time_limit_ends_a_child_wherever_it_went(escape):
-    assert "time limit" in cli("run", program(ESCAPES[escape], timeout="2s"), status=1).stdout
+def test_the_time_limit_ends_a_child_wherever_it_went(client, escape):
+    job = client.run(program(ESCAPES[escape], timeout="2s"))
+    assert job.exit_status == 1
+    assert "time limit" in job.runs[0].error.message
     until(lambda: not alive(sleeper()))
-    cli("run", program("true"))
+    assert client.run(program("true")).ok
 
 
 @pytest.mark.extended
@@ -53,8 +55,8 @@ def test_a_script_never_gets_past_the_child_that_the_time_limit_kills(client):
 
 
 @pytest.mark.extended
-def test_a_daemon_ends_with_the_run_that_started_it():
-    cli("run", program(f"env -i setsid {SLEEPER} & until [ -s {{pid}} ]; do sleep 0.05; done"))
+def test_a_daemon_ends_with_the_run_that_started_it(client):
+    assert client.run(program(f"env -i setsid {SLEEPER} & until [ -s {{pid}} ]; do sleep 0.05; done")).ok
     until(lambda: not alive(sleeper()))
 
 

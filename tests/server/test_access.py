@@ -12,14 +12,15 @@ import msgpack
 import numpy as np
 import pytest
 
+import benchfleet
 import models
 from benchfleet_protocol import messages as m
 from benchfleet_protocol import requests as r
 from benchfleet_protocol.enrol import enrol, saved_credential
-from benchfleet_protocol.errors import AccessRefused, BadInput, BenchfleetError, LabError
+from benchfleet_protocol.errors import AccessRefused, BadInput, LabError
 from benchfleet_protocol.keys import INVITATION, Credential, new_secret, public_key
 from benchfleet_protocol.link import Link
-from helpers import BIN, QUICK, cli, cli_json, journal_of, until
+from helpers import BIN, QUICK, journal_of, raises, until
 
 ID, SHA = "a" * 16, "b" * 64
 
@@ -58,8 +59,9 @@ def test_each_way_of_failing_to_join_has_its_own_message(lab):
             done = subprocess.run(command, capture_output=True, text=True, timeout=30)
             assert (done.returncode, words in done.stderr, token in done.stderr) == (status, True, False), done.stderr
     assert enrol(good.token(INVITATION), "b", True, lab.folder / "second")[1].name == "b"  # no failure spent it
-    with pytest.raises(AccessRefused, match="refused this key"):
+    with raises("access_refused", AccessRefused) as caught:
         Link(replace(good, secret=new_secret()))
+    assert "this key" in str(caught.value)
     with pytest.raises(LabError):
         Link(Credential(good.address))  # no CURVE
 
@@ -148,24 +150,24 @@ def test_an_operator_may_fetch_a_runs_model_and_no_other_file_of_it(lab):
     assert refusal(link_as(lab, "reader", "viewer"), gets["model"]) == "access"
 
 
-def test_revoking_cuts_off_a_live_connection_and_a_login_can_live_in_a_variable(lab):
-    lab.serve()
+def test_revoking_cuts_off_a_live_connection_and_a_login_can_live_in_a_variable(lab, monkeypatch):
+    admin = lab.serve()
     agent, link = lab.agent("a"), link_as(lab, "leaver", "admin")
-    ci = {"BENCHFLEET_HOME": lab.folder / "ci"}
-    ci["BENCHFLEET_LOGIN"] = cli("login", lab.invite("viewer"), "--name", "ci", "--print", **ci).stdout.strip()
-    assert len(cli_json("devices", **ci)) == 1
+    with benchfleet.connect("ci") as ci:
+        monkeypatch.setenv("BENCHFLEET_LOGIN", ci.login(lab.invite("viewer"), name="ci", save=False).login)
+    with benchfleet.connect("ci") as ci:
+        assert len(ci.devices()) == 1
+        with raises("access_refused", AccessRefused) as caught:
+            ci.drain("a")
+    assert "role operator" in str(caught.value)
     assert not (lab.folder / "ci/login").exists()
-    assert "needs the role operator" in cli("drain", "a", status=6, **ci).stderr
     assert refusal(link, r.Invite("k" * 40, "admin", 1, 600)) is None
     for name in "leaver", "a":
-        cli("revoke", name)
+        admin.revoke(name)
     assert refusal(link, r.ListJobs(1)) == "access"
-    assert lab.admin.devices() == []
-    assert {key["name"]: key["state"] for key in cli_json("keys")} == {
-        "a": "revoked",
-        "ci": "active",
-        "leaver": "revoked",
-    }
+    assert admin.devices() == []
+    keys = admin.keys()
+    assert {key.name: key.state for key in keys} == {"a": "revoked", "ci": "active", "leaver": "revoked"}
     until(lambda: "revoked" in agent.log.read_text())
 
 
@@ -208,8 +210,9 @@ def test_a_peer_that_misbehaves_disturbs_nobody_else(lab):
     assert raw(b"one", b"two")
     for field in b"\xa4type", b"\xa3ref":
         assert raw(b"\x82\xa1v\x01" + field + b"\x91" * 1010 + b"\x01")
-    with pytest.raises(BenchfleetError, match="was lost"):
+    with raises("unreachable") as caught:
         raw(bytes(2 << 20))
+    assert "lost" in str(caught.value)
 
     operator = link_as(lab, "careless", "operator")
     for plan in b"[", b'{"name": "\\ud800", "points": [], "spec": {}}', b'{"name": "x", "points": [], "spec": {}}':

@@ -8,7 +8,11 @@ import pytest
 
 import disks
 import models
-from helpers import QUICK, QUICK_FLAGS, cli, cli_json, descendants, finish, start, until
+from benchfleet.report.jobs import job_view
+from benchfleet.report.listings import logs_text
+from benchfleet.report.show import show_view
+from benchfleet.report.text import render
+from helpers import QUICK, descendants, finish, start, until
 
 pytestmark = pytest.mark.extended
 
@@ -73,12 +77,15 @@ def test_a_journal_that_cannot_be_read_is_kept_and_read_again(lab, trouble, orde
     assert message in first.error.message
     until(lambda: lab.state("a") == "idle" and logged in lab.server.log.read_text())
     trouble.unlink()
-    assert cli_json("retry", first.job)["runs"][0]["summary"]["iterations"] == 3
+    admin.retry(first.job)
+    retried = admin.wait(first.job)
+    assert retried.ok
+    assert retried.runs[0].summary.iterations == 3
     lab.server.stop()
     lab.server.start("serving")
     until(lambda: admin.job(second.job).state == "succeeded")
     assert runners_started(agent) == 2
-    assert cli_json("store", "check")["ok"]
+    assert admin.store_check().ok
 
 
 def test_a_slow_journal_holds_up_no_other_and_a_worker_may_print(lab, trouble):
@@ -187,16 +194,18 @@ def test_a_failed_run_shows_its_lost_attempt_everywhere(lab):
     agent.held_runner()
     agent.kill()
     run = admin.wait(job).runs[0].id
-    cli("report", job)
-    outputs = [cli(*words).stdout for words in (["show", run], ["show", job], ["logs", job])]
-    outputs += [cli("export", job, "--format", format).stdout for format in ("markdown", "junit")]
-    for text in [*outputs, Path("report.html").read_text()]:
+    outputs = [render(show_view(admin.show(id), group_by=None, best=None, each_run=False)) for id in (run, job)]
+    outputs.append(logs_text(admin.job_logs(job)))
+    files = admin.report(job), admin.export(job, "markdown", "job.md"), admin.export(job, "junit", "job.xml")
+    for text in [*outputs, *(Path(file.path).read_text() for file in files)]:
         assert "was not heard from" in " ".join(text.split())
 
 
-def test_a_failed_run_shows_its_warnings():
+def test_a_failed_run_shows_its_warnings(client):
     nodes = [models.node("Concat", ["x", "z"], ["y"], axis=0)]
     tensors = [models.port("x", shape=[1, 4]), models.port("z", shape=[1, "width"])], [models.port("y")]
-    shown = cli("run", models.save(models.graph(nodes, *tensors)), *QUICK_FLAGS, status=1).stdout
+    job = client.run(models.save(models.graph(nodes, *tensors)), QUICK)
+    assert job.exit_status == 1
+    shown = render(job_view(job))
     assert "job fault" in shown
     assert "dim_defaulted" in shown

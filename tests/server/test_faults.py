@@ -14,7 +14,7 @@ from benchfleet_protocol import journal
 from benchfleet_protocol.enrol import enrol
 from benchfleet_protocol.requests import CheckStore
 from benchfleet_protocol.util.files import hash_file
-from helpers import QUICK, QUICK_FLAGS, alive, cli, descendants, finish, pause, runner_pid, start, until
+from helpers import QUICK, QUICK_FLAGS, alive, descendants, finish, pause, raises, runner_pid, start, until
 
 ON = {**QUICK, "on": "a"}
 VALUES = 4_000_000  # 16 MB of dump
@@ -243,7 +243,7 @@ def test_a_coordinator_restored_from_a_backup_taken_in_mid_run(lab):
     early = admin.run(models.dense(), ON)
     job = admin.submit(models.relu(), ON)
     pid = agent.held_runner(2)
-    cli("store", "backup", "backup")
+    admin.store_backup("backup")
     os.kill(pid, signal.SIGCONT)
     admin.wait(job)
     admin.submit(models.loop(), ON)  # which the backup knows nothing of
@@ -328,7 +328,7 @@ def test_a_full_disk_on_the_coordinator_is_waited_out(small_disk, lab, room):
     os.kill(pid, signal.SIGCONT)
     until(lambda: "the coordinator's disk is full" in agent.log.read_text())
     assert laptop.job(job).state == "running"
-    with pytest.raises(LabError, match=r"No space|disk is full"):
+    with raises("disk_full", LabError):
         laptop.submit(models.dense(width=1100), ON)
     ballast.unlink()
     assert outcome(lab, job) == ("succeeded", ["counted"])

@@ -8,46 +8,57 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import benchfleet
 import models
-from benchfleet import BadInput
+from benchfleet import BadInput, LabError
 from benchfleet.api import submission
+from benchfleet.report.jobs import job_view
+from benchfleet.report.text import render
 from benchfleet.spec import document
-from helpers import BIN, QUICK, QUICK_FLAGS, alive, cli, cli_json, finish, raises, runner_pid, start, until
+from helpers import BIN, QUICK, alive, cli, finish, raises, runner_pid, start, until
 from lab import Daemon
 
 
 @pytest.mark.extended
 def test_from_nothing_to_a_table_by_device_from_another_machine(lab):
-    lab.serve()
-    token = cli("invite", "--role", "agent", "--uses", "3").stdout.strip()
+    token = lab.serve().invite("agent", uses=3).token
     agents = [lab.agent(name, "--label", f"class={name[:-2]}", token=token) for name in ("orin-1", "orin-2", "big-1")]
-    laptop = {"BENCHFLEET_HOME": lab.folder / "laptop"}
-    cli("login", lab.invite("operator"), "--name", "laptop", **laptop)
-    assert cli_json("devices", **laptop)[0].items() >= {"name": "big-1/cpu", "labels": {"class": "big"}}.items()
+    model, values = models.dense(), {**QUICK, "collect.layers": True}
+    with benchfleet.connect("laptop") as laptop:
+        laptop.login(lab.invite("operator"), name="laptop")
+        first = laptop.devices()[0]
+        assert (first.name, first.labels) == ("big-1/cpu", {"class": "big"})
 
-    run = ["run", models.dense(), *QUICK_FLAGS, "--dump-layers"]
-    assert "--on SELECTOR" in cli(*run, status=2, **laptop).stderr
-    job = cli(*run, "--on", "all", "--repeats", "2", "--detach", **laptop).stdout.strip()
-    table = cli("watch", job, **laptop).stdout
-    assert all(f"{name}/cpu" in table for name in ("orin-1", "orin-2", "big-1"))
-    assert table.count("2 of 2") == 3
-    grouped = cli_json("show", "last", "--group-by", "class", **laptop)
-    assert {group["group"]: group["succeeded"] for group in grouped["groups"]} == {"big": 2, "orin": 4}
-    cli("export", grouped["runs"][0]["id"], "--format", "npz", "-o", "out.npz", **laptop)
-    assert list(np.load("out.npz")) == ["product", "active", "y"]
+        with raises("missing_argument", BadInput) as caught:
+            laptop.run(model, values)
+        assert "`on=SELECTOR`" in str(caught.value)
+        job = laptop.watch(laptop.submit(model, {**values, "on": "all", "repeats": 2}))
+        assert job.ok
+        table = render(job_view(job))
+        assert all(f"{name}/cpu" in table for name in ("orin-1", "orin-2", "big-1"))
+        assert table.count("2 of 2") == 3
+        grouped = laptop.show("last", group_by="class")
+        assert {group.group: group.succeeded for group in grouped.groups} == {"big": 2, "orin": 4}
+        laptop.export(grouped.runs[0], "npz", "out.npz")
+        assert list(np.load("out.npz")) == ["product", "active", "y"]
 
-    for where in laptop, {}:  # logged in, and on the coordinator's own home
-        local = cli_json(*run, "--local", **where)
-        assert local["runs"][0]["device"] == "local/cpu"
-        assert cli_json("show", "last", **where) == local
-        assert "on" not in local["spec"]
-    with raises("no_device", BadInput):  # the agent that it ran on has gone with its command
-        lab.admin.retry(local["id"])
+    for home in "laptop", lab.server.home:  # logged in, and on the coordinator's own home
+        with benchfleet.connect(home, local=True) as client:
+            local = client.run(model, values)
+        assert local.ok
+        assert local.runs[0].device == "local/cpu"
+        with benchfleet.connect(home) as client:
+            assert client.show("last").to_dict() == local.to_dict()
+        assert "on" not in local.spec
+    with raises("no_device", BadInput):  # the agent that it ran on has gone with its client
+        lab.admin.retry(local.id)
     assert len(lab.admin.devices()) == 3
     lab.assert_sound()
     for daemon in *agents, lab.server:
         daemon.stop()
-    assert "nothing is listening" in cli("jobs", status=6, **laptop).stderr
+    with benchfleet.connect("laptop") as laptop, raises("unreachable", LabError) as caught:
+        laptop.jobs()
+    assert "nothing is listening" in str(caught.value)
 
 
 @pytest.mark.extended
@@ -82,14 +93,16 @@ def test_sigterm_cancels_a_waiting_run_but_a_closed_laptop_does_not(lab):
 
 @pytest.mark.extended
 def test_a_dead_board_is_reported_and_retry_runs_only_its_runs(lab):
-    lab.serve()
+    admin = lab.serve()
     live, dead = lab.agent("live"), lab.agent("dead")
     dead.kill()
     until(lambda: lab.state("dead") == "offline")
-    report = cli("run", models.relu(), *QUICK_FLAGS, "--on", "all", "--set", "wait=100ms", status=6).stdout
-    assert "dead/cpu is offline" in " ".join(report.split())
+    job = admin.run(models.relu(), {**QUICK, "on": "all", "wait": "100ms"})
+    assert job.exit_status == 6
+    assert "dead/cpu is offline" in " ".join(render(job_view(job)).split())
     dead.start("connected")
-    assert [run["state"] for run in cli_json("retry", "last")["runs"]] == ["succeeded"] * 2
+    assert admin.retry(job) == 1
+    assert [run.state for run in admin.wait(job).runs] == ["succeeded"] * 2
     assert len(live.events("runner started")) == 1
 
 
@@ -97,17 +110,16 @@ def test_a_dead_board_is_reported_and_retry_runs_only_its_runs(lab):
 def test_drains_and_reservations_outlive_the_coordinator(lab):
     lab.serve()
     lab.agent("a")
-    lab.person("lender", "operator")
-    held = cli_json("reserve", "a", "--for", "2h", "--reason", "probe on", BENCHFLEET_HOME=lab.folder / "lender")[0]
-    assert (held["state"], held["hold"]["by"]) == ("reserved", "lender")
+    (held,) = lab.person("lender", "operator").reserve("a", "2h", "probe on")
+    assert (held.state, held.hold.by) == ("reserved", "lender")
     lab.server.kill()
     lab.server.start("serving")
     (run,) = lab.admin.run(models.relu(), {"on": "a", "wait": "0"}).runs
     assert run.error.fault == "lab"
     assert "reserved by lender (probe on)" in run.error.message
-    cli("release", "a")
-    assert cli_json("drain", "a", "--reason", "fan")[0]["state"] == "drained"
-    assert cli_json("resume", "a")[0]["hold"] is None
+    lab.admin.release("a")
+    assert lab.admin.drain("a", "fan")[0].state == "drained"
+    assert lab.admin.resume("a")[0].hold is None
 
 
 @pytest.mark.extended
@@ -191,7 +203,7 @@ def test_a_cloned_board_is_noticed_and_a_reflashed_one_keeps_its_name_labels_and
     clone.kill()
     board.kill()
 
-    lab.agent("fresh", token=cli("invite", "--replace", "board").stdout)
+    lab.agent("fresh", token=admin.invite(replace="board").token)
     assert [(device.name, device.labels) for device in admin.devices()] == [("board/cpu", {"class": "orin"})]
     assert admin.run(models.relu(), {**QUICK, "on": "class=orin"}).runs[0].device == admin.job(before.id).runs[0].device
     board.start()
@@ -203,7 +215,7 @@ def test_a_revoked_agent_can_join_anew_with_a_journal_in_hand_or_be_replaced(lab
     admin, agent = lab.serve(), lab.agent("old", "--label", "class=orin")
     admin.submit(models.loop(), {"on": "old"})
     runner_pid(agent.log)
-    cli("revoke", "old")
+    admin.revoke("old")
     agent.kill()
     agent.command[1:] = ["--join", lab.invite("agent"), "--name", "new"]
     agent.start("connected")
@@ -221,9 +233,9 @@ def test_a_broken_environment_is_explained_and_a_quarantine_lasts_until_doctor_p
     cache.write_text("in the way")
     (run,) = admin.run(models.relu(), {**QUICK, "on": "a"}).runs
     assert (run.error.fault, run.attempts, lab.state("a")) == ("lab", 3, "quarantined")
-    assert not cli_json("doctor", "--on", "a", status=6)["ok"]
+    assert admin.doctor("a").exit_status == 6
     cache.unlink()
-    assert cli_json("doctor", "--on", "a")["ok"]
+    assert admin.doctor("a").ok
     assert admin.devices()[0].hold is None
 
 

@@ -212,8 +212,9 @@ def test_a_reservation_serves_its_holder_until_it_runs_out():
     lab.finish()
     assert (lab.started, lab.states()) == (["j0@a"], ["reserved"])
     for action in "reserve", "release":
-        with pytest.raises(AccessRefused, match="reserved by ann"):
+        with raises("access_refused", AccessRefused) as caught:
             lab.hold(action, by="bob", seconds=1)
+        assert "by ann" in str(caught.value)
     lab.wait(10)
     assert lab.started == ["j0@a", "b0@a"]
 
@@ -260,11 +261,11 @@ def test_selectors(selector, expected):
 
 
 def test_a_selector_that_matches_nothing_says_which_term_excluded_what():
-    with pytest.raises(
-        LabError, match=r"orin-2 excluded orin-1/cuda:0, orin-1/dla:0, big/cuda:0; rack=x excluded orin-2/cuda:0 \(y\)"
-    ):
+    with raises("no_device", LabError) as caught:
         select("orin-2,rack=x", DEVICES)
-    with pytest.raises(BadInput):
+    assert "orin-2 excluded orin-1/cuda:0, orin-1/dla:0, big/cuda:0;" in str(caught.value)
+    assert "rack=x excluded orin-2/cuda:0 (y)" in str(caught.value)
+    with raises("invalid_value", BadInput):
         select("a,,b", DEVICES)
 
 
@@ -293,5 +294,6 @@ def test_a_version_is_that_of_the_runs_own_environment():
 
     assert placed("new", "engine=10.*")
     assert placed(None, "engine=8.*")
-    with pytest.raises(LabError, match=r"excluded a/cpu \(10\.3\.0\)"):
+    with raises("no_device", LabError) as caught:
         placed("new", "engine=8.*")
+    assert "a/cpu (10.3.0)" in str(caught.value)

@@ -7,17 +7,19 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from fresh import check, gc, jobs, run
 
 import disks
 import models
 from benchfleet import LabError
-from helpers import QUICK, QUICK_FLAGS, cli, cli_json, until
+from helpers import QUICK, raises, until
 
 pytestmark = pytest.mark.extended
 
 HOME = Path("home")
 ON = {**QUICK, "on": "a"}
 DUMP = {**ON, "collect.layers": True}
+LOCAL_DUMP = {**QUICK, "collect.layers": True}
 
 
 def dump(mebibytes):
@@ -49,7 +51,7 @@ def test_a_journal_that_does_not_fit_waits_says_why_holds_up_no_other_and_comes_
     assert "a/cpu has its result, but the coordinator's disk is full" in waiting(admin, new)
     assert admin.run(dump(1), {**DUMP, "on": "b"}).state == "succeeded"
     assert disks.free(HOME) > 1 << 20
-    assert cli_json("store", "gc", "--dumps-older-than", "0", "--yes")["bytes"] > 10 << 20
+    assert gc(dumps_older_than=0, delete=True).bytes > 10 << 20
     assert admin.wait(new).runs[0].attempts == 1
     assert admin.tensors(new)["wide"].size == 10 << 18
     assert list(admin.tensors(old.id)) == ["y"]
@@ -72,14 +74,15 @@ def test_a_model_that_does_not_fit_is_refused_before_it_is_sent(small_disk, lab)
     small_disk(HOME.absolute(), 10)
     admin = lab.serve()
     lab.agent("a")
-    with pytest.raises(LabError, match=r"a file needs 13\.8 MiB more"):
+    with raises("disk_full", LabError) as caught:
         admin.submit(models.dense(width=1900), ON)
+    assert "13.8 MiB more" in str(caught.value)
     assert list((HOME / "incoming").iterdir()) == []
 
 
-@pytest.mark.parametrize("flag", ["--dumps-older-than", "--older-than"])
+@pytest.mark.parametrize("age", ["dumps_older_than", "older_than"])
 @pytest.mark.parametrize("coordinator", ["stuck", "restarted", "none"])
-def test_gc_works_on_a_disk_that_something_else_has_filled(small_disk, lab, coordinator, flag):
+def test_gc_works_on_a_disk_that_something_else_has_filled(small_disk, lab, coordinator, age):
     small_disk(HOME.absolute(), 40)
     admin, agent = lab.serve(), lab.agent("a", holds=[2])
     admin.run(dump(10), DUMP)
@@ -93,9 +96,9 @@ def test_gc_works_on_a_disk_that_something_else_has_filled(small_disk, lab, coor
     os.kill(pid, signal.SIGCONT)
     if coordinator == "stuck":
         assert "cannot write to its store" in waiting(admin, job)
-    assert len(cli_json("jobs")) == 2
-    assert cli_json("store", "gc", flag, "0")["bytes"] > 10 << 20
-    assert cli_json("store", "gc", flag, "0", "--yes")["bytes"] > 10 << 20
+    assert len(jobs()) == 2
+    assert gc(**{age: 0}).bytes > 10 << 20
+    assert gc(**{age: 0}, delete=True).bytes > 10 << 20
     assert disks.free(HOME) > 7 << 20
     assert (HOME / "reserve").stat().st_size > 1 << 20
     if coordinator == "none":
@@ -106,13 +109,15 @@ def test_gc_works_on_a_disk_that_something_else_has_filled(small_disk, lab, coor
 
 def test_reading_leaves_gc_its_share_of_the_reserve(small_disk):
     small_disk(HOME.absolute(), 40)
-    cli("run", dump(10), *QUICK_FLAGS, "--dump-layers")
+    run(dump(10), LOCAL_DUMP)
     for _ in range(4):
         disks.fill(HOME)
-        cli("jobs")
+        jobs()
     disks.fill(HOME)
-    assert "its disk is full" in cli("jobs", status=6).stderr
-    assert cli_json("store", "gc", "--dumps-older-than", "0", "--yes")["bytes"] > 9 << 20
+    with raises("disk_full", LabError) as caught:
+        jobs()
+    assert "its disk is full" in str(caught.value)
+    assert gc(dumps_older_than=0, delete=True).bytes > 9 << 20
 
 
 @pytest.mark.parametrize(("layers", "status"), [(8, 0), (2, 6)], ids=["room in the dumps", "not even there"])
@@ -120,23 +125,23 @@ def test_a_journal_whose_rest_is_larger_than_the_reserve(small_disk, client, lay
     small_disk(HOME.absolute(), 40)
     nodes = [models.node("Neg", [f"t{at}"], [f"t{at + 1}"]) for at in range(layers)]
     model = models.save(models.graph(nodes, [models.port("t0", shape=[1 << 19])], [models.port(f"t{layers}")]))
-    cli("run", model, *QUICK_FLAGS, "--dump-layers")
+    run(model, LOCAL_DUMP)
     disks.fill(HOME)
-    cli("store", "gc", "--dumps-older-than", "0", "--yes", status=status)
+    gc(dumps_older_than=0, delete=True, status=status)
     left = client.tensors("last")
     assert len(left) == (layers if status else 1)
     assert np.array_equal(left[f"t{layers}"], client.inputs("last")["t0"])
-    assert cli_json("store", "check")["ok"]
+    assert client.store_check().ok
 
 
 def test_a_gc_that_frees_nothing_takes_the_reserve_back_for_the_next(small_disk):
     small_disk(HOME.absolute(), 40)
-    cli("run", dump(10), *QUICK_FLAGS, "--dump-layers")
+    run(dump(10), LOCAL_DUMP)
     for _ in range(2):
         disks.fill(HOME)
-        assert cli_json("store", "gc", "--yes")["jobs"] == []
+        assert gc(delete=True).jobs == []
     disks.fill(HOME)
-    assert cli_json("store", "gc", "--dumps-older-than", "0", "--yes")["bytes"] > 9 << 20
+    assert gc(dumps_older_than=0, delete=True).bytes > 9 << 20
 
 
 def test_without_a_reserve_gc_says_so_and_a_deleted_index_is_saved_elsewhere(small_disk, lab, monkeypatch):
@@ -149,7 +154,9 @@ def test_without_a_reserve_gc_says_so_and_a_deleted_index_is_saved_elsewhere(sma
     disks.fill(HOME)
     os.kill(pid, signal.SIGCONT)
     until(lambda: disks.fill(HOME) and lab.server.events("cannot write to the store; waiting for room"))
-    assert "free a few MiB by hand" in cli("store", "gc", "--yes", status=6).stderr
+    with raises("disk_full", LabError) as caught:
+        gc(delete=True)
+    assert "by hand" in str(caught.value)
     (HOME / "store.db").unlink()
     assert lab.server.process.wait(60) == 6
     assert "there is a copy at" in lab.server.log.read_text()
@@ -164,20 +171,22 @@ def test_what_came_of_a_lost_attempt_goes_with_the_dumps(lab):
     until(lambda: list((HOME / "incoming").iterdir()))
     agent.kill()
     attempt = admin.wait(job).runs[0].attempt_log[0].id
-    assert cli_json("store", "gc", "--yes")["files"] == []
-    assert cli_json("store", "gc", "--dumps-older-than", "0", "--yes")["files"] == [f"incoming/{attempt}"]
+    assert gc(delete=True).files == []
+    assert gc(dumps_older_than=0, delete=True).files == [f"incoming/{attempt}"]
 
 
 def test_a_local_dump_needs_room_only_once_and_one_that_does_not_fit_leaves_nothing(small_disk, client):
     small_disk(HOME.absolute(), 40)
-    assert "room for" in cli("run", dump(50), *QUICK_FLAGS, "--dump-layers", status=6).stdout
+    assert "room for" in run(dump(50), LOCAL_DUMP, status=6).runs[0].error.message
     assert disks.free(HOME) > 36 << 20
-    cli("run", dump(26), *QUICK_FLAGS, "--dump-layers")
+    run(dump(26), LOCAL_DUMP)
     assert np.array_equal(client.tensors("last")["wide"], np.repeat(client.inputs("last")["x"], 26 << 18))
-    cli("run", models.relu(), *QUICK_FLAGS)
+    run(models.relu(), QUICK)
     disks.fill(HOME)
-    assert "store gc" in cli("run", models.dense(), *QUICK_FLAGS, status=6).stderr
-    assert cli_json("store", "check")["ok"]
+    with raises("disk_full", LabError) as caught:
+        run(models.dense(), QUICK)
+    assert "store gc" in str(caught.value)
+    assert check().ok
 
 
 @pytest.mark.parametrize("index", ["new", "without auto_vacuum"])
@@ -189,21 +198,21 @@ def test_gc_reports_what_the_disk_gained_from_small_journals(index):
     Path("s.toml").write_text(
         'engine="command"\nrepeats=20\n[options]\nprogram="head"\nargs=["-c","25000","/dev/zero"]'
     )
-    cli("run", "s.toml")
-    before, claimed = size_of_home(), cli_json("store", "gc", "--older-than", "0", "--yes")["bytes"]
+    run("s.toml")
+    before, claimed = size_of_home(), gc(older_than=0, delete=True).bytes
     assert claimed > 20 * 25_000
     assert before - size_of_home() == pytest.approx(claimed, abs=8192)
 
 
 def test_gc_counts_no_file_that_is_gone_or_has_another_name_and_names_a_job_that_it_had_to_leave(client):
-    jobs = [client.run(dump(size), {**QUICK, "collect.layers": True}) for size in (1, 2, 3)]
+    dumped = [client.run(dump(size), LOCAL_DUMP) for size in (1, 2, 3)]
     client.close()
     gone, linked, cut = sorted((HOME / "journals").iterdir(), key=lambda path: path.stat().st_size)
     gone.unlink()
     os.link(linked, "snapshot")
     os.truncate(cut, 5 << 19)
-    trimmed = cli_json("store", "gc", "--dumps-older-than", "0", "--yes", status=6)
-    assert [job["id"] for job in trimmed["jobs"]] == [jobs[1].id]
-    assert trimmed["bytes"] < 1 << 16
-    assert f"job {jobs[2].id[:8]} was left" in trimmed["problems"][0]
-    assert cli_json("store", "gc", "--older-than", "0", "--yes")["bytes"] == pytest.approx(5 << 19, abs=1 << 16)
+    trimmed = gc(dumps_older_than=0, delete=True, status=6)
+    assert [job.id for job in trimmed.jobs] == [dumped[1].id]
+    assert trimmed.bytes < 1 << 16
+    assert f"job {dumped[2].id[:8]} was left" in trimmed.problems[0]
+    assert gc(older_than=0, delete=True).bytes == pytest.approx(5 << 19, abs=1 << 16)
