@@ -22,7 +22,8 @@ from benchfleet.formats import squeezenet
 from benchfleet.journal import passes
 from benchfleet_protocol.journal import Journal
 from benchfleet_runner import timing
-from benchfleet_runner.engines.onnxruntime import CPU, Call, open_session
+from benchfleet_runner.engines.onnxruntime.calls import Call, open_session
+from benchfleet_runner.engines.onnxruntime.profiler import CPU
 from common import BIN, ROOT, Row, in_turns, launch_s, ratio, seconds
 from lab import Lab
 

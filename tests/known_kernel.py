@@ -12,10 +12,9 @@ import sys
 import numpy as np
 
 from benchfleet.engines.setup import Timing
-from benchfleet_runner import inputs
 from benchfleet_runner.cuda import loop, streams
 from benchfleet_runner.cuda.driver import open_driver
-from benchfleet_runner.recorder import Recorder
+from benchfleet_runner.recorder import Recorder, Tensor
 
 X = np.arange(1 << 18, dtype=np.uint32)
 
@@ -67,7 +66,7 @@ def main(name, kernel_us, timing, path):
             bind = host_outputs = dict
 
         recorder = Recorder(pipe, io.BytesIO(b"go\n"))
-        _, outputs = loop.measure(driver, Query, {"x": inputs.from_array(X)}, settings, recorder)
+        _, outputs = loop.measure(driver, Query, {"x": Tensor.from_numpy(X)}, settings, recorder)
         recorder.tensor("output", "y", outputs["y"])
 
 

@@ -16,7 +16,7 @@ from benchfleet import BadInput, LabError
 from benchfleet.analysis.best_config import Where
 from benchfleet.api.tensors import read_map
 from benchfleet.cli import flags
-from benchfleet.engines.base import METRICS
+from benchfleet.engines.prepared import METRICS
 from benchfleet.engines.sources import FileResolver
 from benchfleet.formats import graph_files, imported, importing, metric_search, templates, torch_archive
 from benchfleet.formats.tidl import artifacts, config, network
@@ -33,7 +33,7 @@ from benchfleet_protocol.keys import LOGIN, Credential
 from benchfleet_protocol.util import units
 from benchfleet_protocol.util.files import parse_toml
 from benchfleet_runner import records, sample_files
-from benchfleet_runner.recorder import BadData
+from benchfleet_runner.faults import BadData
 
 SPEC = """\
 name = "net"

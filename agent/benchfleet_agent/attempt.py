@@ -30,7 +30,7 @@ from benchfleet_protocol.transfer import DamagedInTransfer, Delivery, download, 
 from benchfleet_protocol.util import scratch
 from benchfleet_protocol.util.logs import Log
 from benchfleet_protocol.util.retry import retrying
-from benchfleet_runner.recorder import Fault, NoRoom
+from benchfleet_runner.faults import Fault, NoRoom
 
 from .cache import Cache
 from .config import Config
@@ -180,6 +180,7 @@ class AttemptWorker:
         host_request = {
             "device": assignment.device,
             "facts": facts,
+            "spec_keys": task.spec_keys,
             "cores": host.cores(),
             "cache": str(context.cache.folder),
             "plugins": context.config.plugins,
@@ -204,7 +205,7 @@ class AttemptWorker:
     def _recover_device(self, spawn: Callable[[], RunnerProcess], engine: str) -> None:
         """Has a new runner clean the device after one that died or was killed. The host is still locked."""
         with contextlib.suppress(OSError), contextlib.closing(spawn()) as process:
-            process.send_line(json.dumps({"engine": engine, "recover": True}))
+            process.send_line(json.dumps({"engine": engine, "action": "recover"}))
             output = process.finish(RECOVERY_S)["output"]
             self._log.info("device recovered", output=output[-1000:].decode(errors="replace"))
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from benchfleet_protocol.messages import Blob
 from benchfleet_protocol.transfer import Partial
 from benchfleet_protocol.util.files import hash_file
-from benchfleet_runner.recorder import Fault, NoRoom
+from benchfleet_runner.faults import Fault, NoRoom
 
 from .disk import USABLE_SHARE, format_mebibytes
 

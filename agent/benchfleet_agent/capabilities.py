@@ -1,10 +1,11 @@
 """Turns the probes of a host's environments into the capabilities that its agent reports."""
 
 import os
+import re
 from collections.abc import Iterator
 from typing import Any
 
-from benchfleet_protocol.messages import Capabilities, DeviceCapabilities
+from benchfleet_protocol.messages import DEVICE_PATTERN, Capabilities, DeviceCapabilities
 
 from .config import Config
 
@@ -24,6 +25,7 @@ def from_probes(probes: Probes, facts: dict[str, str], config: Config, trusting:
             capabilities.datasets.append(name)
         else:
             capabilities.problems.append(f"no dataset {name}: {path} is missing, or cannot be read")
+    capabilities.plugins.extend(config.plugins)
     for name, probe in probes.items():
         if "problem" in probe:
             capabilities.problems.append(f"environment {name}: {probe['problem']}")
@@ -37,6 +39,8 @@ def from_probes(probes: Probes, facts: dict[str, str], config: Config, trusting:
             if "version" not in report:
                 messages = capabilities.notes if has_engine and "absent" in report else capabilities.problems
                 messages.append(f"{prefix}: {report.get('absent') or report.get('problem')}")
+            elif misnamed := [device for device in report["devices"] if not re.fullmatch(DEVICE_PATTERN, device)]:
+                capabilities.problems.append(f"{prefix}: {misnamed[0]!r} is no device's name, such as cpu or npu:0")
             elif report.get("runs_code") and not (trusting or engine in config.allow_code):
                 capabilities.notes.append(
                     f'{prefix}: its models can run code, so agent.toml must say allow_code = ["{engine}"]'
@@ -55,6 +59,8 @@ def _add_engine(
     capabilities.features.extend(
         feature for feature in report.get("features", []) if feature not in capabilities.features
     )
+    if report.get("spec_keys"):
+        capabilities.spec_keys.setdefault(engine, {})[environment] = report["spec_keys"]
     if "note" in report:
         capabilities.notes.append(f"in environment {environment}, {engine} {report['note']}")
     for name, device_facts in report["devices"].items():

@@ -3,6 +3,7 @@
 import os
 import shutil
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ from benchfleet_protocol import serde
 from benchfleet_protocol.errors import BadInput
 from benchfleet_protocol.util.files import read_toml
 from benchfleet_protocol.util.suggest import suggest
-from benchfleet_protocol.util.units import parse_size
+from benchfleet_protocol.util.units import parse_duration, parse_size
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,7 @@ class Config:
     cache_size: int | None = None
     spool_size: int = 32 << 30
     output_size: int = 16 << 20
+    probe_timeout: float | None = None  # for each engine. The default is longer for those that are built in
 
 
 def read_config(home: Path) -> Config:
@@ -46,7 +48,9 @@ def read_config(home: Path) -> Config:
     try:
         for key in "cache_size", "spool_size", "output_size":
             if key in table:
-                table[key] = _size(key, table[key])
+                table[key] = _parsed(key, table[key], _size)
+        if "probe_timeout" in table:
+            table["probe_timeout"] = _parsed("probe_timeout", table["probe_timeout"], parse_duration)
         if isinstance(table.get("labels"), dict):
             table["labels"] = {key: _label(value) for key, value in table["labels"].items()}
         _refuse_unknown(table, Config, "")
@@ -77,9 +81,13 @@ def _label(value: object) -> object:
     return str(value).lower() if isinstance(value, int) else value  # rack = 3, fan = true
 
 
-def _size(key: str, value: object) -> int:
+def _size(value: object) -> int:
+    return value if type(value) is int and value >= 0 else parse_size(value)
+
+
+def _parsed(key: str, value: object, parse: Callable[[object], float]) -> float:
     try:
-        return value if type(value) is int and value >= 0 else parse_size(value)
+        return parse(value)
     except ValueError as error:
         raise serde.Malformed(f"{key}: {error}") from None
 

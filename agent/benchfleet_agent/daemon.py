@@ -24,7 +24,7 @@ from .attempt import AgentContext, AttemptWorker, Delivered
 from .cache import Cache
 from .config import Config
 from .measurement_gate import MeasurementGate
-from .probe import PROBE_S, probe_capabilities
+from .probe import probe_capabilities, time_limit_s
 from .state_machine import Action, AgentStateMachine, Reconnect, Start, Stop
 
 LEAVE_S = 5.0  # how long a shutdown tries to deliver
@@ -52,7 +52,7 @@ class Agent:
         self._log = log
         self._notifier = notifier or Notifier()
         self._idle_s = idle_s
-        self._notifier.starting(PROBE_S * (len(config.environments) + 1))
+        self._notifier.starting(time_limit_s(config.probe_timeout) * (len(config.environments) + 1))
         self._capabilities = replace(probe_capabilities(config, folder, embedded), transient=idle_s < math.inf)
         self._machine = AgentStateMachine(
             new_id(), check_name(config.name or LOCAL), self._capabilities, spool.undelivered_attempts(folder / "spool")

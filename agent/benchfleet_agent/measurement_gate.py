@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import IO
 
 from benchfleet_protocol.util.files import try_lock
-from benchfleet_runner.recorder import Fault
+from benchfleet_runner.faults import Fault
 
 from . import orphans
 

@@ -28,6 +28,7 @@ def _variables(environment: Environment, folder: Path) -> dict[str, str]:
         "PYTHONUNBUFFERED": "1",
         **environment.env,
         "ORT_DISABLE_TELEMETRY": "1",
+        "OPENVINO_TELEMETRY_OPTOUT": "1",
     }
 
 
@@ -134,10 +135,3 @@ class RunnerProcess:
     def close(self) -> None:
         self.kill()
         self._resources.close()
-
-
-def describe_exit(status: int) -> str:
-    if status >= 0:
-        return f"exited with status {status}"
-    name = next((member.name for member in signal.Signals if member == -status), f"signal {-status}")
-    return f"was killed by {name}" + (", which usually means that it ran out of memory" if name == "SIGKILL" else "")

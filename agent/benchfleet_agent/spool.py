@@ -12,7 +12,7 @@ from benchfleet_protocol import journal
 from benchfleet_protocol.messages import DEVICE_PATTERN, ID_PATTERN, AttemptStatus, CommitUpload
 from benchfleet_protocol.util import scratch
 from benchfleet_protocol.util.files import sync
-from benchfleet_runner.recorder import Fault, NoRoom
+from benchfleet_runner.faults import Fault, NoRoom
 
 from .disk import USABLE_SHARE, format_mebibytes
 from .sensors import host

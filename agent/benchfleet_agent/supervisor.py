@@ -9,10 +9,11 @@ from typing import Any
 
 from benchfleet_protocol.journal import DamagedRecord, Decoder
 from benchfleet_protocol.messages import Task
-from benchfleet_runner.recorder import Fault, NoRoom
+from benchfleet_runner.exits import describe_exit
+from benchfleet_runner.faults import Fault, NoRoom
 
 from .measurement_gate import MeasurementGate
-from .process import RunnerProcess, describe_exit
+from .process import RunnerProcess
 from .sensors import host
 from .sensors.cooling import cool
 from .sensors.sampler import Sampler

@@ -1,6 +1,6 @@
 """The runner's entry point. Runs on Python 3.5 with the standard library alone.
 
-    python __main__.py probe FD    writes what this interpreter can run to the descriptor FD
+    python __main__.py probe FD    writes what this interpreter can run to the descriptor FD; stdin has its options
     python __main__.py run FD      reads a request, one JSON line, from stdin and writes records to FD
 
 Records have a descriptor of their own because vendor libraries print to stdout.
@@ -20,7 +20,7 @@ from typing import TYPE_CHECKING, Any, Dict, Optional
 
 if TYPE_CHECKING:
     from benchfleet_runner.recorder import Recorder
-    from benchfleet_runner.request import Request  # noqa: F401
+    from benchfleet_runner.request import Request
 
 
 def load_package() -> None:
@@ -45,13 +45,15 @@ def freeze_gc() -> None:
 
 def main(action: str, descriptor: int) -> int:
     """Carries out `probe` or `run`, and returns the exit status."""
-    from benchfleet_runner import engines
     from benchfleet_runner.recorder import Recorder
 
     os.set_inheritable(descriptor, False)
     recorder = Recorder(os.fdopen(descriptor, "wb"), sys.stdin.buffer)
     if action == "probe":
-        recorder.write("probe", python=platform.python_version(), path=sys.path, **engines.probe())
+        from benchfleet_runner.probing import probe
+
+        reports = probe(**json.loads(sys.stdin.buffer.readline().decode("utf-8")))
+        recorder.write("probe", python=platform.python_version(), path=sys.path, **reports)
         return 0
     error = serve_request(recorder)
     if recorder.releases:
@@ -66,20 +68,11 @@ def main(action: str, descriptor: int) -> int:
 
 def serve_request(recorder: "Recorder") -> Optional[Dict[str, Any]]:
     """Serves the request on stdin. Returns the fields of the `error` record, or None if it succeeded."""
-    from benchfleet_runner import engines
-    from benchfleet_runner.recorder import BadData, Fault, NoRoom
+    from benchfleet_runner.faults import BadData, Fault, NoRoom
 
     try:
         request = json.loads(sys.stdin.buffer.readline().decode("utf-8"))  # type: Request
-        if request.get("recover"):
-            engines.load(request["engine"]).recover()
-            return None
-        recorder.conditions(python=platform.python_version())
-        engine = engines.load(request["engine"])
-        freeze_gc()
-        if "data" in request["settings"]:
-            importlib.import_module("benchfleet_runner.data").locate(request)
-        engine.run(request, recorder)
+        carry_out(request, recorder)
     except Fault as error:
         flags = {"bad_input": isinstance(error, BadData), "no_room": isinstance(error, NoRoom)}
         return dict(flags, fault=error.fault, message=str(error)[:4000])
@@ -96,8 +89,28 @@ def serve_request(recorder: "Recorder") -> Optional[Dict[str, Any]]:
     return None
 
 
+def carry_out(request: "Request", recorder: "Recorder") -> None:
+    from benchfleet_runner import engines, passes
+    from benchfleet_runner.faults import Fault
+
+    conditions = {"python": platform.python_version()}
+    engine = engines.load(request["engine"], conditions)
+    if "action" in request:
+        getattr(engine, request["action"])(request)
+        return
+    recorder.conditions(**conditions)
+    for key in request["spec_keys"]:  # its package may have changed since it was probed
+        if key not in getattr(engine, "SPEC_KEYS", ()):
+            raise Fault("this agent's {} engine does not know {}; upgrade it".format(request["engine"], key))
+    freeze_gc()
+    if "data" in request["settings"]:
+        importlib.import_module("benchfleet_runner.data").locate(request)
+    recorder.begin("load")
+    passes.run(engine.create_session(request, recorder))
+
+
 if __name__ == "__main__":
-    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    os.environ.update(ORT_DISABLE_TELEMETRY="1", OPENVINO_TELEMETRY_OPTOUT="1")
     faulthandler.enable()
     gc.disable()
     load_package()

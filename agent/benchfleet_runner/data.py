@@ -11,7 +11,8 @@ import time
 from typing import TYPE_CHECKING, Any, Callable, Dict, Iterator, List, Optional
 
 from . import sample_files
-from .recorder import PIECE, BadData, Fault, Recorder, Tensor
+from .faults import BadData, Fault
+from .recorder import PIECE, Recorder, Tensor
 from .sample_files import Sample
 from .sizes import element_count
 

@@ -29,6 +29,10 @@ _ONE = {
 _WORDS = ["the", "quick", "brown", "fox", "jumps", "over", "a", "lazy", "dog"]
 
 
+def make_all(specs: dict[str, Any], seed: int) -> dict[str, Tensor]:
+    return {name: make(name, spec, seed) for name, spec in specs.items()}
+
+
 def make(name: str, spec: dict[str, Any], seed: int) -> Tensor:
     """Returns the input that the task describes, from its file or generated."""
     if "file" in spec:
@@ -48,7 +52,7 @@ def generate(name: str, dtype: str, shape: Sequence[int], seed: int, bounds: Seq
     values: Any
     if dtype == "string":
         values = np.array(_WORDS, object)[random.randint(0, len(_WORDS), count, np.int64)]
-        return from_array(values.reshape(shape))
+        return Tensor.from_numpy(values.reshape(shape))
     if dtype in _ONE:
         one, bits = _ONE[dtype]
         codes = random.randint(0, 2, count, np.uint8) * np.uint8(one)
@@ -60,18 +64,6 @@ def generate(name: str, dtype: str, shape: Sequence[int], seed: int, bounds: Seq
     else:
         values = random.randint(int(low), int(high) + 1, count, np.dtype(dtype))
     return Tensor(dtype, shape, values.view(np.uint8).data)
-
-
-def from_array(array: Any) -> Tensor:
-    if array.dtype.kind in "OU":
-        return Tensor("string", array.shape, memoryview(json.dumps(array.ravel().tolist()).encode()))
-    return Tensor(array.dtype.name, array.shape, array.ravel().view(np.uint8).data)
-
-
-def to_array(tensor: Tensor) -> Any:
-    if tensor.dtype == "string":
-        return np.array(json.loads(bytes(tensor.data)), object).reshape(tensor.shape)
-    return np.frombuffer(tensor.data, tensor.dtype).reshape(tensor.shape)
 
 
 def record(tensors: dict[str, Tensor], recorder: Recorder, always: bool) -> None:

@@ -4,7 +4,7 @@ import re
 import unicodedata
 from typing import Dict, List, Optional, Set
 
-from .recorder import BadData
+from .faults import BadData
 
 _SPLITS = {"train": "train", "training": "train", "val": "val", "valid": "val", "validation": "val", "test": "test"}
 

@@ -14,7 +14,8 @@ import zipfile
 import zlib
 from typing import IO, Callable, Dict, Iterator, List, NamedTuple
 
-from .recorder import BadData, format_shape
+from .faults import BadData
+from .recorder import format_shape
 from .sizes import element_count
 
 MAX_SAMPLE = 2 << 30

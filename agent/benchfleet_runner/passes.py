@@ -1,19 +1,66 @@
-"""What the engines' passes have in common, apart from the timing loops."""
-
-from __future__ import annotations
+"""Runs the passes of every engine, in order: load, timing, data, profile and dump. Runs on Python 3.5."""
 
 import contextlib
+import functools
 import time
 import traceback
-from typing import Any, Callable, Iterator
+from typing import Callable, Dict, Iterator, Set
 
-import numpy as np
+from .faults import Fault, Unchecked
+from .recorder import Tensor
+from .session import Session
 
-from .recorder import Fault, Recorder
+LOADING, INFERENCE = "the model cannot be loaded", "inference failed"
 
-PROFILE_S = 1.0
-PROFILE_ROWS = 2000
-LAYERS_PER_RECORD = 8
+
+def run(session: Session) -> None:
+    """Runs the passes that the session's settings ask for, and releases its resources."""
+    recorder = session.recorder
+    try:
+        with session.resources:
+            with translate_errors(LOADING, session.fault):
+                session.start()
+                started = time.perf_counter()
+                session.load()
+                if session.in_process:
+                    recorder.metric("load_s", time.perf_counter() - started, "s")
+            with translate_errors(INFERENCE, session.fault):
+                _measure(session, session.inputs())
+    except Unchecked as reason:
+        recorder.warning("unchecked", str(reason))
+
+
+def _measure(session: Session, inputs: Dict[str, Tensor]) -> None:
+    settings, recorder = session.settings, session.recorder
+    iterations = session.measure(inputs)
+    if session.in_process:
+        recorder.peak_memory()
+    outputs = _record_outputs(session)
+    if "data" in settings:
+        from . import data
+
+        data.run(settings, inputs, functools.partial(_infer, session), recorder)
+    if settings["profile"]:
+        session.measure_layers(inputs, iterations)
+    if "dump" in settings:
+        recorder.begin("dump")
+        for name, tensor in session.dump(inputs):
+            recorder.tensor("dump_output" if name in outputs else "layer", name, tensor)
+        missing = [name for name in session.layers() if name not in recorder.dumped]
+        recorder.missing_layers(missing, session.why_not_dumped)
+
+
+def _record_outputs(session: Session) -> Set[str]:
+    """Records the outputs of the timing pass, and returns their names."""
+    outputs = session.outputs()
+    for name, tensor in outputs.items():
+        session.recorder.tensor("output", name, tensor)
+    return set(outputs)
+
+
+def _infer(session: Session, sample: Dict[str, Tensor]) -> Dict[str, Tensor]:
+    with translate_errors(INFERENCE, session.fault):  # here, so that the data pass can name the sample
+        return session.infer(sample)
 
 
 @contextlib.contextmanager
@@ -21,24 +68,8 @@ def translate_errors(what: str, explain: Callable[[str, Exception], Fault]) -> I
     """Turns a library's exceptions into the Fault that `explain` makes of `what` and the exception."""
     try:
         yield
-    except (Fault, MemoryError, OSError):
+    except (Fault, Unchecked, MemoryError, OSError):
         raise
     except Exception as error:
         traceback.print_exc()
         raise explain(what, error) from error
-
-
-def repeat(step: Callable[[], object], duration_s: float, least: int, most: int) -> int:
-    """Calls `step` for `duration_s`, but from `least` to `most` times. Returns how many."""
-    deadline, count = time.perf_counter() + duration_s, 0
-    while count < least or (count < most and time.perf_counter() < deadline):
-        step()
-        count += 1
-    return count
-
-
-def record_profile(layers: list[tuple[dict[str, Any], list[int]]], recorder: Recorder) -> None:
-    """Writes the `profile` records. Each layer comes with its nanoseconds in every iteration."""
-    for first in range(0, len(layers), LAYERS_PER_RECORD):
-        headers, times = zip(*layers[first : first + LAYERS_PER_RECORD])
-        recorder.write("profile", np.array(times, "<i8").tobytes(), layers=headers, rows=len(times[0]))

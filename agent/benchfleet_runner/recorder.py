@@ -1,44 +1,34 @@
-"""Writes the records that a runner sends to its agent, and defines how a run fails. Runs on Python 3.5."""
+"""Writes the records that a runner sends to its agent. Runs on Python 3.5."""
 
 import contextlib
+import json
 import signal
-from typing import IO, Any, Iterator, List, NamedTuple, Optional, Sequence
+from typing import IO, Any, Iterator, List, NamedTuple, Optional, Sequence, Set  # noqa: F401
 
 from . import records
+from .faults import Fault
 
 PIECE = 1 << 20
 REPORT_EVERY_NS = 500000000  # how often a loop tells of its progress
 
-# `data` is the raw little-endian values; for the type "string" it is a JSON list.
-Tensor = NamedTuple("Tensor", [("dtype", str), ("shape", Sequence[int]), ("data", memoryview)])
 
+class Tensor(NamedTuple("Tensor", [("dtype", str), ("shape", Sequence[int]), ("data", memoryview)])):
+    """A tensor that needs no numpy. `data` is the raw little-endian values; for the type "string" it is a JSON list."""
 
-class Fault(Exception):
-    """An error that ends a run, in the runner or the agent, with a message for the user.
+    @classmethod
+    def from_numpy(cls, array: Any) -> "Tensor":
+        """Returns a tensor that shares the array's memory, if that is contiguous."""
+        if array.dtype.kind in "OU":
+            return cls("string", array.shape, memoryview(json.dumps(array.ravel().tolist()).encode()))
+        return cls(array.dtype.name, array.shape, array.ravel().view("uint8").data)
 
-    `fault` is "job", which fails the run, or "lab", which has it tried again. A lab fault counts towards the device's
-    quarantine only if `device_at_fault`. The agent decides that; the runner does not send it.
-    """
+    def numpy(self) -> Any:
+        """Returns an array that shares the tensor's memory."""
+        import numpy as np
 
-    def __init__(self, message: str, fault: str = "job", device_at_fault: bool = True) -> None:
-        super().__init__(message)
-        self.fault = fault
-        self.device_at_fault = device_at_fault
-
-
-class BadData(Fault):
-    """The job's samples or labels are wrong."""
-
-
-class NoRoom(Fault):
-    """The run needs more of the disk than is free. Another device may have the room, and this one is not broken."""
-
-    def __init__(self, message: str) -> None:
-        super().__init__(message, "lab", device_at_fault=False)
-
-
-class Absent(Fault):
-    """Something that a host need not have, such as an engine or a GPU, is not there."""
+        if self.dtype == "string":
+            return np.array(json.loads(bytes(self.data).decode()), object).reshape(self.shape)
+        return np.frombuffer(self.data, self.dtype).reshape(self.shape)
 
 
 def peak_kibibytes() -> Optional[int]:
@@ -58,6 +48,7 @@ class Recorder:
         self._pipe = pipe
         self._agent = agent
         self.releases = False
+        self.dumped = set()  # type: Set[str]  # the names of the layers that it has written
 
     def write(self, kind: str, body: bytes = b"", **fields: Any) -> None:
         self._pipe.write(records.encode(dict(fields, kind=kind), body))
@@ -108,6 +99,8 @@ class Recorder:
         """Writes an "input", "output", "layer" or "dump_output" in pieces, so that no reader need hold it whole."""
         header = {"role": role, "name": name, "sample": sample, "dtype": tensor.dtype, "shape": list(tensor.shape)}
         header.update((key, value) for key, value in extra.items() if value is not None)
+        if role == "layer":
+            self.dumped.add(name)
         size = len(tensor.data)
         for offset in range(0, max(size, 1), PIECE):
             self.write("tensor", bytes(tensor.data[offset : offset + PIECE]), offset=offset, size=size, **header)

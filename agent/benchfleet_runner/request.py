@@ -87,5 +87,6 @@ class Request(TypedDict, total=False):
     plugins: dict[str, str]
     programs: dict[str, str]
     datasets: dict[str, str]
-    recover: bool  # only in a request to clean the device after a failed run
+    spec_keys: list[str]  # those that the engine's SPEC_KEYS must have
+    action: str  # only in place of a run: the function of the engine's module to call, such as `recover`
     build_on: int  # only in a request to build a TensorRT engine: the GPU's ordinal

@@ -9,11 +9,12 @@ import os
 import re
 from typing import Any, Dict, Iterator, List, Mapping, NamedTuple, Optional, Sequence, Tuple, Union
 
+from .faults import BadData
 from .label_names import ByName, InOrder
 from .label_table import Wanted
 from .labels import read_labels
 from .npy import Array, integers, open_arrays, reading, take
-from .recorder import BadData, Tensor, format_shape
+from .recorder import Tensor, format_shape
 from .sizes import byte_size, element_count
 
 NUMPY = (".npy", ".npz")

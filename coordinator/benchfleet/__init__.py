@@ -21,6 +21,7 @@ if TYPE_CHECKING:
     from .results.details import BestConfig, Export, GroupCell, JobDetails, Pin, RunLog
     from .results.diff import Agreement, Diff, TimeDiff, Tolerance, ValueDiff, WorstSample
     from .results.doctor import DeviceHealth, Finding, HealthReport
+    from .results.engines import EngineInfo
     from .results.explanation import Explanation, LayerError, Repair
     from .results.fleet import Device, Hold, Invitation, Key, Login, Revocation
     from .results.graphs import (
@@ -82,6 +83,7 @@ __all__ = [
     "Diff",
     "Difference",
     "DryRun",
+    "EngineInfo",
     "Explanation",
     "Export",
     "Finding",
@@ -170,6 +172,7 @@ _MODULES = [
     "results.models",
     "results.graphs",
     "results.store",
+    "results.engines",
 ]
 
 if not TYPE_CHECKING:

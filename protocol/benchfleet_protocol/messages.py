@@ -140,6 +140,8 @@ class Task:
     cool_to_c: float | None = None  # what the device is to cool to before the timing pass
     cool_timeout_s: float = 0.0
     features: list[str] = field(default_factory=list)  # what an agent must offer, or it would misread the settings
+    spec_keys: list[str] = field(default_factory=list)  # those that the engine's runner side must understand
+    plugins: list[str] = field(default_factory=list)  # the libraries that the agent's config must name
 
 
 @dataclass(frozen=True)
@@ -174,6 +176,8 @@ class Capabilities:
     datasets: list[str] = field(default_factory=list)
     transient: bool = False  # the host is only borrowed: once away, it is not expected back
     features: list[str] = field(default_factory=list)
+    spec_keys: dict[str, dict[str, list[str]]] = field(default_factory=dict)  # engine -> environment -> those it knows
+    plugins: list[str] = field(default_factory=list)
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from benchfleet_agent import cache as cache_module
 from benchfleet_agent.cache import Cache
 from benchfleet_protocol.errors import Unreachable
 from benchfleet_protocol.messages import Blob
-from benchfleet_runner.recorder import Fault, NoRoom
+from benchfleet_runner.faults import Fault, NoRoom
 
 CONTENTS = {name: name.encode() * 100 for name in "abc"}
 BLOBS = {name: Blob(hashlib.sha256(data).hexdigest(), len(data)) for name, data in CONTENTS.items()}

@@ -7,7 +7,7 @@ import pytest
 
 from benchfleet_agent import measurement_gate
 from benchfleet_agent.measurement_gate import MeasurementGate, lock_host
-from benchfleet_runner.recorder import Fault
+from benchfleet_runner.faults import Fault
 from helpers import until
 
 BRIEF_S = 0.1  # to show that a thread stays out; a slow machine cannot fail it

@@ -24,7 +24,7 @@ from benchfleet.report.jobs import job_view
 from benchfleet.report.text import render
 from benchfleet.spec import document, plan
 from benchfleet_runner import sample_files
-from benchfleet_runner.recorder import BadData
+from benchfleet_runner.faults import BadData
 from gpus import succeeded
 from helpers import QUICK, needed, needed_package, raises
 

@@ -11,6 +11,7 @@ import pytest
 import benchfleet
 import gpus
 import models
+from benchfleet.engines import registry
 from benchfleet.journal.readers import Tensors, read_trace
 from benchfleet_protocol.journal import Journal
 from benchfleet_runner.cuda import devices, driver
@@ -87,7 +88,7 @@ def test_nvml_gives_conditions_energy_and_other_processes(tmp_path):
     with benchfleet.connect() as client:
         gpu = next(device for device in client.devices() if device.name == "local/cuda:0")
         engine = min(gpu.engines)
-        spec, _ = benchfleet.engines.load(engine).health_check(tmp_path, "cuda")
+        spec, _ = registry.load(engine).health_check(tmp_path, "cuda")
         with subprocess.Popen(
             [sys.executable, "-c", HOLD_THE_GPU], stdin=subprocess.PIPE, stdout=subprocess.PIPE
         ) as other:

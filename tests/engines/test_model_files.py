@@ -20,8 +20,8 @@ from benchfleet.engines import onnxruntime as ort_engine
 from benchfleet.formats import graph_files, onnx_file, onnx_graph
 from benchfleet.results import RunResult
 from benchfleet_protocol.journal import Journal
-from benchfleet_runner.engines import onnxruntime as runner
 from benchfleet_runner.engines.onnxruntime import profiler
+from benchfleet_runner.engines.onnxruntime import session as runner
 from benchfleet_runner.recorder import Recorder
 from helpers import QUICK, QUICK_FLAGS, cli, cli_json, raises
 from models import T, node, port
@@ -426,7 +426,7 @@ def test_a_loops_events_decide_how_many_inferences_are_profiled(trips, rows, war
         "model": "loop.onnx",
         "provider": runner.CPU,
     }
-    journal = recorded(lambda recorder: runner._profile(settings, {"x": np.ones(4, "f")}, 20, recorder))
+    journal = recorded(lambda recorder: runner.profile(settings, {"x": np.ones(4, "f")}, 20, recorder))
     assert ([each["rows"] for each in journal.headers("profile")], len(journal.headers("warning"))) == (
         [rows],
         warnings,

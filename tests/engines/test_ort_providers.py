@@ -174,7 +174,7 @@ def test_the_launch_times_of_an_older_agent_are_not_shown(client):
     journal = journal_of(client, run.id)
     for each in journal.headers("conditions"):
         each["values"]["provider"] = "cudaExecutionProvider"
-    result = engine.interpret(journal)
+    result = engine.ENGINE.interpret(journal)
     assert run.profile
     assert not result.profile
     assert "no_gpu_profile" in codes(result)

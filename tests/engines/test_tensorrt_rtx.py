@@ -12,7 +12,7 @@ from benchfleet.formats.trtexec import flags
 from benchfleet.spec import document, plan
 from benchfleet_runner import inputs
 from benchfleet_runner.build_cache import BuildCache
-from benchfleet_runner.recorder import Fault
+from benchfleet_runner.faults import Fault
 from helpers import needed_package
 from models import T, graph, node, port
 

@@ -42,8 +42,8 @@ def test_every_real_file_is_read(samples):
         ] == expected
     # From the examples' root, with a board's absolute paths, and with the groups that the network itself has.
     for name in "tidl_config_j11_v2_lg2", "stream_config_j11_v2":
-        assert [layer.group for layer in tidl.inspect(configs[name].path).layers] == [0, *[1] * 11, 2, 2, 2, 0]
-    ssd = tidl.inspect(configs["tidl_config_jdetnet"].path)
+        assert [layer.group for layer in tidl.ENGINE.inspect(configs[name].path).layers] == [0, *[1] * 11, 2, 2, 2, 0]
+    ssd = tidl.ENGINE.inspect(configs["tidl_config_jdetnet"].path)
     assert (ssd.outputs[0].shape, ssd.outputs[0].dtype) == ([20, 7], "float32")
     assert ssd.layers[-2].group == 2
     assert tidl._dsp_layers(configs["tidl_config_jdetnet"], networks[3], tidl.Options())[-3:] == [41, 42, 43]
@@ -156,7 +156,7 @@ def test_a_damaged_network_is_refused_or_read_but_never_crashes_the_reader():
         boards.model()
         Path("net.bin").write_bytes(data)
         try:
-            tidl.inspect(Path("net.bin")), prepared("tidl_config.txt", {"collect.layers": True})
+            tidl.ENGINE.inspect(Path("net.bin")), prepared("tidl_config.txt", {"collect.layers": True})
         except BadInput as error:
             causes.add(re.sub(r".*: |-?\d+", "", str(error)))
     assert {

@@ -15,7 +15,7 @@ from benchfleet.formats import input_files
 from benchfleet.formats.tidl import artifacts
 from benchfleet.results.models import TensorSpec
 from benchfleet_runner import npy, sample_files
-from benchfleet_runner.recorder import BadData
+from benchfleet_runner.faults import BadData
 from parsers import plan
 
 LITTER = [".DS_Store", "._a.npy", "Thumbs.db", "desktop.ini", "README.md", "a.npy:Zone.Identifier"]

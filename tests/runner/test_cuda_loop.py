@@ -16,10 +16,9 @@ from benchfleet.formats.trtexec import flags
 from benchfleet.journal.readers import read_trace
 from benchfleet.spec import document, plan
 from benchfleet_protocol.journal import Journal
-from benchfleet_runner import inputs
 from benchfleet_runner.cuda import loop, streams
 from benchfleet_runner.cuda.driver import fault
-from benchfleet_runner.recorder import Recorder
+from benchfleet_runner.recorder import Recorder, Tensor
 from simulated_gpu import Gpu, Race
 
 X = np.arange(8, dtype=np.float32)
@@ -68,13 +67,13 @@ def measure(monkeypatch):
         _, outputs = loop.measure(
             gpu,
             lambda _, stream: Doubling(gpu, stream, compute, enqueue, buffers),
-            {"x": inputs.from_array(X)},
+            {"x": Tensor.from_numpy(X)},
             {**(settings or {}), "timing": timing.effective(), "cuda": timing.cuda()},
             Recorder(pipe := Pipe(), io.BytesIO(b"go\n")),
         )
         Path("journal").write_bytes(pipe.getvalue())
         run.journal = Journal.open(Path("journal"))
-        np.testing.assert_array_equal(inputs.to_array(outputs["y"]), 2 * X)
+        np.testing.assert_array_equal(outputs["y"].numpy(), 2 * X)
         run.trace = read_trace(run.journal)
         summary = summarise(run.trace)
         run.warnings = [warning.code for warning in timing_warnings(summary, run.trace, 1, timing.streams)]

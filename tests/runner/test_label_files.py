@@ -12,8 +12,8 @@ import models
 from benchfleet import Answer
 from benchfleet.analysis.samples import accuracy, shifted_labels
 from benchfleet_runner import sample_files
+from benchfleet_runner.faults import BadData
 from benchfleet_runner.label_names import ByName
-from benchfleet_runner.recorder import BadData
 from helpers import QUICK, ROOT, needed
 from parsers import PORTS
 

@@ -70,8 +70,8 @@ def test_generated_inputs_depend_on_seed_name_type_and_shape_alone():
 
 
 def test_a_range_includes_both_ends_for_integers():
-    assert set(inputs.to_array(inputs.generate("x", "uint8", [999], 0, [253, 255]))) == {253, 254, 255}
-    floats = inputs.to_array(inputs.generate("x", "float32", [999], 0, [2, 3]))
+    assert set(inputs.generate("x", "uint8", [999], 0, [253, 255]).numpy()) == {253, 254, 255}
+    floats = inputs.generate("x", "float32", [999], 0, [2, 3]).numpy()
     assert 2 <= floats.min() < 2.1
     assert 2.9 < floats.max() <= 3
 

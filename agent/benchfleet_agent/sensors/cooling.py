@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from benchfleet_runner.recorder import Fault
+from benchfleet_runner.faults import Fault
 
 from .sampler import open_sensors
 

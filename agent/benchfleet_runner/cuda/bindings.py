@@ -9,7 +9,7 @@ import numpy as np
 from cuda import bindings
 from cuda.bindings import driver as cu
 
-from ..recorder import Fault
+from ..faults import Fault
 from .driver import fault
 
 _BLOCKING_SYNC = 1

@@ -8,7 +8,7 @@ import shlex
 import sys
 from importlib import metadata
 
-from ..recorder import Fault
+from ..faults import Fault
 from . import devices
 
 _BINDINGS_NEED = {13: (12, 8)}  # the oldest driver for a major version, where that is not its own

@@ -9,7 +9,8 @@ import re
 import uuid
 from typing import TYPE_CHECKING, Any, Dict
 
-from ..recorder import Absent, Fault, Recorder
+from ..faults import Absent, Fault
+from ..recorder import Recorder
 
 if TYPE_CHECKING:
     from ..request import Request

@@ -7,7 +7,7 @@ import importlib.util
 import re
 from typing import TYPE_CHECKING, Any, Callable, Protocol
 
-from ..recorder import Absent, Fault
+from ..faults import Absent, Fault
 from . import compatibility
 
 if TYPE_CHECKING:

@@ -8,7 +8,7 @@ import numpy as np
 import pycuda
 import pycuda.driver as cuda
 
-from ..recorder import Fault
+from ..faults import Fault
 
 
 class PyCuda:

@@ -12,7 +12,8 @@ from typing import TYPE_CHECKING, Any, Callable, NamedTuple, Protocol, Sequence
 
 import numpy as np
 
-from ..recorder import Fault, Tensor
+from ..faults import Fault
+from ..recorder import Tensor
 from .driver import Driver
 
 if TYPE_CHECKING:

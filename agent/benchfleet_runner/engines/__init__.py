@@ -1,44 +1,63 @@
-"""The runner's half of each engine: a package with `probe()` and `run(request, recorder)`. Runs on Python 3.5.
+"""Finds the runner side of each engine. Runs on Python 3.5.
 
-A probe gives the engine's `version`, its `devices` with their facts, `runs_code` if its models are programs, and
-`runs_programs` if it is of no use without those of the agent's config.
-An engine that writes a `recover` record has `recover()` too, which is called in a new process if the run fails.
+A runner side is a module with these members:
+
+- `create_session(request, recorder)`, which returns a `Session`;
+- `probe()`, which gives the engine's `version` and its `devices` with their facts. It may add a `note`, `features`,
+  `runs_code` if its models are programs, and `runs_programs` if it is of no use without those of the agent's config;
+- `SPEC_KEYS`, the options and `collect` keys that it understands, unless it is one of the first release's engines;
+- `recover(request)` if it writes a `recover` record. That is called in a new process if the run fails.
 """
 
 import importlib
 import sys
-from typing import Any, Dict
+from collections import OrderedDict
+from typing import Any, Dict, List, Optional
 
-from ..recorder import Absent, Fault
+from ..faults import Absent, Fault
 
-OLDEST_PYTHON = {"onnxruntime": (3, 8), "tensorrt": (3, 8), "torch": (3, 8), "tidl": (3, 5), "command": (3, 5)}
-
-
-def load(name: str) -> Any:
-    """Imports an engine's package. Raises if there is none, or if this Python is too old for it."""
-    if name not in OLDEST_PYTHON:
-        raise Fault("this agent has no engine called {}; upgrade it".format(name))
-    if sys.version_info < OLDEST_PYTHON[name]:
-        raise Absent("the {} engine needs Python {}.{} or newer".format(name, *OLDEST_PYTHON[name]))
-    return importlib.import_module("." + name, __name__)
-
-
-def probe() -> Dict[str, Any]:
-    """Returns each engine's probe, and the devices of each kind of accelerator."""
-    engines = {name: _try_probe(lambda name: load(name).probe(), name) for name in OLDEST_PYTHON}
-    return {"engines": engines, "kinds": {"cuda": _try_probe(_gpus)} if sys.version_info >= (3, 6) else {}}
+GROUP = "benchfleet.runners"
+# The built-in engines. They need no entry point, since a vendor's Python runs this package without installing it.
+OLDEST_PYTHON = OrderedDict(
+    [
+        ("onnxruntime", (3, 8)),
+        ("tensorrt", (3, 8)),
+        ("torch", (3, 8)),
+        ("tidl", (3, 5)),
+        ("command", (3, 5)),
+        ("openvino", (3, 8)),
+    ]
+)
 
 
-def _gpus() -> Dict[str, Any]:
-    from ..cuda.devices import devices
+def plug_ins() -> Dict[str, List[Any]]:
+    """Returns the distributions that offer each engine that is not built in, each with its entry point."""
+    if sys.version_info < (3, 8):
+        return {}
+    from importlib import metadata
 
-    return {"devices": devices()}
+    offers = {}  # type: Dict[str, Dict[str, Any]]
+    for distribution in metadata.distributions():
+        for entry_point in distribution.entry_points:
+            if entry_point.group == GROUP and entry_point.name not in OLDEST_PYTHON:
+                # A package that is on the path twice counts where it comes first.
+                by_package = offers.setdefault(entry_point.name, {})
+                by_package.setdefault(distribution.metadata["Name"], (distribution, entry_point))
+    return {name: list(by_package.values()) for name, by_package in sorted(offers.items())}
 
 
-def _try_probe(probe: Any, *arguments: str) -> Dict[str, Any]:
-    """Returns what `probe` does, or else why it failed: `absent` if nothing is wrong, else the `problem`."""
-    try:
-        return dict(probe(*arguments))
-    except Exception as error:
-        missing = isinstance(error, ImportError) and error.name in ("numpy", *arguments)
-        return {"absent" if missing or isinstance(error, Absent) else "problem": str(error)[:500]}
+def load(name: str, conditions: Optional[Dict[str, str]] = None) -> Any:
+    """Imports an engine's runner side. For a plug-in, it adds the package and its version to `conditions`."""
+    if name in OLDEST_PYTHON:
+        if sys.version_info < OLDEST_PYTHON[name]:
+            raise Absent("the {} engine needs Python {}.{} or newer".format(name, *OLDEST_PYTHON[name]))
+        return importlib.import_module("." + name, __name__)
+    offers = plug_ins().get(name)
+    if not offers:
+        raise Fault("this agent has no engine called {}; install its package, or upgrade the agent".format(name))
+    packages = ["{} {}".format(distribution.metadata["Name"], distribution.version) for distribution, _ in offers]
+    if packages[1:]:
+        raise Fault("{} each have an engine called {}; uninstall all but one".format(" and ".join(packages), name))
+    if conditions is not None:
+        conditions["engine_package"] = packages[0]
+    return offers[0][1].load()

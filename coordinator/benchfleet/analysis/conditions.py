@@ -144,7 +144,10 @@ def hardware(run: Run) -> str:
     kind = DeviceId.parse(run.device or "").kind
     conditions = run.conditions
     on_board = conditions.get("gpu_integrated") == "true" or "gpu" not in conditions
-    parts = [conditions.get("board") if on_board else None, conditions.get("gpu") or conditions.get("cpu")]
+    parts = [
+        conditions.get("board") if on_board else None,
+        conditions.get("gpu") or conditions.get("npu") or conditions.get("cpu"),
+    ]
     return " ".join(str(part) for part in [*parts, kind and f"({kind})"] if part) or "unknown hardware"
 
 

@@ -108,7 +108,7 @@ def _is_renamed(layer: LayerTime, nodes: list[str]) -> bool:
 
 def _converts(layer: LayerTime) -> bool:
     """Returns whether the layer only changes a tensor's layout, type or place."""
-    is_inserted = layer.nodes == [] and layer.type in ("Transpose", "Cast", "Shuffle", "NoOp")
+    is_inserted = layer.nodes == [] and layer.type in ("Transpose", "Cast", "Convert", "Shuffle", "NoOp")
     return is_inserted or bool(re.match(_CONVERSION, layer.type or ""))
 
 

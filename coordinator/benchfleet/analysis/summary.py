@@ -11,6 +11,8 @@ from ..results import CoreSummary, Histogram, LayerTime, Stats, Summary, Trace
 BINS = 8
 PIECE = 1 << 15  # values that fit the cache
 
+MEDIAN_ERROR = 0.1  # the most by which a layer's samples may be off, as a share of their median
+
 
 def percentile_rank(percent: float, count: int) -> int:
     """Returns a percentile's index among sorted values, as trtexec computes it.
@@ -127,7 +129,7 @@ def layer_times(layers: list[dict[str, Any]], times_ns: NDArray[np.int64]) -> li
             name=layer["name"],
             total_ms=total,
             mean_ms=total / iterations,
-            median_ms=median,
+            median_ms=None if layer.get("error_ns", 0) / 1e6 > MEDIAN_ERROR * median else median,
             percent=100 * total / whole if whole else 0.0,
             type=layer.get("type"),
             nodes=layer.get("nodes"),

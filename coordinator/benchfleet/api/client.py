@@ -40,6 +40,7 @@ if TYPE_CHECKING:
     from ..results.details import Export, JobDetails, Pin, RunLog
     from ..results.diff import Diff
     from ..results.doctor import HealthReport
+    from ..results.engines import EngineInfo
     from ..results.explanation import Explanation
     from ..results.graphs import GraphReport, PeaksReport, Roofline
     from ..results.history import History
@@ -533,6 +534,12 @@ class Client:
         from .inspection import inspect_model
 
         return inspect_model(os.fspath(model), engine, Path.cwd())
+
+    def engines(self) -> ResultList[EngineInfo]:
+        """Returns the engines that specs can name on this machine, built in or plug-ins, with their options."""
+        from .engines import list_engines
+
+        return list_engines()
 
     def graph(
         self,

@@ -14,7 +14,8 @@ from benchfleet_protocol.util.suggest import suggest
 from ..analysis.cells import point_key
 from ..analysis.compare import SIDE
 from ..analysis.metrics import SUMMARY_METRICS
-from ..engines.base import METRICS
+from ..engines import registry
+from ..engines.prepared import METRICS
 from ..engines.sources import FileResolver
 from ..journal.settings import TaskSettings
 from ..results import ComparisonConfig
@@ -140,7 +141,7 @@ def prepared(
         if config.check_outputs:
             pairs = [pairing.with_same_inputs(*pair, files) for pair in pairs]
         points = [point for pair in pairs for point in _as_sides(*pair, rebuild, allow_unlike)]
-        if rebuild and not any("cache" in _settings(point).engine for point in points):
+        if rebuild and not any(map(_rebuild_settings, points)):
             raise BadInput("`rebuild` would have no effect: neither side builds an engine", "no_effect")
         if any(_settings(point).analysis.budgets for point in points):
             connection.notify("[expect] has no part in a comparison's verdict; `benchfleet show` has its checks.")
@@ -151,6 +152,12 @@ def prepared(
 
 def _settings(point: Point) -> TaskSettings:
     return TaskSettings.from_wire(point.task.settings)
+
+
+def _rebuild_settings(point: Point) -> dict[str, Any]:
+    """Returns the settings that make a point build its engine anew. There are none if it builds nothing."""
+    declared = registry.load(point.task.engine).rebuild_settings
+    return {key: value for key, value in declared.items() if key in point.task.settings}
 
 
 def _pair_up(plan_a: Plan, plan_b: Plan) -> list[tuple[Point, Point]]:
@@ -183,7 +190,9 @@ def _as_sides(a: Point, b: Point, rebuild: bool, allow_unlike: bool) -> Iterator
         verdicts.require_comparable(_timing_conditions(a), _timing_conditions(b))
     for side, point in ("A", a), ("B", b):
         task, settings = point.task, _settings(point)
-        if rebuild and "cache" in settings.engine:
-            task = replace(task, settings=replace(settings, engine={**settings.engine, "cache": False}).to_wire())
+        if rebuild:
+            task = replace(
+                task, settings=replace(settings, engine=settings.engine | _rebuild_settings(point)).to_wire()
+            )
         params = {**point.params, SIDE: side}
         yield replace(point, task=task, params=params, kind=kinds[0], kinds=kinds, wait_s=a.wait_s)

@@ -43,12 +43,15 @@ def measure(waiter: Waiter, values: Values, half: bool) -> PeaksReport:
 
 
 def _probe_cases(folder: Path, half: bool, engine: str | None) -> Iterator[dict[str, Any]]:
+    from ..engines import registry
+
+    half_options = dict(registry.load(engine).half_options) if engine else {}
     for probe, (op, shapes) in PROBES.items():
         for dtype in ("float32", "float16") if half and probe in ("vector", "matrix") else ("float32",):
             for shape in shapes:
                 path = folder / f"{probe}-{dtype}-{shape[0]}.onnx"
                 path.write_bytes(_probe_model(probe, op, dtype, shape))
-                options = {"options": {"precision": "fp16"}} if dtype == "float16" and engine == "tensorrt" else {}
+                options = {"options": half_options} if dtype == "float16" and half_options else {}
                 yield {"case": f"{probe} {dtype} {shape[0]}", "model": str(path), **options}
 
 

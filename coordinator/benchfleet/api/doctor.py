@@ -1,6 +1,7 @@
 """Checks devices' health by a short real run, with a known output, on each of their engines."""
 
 import contextlib
+import tempfile
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
@@ -11,12 +12,13 @@ from benchfleet_protocol.requests import Point
 from benchfleet_protocol.util import scratch
 from benchfleet_protocol.util.files import new_id
 
-from .. import engines
 from ..analysis.health import findings
+from ..engines import Engine, registry
 from ..journal.settings import TaskSettings
 from ..results import Device, Run
-from ..results.doctor import DeviceHealth, HealthReport
+from ..results.doctor import DeviceHealth, Finding, HealthReport
 from ..spec import document
+from ..transport import embedded
 from ..transport.connection import Connection
 from . import submission
 from .bundle import Bundle
@@ -28,14 +30,18 @@ from .jobs import Waiter
 def doctor(waiter: Waiter, on: str | None, bundle_path: Path | None) -> HealthReport:
     """Checks the devices that `on` selects, or else this machine's."""
     with _bundling(waiter.connection, bundle_path, of_this_machine=on is None) as bundle:
+        if on is None:
+            embedded.forget_probes(waiter.connection.home.path)
         devices = list_devices(waiter.connection, on or "all")
-        runs = _run_checks(waiter, devices)
+        engines, problems = registry.load_all()
+        runs = _run_checks(waiter, devices, engines)
         useful_hosts = {DeviceId.parse(device.name).agent for device in devices if device.engines}
         health = []
         for device in devices:
             device_runs = [run for run in runs if run.device == device.name]
             host_is_useful = DeviceId.parse(device.name).agent in useful_hosts
             health.append(DeviceHealth(device.name, findings(device, device_runs, host_is_useful)))
+            health[-1].findings.extend(_unloaded(device, engines, problems))
         report = HealthReport(health)
         if bundle:
             bundle.add("findings.json", report.to_dict)
@@ -43,22 +49,29 @@ def doctor(waiter: Waiter, on: str | None, bundle_path: Path | None) -> HealthRe
     return report
 
 
-def _run_checks(waiter: Waiter, devices: list[Device]) -> list[Run]:
+def _unloaded(device: Device, engines: dict[str, Engine], problems: dict[str, str]) -> Iterator[Finding]:
+    """Yields a warning for each of a device's engines that was not checked, since this machine cannot load it."""
+    for name in sorted(device.engines.keys() - engines.keys()):
+        why = problems.get(name, "its plug-in is not installed here")
+        yield Finding("engine", "warning", f"{name} was not checked: {why}", "Install or mend it on this machine.")
+
+
+def _run_checks(waiter: Waiter, devices: list[Device], engines: dict[str, Engine]) -> list[Run]:
     """Runs one job, with a case for each engine, environment and kind of device."""
-    checkable = [name for name in engines.NAMES if hasattr(engines.load(name), "health_check")]
     device_names = defaultdict(list)
     for device in devices:
-        for engine in checkable if device.state != "offline" else []:
+        for engine in engines if device.state != "offline" else []:
             for environment in device.engines.get(engine, {}):
                 device_names[engine, environment, device.facts["kind"]].append(device.name)
-    if not device_names:
-        return []
     known_outputs, cases = {}, []
     with scratch.folder() as folder:
         for (engine, environment, kind), on in device_names.items():
             case = f"{engine} in {environment}" + ("" if kind == "cpu" else f" on {kind}")
-            spec, known_outputs[case] = engines.load(engine).health_check(folder, kind)
-            cases.append({**spec, "case": case, "engine": engine, "environment": environment, "on": on})
+            if check := engines[engine].health_check(Path(tempfile.mkdtemp(dir=folder)), kind):
+                spec, known_outputs[case] = check
+                cases.append({**spec, "case": case, "engine": engine, "environment": environment, "on": on})
+        if not cases:
+            return []
         table = {"name": "doctor", "priority": 100, "wait": "2s", "timing": {"duration": "500ms"}, "case": cases}
         with submission.prepared(waiter.connection, document.read(table)) as (plan, files):
             points = [_as_check(point, known_outputs[str(point.case)]) for point in plan.points]

@@ -14,8 +14,8 @@ from benchfleet_protocol.util import scratch
 from benchfleet_protocol.util.files import new_id
 
 from ..analysis.agreement import Rules
+from ..engines import registry
 from ..engines.onnx_source import ORT_MODEL
-from ..engines.onnxruntime.providers import CPU
 from ..formats import onnx_quantised
 from ..journal.readers import Tensors
 from ..results.explanation import Explanation
@@ -252,12 +252,12 @@ def _with_caveats(
 
 def _saturation_notes(reruns: Reruns, b: Side) -> list[str]:
     conditions, precision = b.run.conditions, str(b.run.conditions.get("model_precision"))
-    exposed = conditions.get("provider") == CPU and conditions.get("vnni") == "false" and "int8" in precision
+    exposed = "int8" in precision and registry.built_in(b.run.engine).can_saturate(conditions)
     if not (exposed and (model := reruns.fetch_model(b)) and onnx_quantised.can_saturate(model)):
         return []
     return [
         "Saturation is a likely cause of some of B's error: it has full-range signed 8-bit weights, and ran on a CPU "
-        "without VNNI, where ONNX Runtime sums their products in 16 bits. Quantise with reduce_range=True, or with "
+        "without VNNI, where the engine sums their products in 16 bits. Quantise with reduce_range=True, or with "
         "unsigned weights (weight_type=QUInt8)."
     ]
 

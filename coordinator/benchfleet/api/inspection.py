@@ -2,12 +2,12 @@
 
 from pathlib import Path
 
-from .. import engines
+from ..engines import registry
 from ..engines.sources import locate
 from ..results.models import ModelInfo
 
 
 def inspect_model(model: str, engine: str | None, base: Path) -> ModelInfo:
     """Returns a model's inputs, outputs and layers. Its path is relative to `base`."""
-    path, _ = locate(model, base)
-    return engines.load(engine or engines.for_model(model)).inspect(path)
+    path, _ = locate(model, base, or_folder=True)
+    return registry.choose(engine, path, model)[1].inspect(path)

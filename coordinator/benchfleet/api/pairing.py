@@ -9,9 +9,8 @@ from pathlib import Path
 from benchfleet_protocol.errors import BadInput
 from benchfleet_protocol.requests import Plan, Point
 
-from .. import engines
 from ..analysis import tensor_pairing
-from ..engines import same_inputs
+from ..engines import registry, same_inputs
 from ..engines.sources import FileResolver
 from ..spec import document
 from ..spec.document import Source, Spec
@@ -26,7 +25,7 @@ def _is_stored(source: Source) -> bool:
     if not isinstance(source, str):
         return False
     is_file = "/" in source or (os.path.exists(source) and not os.path.isdir(source)) or source.endswith(".toml")
-    return not (is_file or any(engines.load(name).recognises(Path(source)) for name in engines.NAMES))
+    return not (is_file or registry.built_in_for(Path(source)))
 
 
 def are_stored(a: Source, b: Source | None) -> bool:

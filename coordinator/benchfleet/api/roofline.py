@@ -8,6 +8,7 @@ from benchfleet_protocol.errors import BadInput
 from benchfleet_protocol.messages import Blob
 from benchfleet_protocol.util.files import hash_file
 
+from ..engines import OnnxEngine, registry
 from ..engines.onnx_source import MODEL
 from ..engines.sources import beside, locate
 from ..formats import composite, graph_files
@@ -23,7 +24,10 @@ from .journals import result_journal
 
 def is_possible(run: Run) -> bool:
     """Tells whether the run is a profiled one of an ONNX model."""
-    return bool(run.profile) and run.engine in ("onnxruntime", "tensorrt") and "model_precision" in run.conditions
+    takes_onnx = isinstance(registry.built_in(run.engine), OnnxEngine) or any(
+        layer.nodes for layer in run.profile or []
+    )
+    return bool(run.profile) and takes_onnx and "model_precision" in run.conditions
 
 
 def roofline(
@@ -41,7 +45,7 @@ def roofline(
 def _graph_and_layers(run: Run, model: str, files: dict[str, Blob]) -> tuple[Graph, list[LayerTime]]:
     """Returns the run's graph, in the types that the engine was allowed to compute in, and its profile."""
     if MODEL not in files:
-        message = "a roofline needs a run of an ONNX model, and this is of an ORT-format one; run the .onnx file"
+        message = "a roofline needs a run of an ONNX model, and this is of another format; run the .onnx file"
         raise BadInput(message, "unsupported")
     try:
         path, pinned = locate(model, Path.cwd())
@@ -57,7 +61,7 @@ def _graph_and_layers(run: Run, model: str, files: dict[str, Blob]) -> tuple[Gra
             replace(layer, nodes=list(map(composite.op_of, layer.nodes or [layer.name]))) for layer in layers
         ]
     graph = graph_files.read(path, {}, run.conditions["shapes"], beside(pinned)).graph
-    allowed = run.conditions.get("build", {}).get("precision", [])
+    allowed = run.conditions.get("build", {}).get("precision") or [run.conditions.get("precision")]
     for precision, dtype, bits in ("bf16", "bfloat16", 16), ("fp16", "float16", 16), ("int8", "int8", 8):
         if precision in allowed:
             floats = {name: value for name, value in graph.values.items() if "float" in value.dtype}

@@ -10,6 +10,7 @@ from typing import Any, TextIO
 from benchfleet_protocol.errors import BadInput, BenchfleetError
 from benchfleet_protocol.journal import Journal
 
+from ..engines import registry
 from ..formats.trtexec import flags, log_writer
 from ..formats.trtexec.flags import Command
 from ..formats.trtexec.log_writer import Report
@@ -52,11 +53,12 @@ def trtexec(waiter: Waiter, arguments: Sequence[str], values: Values, log: TextI
 
 def _submit(connection: Connection, command: Command, values: dict[str, Any]) -> str:
     engine = values.pop("engine", "tensorrt")
-    if engine != "tensorrt" and ("layers" in command.files or "dumpLayerInfo" in command.printed):
+    declared = registry.load(engine)
+    if not declared.describes_layers and ("layers" in command.files or "dumpLayerInfo" in command.printed):
         values["collect.profile"] = True  # which is all that another engine tells of its layers
     selectors = listed(values.get("on"))
     # On its own machine trtexec takes the first GPU. Across a fleet, every one is wanted.
-    device = command.device or ("cuda:0" if engine == "tensorrt" and not selectors else None)
+    device = command.device or ("cuda:0" if declared.kinds[0] == "cuda" and not selectors else None)
     if hosts := selectors or (["all"] if connection.runs_locally else []):
         values["on"] = [f"{host},*/{device}" if device else host for host in hosts]
     return submit_spec(connection, {**command.spec, "engine": engine}, values)

@@ -1,16 +1,12 @@
 """Commands that only read. They exit 0 when they could, whatever became of the jobs."""
 
-import json
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from benchfleet_protocol.errors import BadInput
 
-from ..api.commands import spec_schema
-from ..api.inspection import inspect_model
-from ..report.listings import jobs_view, logs_text, model_view
+from ..report.listings import jobs_view, logs_text
 from ..report.show import show_view
 from .common import Id, Json, Local, connected, emit
 from .flags import option, pairs, switch
@@ -63,20 +59,3 @@ def logs(id: Id, local: Local = False, as_json: Json = False) -> None:
     with connected(local) as client:
         run_logs = client.job_logs(id)
     emit(run_logs, as_json, logs_text(run_logs))
-
-
-@app.command()
-def inspect(
-    model: Annotated[str, typer.Argument(metavar="MODEL", help="A model, or hf://OWNER/REPO/PATH.")],
-    engine: Annotated[str | None, option("NAME", "Default: by the model's type.")] = None,
-    as_json: Json = False,
-) -> None:
-    """List a model's inputs, outputs and layers."""
-    info = inspect_model(model, engine, Path.cwd())  # which needs no home, unlike a client
-    emit(info, as_json, lambda: model_view(info))
-
-
-@app.command()
-def schema() -> None:
-    """Print a JSON Schema of specs, for an editor."""
-    print(json.dumps(spec_schema(), indent=2))

@@ -14,7 +14,7 @@ from ..formats.dimensions import Dimensions
 from ..journal.dtypes import is_extended
 from ..results import RunWarning
 from ..results.models import TensorSpec
-from .base import Prepared
+from .prepared import Prepared
 from .setup import Data, Input, Setup
 from .sources import FileResolver
 

@@ -13,10 +13,10 @@ from benchfleet_protocol.messages import Blob
 from benchfleet_protocol.util.files import new_id
 from benchfleet_protocol.util.suggest import suggest
 from benchfleet_runner import npy, sample_files
-from benchfleet_runner.recorder import BadData
+from benchfleet_runner.faults import BadData
 
 from ..results import RunWarning
-from .base import Prepared
+from .prepared import Prepared
 from .setup import Data
 from .sources import FileResolver
 

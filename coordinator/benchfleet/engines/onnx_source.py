@@ -1,6 +1,5 @@
 """An ONNX model as the engines that take one need it: its files, its inputs and the layers to dump."""
 
-import hashlib
 import posixpath
 from pathlib import Path
 from typing import Any
@@ -13,11 +12,12 @@ from benchfleet_protocol.util import scratch
 from ..formats import composite, model_kinds, onnx_file, onnx_model
 from ..formats.onnx_model import Declared
 from ..results.models import ModelInfo, TensorSpec
-from .base import Prepared
+from .base import Engine, HealthCheck, add_options
 from .binding import Binding
 from .dumps import choose_layers, outputs_before
+from .prepared import Prepared
 from .setup import Setup
-from .sources import FileResolver
+from .sources import FileResolver, identity
 
 MODEL = "model/benchfleet-model.onnx"
 ORT_MODEL = "model/benchfleet-model.ort"  # ONNX Runtime goes by the suffix
@@ -85,6 +85,34 @@ class Model:
         return [name for name in aliases if name in wanted]
 
 
+class OnnxEngine(Engine):
+    """An engine that takes ONNX models. As it stands, it takes those whose inputs and outputs are tensors."""
+
+    models = "an ONNX model"
+
+    def inspect(self, model: Path) -> ModelInfo:
+        return inspect(model)
+
+    def prepare(self, setup: Setup, options: Any, sources: FileResolver) -> Prepared:
+        model_kinds.refuse_others(sources.locate(setup.model), model_kinds.ONNX)
+        declared = declared_by(setup.model, sources)
+        for tensor in declared.inputs + declared.outputs:
+            if tensor.container != "tensor":
+                raise BadInput(
+                    f"{tensor.name} of {setup.model} is a {tensor.container}, and this engine takes only tensors; "
+                    'use `engine="onnxruntime"`',
+                    "unsupported",
+                )
+        model = Model(setup, sources)
+        settings = {**model.settings, "outputs": [tensor.name for tensor in declared.outputs]}
+        if setup.collect.layers:
+            settings["dump"] = model.layers()
+        return add_options(model.prepared(model.files, settings, model.conditions, list(self.kinds)), options, sources)
+
+    def health_check(self, folder: Path, kind: str) -> HealthCheck | None:
+        return health_check(folder)
+
+
 def _lowered(path: Path) -> bytes:
     """Returns a composite kernel as the bytes of an ONNX model."""
     kernel = composite.read(path)
@@ -116,14 +144,7 @@ def _model_files(reference: str, model: Path, declared: Declared, sources: FileR
     return files
 
 
-def identity(files: dict[str, Blob]) -> str:
-    """Returns a hash of a set of files: a single file's own, or else a hash over all the files' hashes."""
-    if len(files) == 1:
-        return next(iter(files.values())).sha256
-    return hashlib.sha256("".join(blob.sha256 for _, blob in sorted(files.items())).encode()).hexdigest()
-
-
-def health_check(folder: Path, for_dla: bool = False) -> tuple[dict[str, Any], dict[str, list[float]]]:
+def health_check(folder: Path, for_dla: bool = False) -> HealthCheck:
     """Returns a spec for the product of a vector and a matrix, and its right output.
 
     A DLA takes it only in fp16, and as a convolution.

@@ -1,6 +1,7 @@
 """The schema of what a spec asks to measure. It lies here, below `spec`, because the engines read it."""
 
-from typing import Annotated, Any, Literal
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal, get_args
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, FiniteFloat, model_validator
 
@@ -8,6 +9,8 @@ from benchfleet_protocol.errors import BadInput
 from benchfleet_protocol.util.units import parse_duration, parse_percent, parse_shape, parse_with_unit
 
 Seconds = Annotated[float, BeforeValidator(parse_duration)]
+LOCAL_PATH = "a path on the client"  # marks the type of an option
+LocalPath = Annotated[str, LOCAL_PATH]
 Count = Annotated[int, Field(ge=1, lt=2**53)]
 
 
@@ -53,6 +56,22 @@ class SpecModel(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True, frozen=True, defer_build=True)
 
 
+def path_keys(table: type[SpecModel]) -> Iterator[tuple[str, ...]]:
+    """Yields the keys of a table, and of those within it, whose type has `LocalPath` in it."""
+    for name, field in table.model_fields.items():
+        parts = [*field.metadata, *_parts(field.annotation)]
+        if any(part is LOCAL_PATH for part in parts):
+            yield (name,)
+        for inner in (part for part in parts if SpecModel in getattr(part, "__mro__", ())):
+            yield from ((name, *key) for key in path_keys(inner))
+
+
+def _parts(annotation: Any) -> Iterator[Any]:
+    yield annotation
+    for argument in get_args(annotation):
+        yield from _parts(argument)
+
+
 def _rate(value: object) -> float:
     return parse_with_unit(value, "/s|hz|fps|qps", "queries a second, such as 30 or 30/s")
 
@@ -62,6 +81,10 @@ def _celsius(value: object) -> float:
 
 
 Percent = Annotated[float, BeforeValidator(parse_percent), Field(le=100)]
+
+
+_CUDA_TIMING = "streams", "in_flight", "transfers", "cuda_graph", "spin_wait"
+CUDA_KEYS = frozenset(f"timing.{key}" for key in _CUDA_TIMING)  # the spec keys that only the CUDA loop reads
 
 
 # The tables have no docstrings, since pydantic would copy them into the JSON Schema. docs/ describes their keys.
@@ -116,7 +139,7 @@ class Timing(SpecModel):
             raise BadInput(
                 "timing.cuda_graph needs options.driver = cuda-bindings: PyCUDA has no CUDA graphs", "unsupported"
             )
-        settings = {key: getattr(self, key) for key in ("streams", "in_flight", "transfers", "cuda_graph", "spin_wait")}
+        settings = {key: getattr(self, key) for key in _CUDA_TIMING}
         return {**settings, "in_flight": 1} if self.rate else settings
 
     def needs_cuda(self) -> list[str]:
@@ -176,3 +199,13 @@ class Setup(SpecModel):
     collect: Collect = Field(default_factory=Collect)
     tolerance: ToleranceSpec = Field(default_factory=ToleranceSpec)
     data: Annotated[Data | None, BeforeValidator(lambda value: None if value is False else value)] = None
+
+    def asked_keys(self) -> list[str]:
+        """Returns the keys that ask something of an engine. A key of the CUDA loop at its default asks nothing."""
+        timing = sorted(self.timing.model_fields_set.difference(_CUDA_TIMING)) + self.timing.needs_cuda()
+        return [
+            *(f"timing.{key}" for key in timing),
+            *(f"collect.{key}" for key, value in self.collect if value),
+            *sorted(self.model_fields_set & {"inputs", "tolerance"}),
+            *(["data"] if self.data else []),
+        ]

@@ -13,23 +13,56 @@ from benchfleet_protocol import __version__, serde
 from benchfleet_protocol.errors import BadInput
 from benchfleet_protocol.messages import Blob
 from benchfleet_protocol.util.files import hash_file, replacing
+from benchfleet_protocol.util.text import escape_control_chars
 
 from ..formats import hub
 
 T = TypeVar("T")
 SLOW_TO_HASH = 1 << 30
+MOST_FILES = 2000  # of a model, so that they fit in a task
 
 
-def locate(reference: str, base: Path) -> tuple[Path, str]:
+def locate(reference: str, base: Path, or_folder: bool = False) -> tuple[Path, str]:
     """Returns the file, and a reference that names the same file from any folder and on any day."""
     if reference.startswith(hub.PREFIX):
         return hub.fetch(reference)
     path = base / os.path.expanduser(reference)
-    if not os.path.isfile(path):
+    if or_folder and os.path.isdir(path):
+        path = Path(os.path.abspath(path))  # which has a name even for "."
+    elif not os.path.isfile(path):
         raise BadInput(f"{path}: {'not a file' if os.path.exists(path) else 'no such file'}", "not_found")
     if not os.access(path, os.R_OK):
         raise BadInput(f"{path}: no permission to read it", "invalid_file")
     return path, str(path)
+
+
+def identity(files: dict[str, Blob]) -> str:
+    """Returns a hash of a set of files: a single file's own, or else a hash over all the files' hashes."""
+    if len(files) == 1:
+        return next(iter(files.values())).sha256
+    return hashlib.sha256("".join(blob.sha256 for _, blob in sorted(files.items())).encode()).hexdigest()
+
+
+def files_in(folder: Path) -> list[Path]:
+    """Lists the files below a folder, less those that are hidden, such as `.git`. Links are followed."""
+
+    def refuse(error: OSError) -> None:
+        raise error
+
+    files = []
+    for parent, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
+        folders[:] = [name for name in folders if not name.startswith(".")]
+        files += [Path(parent, name) for name in names if not name.startswith(".")]
+        if len(files) > MOST_FILES:
+            raise BadInput(f"{folder} has over {MOST_FILES:,} files; name the model's own folder", "too_large")
+    if not files:
+        raise BadInput(f"{folder} is an empty folder", "not_found")
+    for file in files:
+        if not file.is_file():
+            raise BadInput(f"{file} is a broken link, or no ordinary file", "not_found")
+        if escape_control_chars(str(file)) != str(file):
+            raise BadInput(f"{str(file)!r} has a control character, or is not UTF-8; rename it", "invalid_file")
+    return sorted(files)
 
 
 def beside(pinned: str) -> Callable[[str], Path]:
@@ -59,6 +92,18 @@ class FileResolver:
     def locate(self, reference: str) -> Path:
         path, self.pinned[reference] = self.memoize(reference, lambda: locate(reference, self._base))
         return path
+
+    def locate_model(self, reference: str) -> Path:
+        """Finds a file or a folder."""
+        path, self.pinned[reference] = self.memoize((reference, "model"), lambda: locate(reference, self._base, True))
+        return path
+
+    def blobs(self, path: Path, name: str) -> dict[str, Blob]:
+        """Returns a file as `name`, or each file of a folder below `name`, and registers them for upload."""
+        if not path.is_dir():
+            return {name: self.blob(path)}
+        files = self.memoize((path, "files"), lambda: files_in(path))
+        return {f"{name}/{file.relative_to(path).as_posix()}": self.blob(file) for file in files}
 
     def folder(self, reference: str) -> Path:
         return self._base / os.path.expanduser(reference)

@@ -42,7 +42,7 @@ class AnalysisSettings:
     conditions: dict[str, Any] = field(default_factory=dict)
     # The values that a health check's outputs must have.
     known_outputs: dict[str, Any] | None = field(default=None, metadata=serde.key("expected", omit_none=True))
-    # For a program: the names or patterns of its metrics, and the one to compare by default.
+    # The names or patterns of its metrics, unless they are the usual ones; and for a program, the one to compare.
     metrics: list[str] | None = field(default=None, metadata=_OPTIONAL)
     primary_metric: str | None = field(default=None, metadata=serde.key("lead", omit_none=True))
 

@@ -14,9 +14,12 @@ from .text import Lines
 if TYPE_CHECKING:
     from ..results.details import RunLog
     from ..results.doctor import HealthReport
+    from ..results.engines import EngineInfo
     from ..results.fleet import Key
     from ..results.jobs import DryRun
-    from ..results.models import ModelInfo
+import json
+
+from ..results.models import ModelInfo
 
 EDITS_SHOWN = 3
 LEVEL_STYLES = {"ok": "green", "note": "dim", "warning": "yellow", "failure": "red"}
@@ -78,6 +81,26 @@ def logs_text(logs: list[RunLog]) -> str:
         if log.error:
             lines.append(f"{log.error.fault} fault: {log.error.message}")
     return "\n".join(lines)
+
+
+def engines_view(engines: list[EngineInfo]) -> Lines:
+    for engine in engines:
+        yield t.text(f"{engine.name} ({engine.package})", "bold")
+        if engine.problem:
+            yield t.text(engine.problem, "red")
+        else:
+            can = {"collect.profile": "profile", "collect.layers": "layer dumps", "data": "[data]"}
+            passes = ", ".join(name for key, name in can.items() if key in engine.spec_keys)
+            parts = {"devices": ", ".join(engine.kinds), "files": " ".join(engine.suffixes), "passes": passes}
+            yield t.text("; ".join(f"{what}: {values}" for what, values in parts.items() if values))
+        if engine.options:
+            rows = [(key, option["type"], _default_text(option["default"])) for key, option in engine.options.items()]
+            yield t.table(["option", "type", "default"], rows)
+        yield ""
+
+
+def _default_text(value: object) -> str:
+    return "" if value in (None, [], {}) else json.dumps(value).strip('"')
 
 
 def model_view(model: ModelInfo) -> Lines:

@@ -35,6 +35,8 @@ class Device:
     programs: list[str] = field(default_factory=list)
     datasets: list[str] = field(default_factory=list)
     features: list[str] = field(default_factory=list)  # what its agent understands beyond the first release
+    spec_keys: dict[str, dict[str, list[str]]] = field(default_factory=dict)  # engine -> environment -> those it knows
+    plugins: list[str] = field(default_factory=list)  # the libraries that its agent's config names
 
 
 @dataclass(frozen=True)

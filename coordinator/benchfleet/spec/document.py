@@ -3,7 +3,7 @@
 import itertools
 import json
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from math import prod
 from pathlib import Path
@@ -16,6 +16,7 @@ from benchfleet_protocol.util.nested import leaves
 
 from ..formats import hub
 from .keys import Key, assign, join_key, nested, split_key, with_whole_name
+from .paths import map_paths
 
 Table = dict[str, Any]
 Source = str | os.PathLike[str] | Mapping[str, Any]
@@ -53,7 +54,7 @@ class Spec:
 
     def resolved(self, pinned: dict[str, str]) -> Table:
         """Returns the table with absolute paths and pinned hub revisions, so that it is the same job anywhere."""
-        table = _map_paths(self.table, lambda path: pinned.get(path) or _absolute(path, self.base))
+        table = map_paths(self.table, lambda path: pinned.get(path) or _absolute(path, self.base), self.base)
         for case, inherited in zip(table.get("case", [table]), self.cases(), strict=True):
             if _ships_from_base(inherited):
                 case["options"] = {**case.get("options", {}), "folder": str(self.base)}
@@ -83,7 +84,9 @@ def read(
         if both := {join_key(key) for key, _ in leaves(overrides)} & set(map(_spelling, overrides.get("sweep", {}))):
             raise BadInput(f"{both.pop()} is both set and swept; drop one", "conflict")
         if spec.base != here:
-            overrides = _map_paths(overrides, lambda path: _absolute(path, here))
+            overrides = map_paths(
+                overrides, lambda path: _absolute(path, here), spec.base, _normalise(_plain(spec.table))
+            )
         table = _overlay(_normalise(_plain(spec.table)), overrides)
         if "case" in table:
             for_cases = {key: value for key, value in overrides.items() if key not in JOB_KEYS}
@@ -196,22 +199,3 @@ def _ships_from_base(case: Table) -> bool:
 
 def _absolute(path: str, base: Path) -> str:
     return path if path.startswith((hub.PREFIX, "{datasets.")) else str(base / os.path.expanduser(path))
-
-
-def _map_paths(value: Any, change: Callable[[str], str], key: Key = ()) -> Any:
-    """Applies `change` to every file name, in cases and sweeps too."""
-    if isinstance(value, list):
-        return [_map_paths(item, change, () if key == ("case",) else key) for item in value]
-    if isinstance(value, dict):
-        swept = key == ("sweep",)
-        return {
-            name: _map_paths(item, change, split_key(name) if swept else (*key, name)) for name, item in value.items()
-        }
-    is_input = len(key) == 3 and (key[0], key[2]) == ("inputs", "file")
-    is_path = (
-        key
-        in (("model",), ("data", "files"), ("data", "labels"), ("options", "template", "file"), ("options", "folder"))
-        or is_input
-        or (len(key) == 2 and key[0] == "options" and key[1].endswith(("_cache", "artifacts")))
-    )
-    return change(value) if is_path and isinstance(value, str) else value

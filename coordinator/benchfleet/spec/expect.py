@@ -12,10 +12,11 @@ from ..analysis.metrics import SUMMARY_METRICS
 from ..results import WARNING_CODES
 
 
-def budgets(table: dict[str, Any], metrics: Sequence[str]) -> list[dict[str, Any]]:
+def budgets(table: dict[str, Any], metrics: Sequence[str], warnings: Sequence[str] = ()) -> list[dict[str, Any]]:
     """Returns the budgets, each with its `metric`, `bound` and `limit`.
 
-    `metrics` are the names or patterns that the engine may give. A key that is `false` drops an inherited budget.
+    `metrics` are the names or patterns that the engine may give, and `warnings` the codes that it adds. A key that is
+    `false` drops an inherited budget.
     """
     limits: dict[tuple[str, str], float] = {}
     for path, value in leaves(table, keep_empty=True):
@@ -23,7 +24,7 @@ def budgets(table: dict[str, Any], metrics: Sequence[str]) -> list[dict[str, Any
         if value == {}:
             raise BadInput(f"expect.{key}: give it a min or a max", "missing_argument")
         if key == "no_warnings":
-            limits |= {(f"warnings.{code}", "max"): 0 for code in _codes(value)}
+            limits |= {(f"warnings.{code}", "max"): 0 for code in _codes(value, [*WARNING_CODES, *warnings])}
             continue
         bounded = key.endswith((".min", ".max")) and not (value is False and key in SUMMARY_METRICS)
         metric, _, bound = key.rpartition(".") if bounded else (key, "", "")
@@ -53,15 +54,13 @@ def budgets(table: dict[str, Any], metrics: Sequence[str]) -> list[dict[str, Any
     return [{"metric": metric, "bound": bound, "limit": limit} for (metric, bound), limit in limits.items()]
 
 
-def _codes(value: Any) -> list[str]:
+def _codes(value: Any, known: list[str]) -> list[str]:
     """Returns the warning codes that `expect.no_warnings` forbids."""
     codes = [value] if isinstance(value, str) else [] if value is False else value
     if not isinstance(codes, list):
         raise BadInput('expect.no_warnings: expected a list of codes, such as ["throttled"]', "invalid_value")
     codes = [str(code).lower() for code in codes]
     for code in codes:
-        if code not in WARNING_CODES:
-            raise BadInput(
-                f"expect.no_warnings: there is no warning {code}; {suggest(code, WARNING_CODES)}", "unknown_name"
-            )
+        if code not in known:
+            raise BadInput(f"expect.no_warnings: there is no warning {code}; {suggest(code, known)}", "unknown_name")
     return codes

@@ -1,6 +1,7 @@
 """Turns a spec into a plan. Every point is checked and prepared by its engine before anything is dispatched."""
 
 import json
+import os
 from pathlib import PurePath
 from typing import Any
 
@@ -10,8 +11,8 @@ from benchfleet_protocol.messages import MAX_MESSAGE, Task
 from benchfleet_protocol.requests import MAX_RUNS, Plan, Point
 from benchfleet_protocol.util.suggest import suggest
 
-from .. import engines
-from ..engines.base import Prepared
+from ..engines import DUMP_KEYS, PROFILE_KEYS, Engine, SpecModel, registry
+from ..engines.prepared import METRICS, Prepared
 from ..engines.sources import FileResolver
 from ..journal.settings import AnalysisSettings, CollectSettings, TaskSettings, TimingSettings
 from ..results import RunWarning
@@ -65,7 +66,11 @@ def _plan(spec: Spec, sources: FileResolver) -> Plan:
 
 
 def _default_name(reference: str) -> str:
-    return reference.split("/")[3].partition("@")[0] if reference.startswith("hf://") else PurePath(reference).stem
+    return (
+        reference.split("/")[3].partition("@")[0]
+        if reference.startswith("hf://")
+        else PurePath(os.path.abspath(reference)).stem
+    )
 
 
 def _refuse_unknown_dims(given: set[str], declared: set[str]) -> None:
@@ -76,11 +81,14 @@ def _refuse_unknown_dims(given: set[str], declared: set[str]) -> None:
 
 
 def _point(case: str | None, params: dict[str, Any], keys: PointKeys, sources: FileResolver) -> tuple[Point, Prepared]:
-    engine = _engine_name(keys, sources)
-    prepared = _prepare(engine, keys, sources)
-    settings = _settings(keys, prepared)
+    name, engine = _engine(keys, sources)
+    _refuse_undeclared(name, engine, keys)
+    options = check(engine.options_type, keys.options, ("options",))
+    prepared = _prepare(name, engine, options, keys, sources)
+    settings = _settings(engine, keys, prepared)
+    spec_keys = _runner_keys(options, keys) if engine.runner_lists_keys else []
     point = Point(
-        task=_task(engine, keys, prepared, settings),
+        task=_task(name, keys, prepared, settings, spec_keys),
         on=keys.on or [],
         kind=prepared.kinds[0],
         pick=keys.pick,
@@ -95,19 +103,34 @@ def _point(case: str | None, params: dict[str, Any], keys: PointKeys, sources: F
     return point, prepared
 
 
-def _engine_name(keys: PointKeys, sources: FileResolver) -> str:
+def _engine(keys: PointKeys, sources: FileResolver) -> tuple[str, Engine]:
     """Returns the engine that the spec names, or else the model's default one. Raises if the model is missing."""
     if keys.model:
-        sources.locate(keys.model)
-    elif not (keys.engine and hasattr(engines.load(keys.engine), "MODEL_IS_OPTIONAL")):
+        return registry.choose(keys.engine, sources.locate_model(keys.model), keys.model)
+    if not keys.engine or registry.load(keys.engine).needs_model:
         raise BadInput("the key model is missing", "missing_argument")
-    return keys.engine or engines.for_model(keys.model)
+    return keys.engine, registry.load(keys.engine)
 
 
-def _prepare(name: str, keys: PointKeys, sources: FileResolver) -> Prepared:
-    """Has the engine of that name prepare the point, and adds the samples of `[data]`."""
-    engine = engines.load(name)
-    prepared = engine.prepare(keys, check(engine.Options, keys.options, ("options",)), sources)
+def _refuse_undeclared(name: str, engine: Engine, keys: PointKeys) -> None:
+    for key in keys.asked_keys():
+        if key not in engine.spec_keys:
+            table = key.partition(".")[0]
+            hint = engine.hints.get(key) or engine.hints.get(table) or "remove it"
+            if table == "collect":
+                raise BadInput(f"`{key}` is not supported by the {name} engine; {hint}", "unsupported")
+            raise BadInput(f"{key} would have no effect on the {name} engine; {hint}", "no_effect")
+
+
+def _runner_keys(options: SpecModel, keys: PointKeys) -> list[str]:
+    """Returns the keys that the engine's runner side must understand, or it would measure something else."""
+    passes = [key for key in keys.asked_keys() if key in PROFILE_KEYS | DUMP_KEYS]
+    return passes + [f"options.{key}" for key in sorted(options.model_fields_set)]
+
+
+def _prepare(name: str, engine: Engine, options: SpecModel, keys: PointKeys, sources: FileResolver) -> Prepared:
+    """Has the engine prepare the point, and adds the samples of `[data]`."""
+    prepared = engine.prepare(keys, options, sources)
     for dim in sorted(keys.dims.keys() - set(prepared.dims)):
         message = (
             f"dims.{dim} had no effect, since {keys.model or name} has no such dimension. See `benchfleet inspect`."
@@ -122,7 +145,7 @@ def _prepare(name: str, keys: PointKeys, sources: FileResolver) -> Prepared:
     return prepared
 
 
-def _settings(keys: PointKeys, prepared: Prepared) -> TaskSettings:
+def _settings(engine: Engine, keys: PointKeys, prepared: Prepared) -> TaskSettings:
     conditions = {**prepared.conditions, "seed": keys.seed}
     timing = TimingSettings()
     if prepared.has_timing_loop:
@@ -135,19 +158,20 @@ def _settings(keys: PointKeys, prepared: Prepared) -> TaskSettings:
     collect = CollectSettings(
         profile=keys.collect.profile, keep_inputs=keys.collect.inputs or bool(keys.collect.layers)
     )
+    metrics = [*prepared.metrics, *engine.metrics]
     analysis = AnalysisSettings(
         batch=prepared.batch,
-        budgets=budgets(keys.expect, prepared.metrics),
+        budgets=budgets(keys.expect, metrics, engine.warnings),
         unstable_above=keys.timing.unstable_above,
         warnings=prepared.warnings,
         conditions=conditions,
-        metrics=None if prepared.has_timing_loop else list(prepared.metrics),
+        metrics=None if metrics == METRICS else metrics,
         primary_metric=prepared.primary_metric,
     )
     return TaskSettings(seed=keys.seed, timing=timing, collect=collect, analysis=analysis, engine=prepared.settings)
 
 
-def _task(engine: str, keys: PointKeys, prepared: Prepared, settings: TaskSettings) -> Task:
+def _task(engine: str, keys: PointKeys, prepared: Prepared, settings: TaskSettings, spec_keys: list[str]) -> Task:
     timing, loop = keys.timing, settings.timing
     pause_s = 1 / loop.rate if loop.rate else loop.idle_s
     planned_s = 2 * loop.warmup_s + loop.duration_s + loop.iterations * pause_s
@@ -165,6 +189,8 @@ def _task(engine: str, keys: PointKeys, prepared: Prepared, settings: TaskSettin
         cool_to_c=timing.cool_to,
         cool_timeout_s=0.0 if timing.cool_to is None else timing.cool_timeout,
         features=prepared.features,
+        spec_keys=spec_keys,
+        plugins=prepared.plugins,
     )
     if len(json.dumps(serde.dump(task))) > MAX_MESSAGE // 2:
         raise BadInput(

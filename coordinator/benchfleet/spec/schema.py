@@ -5,7 +5,7 @@ from typing import Any
 from pydantic import BaseModel
 from pydantic.json_schema import GenerateJsonSchema
 
-from .. import engines
+from ..engines import registry
 from .checks import JobKeys, PointKeys
 
 Schema = dict[str, Any]
@@ -27,7 +27,7 @@ class _AsTyped(GenerateJsonSchema):
         return False
 
 
-def _schema_of(kind: type[BaseModel]) -> Schema:
+def schema_of(kind: type[BaseModel]) -> Schema:
     """Returns a class's schema with its references inlined. No key is required, since a case or a flag may give it."""
     schema = kind.model_json_schema(schema_generator=_AsTyped)
 
@@ -46,8 +46,11 @@ def _schema_of(kind: type[BaseModel]) -> Schema:
 
 def generate() -> Schema:
     """Returns the schema of a spec, with the options of every engine."""
-    point = _schema_of(PointKeys)["properties"] | {"engine": {"enum": engines.NAMES}, "sweep": {"type": "object"}}
-    point["options"] = {"anyOf": [{**_schema_of(engines.load(name).Options), "title": name} for name in engines.NAMES]}
+    engines, _ = registry.load_all()
+    point = schema_of(PointKeys)["properties"] | {"engine": {"enum": list(engines)}, "sweep": {"type": "object"}}
+    point["options"] = {
+        "anyOf": [{**schema_of(engine.options_type), "title": name} for name, engine in engines.items()]
+    }
     shared = {key: {"$ref": f"#/properties/{key}"} for key in point}
     case = {
         "type": "object",
@@ -58,6 +61,6 @@ def generate() -> Schema:
         "$schema": "http://json-schema.org/draft-07/schema#",
         "title": "A benchfleet spec",
         "type": "object",
-        "properties": {**_schema_of(JobKeys)["properties"], **point, "case": {"type": "array", "items": case}},
+        "properties": {**schema_of(JobKeys)["properties"], **point, "case": {"type": "array", "items": case}},
         "additionalProperties": False,
     }

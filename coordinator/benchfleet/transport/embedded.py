@@ -18,6 +18,7 @@ from .home import Home, Serving
 if TYPE_CHECKING:
     from benchfleet_protocol.util.logs import Log
 
+AGENT_FOLDER = "embedded-agent"
 JOIN_S = 30.0
 MAX_LOG = 4 << 20
 
@@ -78,8 +79,18 @@ def probes(home: Path) -> dict[str, Any]:
     from benchfleet_agent.config import read_config
     from benchfleet_agent.probe import probe
 
+    config = read_config(home)
     with scratch.folder() as folder:
-        return {name: probe(environment, folder) for name, environment in read_config(home).environments.items()}
+        return {
+            name: probe(environment, folder, config.probe_timeout) for name, environment in config.environments.items()
+        }
+
+
+def forget_probes(home: Path) -> None:
+    """Has this machine's agent probe its engines anew when it next starts."""
+    from benchfleet_agent import probe
+
+    probe.forget_probes(home / AGENT_FOLDER)
 
 
 @contextlib.contextmanager
@@ -88,7 +99,7 @@ def agent(home: Home, endpoint: str, wait: Callable[[], None]) -> Iterator[None]
     from benchfleet_agent.config import read_config
     from benchfleet_agent.daemon import Agent
 
-    folder = home.path / "embedded-agent"
+    folder = home.path / AGENT_FOLDER
     while not (lock := try_lock(folder / "lock")):
         wait()
     with lock, _log(home) as log:

@@ -12,7 +12,10 @@ import subprocess
 import time
 from typing import TYPE_CHECKING, Any, Dict, List
 
-from ...recorder import PIECE, Fault, Recorder, peak_kibibytes
+from ...exits import describe_exit, exit_status
+from ...faults import Fault
+from ...recorder import PIECE, Recorder, peak_kibibytes
+from ...session import Session, Tensors
 
 if TYPE_CHECKING:
     from ...request import Request
@@ -30,34 +33,52 @@ def probe() -> Dict[str, Any]:
     return {"version": "1", "devices": offered, "runs_programs": True}
 
 
-def run(request: "Request", recorder: Recorder) -> None:
-    recorder.begin("load")
-    settings = request["settings"]  # type: CommandSettings
-    program = request["programs"].get(settings["program"])
-    if not program or not os.access(program, os.X_OK):
-        raise Fault("the program {} is not, or no longer, on this agent".format(settings["program"]), "lab")
-    recorder.conditions(program_sha256=_sha256(program))
+class CommandSession(Session):
+    """One start of a program, in place of a model and a timing loop."""
 
-    kind = request["device"].partition(":")[0]
-    values = {"datasets." + name: path for name, path in request["datasets"].items()}
-    values.update({"folder": os.getcwd(), "device.name": request["device"], "device.kind": kind})
-    values["device.index"] = "-1" if kind == "cpu" else "0"  # among the GPUs that it sees
-    variables = dict(os.environ, **{name: _fill(pieces, values) for name, pieces in settings["env"].items()})
-    variables["CUDA_VISIBLE_DEVICES"] = "" if kind == "cpu" else _claim_gpu(request, recorder)
-    unshare_hardlinks()
-    if "template" in settings:
-        _render(settings["template"], values, recorder)
+    in_process = False
 
-    before = {path: _stamp(path) for path in _files()}
-    with recorder.quiet("timing"):
-        ended = _run_program(
-            [program] + [_fill(argument, values) for argument in settings["args"]], variables, recorder
-        )
-    written = {pattern: _written(pattern, before) for pattern in settings["outputs"]}
-    template = settings.get("template", {}).get("name")
-    for name in sorted({name for names in written.values() for name in names}):
-        _record_file(name, name + ".after" if name == template else name, recorder)
-    recorder.write("program", missing=[pattern for pattern in settings["outputs"] if not written[pattern]], **ended)
+    def load(self) -> None:
+        request, recorder = self.request, self.recorder
+        settings = self.settings  # type: CommandSettings
+        program = request["programs"].get(settings["program"])
+        if not program or not os.access(program, os.X_OK):
+            raise Fault("the program {} is not, or no longer, on this agent".format(settings["program"]), "lab")
+        recorder.conditions(program_sha256=_sha256(program))
+
+        kind = self.device.partition(":")[0]
+        values = {"datasets." + name: path for name, path in request["datasets"].items()}
+        values.update({"folder": os.getcwd(), "device.name": self.device, "device.kind": kind})
+        values["device.index"] = "-1" if kind == "cpu" else "0"  # among the GPUs that it sees
+        self._variables = dict(os.environ, **{name: _fill(pieces, values) for name, pieces in settings["env"].items()})
+        self._variables["CUDA_VISIBLE_DEVICES"] = "" if kind == "cpu" else _claim_gpu(request, recorder)
+        unshare_hardlinks()
+        if "template" in settings:
+            _render(settings["template"], values, recorder)
+        self._command = [program] + [_fill(argument, values) for argument in settings["args"]]
+
+    def inputs(self) -> Tensors:
+        return {}
+
+    def measure(self, inputs: Tensors) -> int:
+        """Runs the program, and records the files that it wrote."""
+        settings, recorder = self.settings, self.recorder
+        before = {path: _stamp(path) for path in _files()}
+        with recorder.quiet("timing"):
+            ended = _run_program(self._command, self._variables, recorder)
+        written = {pattern: _written(pattern, before) for pattern in settings["outputs"]}
+        template = settings.get("template", {}).get("name")
+        for name in sorted({name for names in written.values() for name in names}):
+            _record_file(name, name + ".after" if name == template else name, recorder)
+        missing = [pattern for pattern in settings["outputs"] if not written[pattern]]
+        recorder.write("program", missing=missing, **ended)
+        return 1
+
+    def outputs(self) -> Tensors:
+        return {}
+
+
+create_session = CommandSession
 
 
 def _sha256(path: str) -> Any:
@@ -143,7 +164,7 @@ def _run_program(command: List[str], variables: Dict[str, str], recorder: Record
     return {
         "start_ns": round(started * 1e9),
         "duration_ns": round(duration * 1e9),
-        "failure": _describe_failure(status),
+        "failure": describe_exit(exit_status(status)) if status else "",
     }
 
 
@@ -165,13 +186,6 @@ def _kill_children() -> None:
             for child in children:  # whose own children then become ours
                 os.kill(child, signal.SIGKILL)
                 os.waitpid(child, 0)
-
-
-def _describe_failure(status: int) -> str:
-    if os.WIFSIGNALED(status):
-        number = os.WTERMSIG(status)
-        return "was killed by {}".format(next((member.name for member in signal.Signals if member == number), number))
-    return "exited with status {}".format(os.WEXITSTATUS(status)) if status else ""
 
 
 def _written(pattern: str, before: Dict[str, Any]) -> List[str]:

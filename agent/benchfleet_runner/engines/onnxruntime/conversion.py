@@ -9,7 +9,8 @@ import numpy as np
 import onnxruntime as ort
 
 from ... import inputs
-from ...recorder import Fault, Tensor
+from ...faults import Fault
+from ...recorder import Tensor
 from ...sizes import byte_size
 
 # ONNX's numbers for the types that numpy lacks. They cross as raw bytes.
@@ -49,7 +50,7 @@ def make_feed(specs: dict[str, Any], seed: int) -> tuple[dict[str, Any], dict[st
         if isinstance(spec, list):
             return [value(f"{name}[{index}]", item) for index, item in enumerate(spec)]
         tensor = tensors[name] = inputs.make(name, spec, seed)
-        return _to_ort(tensor) if tensor.dtype in RAW_TYPES else inputs.to_array(tensor)
+        return _to_ort(tensor) if tensor.dtype in RAW_TYPES else tensor.numpy()
 
     return {name: value(name, spec) for name, spec in specs.items()}, tensors
 
@@ -63,16 +64,16 @@ def flatten(name: str, value: Any) -> Iterator[tuple[str, Tensor]]:
         for index, item in enumerate(value):
             yield from flatten(f"{name}[{index}]", item)
     elif isinstance(value, dict):
-        yield f"{name}.keys", inputs.from_array(np.array(list(value)))
-        yield f"{name}.values", inputs.from_array(np.array(list(value.values()), np.float32))
+        yield f"{name}.keys", Tensor.from_numpy(np.array(list(value)))
+        yield f"{name}.values", Tensor.from_numpy(np.array(list(value.values()), np.float32))
     elif isinstance(value, np.ndarray):
-        yield name, inputs.from_array(value)
+        yield name, Tensor.from_numpy(value)
     elif isinstance(value, ort.OrtValue):
         raw_type = _RAW_NAMES.get(value.element_type())
         if raw_type:
             yield name, Tensor(raw_type, value.shape(), _memory(value, raw_type))
         else:
-            yield name, inputs.from_array(value.numpy())
+            yield name, Tensor.from_numpy(value.numpy())
     elif value is not None:
         raise Fault(f"the output {name!r} is a {type(value).__name__}, which cannot be recorded")
 

@@ -9,9 +9,10 @@ import re
 from collections import Counter, defaultdict
 from typing import Any, Iterable, Iterator, NamedTuple
 
-from ...passes import record_profile
-from ...recorder import Fault, Recorder
-from . import fusions, onnx_nodes
+from ... import onnx_nodes, profiling
+from ...faults import Fault
+from ...recorder import Recorder
+from . import fusions
 
 MAX_EVENTS = 1_000_000  # the profiler drops all past these
 USUAL_EVENTS = 100_000  # it holds each in about 1 KB
@@ -133,7 +134,7 @@ def record(path: str, warmup: int, model: str, inputs: Iterable[str], recorder: 
     layers: list[dict[str, Any]] = [dict(zip(("name", "type", "provider"), layer[1:])) for layer in times]
     if os.path.exists(OPTIMISED):
         _add_nodes(layers, model, inputs)
-    record_profile(list(zip(layers, times.values())), recorder)
+    profiling.record(list(zip(layers, times.values())), recorder)
 
 
 def _add_nodes(layers: list[dict[str, Any]], model: str, inputs: Iterable[str]) -> None:

@@ -1,121 +1,201 @@
-"""Opens an ONNX Runtime session, and prepares an inference in it."""
+"""ONNX Runtime's session. Each pass opens the model again, since profiling and dumping change what is run."""
 
 from __future__ import annotations
 
 import contextlib
-import functools
+import gc
+import importlib
 import os
 from typing import TYPE_CHECKING, Any, Callable, Iterator
 
 import onnxruntime as ort
 
-from ... import passes
-from ...recorder import Fault, Tensor
-from . import conversion, profiler, tidl_provider
+from ... import inputs, onnx_nodes, passes, profiling
+from ...cuda import devices
+from ...faults import Fault
+from ...recorder import Recorder, Tensor
+from ...session import Session, Tensors
+from . import conversion, profiler, tidl_provider, tidl_traces
+from .calls import Call, fault, open_session, output_names
 from .profiler import CPU, CUDA, TENSORRT
 
 if TYPE_CHECKING:
     from .settings import OrtSettings
 
-LEVELS = {
-    "none": "ORT_DISABLE_ALL",
-    "basic": "ORT_ENABLE_BASIC",
-    "extended": "ORT_ENABLE_EXTENDED",
-    "all": "ORT_ENABLE_ALL",
-}
 
+class OrtSession(Session):
+    """An ONNX model on one execution provider."""
 
-def open_session(model: str, settings: OrtSettings, profile: bool = False, keep_graph: bool = False) -> Any:
-    """Opens a session on the run's provider, and raises if another would run in its place."""
-    provider = settings["provider"]
-    options = ort.SessionOptions()
-    options.intra_op_num_threads = settings["threads"]  # always set: the default pool ignores CPU affinity
-    options.graph_optimization_level = getattr(ort.GraphOptimizationLevel, LEVELS[settings["optimization"]])
-    options.enable_profiling = profile
-    if keep_graph:  # which a provider that compiles its nodes would refuse
-        profiler.keep_optimised_graph(options)
-    providers = {provider: settings["provider_options"]}
-    if provider == TENSORRT:  # so that it builds once, and the profile is of the engine that was timed
-        cache = {"trt_engine_cache_enable": "True", "trt_engine_cache_path": f"{model}.engines"}
-        providers[provider] = {**cache, **providers[provider]}
-    if "device_id" in settings["provider_options"] and "tensorrt" in provider.lower():
-        providers[CUDA] = {"device_id": providers[provider]["device_id"]}  # what TensorRT leaves stays on the GPU
-    if provider == tidl_provider.PROVIDER:
-        providers[CPU] = {}
-    try:
-        session = ort.InferenceSession(model, options, list(providers), list(providers.values()), enable_fallback=False)
-    except Exception as error:
-        raise _fault("ONNX Runtime cannot load the model", error) from error
-    session.disable_fallback()  # older releases ignore the argument
-    if provider not in session.get_providers():
-        hint = ", such as the major version of libnvinfer that it was built for" if provider == TENSORRT else ""
-        raise Fault(f"{provider} failed to start, so another would have run; the log says what is missing{hint}")
-    return session
+    settings: OrtSettings
+    _session: Any
+    _call: Any
 
+    def start(self) -> None:
+        settings, recorder = self.settings, self.recorder
+        settings["threads"] = settings["threads"] or self.request["cores"]
+        recorder.conditions(engine_version=ort.__version__, threads=settings["threads"])
+        provider = settings["provider"] = _find_provider(
+            settings["provider"] or (CPU if self.device == "cpu" else CUDA)
+        )
+        recorder.conditions(provider=provider)
+        if self.device.startswith("cuda"):
+            settings["provider_options"]["device_id"] = str(devices.claim(self.request, recorder))
+            _preload(provider)
+        self._on_c7x = provider == tidl_provider.PROVIDER
+        if self._on_c7x:
+            recorder.must_release()  # the C7x's firmware keeps a network until its session is destroyed
+        # A provider may take no node, with no error. On a C7x, TI's time stamps tell where the nodes ran.
+        self._needs_trial = provider != CPU and not self._on_c7x
+        self._feed, self._tensors = conversion.make_feed(settings["inputs"], settings["seed"])
+        inputs.record(self._tensors, recorder, always=settings["keep_inputs"])
 
-class Call:
-    """One inference, ready to repeat: `step` runs it and `outputs` reads what the last one gave."""
+    def load(self) -> None:
+        """Opens the model. On an accelerator that is a trial, which lasts up to its first result."""
+        self._session = open_session(self.settings["model"], self.settings, profile=self._needs_trial)
+        if self._needs_trial:
+            with passes.translate_errors(passes.INFERENCE, fault):
+                Call(self._session, self._feed, self.settings).step()
 
-    def __init__(
-        self, session: Any, feed: dict[str, Any], settings: OrtSettings, names: list[str] | None = None
-    ) -> None:
-        self._session, self._feed = session, feed
-        self._names = names or output_names(session)
-        self._results: list[Any] = []
-        self.binding: Any = None
-        self.step: Callable[[], object] = self._run
-        types = {spec.name: spec.type for spec in session.get_outputs()}
-        self._unreadable = [name for name in self._names if not conversion.bindable(types[name])]
-        self._bound = [name for name in self._names if conversion.bindable(types[name])]
-        # Only a binding gives the types that numpy lacks, and only `run` gives text and sequences.
-        needs_run = self._unreadable and not any(conversion.is_raw(types[name]) for name in self._names)
-        can_bind = all(conversion.bindable(spec.type) for spec in session.get_inputs())
-        if needs_run or not can_bind or settings["provider"] == tidl_provider.PROVIDER:
-            return  # TI's stamps are taken in `run`
-        self.binding = session.io_binding()
-        self._bind()
-        if settings["provider"] == CPU and not settings["random"] and not self._unreadable:
-            self.step = functools.partial(session.run_with_iobinding, self.binding)
+    def _unload(self) -> None:
+        """Frees the last pass's session, for which a device may have no room beside the next."""
+        self._session = self._call = self.timers = None
+        gc.collect()
+
+    def inputs(self) -> Tensors:
+        return self._tensors
+
+    def bind(self, inputs: Tensors) -> Callable[[], object]:
+        """Binds the run's own feed, which unlike `inputs` can have sequences and optionals."""
+        if self._needs_trial:
+            profiler.check_placement(self._session.end_profiling(), self.settings["provider"], self.recorder)
+            self._unload()
+            self._session = open_session(self.settings["model"], self.settings)
+        self._call = Call(self._session, self._feed, self.settings)
+        if self._needs_trial:
+            self._call.step()  # in which a provider searches for kernels, or builds for the inputs' shapes
+        self.recorder.conditions(call="run_with_iobinding" if self._call.binding else "run")
+        if self._on_c7x:
+            self.timers = tidl_provider.Stamps(self._session, self._call.step)
+        step: Callable[[], object] = self._call.step
+        return step
+
+    def measure(self, inputs: Tensors) -> int:
+        iterations = super().measure(inputs)
+        if isinstance(self.timers, tidl_provider.Stamps):
+            self.timers.record(self.recorder)
+        return iterations
+
+    def outputs(self) -> Tensors:
+        return dict(self._call.outputs(output_names(self._session)))
+
+    def infer(self, inputs: Tensors) -> Tensors:
+        self._call = Call(self._session, {name: tensor.numpy() for name, tensor in inputs.items()}, self.settings)
+        self._call.step()
+        return self.outputs()
+
+    def measure_layers(self, inputs: Tensors, iterations: int) -> None:
+        self._unload()
+        profile(self.settings, self._feed, iterations, self.recorder)
+
+    def layers(self) -> list[str]:
+        return []  # they are in a file, and ONNX Runtime fails if it lacks one
+
+    def dump(self, inputs: Tensors) -> Iterator[tuple[str, Tensor]]:
+        self._unload()
+        if self._on_c7x:
+            _dump_traces(self.settings, self._feed, self.recorder)
         else:
-            self.step = self._bind_and_run
+            yield from _dump(self.settings, self._feed, self.recorder)
 
-    def _bind(self) -> None:
-        for name, value in self._feed.items():
-            if isinstance(value, ort.OrtValue):
-                self.binding.bind_ortvalue_input(name, value)
-            else:
-                self.binding.bind_cpu_input(name, value)
-        for name in self._bound:
-            self.binding.bind_output(name)
-
-    def _bind_and_run(self) -> None:
-        # Binding is what copies inputs to an accelerator, and what lets an output change shape between calls.
-        self._bind()
-        self._session.run_with_iobinding(self.binding)
-        self.binding.synchronize_outputs()
-
-    def _run(self) -> None:
-        self._results = self._session.run(self._names, self._feed)
-
-    def outputs(self, names: list[str]) -> Iterator[tuple[str, Tensor]]:
-        values = dict(zip(self._bound, self.binding.get_outputs()) if self.binding else zip(self._names, self._results))
-        if self.binding and (again := [name for name in names if name in self._unreadable]):
-            values.update(zip(again, self._session.run(again, self._feed)))
-        for name in names:
-            yield from conversion.flatten(name, values[name])
+    def fault(self, what: str, error: Exception) -> Fault:
+        return fault(what, error)
 
 
-def output_names(session: Any) -> list[str]:
-    return [output.name for output in session.get_outputs()]
+def _preload(provider: str) -> None:
+    """Loads CUDA, cuDNN and TensorRT from NVIDIA's wheels, which are on no search path."""
+    if hasattr(ort, "preload_dlls"):
+        ort.preload_dlls()
+    if provider == TENSORRT:
+        with contextlib.suppress(ImportError):
+            importlib.import_module("tensorrt_libs")
 
 
-def inference_errors() -> contextlib.AbstractContextManager[None]:
-    return passes.translate_errors("inference failed", _fault)
+def profile(settings: OrtSettings, feed: dict[str, Any], timed: int, recorder: Recorder) -> None:
+    """Runs the profile pass, for as many inferences as the profiler has room for."""
+    events = settings["nodes"] + 2
+    if settings.get("repeats_nodes"):  # so only a trial tells how many events an inference makes
+        path = _profiled(settings, feed, 1, 1, recorder)[0]
+        events = profiler.count_events(path)
+        if events > profiler.USUAL_EVENTS:
+            profiler.record(path, 0, settings["model"], list(feed), recorder, 1)
+            return
+        os.remove(path)
+        gc.collect()
+    path, warmup, measured = _profiled(settings, feed, profiler.inferences_for(events), timed, recorder)
+    profiler.record(path, warmup, settings["model"], list(feed), recorder, measured)
 
 
-def _fault(what: str, error: Exception) -> Fault:
-    text = " ".join(str(error).replace(os.getcwd(), ".").split())
-    if "bad_alloc" in text or "Failed to allocate memory" in text:
-        return Fault(f"the runner ran out of memory: {text}")
-    hint = "; set inputs.NAME.range or inputs.NAME.file" if "out of data bounds" in text else ""
-    return Fault(f"{what}: {text}{hint}")
+def _profiled(
+    settings: OrtSettings, feed: dict[str, Any], most: int, timed: int, recorder: Recorder
+) -> tuple[str, int, int]:
+    """Runs up to `most` inferences. Returns the profiler's file, and how many were warm-up and measured."""
+    try:
+        keep_graph = settings["provider"] in (CPU, CUDA) and not settings["model"].endswith(".ort")
+        model = onnx_nodes.with_names(settings["model"]) if keep_graph else settings["model"]
+        session = open_session(model, settings, profile=True, keep_graph=keep_graph)
+    except Fault:  # an older release cannot save a graph of over 2 GB, and the times matter more
+        profiler.drop_optimised_graph()
+        session = open_session(settings["model"], settings, profile=True)
+    step = Call(session, feed, settings).step
+    with recorder.quiet("profile"):
+        warmup = profiling.repeat(step, settings["timing"]["warmup_s"], min(1, most - 1), most // 4)
+        room = min(timed, most - warmup)
+        measured = profiling.repeat(step, profiling.PROFILE_S, min(room, 3), room)
+    return session.end_profiling(), warmup, measured
+
+
+def _dump_traces(settings: OrtSettings, feed: dict[str, Any], recorder: Recorder) -> None:
+    """Dumps layers by TI's traces. The artifacts are for the model as it is, so it can be given no more outputs."""
+    if tidl_traces.log_reader_is_stopped():
+        reason = "TI's log reader writes them, and is not running; start it with /opt/vision_apps/vision_apps_init.sh"
+        recorder.warning("layers_missing", f"No traces were asked of the C7x: {reason}.")
+        return
+    tracing: OrtSettings = {
+        **settings,
+        "provider_options": {**settings["provider_options"], "debug_level": tidl_traces.LEVEL},
+    }
+    batches = {len(value) for value in feed.values() if getattr(value, "ndim", 0)}
+    call = Call(open_session(settings["model"], tracing), feed, settings)
+    tidl_traces.dump(call.step, settings["dump"], batches, recorder)
+
+
+def _dump(settings: OrtSettings, feed: dict[str, Any], recorder: Recorder) -> Iterator[tuple[str, Tensor]]:
+    """Dumps layers by running a copy of the model that has them as outputs."""
+    import shutil
+
+    # Concatenated protobuf messages merge, so appending the extra outputs needs no ONNX library here.
+    exposed = settings["model"] + ".exposed"
+    with open(exposed, "wb") as out:
+        for part in settings["model"], settings["dump"]["outputs"]:
+            with open(part, "rb") as source:
+                shutil.copyfileobj(source, out)
+    session = open_session(exposed, settings)
+    names, first = output_names(session), settings["dump"]["first"]
+    if not all(conversion.bindable(spec.type) for spec in session.get_inputs()):
+        raw = [spec.name for spec in session.get_outputs()[first:] if conversion.is_raw(spec.type)]
+        recorder.missing_layers(raw, "ONNX Runtime cannot give their type for a model that takes text or sequences")
+        names = [name for name in names if name not in raw]
+    call = Call(session, feed, settings, names)
+    call.step()
+    yield from call.outputs(names[first:] + names[:first])
+
+
+def _find_provider(wanted: str) -> str:
+    available: list[str] = ort.get_available_providers()
+    for provider in available:
+        if provider.lower() == wanted.lower():
+            return provider
+    raise Fault(
+        f"this ONNX Runtime has no {wanted}, only {', '.join(available)}; "
+        "install a build that has it and name it as an environment in agent.toml"
+    )

@@ -10,7 +10,8 @@ from typing import Any, Callable
 
 import numpy as np
 
-from ...recorder import Fault, Recorder
+from ...faults import Fault
+from ...recorder import Recorder
 
 PROVIDER, COMPILER = "TIDLExecutionProvider", "TIDLCompilationProvider"
 OLDEST = 1, 14

@@ -13,7 +13,8 @@ from typing import Any, Callable
 
 import numpy as np
 
-from ...recorder import Fault, NoRoom, Recorder, Tensor
+from ...faults import Fault, NoRoom
+from ...recorder import Recorder, Tensor
 
 FOLDER = "/tmp"  # wherever the model and the process are
 LEVEL = "4"  # the first debug_level that writes floats too

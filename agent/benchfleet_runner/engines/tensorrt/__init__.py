@@ -5,7 +5,9 @@ from __future__ import annotations
 from typing import TYPE_CHECKING, Any
 
 from ...cuda import compatibility, devices, driver
-from ...recorder import Absent, Fault, Recorder
+from ...faults import Absent, Fault
+from ...recorder import Recorder
+from ...session import Session
 
 if TYPE_CHECKING:
     from ...request import Request
@@ -33,11 +35,14 @@ def probe() -> dict[str, Any]:
     return {"version": VERSION, "devices": supported, "features": ["tensorrt_options"], **note}
 
 
-def run(request: Request, recorder: Recorder) -> None:
-    recorder.begin("load")
-    from . import benchmark, build_process
+def create_session(request: Request, recorder: Recorder) -> Session:
+    from .session import TensorRtSession
 
-    if "build_on" in request:
-        build_process.serve(request)
-    else:
-        benchmark.run(request, recorder)
+    return TensorRtSession(request, recorder)
+
+
+def build(request: Request) -> None:
+    """Builds an engine, in the second runner that a session starts for that."""
+    from . import build_process
+
+    build_process.serve(request)

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 
 from ... import passes
 from ...cuda.driver import open_driver
-from ...recorder import Fault, NoRoom
+from ...faults import Fault, NoRoom
 from .building import Recipe, SerializedEngine, build
 from .library import explained, load_plugins
 
@@ -31,7 +31,13 @@ def build_in_child(request: Request, ordinal: int, recipe: Recipe) -> Serialized
     """Has a second runner build the engine on the GPU `ordinal`, and returns it."""
     RECIPE.write_bytes(pickle.dumps(recipe))
     settings = {key: request["settings"][key] for key in ("driver", "cuda", "plugins")}
-    build_request = {"engine": "tensorrt", "settings": settings, "plugins": request["plugins"], "build_on": ordinal}
+    build_request = {
+        "engine": "tensorrt",
+        "action": "build",
+        "settings": settings,
+        "plugins": request["plugins"],
+        "build_on": ordinal,
+    }
     with open(os.devnull, "wb") as records:
         command = [sys.executable, str(ENTRY_POINT), "run", str(records.fileno())]
         status = subprocess.run(

@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ...recorder import Fault
+from ...faults import Fault
 from . import layer_options
 from .library import API, IS_RTX, VERSION, member, trt
 

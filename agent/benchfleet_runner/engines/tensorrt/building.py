@@ -6,9 +6,9 @@ import time
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Callable, NamedTuple
 
-from ... import inputs
 from ...build_cache import BuildCache
-from ...recorder import Fault, Tensor
+from ...faults import Fault
+from ...recorder import Tensor
 from ...sizes import element_count
 from . import builder_config, layer_options
 from .builder_config import Target
@@ -58,7 +58,7 @@ def obtain(
     values = {
         name: [1] * element_count(value.shape)
         if is_generated(settings["inputs"][name])
-        else inputs.to_array(value).ravel().tolist()
+        else value.numpy().ravel().tolist()
         for name, value in feed.items()
         if _may_be_shape(value) and name not in options["shapes"]
     }

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ... import inputs
-from ...recorder import Fault, Recorder, Tensor, format_shape
+from ...faults import Fault
+from ...recorder import Recorder, Tensor, format_shape
 from ...sizes import byte_size
 from ...wildcards import matching, merged, open_to
 from .building import is_generated
@@ -38,7 +39,7 @@ def make_for_engine_file(
         if name in loaded.gives_shape and "shape" in spec and "file" not in spec:  # as in trtexec, these are its values
             if len(spec["shape"]) != np.prod(least):
                 raise Fault(f"input {name} gives a shape of {np.prod(least)} sizes, so it cannot be {shape}")
-            given[name] = inputs.from_array(np.array(spec["shape"], loaded.dtypes[name]).reshape(least))
+            given[name] = Tensor.from_numpy(np.array(spec["shape"], loaded.dtypes[name]).reshape(least))
             specs[name] = {"range": True}
             continue
         if dynamic and "shape" not in spec:
@@ -76,7 +77,7 @@ def with_shape_values(
             raise Fault(
                 f"input {name} gives a shape, whose sizes TensorRT {VERSION} does not tell; pass --shape {name}=..."
             )
-        feed[name] = inputs.from_array(np.array(values, given[name].dtype).reshape(given[name].shape))
+        feed[name] = Tensor.from_numpy(np.array(values, given[name].dtype).reshape(given[name].shape))
         message = f"{name} gives a shape and has no values, so it is {format_shape(values)}."
         recorder.warning("dim_defaulted", f"{message} Set them with --shape {name}=...")
     return feed
@@ -88,9 +89,9 @@ def narrowed(name: str, value: Tensor, dtype: str) -> Tensor:
         return value
     if (value.dtype, dtype) not in _NARROWED:
         raise Fault(f"input {name} holds {value.dtype} but the engine takes {dtype}; convert it with astype")
-    wide = inputs.to_array(value)
+    wide = value.numpy()
     with np.errstate(over="ignore"):
         narrow = wide.astype(dtype)
     if not np.array_equal(*((wide, narrow) if dtype == "int32" else map(np.isfinite, (wide, narrow)))):
         raise Fault(f"input {name} has values beyond {dtype}, which is what TensorRT {VERSION} takes for it")
-    return inputs.from_array(narrow)
+    return Tensor.from_numpy(narrow)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import struct
 from typing import Any, Iterator, TypeVar
 
-from ...recorder import Fault
+from ...faults import Fault
 from ...wildcards import matching
 from .library import API, VERSION, data_type, member, type_name
 

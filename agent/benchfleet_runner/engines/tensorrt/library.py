@@ -13,7 +13,7 @@ import os
 from typing import Any, Callable
 
 from ...cuda.driver import fault, is_installed
-from ...recorder import Absent, Fault
+from ...faults import Absent, Fault
 
 IS_RTX = not is_installed("tensorrt")
 trt: Any = importlib.import_module("tensorrt_rtx" if IS_RTX else "tensorrt")

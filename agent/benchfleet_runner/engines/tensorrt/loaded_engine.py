@@ -9,7 +9,8 @@ import numpy as np
 from ...cuda import devices
 from ...cuda.driver import Driver
 from ...cuda.streams import Output
-from ...recorder import Fault, Tensor, format_shape
+from ...faults import Fault
+from ...recorder import Tensor, format_shape
 from ...sizes import byte_size
 from .building import is_version_compatible
 from .layout import Layout

@@ -3,17 +3,17 @@
 TI's module aborts where others would raise, so all that can be checked is checked before it is called.
 """
 
-import contextlib
-import functools
 import os
-import time
 from collections import OrderedDict
-from typing import TYPE_CHECKING, Any, Dict, List, Tuple
+from typing import TYPE_CHECKING, Any, Dict, Iterable, List, Optional, Tuple  # noqa: F401
 
-from ...recorder import Absent, Fault, Recorder, Tensor
+from ...faults import Absent, Fault, Unchecked
+from ...recorder import Recorder, Tensor
+from ...session import Session, Tensors
 from . import board, layer_dump, loop
 from .allocation import allocate_for_dump, allocate_for_timing, allocation_warnings
-from .workers import Worker, Workers
+from .workers import Worker as Worker
+from .workers import Workers
 
 if TYPE_CHECKING:
     from ...request import Request
@@ -32,74 +32,107 @@ def probe() -> Dict[str, Any]:
     return {"version": tidl.__version__, "devices": {"tidl": facts}}
 
 
-def recover() -> None:
+def recover(request: "Request") -> None:
     """Frees the shared memory that a dead runner held."""
     print(board.clean_heaps())
 
 
-def run(request: "Request", recorder: Recorder) -> None:
-    recorder.begin("load")
-    recorder.write("recover")
-    try:
-        tidl = board.import_tidl()
-    except Absent as error:
-        raise Fault("the module tidl has gone: {}".format(error), "lab") from None
-    recorder.conditions(engine_version=tidl.__version__)
-    board.clean_heaps()  # of what anyone's crash has left
-    settings = request["settings"]  # type: TidlSettings
-    cores = board.count_cores(tidl)
-    if not any(cores):
-        raise Fault(board.NO_CORES, "lab")
-    if settings.get("health_check") and not board.use_example(settings):
-        recorder.warning("unchecked", "TI's example network is not on the board, so no frame was run.")
-        return
-    if os.path.getsize(settings["network"]) == NEW_NETWORK_BYTES and tidl.__version__ < "01.03":
-        raise Fault(
-            "the network has the format of TIDL 1.3, and this board has {}; import it with that version's tool".format(
-                tidl.__version__
+class TidlSession(Session):
+    """A network on the board's cores, which take frames in turn."""
+
+    def start(self) -> None:
+        recorder = self.recorder
+        settings = self.settings  # type: TidlSettings
+        recorder.write("recover")
+        try:
+            self._tidl = tidl = board.import_tidl()
+        except Absent as error:
+            raise Fault("the module tidl has gone: {}".format(error), "lab") from None
+        recorder.conditions(engine_version=tidl.__version__)
+        board.clean_heaps()  # of what anyone's crash has left
+        cores = board.count_cores(tidl)
+        if not any(cores):
+            raise Fault(board.NO_CORES, "lab")
+        if settings.get("health_check") and not board.use_example(settings):
+            raise Unchecked("TI's example network is not on the board, so no frame was run.")
+        if os.path.getsize(settings["network"]) == NEW_NETWORK_BYTES and tidl.__version__ < "01.03":
+            message = (
+                "the network has the format of TIDL 1.3, and this board has {}; import it with that version's tool"
             )
-        )
-    try:
-        _passes(tidl, settings, cores, recorder)
-    except tidl.TidlError as error:
-        raise Fault(str(error)) from None  # the coordinator explains it
+            raise Fault(message.format(tidl.__version__))
+
+        self._memory = board.shared_memory()
+        self._file_bytes = os.path.getsize(settings["network"]) + os.path.getsize(settings["parameters"])
+        self._allocation = allocation = allocate_for_timing(settings, cores, self._memory, self._file_bytes)
+        recorder.conditions(dsp_layers=settings["dsp_layers"] if allocation.pipeline else [], **allocation._asdict())
+        for code, message in allocation_warnings(allocation, settings):
+            recorder.warning(code, message)
+        self._frames = _read_frames(settings, recorder)
+        self._workers = None  # type: Optional[Workers]
+
+    def load(self) -> None:
+        self._open(self._allocation)
+
+    def _open(self, allocation: Any, dump: bool = False) -> Workers:
+        """Returns the open workers, or else new ones."""
+        if not self._workers:
+            self._workers = Workers(self._tidl, self.settings, allocation, len(self._frames[0]), dump=dump)
+            self.resources.callback(self._close)
+        return self._workers
+
+    def _close(self) -> None:
+        workers, self._workers = self._workers, None
+        if workers:
+            workers.close()
+
+    def inputs(self) -> Tensors:
+        frames = self.settings["frames"]
+        return {"input": Tensor(frames["dtype"], [1] + frames["shape"][1:], self._frames[0])}
+
+    def measure(self, inputs: Tensors) -> int:
+        with self.recorder.quiet("timing"):
+            workers = self._open(self._allocation).all
+            self._outputs = loop.measure(workers, self._frames, self.settings["timing"], self.recorder)
+        self._close()  # TIDL's quantisation follows the frames that a core has seen, so each pass takes new workers
+        return len(self._outputs)
+
+    def outputs(self) -> Tensors:
+        first = self._outputs[0]
+        expected = sum(output["size"] for output in self.settings["outputs"])
+        if len(first) != expected:
+            message = "TIDL's output buffer has {} bytes, but the network file declares {}"
+            raise Fault(message.format(len(first), expected))
+        if "reference" in self.settings:
+            with open(self.settings["reference"], "rb") as file:
+                if first != file.read():
+                    raise Fault("TI's example network does not give its known output")
+            self.recorder.conditions(known_output=True)
+        return _split(self._outputs, self.settings)
+
+    def infer(self, inputs: Tensors) -> Tensors:
+        worker = self._open(self._allocation).all[0]
+        worker.input[:] = inputs["input"].data
+        worker.start(0)
+        worker.wait()
+        return _split([bytes(worker.output)], self.settings)
+
+    def layers(self) -> List[str]:
+        return []  # `layer_dump` checks for them
+
+    def dump(self, inputs: Tensors) -> Iterable[Tuple[str, Tensor]]:
+        """Records the layers itself, since each comes with its scale and its file."""
+        self._close()
+        allocation = allocate_for_dump(self._allocation, self.settings, self._memory, self._file_bytes)
+        worker = self._open(allocation, dump=True).all[0]
+        layer_dump.dump(worker, self._frames[0], self.settings["dump"], self.recorder)
+        return []
+
+    def fault(self, what: str, error: Exception) -> Fault:
+        is_tidls = type(error).__name__ == "TidlError"  # which the coordinator explains
+        return Fault(str(error)) if is_tidls else super().fault(what, error)
 
 
-def _passes(tidl: Any, settings: "TidlSettings", cores: Tuple[int, int], recorder: Recorder) -> None:
-    memory = board.shared_memory()
-    file_bytes = os.path.getsize(settings["network"]) + os.path.getsize(settings["parameters"])
-    allocation = allocate_for_timing(settings, cores, memory, file_bytes)
-    recorder.conditions(dsp_layers=settings["dsp_layers"] if allocation.pipeline else [], **allocation._asdict())
-    for code, message in allocation_warnings(allocation, settings):
-        recorder.warning(code, message)
-    frames = _read_frames(settings, recorder)
-
-    started = time.perf_counter()
-    with contextlib.closing(Workers(tidl, settings, allocation, len(frames[0]))) as workers:
-        recorder.metric("load_s", time.perf_counter() - started, "s")
-        with recorder.quiet("timing"):
-            outputs = loop.measure(workers.all, frames, settings["timing"], recorder)
-    recorder.peak_memory()
-    _record_outputs(outputs, settings, recorder)
-    if "data" in settings:
-        from ... import data
-
-        # It takes new workers, and uses only one: TIDL's quantisation follows the frames that a core has seen.
-        with contextlib.closing(Workers(tidl, settings, allocation, len(frames[0]))) as workers:
-            timed = Tensor(settings["frames"]["dtype"], [1] + settings["frames"]["shape"][1:], frames[0])
-            data.run(settings, {"input": timed}, functools.partial(_infer, workers.all[0], settings), recorder)
-    if "dump" in settings:
-        recorder.begin("dump")
-        allocation = allocate_for_dump(allocation, settings, memory, file_bytes)
-        with contextlib.closing(Workers(tidl, settings, allocation, len(frames[0]), dump=True)) as workers:
-            layer_dump.dump(workers.all[0], frames[0], settings["dump"], recorder)
-
-
-def _infer(worker: Worker, settings: "TidlSettings", sample: Dict[str, Tensor]) -> Dict[str, Tensor]:
-    worker.input[:] = sample["input"].data
-    worker.start(0)
-    worker.wait()
-    return _split([bytes(worker.output)], settings)
+create_session = TidlSession
 
 
 def _split(frames: List[bytes], settings: "TidlSettings") -> Dict[str, Tensor]:
@@ -124,18 +157,3 @@ def _read_frames(settings: "TidlSettings", recorder: Recorder) -> List[memoryvie
         recorder.tensor("input", "input", Tensor(spec["dtype"], spec["shape"], data))
     size = len(data) // spec["shape"][0]
     return [data[start : start + size] for start in range(0, len(data), size)]
-
-
-def _record_outputs(outputs: List[bytes], settings: "TidlSettings", recorder: Recorder) -> None:
-    expected = sum(output["size"] for output in settings["outputs"])
-    if len(outputs[0]) != expected:
-        raise Fault(
-            "TIDL's output buffer has {} bytes, but the network file declares {}".format(len(outputs[0]), expected)
-        )
-    for name, tensor in _split(outputs, settings).items():
-        recorder.tensor("output", name, tensor)
-    if "reference" in settings:
-        with open(settings["reference"], "rb") as file:
-            if outputs[0] != file.read():
-                raise Fault("TI's example network does not give its known output")
-        recorder.conditions(known_output=True)

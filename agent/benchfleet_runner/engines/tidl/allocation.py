@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Iterator, NamedTuple, Optional, Tuple
 
-from ...recorder import Fault
+from ...faults import Fault
 from .board import Memory
 
 if TYPE_CHECKING:

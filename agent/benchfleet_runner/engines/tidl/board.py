@@ -7,7 +7,7 @@ import subprocess
 import sys
 from typing import TYPE_CHECKING, Any, NamedTuple, Optional, Tuple
 
-from ...recorder import Absent
+from ...faults import Absent
 
 if TYPE_CHECKING:
     from .settings import TidlSettings

@@ -5,7 +5,8 @@ import re
 import tempfile
 from typing import Any, Dict, Optional, Tuple
 
-from ...recorder import Fault, NoRoom, Recorder, Tensor
+from ...faults import Fault, NoRoom
+from ...recorder import Recorder, Tensor
 from .workers import Worker
 
 PREFIX = "trace_dump_"

@@ -5,7 +5,7 @@ import sys
 from collections import Counter
 from typing import TYPE_CHECKING, Any, List, Optional
 
-from ...recorder import Fault
+from ...faults import Fault
 from .allocation import Allocation
 
 if TYPE_CHECKING:

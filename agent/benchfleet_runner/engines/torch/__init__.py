@@ -1,4 +1,4 @@
-"""The torch engine. Importing torch takes seconds, so the probe only looks at it, and `run` imports the rest."""
+"""The torch engine. Importing torch takes seconds, so the probe only looks at it, and a run imports the rest."""
 
 from __future__ import annotations
 
@@ -8,7 +8,9 @@ import runpy
 from typing import TYPE_CHECKING, Any
 
 from ...cuda import compatibility, devices, driver
-from ...recorder import Absent, Fault, Recorder
+from ...faults import Absent, Fault
+from ...recorder import Recorder
+from ...session import Session
 
 if TYPE_CHECKING:
     from ...request import Request
@@ -37,8 +39,7 @@ def probe() -> dict[str, Any]:
     return report
 
 
-def run(request: Request, recorder: Recorder) -> None:
-    recorder.begin("load")
-    from . import benchmark
+def create_session(request: Request, recorder: Recorder) -> Session:
+    from .session import TorchSession
 
-    benchmark.run(request, recorder)
+    return TorchSession(request, recorder)

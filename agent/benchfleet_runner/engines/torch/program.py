@@ -10,7 +10,8 @@ import torch
 from torch.export.passes import move_to_device_pass
 from torch.utils import _pytree as pytree
 
-from ...recorder import Fault, Tensor
+from ...faults import Fault
+from ...recorder import Tensor
 
 if TYPE_CHECKING:
     from .settings import TorchSettings

@@ -3,8 +3,8 @@
 import glob
 import json
 from dataclasses import replace
-from pathlib import Path, PurePath
-from typing import Any
+from pathlib import Path
+from typing import Any, ClassVar
 
 from benchfleet_protocol import serde
 from benchfleet_protocol.errors import BadInput
@@ -18,14 +18,14 @@ from benchfleet_protocol.util.text import escape_control_chars
 from ...formats import ck, model_kinds, templates, text
 from ...formats.templates import Late, Pieces
 from ...results import Metric, RunError, RunResult
-from ...results.models import ModelInfo
+from ...results.models import ModelInfo as ModelInfo
 from .. import onnx_source
-from ..base import Prepared
+from ..base import PROCESS_KEYS, Engine
+from ..prepared import Prepared
 from ..setup import Setup
-from ..sources import FileResolver
+from ..sources import FileResolver, identity
 from .options import Options, Reading, Template
 
-MODEL_IS_OPTIONAL = True
 PIECES = ".benchfleet-template.json"
 MAX_TEMPLATE = 1 << 20
 MAX_PARSED = 64 << 20  # bytes, of a file that metrics are read from
@@ -36,16 +36,6 @@ PARSER_METRICS = {
     "tensorrt-time": ("time_fw_ms",),
 }
 PRIMARY_METRICS = {"cntk": "samples_per_s", "trtexec": "median", "tensorrt-time": "time_fw_ms"}
-
-
-def recognises(model: PurePath) -> bool:
-    return False
-
-
-def inspect(model: Path) -> ModelInfo:
-    raise BadInput(
-        "the command engine does not read models; `benchfleet run SPEC --dry-run` shows what it would do", "unsupported"
-    )
 
 
 class _Placeholders:
@@ -80,69 +70,119 @@ class _Placeholders:
             raise BadInput(f"options.{key}: {error}", "invalid_value") from None
 
 
-def prepare(setup: Setup, options: Options, sources: FileResolver) -> Prepared:
-    _refuse_what_has_no_effect(setup, options)
-    placeholders = _Placeholders(setup, options)
-    template = options.template
-    path = sources.locate(template.file) if template else None
-    files = sources.memoize((path, options.folder, *options.files), lambda: _shipped(options, path, sources)).copy()
-    conditions: dict[str, Any] = options.model_dump(include={"program", "args", "env", "vars"}) | {"dims": setup.dims}
-    if files:
-        conditions["files_sha256"] = onnx_source.identity(files)
-    if setup.model:
-        placeholders.values["model"], model_files = _model(setup.model, sources)
-        files |= model_files
-        conditions["model_sha256"] = onnx_source.identity(model_files)
-
-    prepared = Prepared(
-        files,
-        settings={},
-        conditions=conditions,
-        kinds=["cpu", "cuda"],
-        has_timing_loop=False,
-        programs=[options.program],
+class Command(Engine):
+    options_type = Options
+    takes_folders = True
+    needs_model = False
+    kinds = "cpu", "cuda"
+    spec_keys = PROCESS_KEYS
+    hints: ClassVar = dict.fromkeys(
+        ("timing", "collect", "inputs", "tolerance", "data"), "it starts a program once for each repeat"
     )
-    if template and path:
-        placeholders.values["template"] = path.name
-        _add_template(prepared, template, path, placeholders, sources)
-    metric_files = [rule.file for rule in options.figures.values() if rule.file]
-    variables = dict(options.env)
-    if options.parser == "tensorrt-time":
-        metric_files.append(ck.PROFILE)
-        variables.setdefault("CK_TENSORRT_CJSON_PATH", ck.PROFILE)
-    if stale := files.keys() & set(metric_files):
-        raise BadInput(
-            f"options.files ships {min(stale)}, whose old metrics could be taken for the run's; leave it out",
-            "conflict",
+    runner_lists_keys = False
+
+    def prepare(self, setup: Setup, options: Options, sources: FileResolver) -> Prepared:
+        _check(options)
+        placeholders = _Placeholders(setup, options)
+        template = options.template
+        path = sources.locate(template.file) if template else None
+        files = sources.memoize((path, options.folder, *options.files), lambda: _shipped(options, path, sources)).copy()
+        conditions: dict[str, Any] = options.model_dump(include={"program", "args", "env", "vars"}) | {
+            "dims": setup.dims
+        }
+        if files:
+            conditions["files_sha256"] = identity(files)
+        if setup.model:
+            placeholders.values["model"], model_files = _model(setup.model, sources)
+            files |= model_files
+            conditions["model_sha256"] = identity(model_files)
+
+        prepared = Prepared(
+            files,
+            settings={},
+            conditions=conditions,
+            kinds=["cpu", "cuda"],
+            has_timing_loop=False,
+            programs=[options.program],
         )
-    prepared.settings |= {
-        "program": options.program,
-        "args": serde.dump([placeholders.expand("args", argument) for argument in options.args]),
-        "env": serde.dump({name: placeholders.expand(f"env.{name}", value) for name, value in variables.items()}),
-        "outputs": list(dict.fromkeys([*options.outputs, *map(glob.escape, metric_files)])),
-        "reading": options.model_dump(include=set(Reading.model_fields)),
-    }
-    for name in placeholders.values.keys() - placeholders.used:
-        if name.startswith("vars.") or name in setup.model_fields_set:
-            key = f"options.{name}" if "." in name else name
-            raise BadInput(f"{key} would have no effect: no argument, variable or template has {{{name}}}", "no_effect")
-    prepared.metrics = [*MEASURED_METRICS, *options.figures, *PARSER_METRICS.get(options.parser or "", ())]
-    prepared.primary_metric = PRIMARY_METRICS.get(options.parser or "") or next(iter(options.figures), "wall_s")
-    return replace(prepared, dims=placeholders.used_in("dims"), datasets=placeholders.used_in("datasets"))
+        if template and path:
+            placeholders.values["template"] = path.name
+            _add_template(prepared, template, path, placeholders, sources)
+        metric_files = [rule.file for rule in options.figures.values() if rule.file]
+        variables = dict(options.env)
+        if options.parser == "tensorrt-time":
+            metric_files.append(ck.PROFILE)
+            variables.setdefault("CK_TENSORRT_CJSON_PATH", ck.PROFILE)
+        if stale := files.keys() & set(metric_files):
+            raise BadInput(
+                f"options.files ships {min(stale)}, whose old metrics could be taken for the run's; leave it out",
+                "conflict",
+            )
+        prepared.settings |= {
+            "program": options.program,
+            "args": serde.dump([placeholders.expand("args", argument) for argument in options.args]),
+            "env": serde.dump({name: placeholders.expand(f"env.{name}", value) for name, value in variables.items()}),
+            "outputs": list(dict.fromkeys([*options.outputs, *map(glob.escape, metric_files)])),
+            "reading": options.model_dump(include=set(Reading.model_fields)),
+        }
+        for name in placeholders.values.keys() - placeholders.used:
+            if name.startswith("vars.") or name in setup.model_fields_set:
+                key = f"options.{name}" if "." in name else name
+                raise BadInput(
+                    f"{key} would have no effect: no argument, variable or template has {{{name}}}", "no_effect"
+                )
+        prepared.metrics = [*MEASURED_METRICS, *options.figures, *PARSER_METRICS.get(options.parser or "", ())]
+        prepared.primary_metric = PRIMARY_METRICS.get(options.parser or "") or next(iter(options.figures), "wall_s")
+        return replace(prepared, dims=placeholders.used_in("dims"), datasets=placeholders.used_in("datasets"))
+
+    def interpret(self, journal: Journal) -> RunResult:
+        """Reads a run's metrics from what its program printed and wrote, and adds those that were measured."""
+        from ...analysis import telemetry
+        from ...journal import passes
+        from ...journal.readers import Files, read_sensor_readings, read_settings
+        from .. import imported
+        from . import metrics
+
+        settings = read_settings(journal).engine
+        reading = Reading.model_validate(settings["reading"])
+        (ended,) = journal.headers("program")
+        files = Files(journal)
+        output = text.decode(journal.output().encode())
+
+        def read(name: str) -> str:
+            if name not in files or files.size(name) > MAX_PARSED:
+                raise ValueError(f"{name} is past the limit of 64 MiB" if name in files else f"no {name} was written")
+            return text.decode(b"".join(files[name]))
+
+        try:
+            parsed, parse_error = metrics.read(reading, output, read), None
+        except ValueError as error:
+            parsed, parse_error = RunResult(), str(error)
+        if failure := _failure(journal, settings["program"], ended, parsed, output) or parse_error:
+            return RunResult(error=RunError("job", failure), conditions=parsed.conditions)
+
+        wall_s = ended["duration_ns"] / 1e9
+        sensed = telemetry.assess(read_sensor_readings(journal), (0, ended["duration_ns"]))
+        if power := sensed.metrics.get("power_w"):
+            sensed.metrics["energy_j"] = Metric(power.value * wall_s, "J", "lower")
+        parsed = imported.complete(parsed)
+        return replace(
+            parsed,
+            metrics={
+                **parsed.metrics,
+                "wall_s": Metric(wall_s, "s", "lower"),
+                **passes.metrics(journal),
+                **sensed.metrics,
+            },
+            conditions={**parsed.conditions, **passes.conditions(journal), **sensed.conditions},
+            warnings=[*passes.warnings(journal), *parsed.warnings, *sensed.warnings],
+        )
 
 
-def _refuse_what_has_no_effect(setup: Setup, options: Options) -> None:
-    timing = setup.timing.model_fields_set - {"timeout", "cool_to", "cool_timeout"}
-    collect = [key for key, value in setup.collect if value]
-    keys = [*(f"timing.{key}" for key in sorted(timing)), *(f"collect.{key}" for key in collect)]
-    keys += sorted(setup.model_fields_set & {"inputs", "tolerance"})
-    if setup.data:
-        keys.append("data")
-    if keys:
-        raise BadInput(
-            f"{keys[0]} would have no effect on the command engine, which starts a program once for each repeat",
-            "no_effect",
-        )
+ENGINE = Command()
+
+
+def _check(options: Options) -> None:
     if taken := options.figures.keys() & set(MEASURED_METRICS):
         raise BadInput(
             f"options.figures.{min(taken)}: benchfleet measures a metric of that name; choose another", "conflict"
@@ -175,11 +215,11 @@ def _shipped(options: Options, template: Path | None, sources: FileResolver) -> 
 
 def _model(reference: str, sources: FileResolver) -> tuple[str, dict[str, Blob]]:
     """Returns the model's name in the program's folder, and its files."""
-    name = f"model/{PurePath(reference).name}"
-    if name.lower().endswith(".onnx"):
-        model_kinds.refuse_others(sources.locate(reference), model_kinds.ONNX)
-        return onnx_source.MODEL, onnx_source.files_of(reference, sources.locate(reference), sources)
-    return name, {name: sources.blob(sources.locate(reference))}
+    path = sources.locate_model(reference)
+    if path.suffix.lower() == ".onnx" and path.is_file():
+        model_kinds.refuse_others(path, model_kinds.ONNX)
+        return onnx_source.MODEL, onnx_source.files_of(reference, path, sources)
+    return f"model/{path.name}", sources.blobs(path, f"model/{path.name}")
 
 
 def _add_template(
@@ -205,45 +245,6 @@ def _add_template(
     prepared.settings["template"] = {"name": path.name, "pieces": PIECES}
     prepared.conditions |= {"template_sha256": sources.blob(path).sha256, "template": values}
     prepared.template_diff = templates.diff(path.name, original, pieces)
-
-
-def interpret(journal: Journal) -> RunResult:
-    """Reads a run's metrics from what its program printed and wrote, and adds those that were measured."""
-    from ...analysis import telemetry
-    from ...journal import passes
-    from ...journal.readers import Files, read_sensor_readings, read_settings
-    from .. import imported
-    from . import metrics
-
-    settings = read_settings(journal).engine
-    reading = Reading.model_validate(settings["reading"])
-    (ended,) = journal.headers("program")
-    files = Files(journal)
-    output = text.decode(journal.output().encode())
-
-    def read(name: str) -> str:
-        if name not in files or files.size(name) > MAX_PARSED:
-            raise ValueError(f"{name} is past the limit of 64 MiB" if name in files else f"no {name} was written")
-        return text.decode(b"".join(files[name]))
-
-    try:
-        parsed, parse_error = metrics.read(reading, output, read), None
-    except ValueError as error:
-        parsed, parse_error = RunResult(), str(error)
-    if failure := _failure(journal, settings["program"], ended, parsed, output) or parse_error:
-        return RunResult(error=RunError("job", failure), conditions=parsed.conditions)
-
-    wall_s = ended["duration_ns"] / 1e9
-    sensed = telemetry.assess(read_sensor_readings(journal), (0, ended["duration_ns"]))
-    if power := sensed.metrics.get("power_w"):
-        sensed.metrics["energy_j"] = Metric(power.value * wall_s, "J", "lower")
-    parsed = imported.complete(parsed)
-    return replace(
-        parsed,
-        metrics={**parsed.metrics, "wall_s": Metric(wall_s, "s", "lower"), **passes.metrics(journal), **sensed.metrics},
-        conditions={**parsed.conditions, **passes.conditions(journal), **sensed.conditions},
-        warnings=[*passes.warnings(journal), *parsed.warnings, *sensed.warnings],
-    )
 
 
 def _failure(journal: Journal, program: str, ended: dict[str, Any], parsed: RunResult, output: str) -> str | None:

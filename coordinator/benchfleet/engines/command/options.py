@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
-from ..setup import ANY_CASE, SpecModel, Text, Texts, as_list
+from ..setup import ANY_CASE, LocalPath, SpecModel, Text, Texts, as_list
 
 # What decides which code a process loads, where it finds its settings, or which GPU it sees.
 _RESERVED = re.compile(
@@ -13,7 +13,7 @@ _RESERVED = re.compile(
     r"|(PYTHON|PERL|RUBY|LUA|TCL|PHP|_?JAVA|JDK_|JRE_|OMPI_MCA_|CUDA_(VISIBLE|DEVICE_ORDER)).*"
     r"|.*(PRELOAD|PLUGIN|INJECTION|LIBRAR|_LIBS?$|LIB_?PATH|MODULE_?PATH|_ICD_|DRIVERS?_PATH|LAYER_PATH).*"
     r"|PATH|CLASSPATH|LOCPATH|NLSPATH|CDPATH|HOSTALIASES|HOME|TMPDIR|ENV|SHELL|SHELLOPTS|BASHOPTS|ZDOTDIR|IFS|PS4"
-    r"|PAGER|EDITOR|VISUAL|BROWSER|VIRTUAL_ENV|__PYVENV_LAUNCHER__|ORT_DISABLE_TELEMETRY"
+    r"|PAGER|EDITOR|VISUAL|BROWSER|VIRTUAL_ENV|__PYVENV_LAUNCHER__|ORT_DISABLE_TELEMETRY|OPENVINO_TELEMETRY_OPTOUT"
 )
 
 
@@ -61,7 +61,7 @@ MetricName = Annotated[str, Field(pattern=r"^[A-Za-z]\w{0,63}$")]
 
 
 class Template(SpecModel):
-    file: str
+    file: LocalPath
     set: dict[str, Any] = Field(default_factory=dict)
 
 
@@ -95,6 +95,6 @@ class Options(Reading):
     env: Annotated[dict[str, Text], AfterValidator(_variables)] = Field(default_factory=dict)
     vars: dict[str, str | bool | int | float] = Field(default_factory=dict)
     files: Patterns = Field(default_factory=list)
-    folder: str | None = None  # where `files` lie; by default beside the template, else beside the spec
+    folder: LocalPath | None = None  # where `files` lie; by default beside the template, else beside the spec
     outputs: Patterns = Field(default_factory=list)
     template: Template | None = None

@@ -1,8 +1,9 @@
 """ONNX Runtime, on any execution provider."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import replace
-from pathlib import Path, PurePath
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
@@ -10,18 +11,19 @@ from pydantic import AfterValidator, BeforeValidator, Field
 from benchfleet_protocol.errors import BadInput
 from benchfleet_protocol.journal import Journal
 
-from ...formats import composite, model_kinds, onnx_model
+from ...formats import composite as composite
+from ...formats import model_kinds, onnx_model
 from ...formats.tidl import artifacts
 from ...results import RunError, RunResult, RunWarning
 from .. import onnx_source
-from ..base import Prepared
-from ..onnx_source import inspect
-from ..setup import Setup, SpecModel, Text, Threads, Timing
-from ..sources import FileResolver
+from ..base import DUMP_KEYS, INFERENCE_KEYS, PROFILE_KEYS, HealthCheck
+from ..onnx_source import OnnxEngine
+from ..prepared import Prepared
+from ..setup import LocalPath, Setup, SpecModel, Text, Threads
+from ..setup import Timing as Timing
+from ..sources import FileResolver, identity
 from . import providers
 from .providers import CPU, TIDL
-
-__all__ = ["Options", "health_check", "inspect", "interpret", "prepare", "recognises"]
 
 
 def _level(value: object) -> object:
@@ -33,52 +35,90 @@ def _level(value: object) -> object:
 class Options(SpecModel):
     provider: Annotated[str, AfterValidator(providers.full_name)] | None = None
     provider_options: dict[str, Text | bool] = Field(default_factory=dict)
-    artifacts: str | None = None
+    artifacts: LocalPath | None = None
     threads: Threads | None = None
     optimization: Annotated[Literal["none", "basic", "extended", "all"], BeforeValidator(_level)] = "all"
 
 
-def recognises(model: PurePath) -> bool:
-    return model.suffix.lower() in (".onnx", ".ort") or composite.recognises(model)
+class OnnxRuntime(OnnxEngine):
+    options_type = Options
+    models = "an ONNX model or a composite kernel"
+    suffixes = ".onnx", ".ort", ".info", ".json"
+    kinds = "cpu", "cuda"
+    spec_keys = INFERENCE_KEYS | PROFILE_KEYS | DUMP_KEYS
+    runner_lists_keys = False
+
+    def prepare(self, setup: Setup, options: Options, sources: FileResolver) -> Prepared:
+        if options.artifacts and options.provider is None:
+            options = options.model_copy(update={"provider": TIDL})
+        _check_provider(options)
+        is_ort = model_kinds.detect_kind(sources.locate(setup.model)) == model_kinds.ORT
+        if is_ort:
+            _refuse_for_ort_format(setup, options)
+        model = onnx_source.Model(setup, sources)
+        declared, files = model.declared, dict(model.files)
+        session_options: dict[str, Any] = {
+            **options.model_dump(exclude={"artifacts"}),
+            "provider_options": {key: str(value) for key, value in options.provider_options.items()},
+        }
+        settings = {**session_options, **model.settings, "nodes": declared.nodes, "random": declared.random}
+        settings |= {"repeats_nodes": True} if declared.repeats_nodes else {}
+        conditions = {**session_options, **model.conditions}
+        if options.artifacts:
+            folder = sources.folder(options.artifacts)
+            shipped = {f"artifacts/{path.name}": sources.blob(path) for path in artifacts.files(folder)}
+            files |= shipped
+            settings["provider_options"] = {**session_options["provider_options"], "artifacts_folder": "artifacts"}
+            # TI compiles to either or to a mixture, and only its own tools can tell which from the artifacts.
+            conditions |= {"artifacts_sha256": identity(shipped), "model_precision": "int8 or int16"}
+            if setup.collect.layers:
+                everything = "*" in setup.collect.layers
+                settings["dump"] = {
+                    "names": artifacts.tensor_names(folder),
+                    "chosen": None if everything else model.layers(),
+                    "expected": model.layers(),
+                }
+        elif setup.collect.layers:
+            files["dump.pb"] = sources.blob_of(onnx_model.extra_outputs(model.layers()))
+            settings["dump"] = {"outputs": "dump.pb", "first": len(declared.outputs)}
+        prepared = model.prepared(files, settings, conditions, _kinds(options.provider))
+        if is_ort and setup.collect.profile:  # an older agent would read the model as ONNX
+            prepared.features.append("ort_format")
+        return prepared
+
+    def interpret(self, journal: Journal) -> RunResult:
+        from ...journal import passes
+
+        if error := _printed_by_ti(journal):
+            return RunResult(error=error)
+        result = _with_cut_profile(passes.interpret(journal), journal)
+        conditions = passes.conditions(journal)
+        if (
+            result.profile is None
+            or conditions.get("gpu_profile")
+            or not providers.only_launches(conditions["provider"])
+        ):
+            return result
+        # An older agent sends the times of the kernel launches as if they were the layers' times.
+        message = (
+            "There is no profile: this ONNX Runtime times only each node's launch, not its work on the GPU. Use "
+            "--engine tensorrt, or a build made with --enable_cuda_profiling and an up-to-date agent."
+        )
+        metrics = {name: metric for name, metric in result.metrics.items() if not name.startswith("profile_")}
+        warnings = [*result.warnings, RunWarning("no_gpu_profile", message)]
+        return replace(result, profile=None, metrics=metrics, warnings=warnings)
+
+    def health_check(self, folder: Path, kind: str) -> HealthCheck:
+        spec, expected = onnx_source.health_check(folder)
+        if kind == "tidl":  # nothing can be offloaded without artifacts that were compiled for this board's SDK
+            return {**spec, "options": {"threads": 1, "provider": "cpu"}}, {}
+        return {**spec, "options": {"threads": 1}}, expected
+
+    def can_saturate(self, conditions: Mapping[str, Any]) -> bool:
+        return conditions.get("provider") == CPU and conditions.get("vnni") == "false"
 
 
-def prepare(setup: Setup, options: Options, sources: FileResolver) -> Prepared:
-    if options.artifacts and options.provider is None:
-        options = options.model_copy(update={"provider": TIDL})
-    _refuse_what_has_no_effect(setup.timing, options)
-    is_ort = model_kinds.detect_kind(sources.locate(setup.model)) == model_kinds.ORT
-    if is_ort:
-        _refuse_for_ort_format(setup, options)
-    model = onnx_source.Model(setup, sources)
-    declared, files = model.declared, dict(model.files)
-    session_options: dict[str, Any] = {
-        **options.model_dump(exclude={"artifacts"}),
-        "provider_options": {key: str(value) for key, value in options.provider_options.items()},
-    }
-    settings = {**session_options, **model.settings, "nodes": declared.nodes, "random": declared.random}
-    settings |= {"repeats_nodes": True} if declared.repeats_nodes else {}
-    conditions = {**session_options, **model.conditions}
-    if options.artifacts:
-        folder = sources.folder(options.artifacts)
-        shipped = {f"artifacts/{path.name}": sources.blob(path) for path in artifacts.files(folder)}
-        files |= shipped
-        settings["provider_options"] = {**session_options["provider_options"], "artifacts_folder": "artifacts"}
-        # TI compiles to either or to a mixture, and only its own tools can tell which from the artifacts.
-        conditions |= {"artifacts_sha256": onnx_source.identity(shipped), "model_precision": "int8 or int16"}
-        if setup.collect.layers:
-            everything = "*" in setup.collect.layers
-            settings["dump"] = {
-                "names": artifacts.tensor_names(folder),
-                "chosen": None if everything else model.layers(),
-                "expected": model.layers(),
-            }
-    elif setup.collect.layers:
-        files["dump.pb"] = sources.blob_of(onnx_model.extra_outputs(model.layers()))
-        settings["dump"] = {"outputs": "dump.pb", "first": len(declared.outputs)}
-    prepared = model.prepared(files, settings, conditions, _kinds(options.provider))
-    if is_ort and setup.collect.profile:  # an older agent would read the model as ONNX
-        prepared.features.append("ort_format")
-    return prepared
+ENGINE = OnnxRuntime()
 
 
 def _refuse_for_ort_format(setup: Setup, options: Options) -> None:
@@ -97,25 +137,6 @@ def _kinds(provider: str | None) -> list[str]:
     if provider is None:
         return ["cpu", "cuda"]
     return [providers.kind(provider)]
-
-
-def interpret(journal: Journal) -> RunResult:
-    from ...journal import passes
-
-    if error := _printed_by_ti(journal):
-        return RunResult(error=error)
-    result = _with_cut_profile(passes.interpret(journal), journal)
-    conditions = passes.conditions(journal)
-    if result.profile is None or conditions.get("gpu_profile") or not providers.only_launches(conditions["provider"]):
-        return result
-    # An older agent sends the times of the kernel launches as if they were the layers' times.
-    message = (
-        "There is no profile: this ONNX Runtime times only each node's launch, not its work on the GPU. Use "
-        "--engine tensorrt, or a build made with --enable_cuda_profiling and an up-to-date agent."
-    )
-    metrics = {name: metric for name, metric in result.metrics.items() if not name.startswith("profile_")}
-    warnings = [*result.warnings, RunWarning("no_gpu_profile", message)]
-    return replace(result, profile=None, metrics=metrics, warnings=warnings)
 
 
 def _with_cut_profile(result: RunResult, journal: Journal) -> RunResult:
@@ -142,9 +163,7 @@ def _printed_by_ti(journal: Journal) -> RunError | None:
     return None
 
 
-def _refuse_what_has_no_effect(timing: Timing, options: Options) -> None:
-    if keys := timing.needs_cuda():
-        raise BadInput(f"timing.{keys[0]} would have no effect on the onnxruntime engine; remove it", "no_effect")
+def _check_provider(options: Options) -> None:
     if (options.provider == TIDL) != bool(options.artifacts):
         raise BadInput(
             "TI's provider and options.artifacts, the folder that its compiler wrote, each need the other",
@@ -152,10 +171,3 @@ def _refuse_what_has_no_effect(timing: Timing, options: Options) -> None:
         )
     for key, value in options.provider_options.items():
         providers.check_option(options.provider or CPU, key, str(value))
-
-
-def health_check(folder: Path, kind: str) -> tuple[dict[str, Any], dict[str, list[float]]]:
-    spec, expected = onnx_source.health_check(folder)
-    if kind == "tidl":  # nothing can be offloaded without artifacts that were compiled for this board's SDK
-        return {**spec, "options": {"threads": 1, "provider": "cpu"}}, {}
-    return {**spec, "options": {"threads": 1}}, expected

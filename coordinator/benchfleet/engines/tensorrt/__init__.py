@@ -2,8 +2,8 @@
 
 import json
 from dataclasses import replace
-from pathlib import Path, PurePath
-from typing import Any
+from pathlib import Path
+from typing import Any, ClassVar
 
 from benchfleet_protocol.errors import BadInput
 from benchfleet_protocol.journal import Journal
@@ -16,60 +16,80 @@ from ...formats.text import refuse_lfs_pointer
 from ...results import RunResult, RunWarning
 from ...results.models import ModelInfo, TensorSpec
 from .. import onnx_source
-from ..base import Prepared
+from ..base import DUMP_KEYS, INFERENCE_KEYS, PROFILE_KEYS, HealthCheck
 from ..binding import input_file_name, is_raw
-from ..setup import Setup
+from ..onnx_source import OnnxEngine
+from ..prepared import Prepared
+from ..setup import CUDA_KEYS, Setup
 from ..sources import FileResolver
 from . import shapes
 from .options import FEATURE, FIRST_BUILD, FIRST_LOADING, Loading, Options, split_options
 
-__all__ = ["Options", "health_check", "inspect", "interpret", "prepare", "recognises"]
-
-ENGINE = "model.engine"
+ENGINE_FILE = "model.engine"
 
 
-def recognises(model: PurePath) -> bool:
-    return model.suffix.lower() in (".engine", ".plan", ".trt")
+class TensorRt(OnnxEngine):
+    options_type = Options
+    models = "a TensorRT engine"
+    suffixes = ".engine", ".plan", ".trt"
+    kinds = "cuda", "dla"
+    spec_keys = INFERENCE_KEYS | CUDA_KEYS | PROFILE_KEYS | DUMP_KEYS
+    describes_layers = True
+    half_options: ClassVar = {"precision": "fp16"}
+    rebuild_settings: ClassVar = {"cache": False}
+    runner_lists_keys = False
+
+    def inspect(self, model: Path) -> ModelInfo:
+        if _is_built(model):
+            raise BadInput(
+                f"only the TensorRT and GPU that built {model} can read it; "
+                "run it, then `benchfleet export last --format trtexec-layers`",
+                "unsupported",
+            )
+        return onnx_source.inspect(model)
+
+    def prepare(self, setup: Setup, options: Options, sources: FileResolver) -> Prepared:
+        for name in options.plugins:
+            if "/" in name or ".so" in name:
+                raise BadInput(
+                    f"options.plugins: {name} is a path, which a spec cannot name on an agent. "
+                    "Give it a name under [plugins] in agent.toml, and use that",
+                    "unsupported",
+                )
+        loading, build = split_options(options)
+        settings = {**loading, "cuda": setup.timing.cuda(options.driver)}
+        if _is_built(sources.locate(setup.model)):
+            prepared = _prepare_built(setup, options, sources, settings)
+        else:
+            prepared = _prepare_onnx(setup, options, sources, settings, build)
+        newer_loading = {key: value for key, value in loading.items() if key not in FIRST_LOADING}
+        build_keys = prepared.settings.get("build", {}).keys() - {"shapes", "model_sha256", "model_precisions"}
+        prepared.conditions |= newer_loading
+        if newer_loading or build_keys - FIRST_BUILD or "int4" in options.precision:
+            prepared.features.append(FEATURE)
+        return prepared
+
+    def interpret(self, journal: Journal) -> RunResult:
+        from . import results
+
+        return results.interpret(journal)
+
+    def health_check(self, folder: Path, kind: str) -> HealthCheck:
+        if kind != "dla":
+            return onnx_source.health_check(folder)
+        spec, expected = onnx_source.health_check(folder, for_dla=True)
+        return {**spec, "options": {"precision": "fp16", "gpu_fallback": True}}, expected
+
+
+ENGINE = TensorRt()
 
 
 def _is_built(path: Path) -> bool:
     """Tells whether a file is a built engine, by its name or first bytes. Raises if it is neither that nor ONNX."""
     with path.open("rb") as file:
-        is_built = recognises(path) or file.read(4)[1:] == b"trt"
+        is_built = ENGINE.recognises(path) or file.read(4)[1:] == b"trt"
     model_kinds.refuse_others(path, model_kinds.TENSORRT if is_built else model_kinds.ONNX)
     return is_built
-
-
-def inspect(model: Path) -> ModelInfo:
-    if _is_built(model):
-        raise BadInput(
-            f"only the TensorRT and GPU that built {model} can read it; "
-            "run it, then `benchfleet export last --format trtexec-layers`",
-            "unsupported",
-        )
-    return onnx_source.inspect(model)
-
-
-def prepare(setup: Setup, options: Options, sources: FileResolver) -> Prepared:
-    for name in options.plugins:
-        if "/" in name or ".so" in name:
-            raise BadInput(
-                f"options.plugins: {name} is a path, which a spec cannot name on an agent. "
-                "Give it a name under [plugins] in agent.toml, and use that",
-                "unsupported",
-            )
-    loading, build = split_options(options)
-    settings = {**loading, "cuda": setup.timing.cuda(options.driver)}
-    if _is_built(sources.locate(setup.model)):
-        prepared = _prepare_built(setup, options, sources, settings)
-    else:
-        prepared = _prepare_onnx(setup, options, sources, settings, build)
-    newer_loading = {key: value for key, value in loading.items() if key not in FIRST_LOADING}
-    build_keys = prepared.settings.get("build", {}).keys() - {"shapes", "model_sha256", "model_precisions"}
-    prepared.conditions |= newer_loading
-    if newer_loading or build_keys - FIRST_BUILD or "int4" in options.precision:
-        prepared.features.append(FEATURE)
-    return prepared
 
 
 def _prepare_onnx(
@@ -195,12 +215,12 @@ def _prepare_built(setup: Setup, options: Options, sources: FileResolver, settin
         raise BadInput(f"dims: {setup.model} is built, and has no named dimensions; use `shapes`", "no_effect")
     path = sources.locate(setup.model)
     refuse_lfs_pointer(path)
-    files = {ENGINE: sources.blob(path)}
-    if not files[ENGINE].size:
+    files = {ENGINE_FILE: sources.blob(path)}
+    if not files[ENGINE_FILE].size:
         raise BadInput(f"{path} is empty; build or copy it again", "invalid_file")
     inputs = {name: _built_input(name, setup, sources, files) for name in setup.inputs}
-    conditions = {"model_sha256": files[ENGINE].sha256, "plugins": options.plugins}
-    return Prepared(files, {**settings, "model": ENGINE, "inputs": inputs}, conditions, kinds=["cuda", "dla"])
+    conditions = {"model_sha256": files[ENGINE_FILE].sha256, "plugins": options.plugins}
+    return Prepared(files, {**settings, "model": ENGINE_FILE, "inputs": inputs}, conditions, kinds=["cuda", "dla"])
 
 
 def _built_input(name: str, setup: Setup, sources: FileResolver, files: dict[str, Blob]) -> dict[str, Any]:
@@ -227,16 +247,3 @@ def _built_input(name: str, setup: Setup, sources: FileResolver, files: dict[str
         description |= {"dtype": tensors.type_name(array), "shape": list(array.shape)}
     files[input_file_name(blob)] = blob
     return {**description, "file": input_file_name(blob)}
-
-
-def interpret(journal: Journal) -> RunResult:
-    from . import results
-
-    return results.interpret(journal)
-
-
-def health_check(folder: Path, kind: str) -> tuple[dict[str, Any], dict[str, list[float]]]:
-    if kind != "dla":
-        return onnx_source.health_check(folder)
-    spec, expected = onnx_source.health_check(folder, for_dla=True)
-    return {**spec, "options": {"precision": "fp16", "gpu_fallback": True}}, expected

@@ -7,7 +7,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, model_validator
 
 from benchfleet_protocol.util.units import parse_size
 
-from ..setup import ANY_CASE, BackEnd, Names, Seconds, Shape, SpecModel, Texts
+from ..setup import ANY_CASE, BackEnd, LocalPath, Names, Seconds, Shape, SpecModel, Texts
 
 TYPES = {
     "fp32": "float32",
@@ -86,10 +86,10 @@ class Options(Loading, Profile):
     strongly_typed: bool = False
     tf32: bool = True
     sparsity: bool = False
-    calibration_cache: str | None = None
+    calibration_cache: LocalPath | None = None
     workspace: Size | None = None
     optimization_level: Annotated[int, Field(ge=0, le=5)] | None = None
-    timing_cache: bool | str = False
+    timing_cache: bool | LocalPath = False
     gpu_fallback: bool = False
     cache: bool = True
     best: bool = False

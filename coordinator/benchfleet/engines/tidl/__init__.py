@@ -4,7 +4,7 @@ import hashlib
 import re
 from dataclasses import replace
 from pathlib import Path, PurePath
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field
 
@@ -18,8 +18,9 @@ from ...formats.tidl.config import GROUPS, QUANTISATION, SIZES, Config
 from ...formats.tidl.network import Buffer, Network
 from ...results import RunError, RunResult, RunWarning
 from ...results.models import LayerSpec, ModelInfo, TensorSpec
-from ..base import Prepared
+from ..base import DUMP_KEYS, INFERENCE_KEYS, Engine, HealthCheck
 from ..dumps import choose_layers
+from ..prepared import Prepared
 from ..setup import ANY_CASE, Collect, Setup, SpecModel
 from ..sources import FileResolver
 from . import faults, frames
@@ -63,29 +64,127 @@ class Options(SpecModel):
     file_channels: Annotated[int, Field(ge=1)] | None = None
 
 
-def recognises(model: PurePath) -> bool:
-    return model.suffix.lower() in (".txt", ".cfg") or _is_network(model)
+class Tidl(Engine):
+    options_type = Options
+    models = "a TIDL configuration or network"
+    suffixes = ".txt", ".cfg", ".bin"
+    kinds = ("tidl",)
+    spec_keys = INFERENCE_KEYS | DUMP_KEYS
+    hints: ClassVar = {
+        "collect.profile": "AM57x has no per-layer timing, since TIDL times only whole frames; `collect.layers` works",
+        "timing": "see options.eves and options.double_buffer",
+    }
+    runner_lists_keys = False
+
+    def inspect(self, model: Path) -> ModelInfo:
+        config = Config(model) if _is_network(model) else tidl.config.read(model)
+        network = tidl.network.read(model if _is_network(model) else config.find("netBinFile"))
+        groups = _groups(config, network)
+        layers = []
+        for layer in network.layers:
+            row = LayerSpec(str(layer.index), layer.type, shape=None, output=None, group=groups.get(layer.index, 0))
+            layers += [
+                replace(row, shape=buffer.shape, output=buffer.name, dtype=buffer.dtype) for buffer in layer.outputs
+            ] or [row]
+        inputs, outputs = (
+            [TensorSpec(tensor["name"], tensor["dtype"], tensor["shape"]) for tensor in _tensors(role, buffers)]
+            for role, buffers in (("input", network.inputs), ("output", network.outputs))
+        )
+        return ModelInfo(inputs, outputs, layers)
+
+    def prepare(self, setup: Setup, options: Options, sources: FileResolver) -> Prepared:
+        if options.eves == 0 == options.dsps:
+            raise BadInput("options.eves and options.dsps are both 0", "conflict")
+        path = sources.locate(setup.model)
+        settings = options.model_dump(include={"eves", "dsps", "double_buffer", "network_heap", "param_heap"})
+        settings["must_split"] = bool(options.dsp_layers)
+        if path.name == HEALTH_CHECK:
+            settings |= {"health_check": True, "dsp_layers": [], "quantisation": {}}
+            return Prepared(files={}, settings=settings, conditions={}, kinds=["tidl"])
+        if _is_network(path):
+            raise BadInput(f"{path} has no weights or frames; run the configuration file that names it", "invalid_file")
+        config = sources.memoize((path, Config), lambda: tidl.config.read(path))
+        network = sources.memoize((path, Network), lambda: tidl.network.read(config.find("netBinFile")))
+        input_buffer = _checked_input(config, network)
+        dsp_layers = _dsp_layers(config, network, options)
+        warnings = _ignored_sizes(config, input_buffer)
+        frames_blob = sources.memoize(
+            (path, setup.seed, repr(setup.inputs), options.file_channels),
+            lambda: sources.blob_of(frames.read(setup, config, input_buffer, options.file_channels, sources)),
+        )
+        model_files = {"network": config.find("netBinFile"), "parameters": _checked_parameters(config, network)}
+        files = {**{f"{role}.bin": sources.blob(file) for role, file in model_files.items()}, "frames.y": frames_blob}
+        frame_count = frames_blob.size // input_buffer.size
+
+        overrides = options.quant_history_1, options.quant_history_2, options.quant_margin
+        quantisation = {key: config.values[key] for key in QUANTISATION if key in config.values}
+        quantisation |= {key: value for key, value in zip(QUANTISATION, overrides, strict=True) if value is not None}
+        settings |= {
+            **{role: f"{role}.bin" for role in model_files},
+            "frames": {"file": "frames.y", "dtype": input_buffer.dtype, "shape": [frame_count, *input_buffer.shape]},
+            "outputs": _tensors("output", network.outputs),
+            "layers": [layer.index for layer in network.computing],
+            "dsp_layers": dsp_layers,
+            "quantisation": quantisation,
+        }
+        if setup.collect.layers or (
+            config.values.get("enableTrace") and "layers" not in setup.collect.model_fields_set
+        ):
+            settings["dump"] = _dump(
+                setup if setup.collect.layers else setup.model_copy(update={"collect": Collect(layers=["*"])}), network
+            )
+        conditions = {
+            "model_sha256": hashlib.sha256(
+                (files["network.bin"].sha256 + files["parameters.bin"].sha256).encode()
+            ).hexdigest(),
+            "model_precision": "int8",
+            "inputs_sha256": frames_blob.sha256,
+            **{f"{role}_file": str(file) for role, file in model_files.items()},
+            "frames": frame_count,
+            "shapes": {frames.NAME: [1, *input_buffer.shape]},
+            "quantisation": dict(zip(QUANTISATION, (20, 5, 0), strict=True)) | quantisation,
+        }
+        frame = {
+            "dtype": input_buffer.dtype,
+            "shape": [1, *input_buffer.shape],
+            "raw_size": frames.raw_size(input_buffer, options.file_channels),
+        }
+        return Prepared(
+            files,
+            settings,
+            conditions,
+            kinds=["tidl"],
+            batch=1,
+            warnings=warnings,
+            inputs={frames.NAME: frame},
+            outputs=[output["name"] for output in settings["outputs"]],
+        )
+
+    def interpret(self, journal: Journal) -> RunResult:
+        from ...journal import passes
+        from ...journal.readers import read_settings
+
+        if not journal.find("trace") and read_settings(journal).engine.get("health_check"):
+            return RunResult(warnings=passes.recorded_warnings(journal))
+        return passes.interpret(journal)
+
+    def explain(self, error: RunError, journal: Journal) -> RunError:
+        """Replaces the error of a run that TIDL ended with one that says what to do."""
+        return faults.explain(
+            error, journal.output(), any(header["name"] == "dump" for header in journal.headers("pass"))
+        )
+
+    def health_check(self, folder: Path, kind: str) -> HealthCheck:
+        """Returns a spec that runs TI's example on the board. Its known output is there too, so the runner compares."""
+        (folder / HEALTH_CHECK).touch()
+        return {"model": str(folder / HEALTH_CHECK)}, {}
+
+
+ENGINE = Tidl()
 
 
 def _is_network(model: PurePath) -> bool:
     return model.suffix.lower() == ".bin"
-
-
-def inspect(model: Path) -> ModelInfo:
-    config = Config(model) if _is_network(model) else tidl.config.read(model)
-    network = tidl.network.read(model if _is_network(model) else config.find("netBinFile"))
-    groups = _groups(config, network)
-    layers = []
-    for layer in network.layers:
-        row = LayerSpec(str(layer.index), layer.type, shape=None, output=None, group=groups.get(layer.index, 0))
-        layers += [
-            replace(row, shape=buffer.shape, output=buffer.name, dtype=buffer.dtype) for buffer in layer.outputs
-        ] or [row]
-    inputs, outputs = (
-        [TensorSpec(tensor["name"], tensor["dtype"], tensor["shape"]) for tensor in _tensors(role, buffers)]
-        for role, buffers in (("input", network.inputs), ("output", network.outputs))
-    )
-    return ModelInfo(inputs, outputs, layers)
 
 
 def _tensors(role: str, buffers: list[Buffer]) -> list[dict[str, Any]]:
@@ -137,22 +236,6 @@ def _dsp_layers(config: Config, network: Network, options: Options) -> list[int]
     return [index for index, group in groups.items() if group == 2]
 
 
-def _refuse_what_has_no_effect(setup: Setup, options: Options) -> None:
-    if setup.collect.profile:
-        raise BadInput(
-            "AM57x has no per-layer timing: TIDL times only whole frames. "
-            "Drop `collect.profile`; `collect.layers` works",
-            "unsupported",
-        )
-    if keys := setup.timing.needs_cuda():
-        raise BadInput(
-            f"timing.{keys[0]} would have no effect on the tidl engine; see options.eves and options.double_buffer",
-            "no_effect",
-        )
-    if options.eves == 0 == options.dsps:
-        raise BadInput("options.eves and options.dsps are both 0", "conflict")
-
-
 def _checked_input(config: Config, network: Network) -> Buffer:
     """Returns the network's one input. Raises if it has several, or a batch."""
     input_buffer, *others = network.inputs
@@ -192,72 +275,6 @@ def _checked_parameters(config: Config, network: Network) -> Path:
     return path
 
 
-def prepare(setup: Setup, options: Options, sources: FileResolver) -> Prepared:
-    _refuse_what_has_no_effect(setup, options)
-    path = sources.locate(setup.model)
-    settings = options.model_dump(include={"eves", "dsps", "double_buffer", "network_heap", "param_heap"})
-    settings["must_split"] = bool(options.dsp_layers)
-    if path.name == HEALTH_CHECK:
-        settings |= {"health_check": True, "dsp_layers": [], "quantisation": {}}
-        return Prepared(files={}, settings=settings, conditions={}, kinds=["tidl"])
-    if _is_network(path):
-        raise BadInput(f"{path} has no weights or frames; run the configuration file that names it", "invalid_file")
-    config = sources.memoize((path, Config), lambda: tidl.config.read(path))
-    network = sources.memoize((path, Network), lambda: tidl.network.read(config.find("netBinFile")))
-    input_buffer = _checked_input(config, network)
-    dsp_layers = _dsp_layers(config, network, options)
-    warnings = _ignored_sizes(config, input_buffer)
-    frames_blob = sources.memoize(
-        (path, setup.seed, repr(setup.inputs), options.file_channels),
-        lambda: sources.blob_of(frames.read(setup, config, input_buffer, options.file_channels, sources)),
-    )
-    model_files = {"network": config.find("netBinFile"), "parameters": _checked_parameters(config, network)}
-    files = {**{f"{role}.bin": sources.blob(file) for role, file in model_files.items()}, "frames.y": frames_blob}
-    frame_count = frames_blob.size // input_buffer.size
-
-    overrides = options.quant_history_1, options.quant_history_2, options.quant_margin
-    quantisation = {key: config.values[key] for key in QUANTISATION if key in config.values}
-    quantisation |= {key: value for key, value in zip(QUANTISATION, overrides, strict=True) if value is not None}
-    settings |= {
-        **{role: f"{role}.bin" for role in model_files},
-        "frames": {"file": "frames.y", "dtype": input_buffer.dtype, "shape": [frame_count, *input_buffer.shape]},
-        "outputs": _tensors("output", network.outputs),
-        "layers": [layer.index for layer in network.computing],
-        "dsp_layers": dsp_layers,
-        "quantisation": quantisation,
-    }
-    if setup.collect.layers or (config.values.get("enableTrace") and "layers" not in setup.collect.model_fields_set):
-        settings["dump"] = _dump(
-            setup if setup.collect.layers else setup.model_copy(update={"collect": Collect(layers=["*"])}), network
-        )
-    conditions = {
-        "model_sha256": hashlib.sha256(
-            (files["network.bin"].sha256 + files["parameters.bin"].sha256).encode()
-        ).hexdigest(),
-        "model_precision": "int8",
-        "inputs_sha256": frames_blob.sha256,
-        **{f"{role}_file": str(file) for role, file in model_files.items()},
-        "frames": frame_count,
-        "shapes": {frames.NAME: [1, *input_buffer.shape]},
-        "quantisation": dict(zip(QUANTISATION, (20, 5, 0), strict=True)) | quantisation,
-    }
-    frame = {
-        "dtype": input_buffer.dtype,
-        "shape": [1, *input_buffer.shape],
-        "raw_size": frames.raw_size(input_buffer, options.file_channels),
-    }
-    return Prepared(
-        files,
-        settings,
-        conditions,
-        kinds=["tidl"],
-        batch=1,
-        warnings=warnings,
-        inputs={frames.NAME: frame},
-        outputs=[output["name"] for output in settings["outputs"]],
-    )
-
-
 def _dump(setup: Setup, network: Network) -> dict[str, Any]:
     """Returns the settings of the dump pass: the tensors to keep, and the layout of every buffer."""
     aliases = {buffer.name: str(layer.index) for layer in network.computing for buffer in layer.outputs}
@@ -266,23 +283,3 @@ def _dump(setup: Setup, network: Network) -> dict[str, Any]:
         for buffer in network.buffers.values()
     ]
     return {"names": choose_layers(setup, aliases, []), "tensors": tensors}
-
-
-def interpret(journal: Journal) -> RunResult:
-    from ...journal import passes
-    from ...journal.readers import read_settings
-
-    if not journal.find("trace") and read_settings(journal).engine.get("health_check"):
-        return RunResult(warnings=passes.recorded_warnings(journal))
-    return passes.interpret(journal)
-
-
-def explain(error: RunError, journal: Journal) -> RunError:
-    """Replaces the error of a run that TIDL ended with one that says what to do."""
-    return faults.explain(error, journal.output(), any(header["name"] == "dump" for header in journal.headers("pass")))
-
-
-def health_check(folder: Path, kind: str) -> tuple[dict[str, Any], dict[str, list[float]]]:
-    """Returns a spec that runs TI's example on the board. Its known output is there too, so the runner compares."""
-    (folder / HEALTH_CHECK).touch()
-    return {"model": str(folder / HEALTH_CHECK)}, {}

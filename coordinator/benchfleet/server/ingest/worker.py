@@ -12,9 +12,8 @@ from typing import Any
 from benchfleet_protocol import serde
 from benchfleet_protocol.journal import DamagedRecord, Journal
 
-from ... import engines
 from ...analysis import budgets
-from ...engines import imported
+from ...engines import imported, registry
 from ...journal.passes import conditions, warnings
 from ...journal.settings import TaskSettings
 from ...results import RunError, RunResult
@@ -55,7 +54,7 @@ def _parse(journal: Journal, attempt: str) -> ParsedJournal:
     elif journal.attempt.imported:
         result = imported.interpret(journal)
     else:
-        result = engines.load(journal.attempt.engine).interpret(journal)
+        result = registry.built_in(journal.attempt.engine).interpret(journal)
     result = replace(result, conditions={**conditions(journal), **result.conditions})
     if result.error:
         result = _with_warnings(result, journal)
@@ -74,9 +73,7 @@ def _job_error(journal: Journal, reported: RunError) -> RunError:
     """Returns the error of a run that failed by the job's fault, in its engine's words if that has better ones."""
     bad_input = any(header.get("bad_input") for header in journal.headers("error"))
     error = replace(reported, fault="job", bad_input=bad_input)
-    name = journal.attempt.engine
-    explain = getattr(engines.load(name), "explain", None) if name in engines.NAMES else None
-    return explain(error, journal) if explain and not bad_input else error
+    return error if bad_input else registry.built_in(journal.attempt.engine).explain(error, journal)
 
 
 def _with_warnings(failed: RunResult, journal: Journal) -> RunResult:
@@ -90,8 +87,8 @@ def _with_warnings(failed: RunResult, journal: Journal) -> RunResult:
 def main() -> None:
     replies = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)  # whatever a library prints goes to the log
-    for name in engines.NAMES:  # now, so that it does not happen during someone's timing pass
-        engines.load(name)
+    for name in registry.BUILT_IN:  # now, so that it does not happen during someone's timing pass
+        registry.built_in(name)
     print("ready", file=replies, flush=True)
     for line in sys.stdin.buffer:
         # All are read first, or both sides could be left writing to a full pipe.

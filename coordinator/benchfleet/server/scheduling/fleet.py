@@ -130,6 +130,8 @@ class Fleet:
                 programs=host.programs,
                 datasets=host.datasets,
                 features=host.features,
+                spec_keys=host.spec_keys,
+                plugins=host.plugins,
             )
             devices.append(device)
         return devices

@@ -1,5 +1,6 @@
 """Places a plan's points on devices, which gives the job's runs."""
 
+import re
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -23,6 +24,7 @@ def _unfit_reason(device: Device, point: Point) -> str | None:
     for what, needed, available in (
         ("program", point.task.programs, device.programs),
         ("dataset", point.task.datasets, device.datasets),
+        ("plugin", point.task.plugins, device.plugins),
     ):
         if lacking := [name for name in needed if name not in available]:
             name = lacking[0]
@@ -32,11 +34,15 @@ def _unfit_reason(device: Device, point: Point) -> str | None:
             return f"{device.name} has no {what} {name} ({why[0]})"
     if missing := sorted(set(point.task.features) - set(device.features)):
         return f"the agent of {device.name} is too old for these settings ({', '.join(missing)}); upgrade it"
-    if choose_environment(offered, wanted):
+    if environment := choose_environment(offered, wanted):
+        known = device.spec_keys.get(engine, {}).get(environment, [])
+        if unknown := [key for key in point.task.spec_keys if key not in known]:
+            return f"the {engine} engine of {device.name} does not know {', '.join(unknown)}; upgrade its package there"
         return None
     if not offered:
-        why = reported_reason([device], f" {engine}") or device.problems[:1]
-        return f"{device.name} has no {engine}" + "".join(f" ({reason})" for reason in why)
+        broken = [problem for problem in device.problems if re.match(r"environment \S+: ", problem)]
+        why = reported_reason([device], f" has no {engine}") or broken or ["install it there, or upgrade the agent"]
+        return f"{device.name} has no {engine} ({why[0]})"
     remedy = f", not in {wanted}" if wanted else "; choose one with the key `environment`"
     return f"{device.name} has {engine} in the environments {', '.join(offered)}{remedy}"
 
@@ -103,7 +109,7 @@ def place(plan: Plan, devices: list[Device], new_id: Callable[[], str]) -> tuple
     targets = []
     for point in plan.points:
         task = point.task
-        needs = task.engine, task.environment, task.programs, task.datasets, task.features
+        needs = task.engine, task.environment, task.programs, task.datasets, task.plugins, task.features, task.spec_keys
         key = repr((point.on, point.kind, point.kinds, point.pick, point.strict, needs))
         if key not in pools_by_needs:
             pools_by_needs[key] = _pools(point, devices, notes)

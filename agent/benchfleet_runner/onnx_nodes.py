@@ -5,7 +5,7 @@ from __future__ import annotations
 import mmap
 from typing import Iterator, NamedTuple
 
-from ...protobuf import SIZED, fields, sized
+from .protobuf import SIZED, fields, sized
 
 _GRAPH, _NODE = 7, 1  # field numbers in ModelProto and GraphProto
 _INPUT, _OUTPUT, _NAME, _TYPE = 1, 2, 3, 4  # and in NodeProto
