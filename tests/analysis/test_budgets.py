@@ -14,14 +14,10 @@ import models
 from benchfleet import BadInput, LabError, Run, Stats, Summary
 from benchfleet.analysis import best_config, budgets
 from benchfleet.analysis.cells import cells
-<<<<<<< Updated upstream
-from benchfleet.engines.base import METRICS
+from benchfleet.engines.prepared import METRICS
 from benchfleet.report.jobs import job_view
 from benchfleet.report.show import show_view
 from benchfleet.report.text import render
-=======
-from benchfleet.engines.prepared import METRICS
->>>>>>> Stashed changes
 from benchfleet.results import RunWarning
 from benchfleet.spec import expect
 from helpers import QUICK, ROOT, raises, until

@@ -26,13 +26,8 @@ from benchfleet.server.config import read_settings
 from benchfleet.spec import document
 from benchfleet.spec.checks import check
 from benchfleet_agent.config import read_config
-<<<<<<< Updated upstream
-from benchfleet_runner.recorder import BadData
-from helpers import QUICK, raises
-=======
 from benchfleet_runner.faults import BadData
-from helpers import QUICK_FLAGS, cli, cli_json
->>>>>>> Stashed changes
+from helpers import QUICK, raises
 from parsers import PARSERS, labelled, plan
 
 SAVED = {
