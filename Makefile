@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 export ORT_DISABLE_TELEMETRY := 1
+export OPENVINO_TELEMETRY_OPTOUT := 1
 
 .PHONY: install demo test lint bench real verdicts graphs soak fuzz gpu
 
@@ -24,7 +25,7 @@ lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/mypy deploy
+	$(BIN)/mypy deploy examples/plugin/benchfleet_reference
 	$(BIN)/lint-imports
 
 bench: export ONNXRUNTIME_HEADERS ?= $(CURDIR)/.tools/onnxruntime-cpp

@@ -26,6 +26,7 @@ ON_STORED_JOBS = {
     "outliers": ("old", lambda client: client.outliers("old")),
     "roofline": ("old", lambda client: client.roofline("old")),
     "inspect": ("old.onnx", lambda client: client.inspect("old.onnx")),
+    "engines": ("", lambda client: client.engines()),
     "graph": (
         "old.onnx --dim batch=2 -s auto -e -i -v -o part",
         lambda client: client.graph(

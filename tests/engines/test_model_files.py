@@ -15,7 +15,8 @@ from onnx import helper, numpy_helper
 from test_model_names import planned
 
 import models
-from benchfleet import BadInput, engines
+from benchfleet import BadInput
+from benchfleet.api.inspection import inspect_model
 from benchfleet.engines import onnxruntime as ort_engine
 from benchfleet.formats import graph_files, onnx_file, onnx_graph
 from benchfleet.results import RunResult
@@ -35,7 +36,7 @@ def read(path, **dims):
 
 
 def inspect(path, engine=None):
-    return engines.load(engine or engines.for_model(path)).inspect(Path(path))
+    return inspect_model(str(path), engine, Path())
 
 
 def constant(name, values):

@@ -124,7 +124,7 @@ def test_frames_can_be_arrays_or_generated():
         ("", {"options.eves": 0, "options.dsps": 0}, "conflict", r"options\.eves.* options\.dsps"),
         ("", {"options.network_heap": "4GiB"}, "invalid_value", r"options\.network_heap"),
         ("", {"options.file_channels": 4}, "invalid_value", r"options\.file_channels.* 4.* 3"),
-        ("", {"collect.profile": True}, "unsupported", r"AM57x.* `collect\.profile`"),
+        ("", {"collect.profile": True}, "unsupported", r"`collect\.profile`.* AM57x"),
         ("", {"collect.layers": "conv*"}, "unknown_name", r"collect\.layers.* conv\*"),
         ("", {"timing.streams": 2}, "no_effect", r"timing\.streams.* tidl"),
         ("", {"inputs.input.shape": "3x8x8"}, "invalid_value", r"inputs\.input.* 3x4x6"),

@@ -1,0 +1,5 @@
+from benchfleet.testing import EngineConformance
+
+
+class TestReference(EngineConformance):
+    engine = "reference"
