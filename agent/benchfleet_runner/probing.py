@@ -3,7 +3,9 @@
 Each engine is probed in a child process, and all at the same time, so one that crashes, hangs or prints harms no other.
 """
 
+import contextlib
 import functools
+import importlib
 import json
 import os
 import signal
@@ -30,10 +32,14 @@ def probe(known: Dict[str, Report], built_in_s: float, plug_in_s: float) -> Dict
     def start(name: str, timeout_s: float) -> None:
         children[name] = None if name in known else _Child(functools.partial(_engine, name), timeout_s)
 
+    plug_ins = engines.plug_ins()
+    for shared in ["session"] + (["cuda.driver"] if sys.version_info >= (3, 8) else []):  # once, and not in each child
+        with contextlib.suppress(ImportError):  # a board's Python may lack ctypes
+            importlib.import_module("benchfleet_runner." + shared)
     gpus = _Child(_gpus, built_in_s) if sys.version_info >= (3, 6) else None
     for name in engines.OLDEST_PYTHON:
         start(name, built_in_s)
-    for name in engines.plug_ins():
+    for name in plug_ins:
         start(name, plug_in_s)
     reports = OrderedDict((name, child.report() if child else known[name]) for name, child in children.items())
     return {"engines": reports, "kinds": {"cuda": gpus.report()} if gpus else {}}

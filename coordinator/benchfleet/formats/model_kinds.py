@@ -10,6 +10,7 @@ ONNX = "an ONNX model"
 ORT = "an ORT-format model"
 TENSORRT = "a TensorRT engine"
 TORCH = "a PyTorch file"
+OPENVINO = "an OpenVINO IR model"
 ZIP = "a zip archive"
 
 _EXPORT = "export the model to ONNX"
@@ -24,6 +25,7 @@ _KINDS = {
         rb"PK\x03\x04.{26}([^/]*/)?(data\.pkl|data/|models/|archive_format|serialized_|version|\.data/)",
         'name it .pt2, or run it with `engine="torch"`',
     ),
+    OPENVINO: (rb"(\xef\xbb\xbf)?\s*(<\?xml[^>]*>\s*)?<net ", 'name it .xml, and run it with `engine="openvino"`'),
     ZIP: (rb"PK\x03\x04", "unpack the model from it"),
     "a gzip file": (rb"\x1f\x8b\x08", "unpack the model from it"),
     "a TensorFlow Lite model": (rb".{4}TFL3", _EXPORT),

@@ -49,7 +49,7 @@ def files_in(folder: Path) -> list[Path]:
 
 def read(path: Path) -> Network:
     refuse_lfs_pointer(path)
-    model_kinds.refuse_others(path, "an OpenVINO IR model")
+    model_kinds.refuse_others(path, model_kinds.OPENVINO)
     try:
         net = ElementTree.parse(path).getroot()
     except (ElementTree.ParseError, ValueError, LookupError) as error:

@@ -7,7 +7,6 @@ import glob
 import math
 import os
 import re
-import shutil
 from collections import Counter
 from typing import Any, Callable
 
@@ -72,7 +71,7 @@ def _record(paths: list[str], wanted: dict[str, Any], batches: set[int], recorde
         files = [path for end in ("_float.bin", ".y") if (path := f"{FOLDER}/{match[0]}{end}") in paths]
         data = np.fromfile(files[0], np.uint8).data
         tensor = _tensor(files, data, _shape(match), batches)
-        if tensor is None and shutil.disk_usage(FOLDER).free < 1 << 20:
+        if tensor is None and (disk := os.statvfs(FOLDER)).f_bavail * disk.f_frsize < 1 << 20:
             raise NoRoom(f"the trace {files[0]} is cut short: {FOLDER} is full")
         # Cores that share a layer each write a part of it.
         whole = tensor is not None and writers[key] == 1

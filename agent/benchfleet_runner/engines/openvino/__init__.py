@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
+import importlib.util
 import os
 import sys
 from typing import Any
 
-from ...cuda.driver import is_installed
 from ...faults import Absent
 
-if not is_installed("openvino"):
+if not importlib.util.find_spec("openvino"):
     raise Absent("it is not installed; run: pip install 'benchfleet[openvino]'")
 
 os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # numpy's threads would spin for a while after they start
