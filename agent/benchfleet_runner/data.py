@@ -111,7 +111,7 @@ def _record_inputs(samples: Iterator[Sample], names: List[str], recorder: Record
 
 def _narrowed(tensor: Tensor, spec: Dict[str, Any]) -> Tensor:
     """Rounds a float32 sample for a float16 input, so that one set of files serves both forms of a model."""
-    if tensor.dtype == spec["dtype"]:
+    if tensor.dtype in (spec["dtype"], spec.get("quantised")):
         return tensor
     import numpy as np  # which every engine with such inputs has
 
@@ -126,6 +126,8 @@ def _stacked(tensors: List[Tensor], batch: Optional[int]) -> Tensor:
     """Joins the samples' tensors into one batch, which is padded with the last."""
     if not batch:
         return tensors[0]
+    if any(tensor.dtype != tensors[0].dtype for tensor in tensors):
+        raise BadData("its batch mixes real values with quantised ones; save all samples in one type")
     rows = tensors + tensors[-1:] * (batch - len(tensors))
     data = bytearray().join(row.data for row in rows)
     return Tensor(rows[0].dtype, [batch] + list(rows[0].shape), memoryview(data))

@@ -24,6 +24,7 @@ _ROLES = ("mask", "token_type|segment", "position", "label", "input_(word_)?ids"
 
 Sample = NamedTuple("Sample", [("name", str), ("tensors", Dict[str, Tensor]), ("label", Optional[int])])
 # By input, for one sample: its `dtype` and `shape`, the axes that are `free` to vary, and the `raw_size` of a frame.
+# A `quantised` input takes that type of integers as well.
 Ports = Dict[str, Dict[str, Any]]
 
 
@@ -79,8 +80,9 @@ def root(paths: Sequence[str]) -> str:
 
 def _split(name: str, array: Array, spec: Dict[str, Any]) -> Tuple[int, List[int]]:
     """Returns how many samples the array holds, and the shape of one. They may be stacked along a first axis."""
-    if array.dtype != spec["dtype"] and (array.dtype, spec["dtype"]) != ("float32", "float16"):
-        raise ValueError("{} is {}, but the model takes {}".format(name, array.dtype, spec["dtype"]))
+    types = [spec[key] for key in ("dtype", "quantised") if key in spec]
+    if array.dtype not in types and (array.dtype, spec["dtype"]) != ("float32", "float16"):
+        raise ValueError("{} is {}, but the model takes {}".format(name, array.dtype, " or ".join(types)))
     wanted = ["?" if at in spec.get("free", ()) else size for at, size in enumerate(spec["shape"])]
     extra = len(array.shape) - len(wanted)
     fits = extra >= 0 and all(want in ("?", size) for want, size in zip(wanted, array.shape[extra:]))
@@ -147,6 +149,10 @@ def _read_raw(path: str, name: str, specs: Ports, data: Mapping[str, Any]) -> It
     if not path.lower().endswith(RAW) or len(specs) != 1 or data["label_array"]:
         raise ValueError("samples are .npy or .npz files; or {}, for one input and no label".format(", ".join(RAW)))
     ((key, spec),) = specs.items()
+    if "quantised" in spec:
+        raise ValueError(
+            "a raw file does not tell if it holds float32 or {}; save it as .npy".format(spec["quantised"])
+        )
     whole = byte_size(spec["dtype"], spec["shape"])
     step = spec.get("raw_size", whole)
     count, rest = divmod(os.path.getsize(path), step or 1)

@@ -26,6 +26,7 @@ OLDEST_PYTHON = OrderedDict(
         ("tidl", (3, 5)),
         ("command", (3, 5)),
         ("openvino", (3, 8)),
+        ("litert", (3, 8)),
     ]
 )
 

@@ -108,7 +108,7 @@ def _sample_inputs(data: Data, prepared: Prepared) -> sample_files.Ports | None:
             raise BadInput(f"data: the input {name} is not a tensor of a type that a .npy file can hold", "unsupported")
         free = [] if skip and prepared.batch != 1 else [axis - skip for axis in tensor.get("free", []) if axis >= skip]
         inputs[name] = {"dtype": tensor["dtype"], "shape": tensor["shape"][skip:], "free": free}
-        inputs[name] |= {"raw_size": tensor["raw_size"]} if "raw_size" in tensor else {}
+        inputs[name] |= {key: tensor[key] for key in ("raw_size", "quantised") if key in tensor}
     return inputs
 
 

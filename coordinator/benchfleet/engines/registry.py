@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 GROUP = "benchfleet.engines"
 # These have entry points too, but reading those would add a twentieth of a second to every run.
-BUILT_IN = "onnxruntime", "tensorrt", "torch", "tidl", "command", "openvino"
+BUILT_IN = "onnxruntime", "tensorrt", "torch", "tidl", "command", "openvino", "litert"
 NOT_TELLING = ".json", ".txt", ".bin"  # the suffixes of some models, and of many other files
 IMPORT_S = 20.0  # for a plug-in's trial import
 

@@ -9,6 +9,7 @@ from benchfleet_protocol.errors import BadInput
 ONNX = "an ONNX model"
 ORT = "an ORT-format model"
 TENSORRT = "a TensorRT engine"
+TFLITE = "a TensorFlow Lite model"
 TORCH = "a PyTorch file"
 ZIP = "a zip archive"
 
@@ -26,7 +27,7 @@ _KINDS = {
     ),
     ZIP: (rb"PK\x03\x04", "unpack the model from it"),
     "a gzip file": (rb"\x1f\x8b\x08", "unpack the model from it"),
-    "a TensorFlow Lite model": (rb".{4}TFL3", _EXPORT),
+    TFLITE: (rb".{4}TFL3", 'only the litert engine takes it: name it .tflite, or give `engine="litert"`'),
     "a GGUF model": (rb"GGUF", _EXPORT),
     "an HDF5 file": (rb"\x89HDF", _EXPORT),
     "a safetensors file": (rb'.{4}\0{4}\{"', f"it holds only weights, so {_EXPORT}"),

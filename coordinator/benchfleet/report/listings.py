@@ -111,11 +111,13 @@ def model_view(model: ModelInfo) -> Lines:
             tensor.name,
             tensor.dtype if tensor.container == "tensor" else tensor.container,
             _shape_text(tensor.shape),
+            tensor.scale and f"{tensor.scale:.6g}",
+            tensor.zero_point,
         )
         for role, specs in (("input", model.inputs), ("output", model.outputs))
         for tensor in specs
     ]
-    yield t.table(["", "name", "type", "shape"], tensors)
+    yield t.table(["", "name", "type", "shape", ">scale", ">zero point"], tensors)
     yield ""
     # A TIDL layer is named by its index, and has a row for each of its outputs.
     is_indexed = any(layer.group is not None for layer in model.layers)
@@ -128,10 +130,13 @@ def model_view(model: ModelInfo) -> Lines:
             _shape_text(layer.shape) if layer.output else "",
             layer.dtype,
             layer.group,
+            layer.scale and f"{layer.scale:.6g}",
+            layer.zero_point,
         )
         for layer in model.layers
     ]
-    yield t.table([">index", f"{t.count(count, 'layer')}, by output", "type", "shape", "values", ">group"], layers)
+    title = f"{t.count(count, 'layer')}, by output"
+    yield t.table([">index", title, "type", "shape", "values", ">group", ">scale", ">zero point"], layers)
 
 
 def _shape_text(shape: list[Any] | None) -> str:

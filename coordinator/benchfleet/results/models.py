@@ -16,6 +16,8 @@ class TensorSpec:
     dtype: str
     shape: list[Any] | None
     container: str = "tensor"  # or sequence, map, optional, "optional sequence", ...
+    scale: float | None = field(default=None, metadata=serde.key(omit_none=True))  # of quantised integers
+    zero_point: int | None = field(default=None, metadata=serde.key(omit_none=True))
 
     def known_sizes(self) -> list[int | None]:
         """Returns the shape with None in place of each symbol."""
@@ -24,7 +26,7 @@ class TensorSpec:
 
 @dataclass(frozen=True)
 class LayerSpec:
-    """A layer with one of its outputs. Only a TIDL network gives `dtype` and `group`."""
+    """A layer with one of its outputs. Only TIDL and LiteRT give `dtype`, and only TIDL `group`."""
 
     name: str
     type: str
@@ -32,6 +34,8 @@ class LayerSpec:
     output: str | None
     dtype: str | None = None
     group: int | None = field(default=None, metadata=serde.key(omit_none=True))
+    scale: float | None = field(default=None, metadata=serde.key(omit_none=True))
+    zero_point: int | None = field(default=None, metadata=serde.key(omit_none=True))
 
 
 @dataclass(frozen=True, repr=False)

@@ -20,6 +20,7 @@ WARNING_CODES = """
     no_gpu_profile nodes_on_cpu nodes_on_cuda non_finite_output not_cooled one_cold_inference only_startup
     partial_round precision_unused precision_widened profile_truncated scale_unknown size_ignored speed_only throttled
     timing_cache_ignored unchecked unlike_cores unstable warming_up
+    input_clipped signatures_left xnnpack_unused
 """.split()  # noqa: SIM905
 
 
