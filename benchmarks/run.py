@@ -9,12 +9,14 @@ import tempfile
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 import fleet
+import litert
 import measuring
 import model_files
 import scale
 from common import ROOT
 
-BENCHMARKS = {each.__name__: each for module in (measuring, fleet, scale, model_files) for each in module.BENCHMARKS}
+MODULES = measuring, litert, fleet, scale, model_files
+BENCHMARKS = {each.__name__: each for module in MODULES for each in module.BENCHMARKS}
 
 
 def main(names: list[str]) -> bool:

@@ -16,9 +16,10 @@ from benchfleet import BadInput, LabError
 from benchfleet.analysis.best_config import Where
 from benchfleet.api.tensors import read_map
 from benchfleet.cli import flags
+from benchfleet.engines.litert.health import product_model
 from benchfleet.engines.prepared import METRICS
 from benchfleet.engines.sources import FileResolver
-from benchfleet.formats import graph_files, imported, importing, metric_search, templates, torch_archive
+from benchfleet.formats import graph_files, imported, importing, metric_search, templates, tflite, torch_archive
 from benchfleet.formats.tidl import artifacts, config, network
 from benchfleet.formats.trtexec import flags as trtexec_flags
 from benchfleet.graph import split
@@ -249,6 +250,7 @@ PARSERS = {
         "0 0 input\n1 2 a name\n", saved("tempDir/0_tidl_net.layer_info.txt", lambda _: artifacts.tensor_names(Path()))
     ),
     "composite": Parser(composites.softmax, saved("k.info", lambda path: graph_files.read(path, {}, {}))),
+    "tflite": Parser(lambda: product_model(np.ones((2, 2), "f")), saved("m.tflite", tflite.read)),
     "torch graph": Parser(TORCH_GRAPH, lambda data: torch_archive.declare(_zipped(data))),
     "torch archive": Parser(lambda: _zipped(TORCH_GRAPH), saved("m.pt2", torch_archive.declare)),
     "brainscript": Parser(

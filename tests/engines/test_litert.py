@@ -72,7 +72,9 @@ def test_the_client_needs_no_litert_and_the_runner_names_the_extra():
         "import benchfleet_runner.cuda.driver as d; d.is_installed = lambda name: False\n"
         "import benchfleet_runner.engines.litert",
     ]
-    read, ran = (subprocess.run([sys.executable, "-c", hide + each], capture_output=True, text=True) for each in scripts)
+    read, ran = (
+        subprocess.run([sys.executable, "-c", hide + each], capture_output=True, text=True) for each in scripts
+    )
     assert read.stdout == "y\n"
     assert "pip install 'benchfleet[litert]'" in ran.stderr
 
@@ -155,7 +157,11 @@ def test_float_against_int8_gives_a_true_verdict(client):
     assert "input_clipped" not in codes(sound)
     found = client.diff(a, sound)
     assert found.first_diverging is None
-    assert [(value.name, value.error < 0.03) for value in found.values] == [("hidden", True), ("relu", True), ("y", True)]
+    assert [(value.name, value.error < 0.03) for value in found.values] == [
+        ("hidden", True),
+        ("relu", True),
+        ("y", True),
+    ]
     assert client.diff(a, broken).first_diverging == "hidden"
 
     np.save("samples.npy", np.random.default_rng(2).uniform(-1, 1, (20, 16)).astype("f"))
@@ -243,7 +249,7 @@ def test_a_state_starts_anew_for_the_outputs_and_each_sample(client):
 
 
 def branches():
-    """Convolutions side by side and in two partitions, with the multiplications of each for one pixel."""
+    """Convolutions side by side and in two partitions, with the relative cost of each."""
     graph = Graph()
     x = graph.input("x", [1, 32, 32, 32])
     small, large, middle = graph.conv(x, "small", 32, 1), graph.conv(x, "large", 32, 9), graph.conv(x, "middle", 32, 3)
@@ -261,6 +267,11 @@ def test_each_convolution_gets_its_own_time(client, xnnpack):
     assert layers["large"].nodes == (["large", "relu"] if xnnpack else ["large"])
     assert sorted(node for layer in ran.profile for node in layer.nodes) == sorted(tflite.read(Path(model)).operators)
     assert 0.4 < sum(layer.median_ms for layer in ran.profile) / ran.summary.latency_ms.median < 2.5
+
+
+def test_the_profile_has_the_threads_of_the_timing(client):
+    ran = run(client, made.mixed(), {"collect.profile": True, "options.threads": 3})  # or its own check would fail it
+    assert (ran.conditions["threads"], len(ran.profile)) == (3, 4)
 
 
 def test_kernels_that_cannot_be_matched_for_certain_are_refused():
@@ -293,7 +304,12 @@ def test_a_named_delegate_runs_its_part_and_the_rest_is_told():
             assert "3 of 4 operators on the CPU (2 CONV_2D, 1 LOCAL_RESP" in warning(each, "nodes_on_cpu")
             assert (each.conditions["delegate"], len(each.conditions["delegate_sha256"])) == ("negate", 64)
             assert np.array_equal(client.tensors(each.id)["negated"], -2 * client.tensors(each.id)["a"])
-        assert "nodes_on_cpu" not in codes(run(client, made.single("NEG"), delegated))
+        graph = Graph()
+        inner = graph.add("NEG", [graph.input("x", [1, 16])], "inner")
+        whole = run(client, graph.save("m.tflite", graph.add("NEG", [inner], "y")), delegated, fed(X), LAYERS)
+        assert "nodes_on_cpu" not in codes(whole)
+        assert np.array_equal(client.tensors(whole.id)["y"], 2 * X)
+        assert "layers_missing" in codes(whole) or np.array_equal(client.tensors(whole.id)["inner"], -2 * X)
 
         def error(values):
             return failure(client.run(made.dense(), QUICK | values))
@@ -301,7 +317,8 @@ def test_a_named_delegate_runs_its_part_and_the_rest_is_told():
         assert "took none of the 3 operators" in error(delegated)
         assert "its only option is gain" in error({"options.delegate": "negate", "options.delegate_options.a": True})
         assert "lost cannot be loaded" in error({"options.delegate": "lost"})
-        assert "absent" in error({"options.delegate": "absent"})
+        with pytest.raises(benchfleet.LabError, match="has no plugin absent"):
+            error({"options.delegate": "absent"})
 
 
 def test_the_health_check_gives_its_known_output(client):

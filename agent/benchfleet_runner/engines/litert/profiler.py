@@ -51,6 +51,10 @@ def cannot_profile(why: str, advice: str = "run without collect.profile") -> Fau
     return Fault(f"the layers cannot be timed: {why}; {advice}")
 
 
+def _threads() -> set[str]:
+    return set(os.listdir("/proc/self/task"))
+
+
 class Profiler:
     """The model compiled for the CPU with the run's threads and kernels, and with its inputs bound."""
 
@@ -63,7 +67,10 @@ class Profiler:
         self._resources = resources
         self._environment = self._create("Environment", 0, None)
         model = self._create("ModelFromFile", self._environment, os.fsencode(settings["model"]), kind="Model")
-        self._compiled = self._create("CompiledModel", self._environment, model, self._options(settings["options"]))
+        options, threads_before = settings["options"], _threads()
+        self._compiled = self._create("CompiledModel", self._environment, model, self._options(options))
+        if options["xnnpack"] and len(_threads() - threads_before) + 1 != options["threads"]:
+            raise cannot_profile(f"LiteRT's profiler did not start {options['threads']} threads")
         self._number = c_size_t(settings["signature"])
         self._signature = self._get("GetModelSignature", model, self._number)
         self._inputs, self._outputs = self._buffers("Input", arrays), self._buffers("Output", arrays)
@@ -90,10 +97,9 @@ class Profiler:
 
     def _options(self, given: dict[str, Any]) -> Any:
         kernels = "xnnpack" if given["xnnpack"] else "builtin"
-        self._texts = {
-            b"runtime_options_string": b"enable_profiling = true\n",
-            b"xnnpack": f'num_threads = {given["threads"]}\nkernel_mode = "{kernels}"\n'.encode(),
-        }
+        cpu = f'num_threads = {given["threads"]}\nkernel_mode = "{kernels}"\n'.encode()
+        # The CPU's options have had two identifiers, and LiteRT passes over one that it does not know.
+        self._texts = {b"runtime_options_string": b"enable_profiling = true\n", b"cpu_options": cpu, b"xnnpack": cpu}
         options = self._create("Options")
         self._call("SetOptionsHardwareAccelerators", options, _CPU)
         for identifier, text in self._texts.items():

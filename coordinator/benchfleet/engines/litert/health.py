@@ -13,13 +13,15 @@ from ..base import HealthCheck
 def health_check(folder: Path) -> HealthCheck:
     """Returns a spec and its right output. The values are small whole numbers, so any order of summing is exact."""
     weights, x = (np.arange(8 * 64).reshape(8, 64) % 7 - 3).astype("<f4"), np.arange(64, dtype="<f4")[None]
-    (folder / "health.tflite").write_bytes(_model(weights))
+    (folder / "health.tflite").write_bytes(product_model(weights))
     np.save(folder / "health.npy", x)
     spec = {"model": str(folder / "health.tflite"), "inputs": {"x": {"file": str(folder / "health.npy")}}}
     return spec, {"y": (x.astype(float) @ weights.T).ravel().tolist()}
 
 
-def _model(weights: Any) -> bytes:
+def product_model(weights: Any) -> bytes:
+    """Returns a model that multiplies its input x by a matrix."""
+
     def integers(*values: int) -> Any:
         return np.array(values, "<i4")
 
