@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from onnx import helper, numpy_helper
 
 import benchfleet
 import corpus
@@ -168,6 +169,21 @@ def test_float_against_int8_gives_a_true_verdict(client):
     values = {**QUICK, "data.files": "samples.npy"}
     verdicts = [client.compare("a.tflite", f"{name}.tflite", values, **GATE) for name in ("sound", "broken")]
     assert [verdict.cells[0].outputs_agree for verdict in verdicts] == [True, False]
+
+
+def test_explain_finds_the_fault_of_an_int8_model_from_samples(client):
+    nodes = [
+        helper.make_node("Gemm", ["x", "w1"], ["hidden"], "first", transB=1),
+        helper.make_node("Relu", ["hidden"], ["relu"]),
+        helper.make_node("Gemm", ["relu", "w2"], ["y"], "second", transB=1),
+    ]
+    x, y = ([helper.make_tensor_value_info(name, 1, [1, size])] for name, size in (("x", 16), ("y", 10)))
+    weights = [numpy_helper.from_array(made.W1, "w1"), numpy_helper.from_array(made.W2, "w2")]
+    graph, opsets = helper.make_graph(nodes, "dense", x, y, weights), [helper.make_opsetid("", 13)]
+    Path("a.onnx").write_bytes(helper.make_model(graph, opset_imports=opsets, ir_version=8).SerializeToString())
+    np.save("samples.npy", np.random.default_rng(2).uniform(-1, 1, (4, 16)).astype("f"))
+    found = client.explain("a.onnx", made.dense(form="int8", gain=0.4), {"data.files": "samples.npy"})
+    assert (found.ok, found.layers[0].name) == (False, "first")
 
 
 def test_integers_are_fed_as_they_are_and_real_values_are_quantised(client):
