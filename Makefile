@@ -30,7 +30,7 @@ lint: install
 
 bench: export ONNXRUNTIME_HEADERS ?= $(CURDIR)/.tools/onnxruntime-cpp
 bench: install
-	$(BIN)/python -m pip install --quiet distributed polygraphy
+	$(BIN)/python -m pip install --quiet distributed polygraphy torch==2.13.0 safetensors --editable '.[openvino,litert]'
 	[ -d $(ONNXRUNTIME_HEADERS) ] || micromamba create --quiet --yes --no-deps --prefix $(ONNXRUNTIME_HEADERS) --channel conda-forge onnxruntime-cpp=1.24
 	PYTHONPATH=$(CURDIR)/tests $(BIN)/python benchmarks/run.py $(ONLY)
 

@@ -19,7 +19,16 @@ from benchfleet.cli import flags
 from benchfleet.engines.litert.health import product_model
 from benchfleet.engines.prepared import METRICS
 from benchfleet.engines.sources import FileResolver
-from benchfleet.formats import graph_files, imported, importing, metric_search, templates, tflite, torch_archive
+from benchfleet.formats import (
+    graph_files,
+    imported,
+    importing,
+    metric_search,
+    openvino_ir,
+    templates,
+    tflite,
+    torch_archive,
+)
 from benchfleet.formats.tidl import artifacts, config, network
 from benchfleet.formats.trtexec import flags as trtexec_flags
 from benchfleet.graph import split
@@ -197,6 +206,11 @@ def _split(text):
     return split.by_names(graph_files.read(composites.softmax(), {}, {}).graph, text)
 
 
+OPENVINO_IR = """<?xml version="1.0"?><net version="11"><layers>
+<layer id="0" name="x" type="Parameter"><output>
+<port id="0" precision="FP32" names="x,a\\,b"><dim>-1</dim></port></output>
+</layer><layer id="1" name="w" type="Const"><data element_type="f16" offset="0" size="8"/></layer>
+<layer id="2" name="y" type="Result"/></layers><edges><edge from-layer="0" from-port="0" to-layer="2"/></edges></net>"""
 _TRTEXEC = "--onnx=m --shapes='a:0':1x3,b:2\n--memPoolSize=workspace:2G --percentile=90,99 --infStreams=2 --device=1"
 _MESSAGE = messages.Assignments(
     "a" * 16, 1, [messages.Assignment("b" * 16, "cpu", messages.Task("e", {"a": [1]}, {}, 1, 1))], [], 2
@@ -251,6 +265,7 @@ PARSERS = {
     ),
     "composite": Parser(composites.softmax, saved("k.info", lambda path: graph_files.read(path, {}, {}))),
     "tflite": Parser(lambda: product_model(np.ones((2, 2), "f")), saved("m.tflite", tflite.read)),
+    "openvino ir": Parser(OPENVINO_IR, saved("m.xml", openvino_ir.read)),
     "torch graph": Parser(TORCH_GRAPH, lambda data: torch_archive.declare(_zipped(data))),
     "torch archive": Parser(lambda: _zipped(TORCH_GRAPH), saved("m.pt2", torch_archive.declare)),
     "brainscript": Parser(

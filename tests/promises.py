@@ -25,6 +25,7 @@ import typer
 
 import benchfleet
 import models
+from benchfleet import engines, testing
 from benchfleet.cli import export, make_app
 from benchfleet.dashboard import app as dashboard
 from benchfleet.server.scheduling.settings import Settings
@@ -33,9 +34,11 @@ from benchfleet.transport.home import Home
 from benchfleet_agent.config import Config
 from benchfleet_protocol import messages, requests, serde
 from benchfleet_protocol.errors import Code
+from benchfleet_runner import session
 from helpers import BIN, QUICK, finish, start
 
 HERE = Path(__file__).parent.absolute()
+CONTRACT = (HERE.parent / "docs/engines.md").read_text()  # of an engine's members, those that it names are promised
 
 
 def _fields(kind, prefix):
@@ -66,9 +69,14 @@ def _keys(schema, prefix):
         yield from _keys(inner, prefix) if isinstance(inner, dict) else []
 
 
+def _public_names():
+    yield from ((name, getattr(benchfleet, name)) for name in benchfleet.__all__)
+    for module in engines, testing, session:  # what plug-ins import
+        yield from ((f"{module.__name__}.{name}", getattr(module, name)) for name in module.__all__)
+
+
 def _python():
-    for name in benchfleet.__all__:
-        value = getattr(benchfleet, name)
+    for name, value in _public_names():
         yield f"python {name}"
         for field in dataclasses.fields(value) if dataclasses.is_dataclass(value) else []:
             yield f"python {name}.{field.name}"
@@ -80,13 +88,16 @@ def _python():
                 for kind in value.__mro__
                 if kind.__module__.startswith("benchfleet")
                 for key, each in vars(kind).items()
-                if key[0] != "_"
+                if not key.startswith(("_", "test_"))
             }
             if isinstance(value, type)
             else {name: value}
         )
+        is_contract = isinstance(value, type) and issubclass(value, engines.Engine | session.Session)
         for key, member in members.items():
-            if isinstance(member, property | functools.cached_property):
+            if is_contract and not re.search(rf"`(self\.)?{key.rpartition('.')[2]}[`(]", CONTRACT):
+                continue
+            if is_contract or isinstance(member, property | functools.cached_property):
                 yield f"python {key}"
             for at, each in enumerate(
                 inspect.signature(member).parameters.values() if inspect.isfunction(member) else []

@@ -53,10 +53,11 @@ def probe(
     The engines that have a report in `known` are not probed again.
     """
     started, limit_s = time.monotonic(), time_limit_s(timeout_s)
+    options = {"known": known, "built_in_s": timeout_s or BUILT_IN_S, "plug_in_s": timeout_s or PLUG_IN_S}
     try:
-        with contextlib.closing(RunnerProcess(environment, "probe", folder)) as process:
-            limits = {"built_in_s": timeout_s or BUILT_IN_S, "plug_in_s": timeout_s or PLUG_IN_S}
-            process.send_line(json.dumps({"known": known or {}, **limits}))
+        with contextlib.closing(
+            RunnerProcess(environment, "probe", folder, arguments=[json.dumps(options)])
+        ) as process:
             received, status = process.finish(limit_s), process.kill()
     except OSError as error:
         return {"problem": f"cannot start {environment.python}: {error.strerror}"}

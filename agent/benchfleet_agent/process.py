@@ -35,7 +35,14 @@ def _variables(environment: Environment, folder: Path) -> dict[str, str]:
 class RunnerProcess:
     """A running runner, with its pipes. It inherits the descriptors `locks`, and dies with the agent."""
 
-    def __init__(self, environment: Environment, action: str, folder: Path, locks: Sequence[int] = ()) -> None:
+    def __init__(
+        self,
+        environment: Environment,
+        action: str,
+        folder: Path,
+        locks: Sequence[int] = (),
+        arguments: Sequence[str] = (),
+    ) -> None:
         self._mark = orphans.new_mark()
         self._older = orphans.pids()
         with contextlib.ExitStack() as child_ends, contextlib.ExitStack() as agent_ends:
@@ -49,7 +56,7 @@ class RunnerProcess:
             ):
                 stack.callback(os.close, descriptor)
             self._child = subprocess.Popen(
-                [os.path.expanduser(environment.python), str(ENTRY_POINT), action, str(records_end)],
+                [os.path.expanduser(environment.python), str(ENTRY_POINT), action, str(records_end), *arguments],
                 bufsize=0,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,

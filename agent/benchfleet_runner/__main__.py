@@ -1,7 +1,7 @@
 """The runner's entry point. Runs on Python 3.5 with the standard library alone.
 
-    python __main__.py probe FD    writes what this interpreter can run to the descriptor FD; stdin has its options
-    python __main__.py run FD      reads a request, one JSON line, from stdin and writes records to FD
+    python __main__.py probe FD [OPTIONS]    writes what this interpreter can run to the descriptor FD
+    python __main__.py run FD                reads a request, one JSON line, from stdin and writes records to FD
 
 Records have a descriptor of their own because vendor libraries print to stdout.
 """
@@ -43,8 +43,8 @@ def freeze_gc() -> None:
     gc.enable()
 
 
-def main(action: str, descriptor: int) -> int:
-    """Carries out `probe` or `run`, and returns the exit status."""
+def main(action: str, descriptor: int, options: str = "{}") -> int:
+    """Carries out `probe` or `run`, and returns the exit status. `options` is JSON, for `probing.probe`."""
     from benchfleet_runner.recorder import Recorder
 
     os.set_inheritable(descriptor, False)
@@ -52,7 +52,7 @@ def main(action: str, descriptor: int) -> int:
     if action == "probe":
         from benchfleet_runner.probing import probe
 
-        reports = probe(**json.loads(sys.stdin.buffer.readline().decode("utf-8")))
+        reports = probe(**json.loads(options))
         recorder.write("probe", python=platform.python_version(), path=sys.path, **reports)
         return 0
     error = serve_request(recorder)
@@ -99,7 +99,7 @@ def carry_out(request: "Request", recorder: "Recorder") -> None:
         getattr(engine, request["action"])(request)
         return
     recorder.conditions(**conditions)
-    for key in request["spec_keys"]:  # its package may have changed since it was probed
+    for key in request.get("spec_keys", []):  # its package may have changed since it was probed
         if key not in getattr(engine, "SPEC_KEYS", ()):
             raise Fault("this agent's {} engine does not know {}; upgrade it".format(request["engine"], key))
     freeze_gc()
@@ -114,6 +114,6 @@ if __name__ == "__main__":
     faulthandler.enable()
     gc.disable()
     load_package()
-    status = main(sys.argv[1], int(sys.argv[2]))
+    status = main(sys.argv[1], int(sys.argv[2]), *sys.argv[3:])
     freeze_gc()
     sys.exit(status)

@@ -19,18 +19,23 @@ from . import engines
 from .exits import describe_exit, exit_status
 from .faults import Absent
 
+NEVER = float("inf")
+
 Report = Dict[str, Any]
 
 
-def probe(known: Dict[str, Report], built_in_s: float, plug_in_s: float) -> Dict[str, Any]:
+def probe(
+    known: Optional[Dict[str, Report]] = None, built_in_s: float = NEVER, plug_in_s: float = NEVER
+) -> Dict[str, Any]:
     """Returns each engine's report, and the devices of each kind of accelerator.
 
     The `known` reports are kept. The others have a time limit, which is longer for an engine that is built in.
     """
+    kept = known or {}
     children = OrderedDict()  # type: Dict[str, Optional[_Child]]
 
     def start(name: str, timeout_s: float) -> None:
-        children[name] = None if name in known else _Child(functools.partial(_engine, name), timeout_s)
+        children[name] = None if name in kept else _Child(functools.partial(_engine, name), timeout_s)
 
     plug_ins = engines.plug_ins()
     for shared in ["session"] + (["cuda.driver"] if sys.version_info >= (3, 8) else []):  # once, and not in each child
@@ -41,7 +46,7 @@ def probe(known: Dict[str, Report], built_in_s: float, plug_in_s: float) -> Dict
         start(name, built_in_s)
     for name in plug_ins:
         start(name, plug_in_s)
-    reports = OrderedDict((name, child.report() if child else known[name]) for name, child in children.items())
+    reports = OrderedDict((name, child.report() if child else kept[name]) for name, child in children.items())
     return {"engines": reports, "kinds": {"cuda": gpus.report()} if gpus else {}}
 
 

@@ -32,7 +32,7 @@ class Session:
     def __init__(self, request: "Request", recorder: Recorder) -> None:
         self.request = request
         self.recorder = recorder
-        self.device = request["device"]
+        self.device = request.get("device", "cpu")
         self.settings = request["settings"]  # type: Any
         self.resources = contextlib.ExitStack()  # closed when the run ends, however it does
         self.timers = None  # type: Optional[DeviceTimers]

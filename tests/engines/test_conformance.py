@@ -9,6 +9,7 @@ import pytest
 
 import boards
 import gpus
+import tflite_models
 from benchfleet.testing import EngineConformance, Example
 from helpers import needed_package
 
@@ -43,6 +44,17 @@ class TestOpenVinoIr(TestOpenVino):
 
         openvino.save_model(openvino.Core().read_model(example.spec["model"]), folder / "ir/model.xml", False)
         return replace(example, spec={"model": str(folder / "ir")}, nodes=["first", "y"])  # it renames the last
+
+
+class TestLiteRt(EngineConformance):
+    engine = "litert"
+
+    def example(self, folder):
+        needed_package("ai_edge_litert")
+        x = np.linspace(-1, 1, 16, dtype="f")[None]
+        layers = tflite_models.dense_values(x)
+        spec = {"model": str(tflite_models.dense(folder / "dense.tflite"))}
+        return Example(spec, {"x": x}, {"y": layers.pop("y")}, layers, ["hidden", "y"])
 
 
 class TestTensorRt(EngineConformance):

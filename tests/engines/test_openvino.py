@@ -107,7 +107,7 @@ def test_a_missing_extra_says_how_to_install_it():
 def test_a_model_that_it_cannot_take_gets_one_clear_message(client):
     odd = models.graph([node("Binarizer", ["x"], ["y"], domain="ai.onnx.ml")], [port("x", shape=[4])], [port("y")])
     message = failure(client.run(models.save(odd), OPENVINO))
-    assert message == "OpenVINO does not support the operators ai.onnx.ml.Binarizer-3; run the model on onnxruntime"
+    assert message == "OpenVINO does not support the operators ai.onnx.ml.Binarizer; run the model on onnxruntime"
     double = models.graph([node("Neg", ["x"], ["y"])], [port("x", T.DOUBLE, [4])], [port("y", T.DOUBLE)])
     listed = onnx.helper.make_tensor_sequence_value_info("y", T.FLOAT, None)
     sequence = models.graph([node("SequenceConstruct", ["x"], ["y"])], [port("x", shape=[4])], [listed])
@@ -282,4 +282,4 @@ def test_a_published_model_agrees_with_onnx_runtime_and_a_planted_fault_comes_fi
     damaged = faults.plant(model, "damaged.onnx", "coarse weights", layer, strength=0.25)
     explanation = client.explain(model, damaged, one_sample(name), set_b={"engine": "openvino"})
     assert (explanation.ok, explanation.layers[0].name) == (False, layer)
-    assert explanation.layers[0].impact > 100 * explanation.layers[1].impact
+    assert all(100 * other.impact < explanation.layers[0].impact for other in explanation.layers[1:])

@@ -14,6 +14,8 @@ import gpus
 import models
 import plugins
 from benchfleet.engines import registry
+from benchfleet_agent import probe
+from benchfleet_agent.config import read_config
 from benchfleet_runner import engines as runners
 from gpus import failure, succeeded
 from helpers import BIN, ROOT, cli, cli_json, raises
@@ -105,6 +107,7 @@ def test_a_plug_in_is_listed_swept_and_diffed_with_a_built_in_engine(client):
     ]
 
 
+@pytest.mark.extended
 def test_a_format_of_its_own_on_a_device_of_its_own(client):
     plugins.install("scaling", SCALING_CLIENT, SCALING_RUNNER)
     Path("elsewhere").mkdir()
@@ -130,6 +133,7 @@ def test_a_format_of_its_own_on_a_device_of_its_own(client):
     assert again.conditions["options"] != run.conditions["options"]
 
 
+@pytest.mark.extended
 def test_folders_that_cannot_be_run(client):
     plugins.install("scaling", SCALING_CLIENT, SCALING_RUNNER)
     models.relu("export/onnx/model.onnx")
@@ -162,6 +166,7 @@ def test_what_a_plug_in_does_not_declare_is_refused(client, key, value, code):
     assert key in str(caught.value)
 
 
+@pytest.mark.extended
 def test_a_task_goes_only_to_a_runner_that_knows_its_keys(client):
     plugins.install("mine", NEWER_CLIENT)
     newer = plugins.install("mine", runner='SPEC_KEYS += ("options.speed",)', site="newer")
@@ -195,11 +200,14 @@ def test_a_coordinator_needs_no_plug_in_and_a_runner_checks_its_keys_again(lab, 
     assert "does not know collect.layers" in failure(admin.run("dense.onnx", {**values, "on": "with"}))
 
 
+def doctors_findings(client):
+    return [finding.message for finding in client.doctor().devices[0].findings]
+
+
 @pytest.mark.extended
-def test_a_broken_plug_in_costs_only_itself(monkeypatch):
+def test_a_broken_plug_in_costs_only_itself(client):
     faults = {
         "crashes": ("import os; os.write(2, b'bad firmware'); os.abort()", "SIGABRT: bad firmware"),
-        "hangs": ("import time; time.sleep(999)", "did not end within 8 s"),
         "raises": ("import vendor_sdk", "No module named 'vendor_sdk'"),
         "exits": ("raise SystemExit(3)", "SystemExit(3)"),
         "misnames": ("def probe(): return {'version': '1', 'devices': {'NPU 0': {}}}", "'NPU 0' is no device's name"),
@@ -208,25 +216,43 @@ def test_a_broken_plug_in_costs_only_itself(monkeypatch):
     for name, (code, _) in faults.items():
         plugins.install(name, client=code, runner=code)
     plugins.install("prints", client="print('hello')", runner="import os; os.write(1, b'hello' * 99999)")
-    gpus.configure('probe_timeout = "8s"')
-    monkeypatch.setattr(registry, "IMPORT_S", 8)
-    with benchfleet.connect() as client:
-        findings = [finding.message for finding in client.doctor().devices[0].findings]
-        problems = {engine.name: engine.problem for engine in client.engines()}
-        with raises("unsupported") as caught:
-            client.run(models.relu(), {"engine": "raises"})
-        assert "plugin_raises" in str(caught.value)
+    findings = doctors_findings(client)
     for name, (_, reason) in faults.items():
         assert [message for message in findings if f"has no {name}: " in message and reason in message], findings
     for name in "onnxruntime", "prints":
         assert [message for message in findings if message.startswith(name) and "gave the known output" in message]
-    assert {name for name, problem in problems.items() if problem} == {"crashes", "hangs", "raises", "exits"}
-
-    Path("site/plugin_hangs/runner.py").write_text("open('probed again', 'w')")
+    assert {engine.name for engine in client.engines() if engine.problem} == {"crashes", "raises", "exits"}
+    with raises("unsupported") as caught:
+        client.run(models.relu(), {"engine": "raises"})
+    assert "plugin_raises" in str(caught.value)
     assert cli_json("run", "relu.onnx", "--engine", "prints", "--iterations", 3, COLUMNS=80)["state"] == "succeeded"
+
+
+@pytest.mark.extended
+def test_a_plug_in_that_hangs_is_waited_for_once_and_then_only_by_doctor(monkeypatch):
+    site = plugins.install("hangs")
+    for side in "client", "runner":
+        Path(site, "plugin_hangs", f"{side}.py").write_text("import time; time.sleep(999)")
+    monkeypatch.setattr(registry, "IMPORT_S", 1)
+    monkeypatch.setattr(probe, "PLUG_IN_S", 1)
+    with benchfleet.connect() as client:
+        assert "did not end within 1 s" in client.engines()[-1].problem
+        assert [message for message in doctors_findings(client) if "hangs: its probe did not end within 1 s" in message]
+    Path(site, "plugin_hangs/runner.py").write_text("open('probed again', 'w')")
+    with benchfleet.connect() as client:
+        succeeded(client.run(models.relu(), FAST))
     assert not list(Path().rglob("probed again"))
+    with benchfleet.connect() as client:
+        client.doctor()
+    assert list(Path().rglob("probed again"))
 
 
+def test_the_config_can_give_a_probe_more_time(own_home):
+    gpus.configure('probe_timeout = "5m"')
+    assert probe.time_limit_s(read_config(own_home).probe_timeout) == 300 + probe.SPARE_S
+
+
+@pytest.mark.extended
 def test_two_packages_with_one_name_or_one_suffix_are_not_chosen_between(client):
     plugins.install("twin")
     plugins.install("twin", package="plugin_other")
@@ -238,6 +264,7 @@ def test_two_packages_with_one_name_or_one_suffix_are_not_chosen_between(client)
         assert named in str(caught.value)
 
 
+@pytest.mark.extended
 def test_a_librarys_error_fails_the_run_in_its_words(client):
     plugins.install("mine", runner="def fail(self): raise RuntimeError('no\\nlicence')\nReferenceSession.load = fail")
     assert failure(client.run(models.relu(), {"engine": "mine"})) == "the model cannot be loaded: no licence"

@@ -104,7 +104,7 @@ def test_the_runners_entry_point_starts_under_old_pythons(version, finding):
             for each in Decoder().feed(subprocess.run(command, input=request, stdout=subprocess.PIPE).stdout)
         ]
 
-    (probe,) = records("probe", b'{"known": {}, "built_in_s": 60, "plug_in_s": 60}\n')
+    (probe,) = records("probe")
     assert probe["python"].startswith(f"3.{version[1]}.") and finding in str(probe["engines"])
     assert "no engine called other" in records("run", b'{"engine": "other"}\n')[-1]["message"]
 

@@ -65,9 +65,9 @@ class Engine:
         path = sources.locate_model(setup.model)
         model = sources.memoize((path, type(self)), lambda: self.inspect(path))
         files = sources.blobs(path, name := f"model/{path.name}")
-        return self.bind(setup, options, sources, model, files, name)
+        return self.prepare_files(setup, options, sources, model, files, name)
 
-    def bind(
+    def prepare_files(
         self, setup: Setup, options: Any, sources: FileResolver, model: ModelInfo, files: dict[str, Blob], name: str
     ) -> Prepared:
         """Fits the spec's inputs and dumps to a model. The runner gets its `files`, and loads the one called `name`."""

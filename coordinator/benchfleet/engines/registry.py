@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib
+import itertools
 import os
 import subprocess
 import sys
@@ -88,7 +89,9 @@ def load_all() -> tuple[dict[str, Engine], dict[str, str]]:
     """
     plug_ins = list(_entry_points())
     with ThreadPoolExecutor() as threads:
-        trials = dict(zip(plug_ins, threads.map(_trial_import, plug_ins), strict=True))
+        trials = dict(
+            zip(plug_ins, threads.map(_trial_import, plug_ins, itertools.repeat(tuple(sys.path))), strict=True)
+        )
     loaded = {name: built_in(name) for name in BUILT_IN}
     problems = {name: problem for name, problem in trials.items() if problem}
     for name in (name for name in plug_ins if name not in problems):
@@ -99,10 +102,11 @@ def load_all() -> tuple[dict[str, Engine], dict[str, str]]:
     return loaded, problems
 
 
-def _trial_import(name: str) -> str | None:
+@functools.cache
+def _trial_import(name: str, path: tuple[str, ...]) -> str | None:
     """Says how importing a plug-in would end this process. Returns None if it would not."""
     script = f"import contextlib, {__name__} as r\nwith contextlib.suppress(r.BadInput): r.load({name!r})"
-    variables = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
+    variables = {**os.environ, "PYTHONPATH": os.pathsep.join(path)}
     quiet = subprocess.DEVNULL
     try:
         status = subprocess.call(

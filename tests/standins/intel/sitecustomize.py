@@ -1,4 +1,4 @@
-"""Has the real OpenVINO list a GPU and an NPU that are not there. STANDIN_FALLBACK compiles for the CPU in their place."""
+"""Has the real OpenVINO list GPUs and an NPU that are not there. With STANDIN_FALLBACK, the CPU takes their place."""
 
 import os
 

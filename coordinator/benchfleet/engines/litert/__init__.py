@@ -41,7 +41,7 @@ class LiteRt(Engine):
         network = sources.cached_metadata(path, Network, tflite.read)
         _check_model(setup.model, network)
         declared = inputs.declare(network.model, setup, sources)
-        prepared = self.bind(setup, options, sources, declared, {MODEL: sources.blob(path)}, MODEL)
+        prepared = self.prepare_files(setup, options, sources, declared, {MODEL: sources.blob(path)}, MODEL)
         inputs.take_either_type(network.model, prepared)
         dumped = prepared.settings.get("dump", [])
         prepared.settings |= {

@@ -73,7 +73,7 @@ class OpenVino(OnnxEngine):
                 reference, f"{path.stem}.bin", network.weight_bytes, lambda name: sources.sibling(reference, name)
             )
             files[WEIGHTS] = sources.blob(weights)
-        prepared = self.bind(setup, options, sources, network.model, files, IR)
+        prepared = self.prepare_files(setup, options, sources, network.model, files, IR)
         prepared.conditions["model_precision"] = "+".join(network.precisions) or "fp32"
         return prepared
 
