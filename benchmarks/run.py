@@ -9,13 +9,14 @@ import tempfile
 os.environ.update(ORT_DISABLE_TELEMETRY="1", OPENVINO_TELEMETRY_OPTOUT="1")
 
 import fleet
+import intel
 import litert
 import measuring
 import model_files
 import scale
 from common import ROOT
 
-MODULES = measuring, litert, fleet, scale, model_files
+MODULES = measuring, intel, litert, fleet, scale, model_files
 BENCHMARKS = {each.__name__: each for module in MODULES for each in module.BENCHMARKS}
 
 

@@ -38,7 +38,11 @@ from benchfleet_runner import session
 from helpers import BIN, QUICK, finish, start
 
 HERE = Path(__file__).parent.absolute()
-CONTRACT = (HERE.parent / "docs/engines.md").read_text()  # of an engine's members, those that it names are promised
+# The members of an engine's two classes that docs/engines.md promises to plug-ins.
+CONTRACT = {
+    *("options_type", "spec_keys", "hints", "kinds", "suffixes", "models", "takes_folders", "metrics", "warnings"),
+    *("recognises", "inspect", "health_check", "start", "load", "bind", "outputs", "profile", "dump", "layers"),
+}
 
 
 def _fields(kind, prefix):
@@ -95,7 +99,7 @@ def _python():
         )
         is_contract = isinstance(value, type) and issubclass(value, engines.Engine | session.Session)
         for key, member in members.items():
-            if is_contract and not re.search(rf"`(self\.)?{key.rpartition('.')[2]}[`(]", CONTRACT):
+            if is_contract and key.rpartition(".")[2] not in CONTRACT:
                 continue
             if is_contract or isinstance(member, property | functools.cached_property):
                 yield f"python {key}"

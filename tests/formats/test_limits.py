@@ -10,7 +10,8 @@ from pathlib import Path
 import pytest
 
 import models
-from helpers import BIN
+from benchfleet.engines.sources import files_in
+from helpers import BIN, raises
 
 MIB, GIB = 1 << 20, 1 << 30
 
@@ -92,6 +93,16 @@ with benchfleet.connect() as client:
         except BenchfleetError as error:
             print(error)
 """
+
+
+def test_a_models_folder():
+    Path("model").mkdir()
+    for number in range(2000):
+        Path("model", str(number)).touch()
+    assert len(files_in(Path("model"))) == 2000
+    Path("model/more").touch()
+    with raises("too_large"):
+        files_in(Path("model"))
 
 
 def test_a_control_message():
