@@ -53,6 +53,9 @@ def _measure(session: Session, inputs: Dict[str, Tensor]) -> None:
 def _record_outputs(session: Session) -> Set[str]:
     """Records the outputs of the timing pass, and returns their names."""
     outputs = session.outputs()
+    for name in session.settings.get("output_names", []):
+        if not isinstance(outputs.get(name), Tensor):
+            raise Fault("the engine gave no Tensor for the output {}".format(name))
     for name, tensor in outputs.items():
         session.recorder.tensor("output", name, tensor)
     return set(outputs)

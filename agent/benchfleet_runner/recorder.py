@@ -77,7 +77,11 @@ class Recorder:
         self.write("conditions", values=values)
 
     def metric(self, name: str, value: float, unit: str, better: str = "lower") -> None:
-        self.write("metric", name=name, value=value, unit=unit, better=better)
+        if better not in ("lower", "higher"):
+            raise Fault("the engine's metric {} must be better lower or higher, not {!r}".format(name, better))
+        self.write(
+            "metric", name=name, value=value if isinstance(value, int) else float(value), unit=unit, better=better
+        )
 
     def warning(self, code: str, message: str) -> None:
         self.write("warning", code=code, message=message)

@@ -1,9 +1,12 @@
 """OpenVINO, for real on the CPU. Its GPUs and NPU are only listed by a stand-in."""
 
+import contextlib
 import os
 import re
 import shutil
+from datetime import timedelta
 from pathlib import Path
+from types import SimpleNamespace as Namespace
 
 import numpy as np
 import onnx
@@ -14,6 +17,10 @@ import benchfleet
 import corpus
 import gpus
 import models
+from benchfleet import Explanation
+from benchfleet.analysis.diff_values import DEFAULTS
+from benchfleet.api.attribution import DumpAnalysis
+from benchfleet.api.explain import _with_caveats
 from corpus import faults
 from gpus import codes, failure, succeeded
 from helpers import QUICK, ROOT, needed_package, raises
@@ -71,6 +78,47 @@ def test_it_computes_in_the_precision_that_is_asked_for_or_fails(client, ov):
             assert client.diff(default, run).precision == precision
         else:
             assert f"cannot compute in {precision}" in run.error.message
+
+
+def test_what_it_computes_in_32_bits_is_warned_of_or_refused(client):
+    wide = [node("Cast", ["x"], ["wide"], to=T.DOUBLE), node("Cast", ["wide"], ["y"], to=T.FLOAT)]
+    double = models.save(models.graph(wide, [port("x", shape=[4])], [port("y")]), "double.onnx")
+    integers = [port("x", T.INT64, [4])], [port("y", T.INT64)]
+    large = models.save(models.graph([node("Mul", ["x", "k"], ["y"])], *integers, k=np.int64(3e9)), "large.onnx")
+    ends = {"start": np.array([1]), "end": np.array([2**63 - 1])}
+    sliced = models.save(models.graph([node("Slice", ["x", *ends], ["y"])], *integers, **ends), "sliced.onnx")
+    runs = succeeded(client.run({"case": [{"model": path} for path in (double, large, sliced)]}, OPENVINO))
+    assert ["precision_narrowed" in codes(run) for run in runs] == [True, True, False]
+    assert "past 32 bits" in failure(client.run(sliced, {**OPENVINO, "inputs.x.range": [2**40, 2**41]}))
+
+
+def test_rates_in_another_precision_are_not_kept_as_float32s(client, ov):
+    capabilities = ov.Core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
+    values = {"engine": "openvino", "timing.duration": "1ms", "timing.warmup": "0", "options.precision": "bf16"}
+    with raises("conflict") if "BF16" in capabilities else contextlib.nullcontext():
+        assert not client.ceilings(values).devices
+    run = succeeded(client.run(models.dense(), {**OPENVINO, "collect.profile": True}))
+    with raises("not_found"):
+        client.roofline(run, ceilings="local/cpu")
+    with raises("unsupported"):
+        client.ceilings({"engine": "litert"})
+
+
+def test_trtexecs_precision_flags(client):
+    flags = f"--onnx={models.dense()} --warmUp=0 --duration=0 --iterations=3"
+    (run,) = client.trtexec(f"{flags} --bf16", {"engine": "openvino"}).runs
+    assert run.conditions["options"]["precision"] == "bf16"
+    with raises("unknown_name") as caught:
+        client.trtexec(f"{flags} --noTF32", {"engine": "openvino"})
+    assert "trtexec's flags" in str(caught.value)
+
+
+def test_explain_says_when_a_dump_hides_an_int8_models_error():
+    explanation = Explanation("", True, 0.05, [], "", "", None)
+    analysis = DumpAnalysis([], {}, set(), timed_error=0.05, dumped_error=3e-7, right_when_dumped=True)
+    rules = Namespace(tolerance=DEFAULTS["int8"])
+    (note,) = _with_caveats(explanation, [analysis], rules, has_real_inputs=True).notes
+    assert "much smaller without them" in note
 
 
 def test_more_threads_than_it_would_use_are_refused(client):
@@ -159,6 +207,7 @@ def test_an_ir_model_by_its_file_or_folder_agrees_with_its_onnx(client, as_ir):
         (name, True) for name in ("product", "active", "y")
     ]
     assert (client.diff(a, half).precision, client.diff(a, half).ok) == ("fp16", True)
+    assert list(half.conditions["kernel_precisions"]) == ["f32"]  # whatever its weights are stored in
     described = client.inspect("ir")
     assert (described.inputs[0].shape, [layer.type for layer in described.layers]) == (
         [None, 64],
@@ -196,9 +245,6 @@ def test_a_folder_of_two_models_and_an_ir_on_another_engine_are_refused(client, 
 
 
 def test_layer_times_are_of_each_inference_and_not_running_means():
-    from datetime import timedelta
-    from types import SimpleNamespace as Namespace
-
     from benchfleet_runner.engines.openvino import profiler
     from benchfleet_runner.kernel_nodes import Graph
 

@@ -13,7 +13,11 @@ import benchfleet
 import gpus
 import models
 import plugins
-from benchfleet.engines import registry
+from benchfleet.engines import LocalPath, SpecModel, registry
+from benchfleet.engines.base import add_options
+from benchfleet.engines.prepared import Prepared
+from benchfleet.engines.setup import path_keys
+from benchfleet.engines.sources import FileResolver
 from benchfleet_agent import probe
 from benchfleet_agent.config import read_config
 from benchfleet_runner import engines as runners
@@ -54,7 +58,7 @@ class Scaling(Session):
         offsets = self.settings["options"]["offsets"]
         self.factor = float(open(self.settings["model"] + "/inner/factor").read())
         self.offset = float(open(offsets).read()) if offsets else 0
-        self.recorder.metric("cycles", 12, "")
+        self.recorder.metric("cycles", np.float32(12), "")
         self.recorder.warning("lukewarm", "It is lukewarm.")
 
     def bind(self, inputs):
@@ -124,6 +128,9 @@ def test_a_format_of_its_own_on_a_device_of_its_own(client):
     np.testing.assert_allclose(client.tensors(run)["y"], client.inputs(run)["x"] * 2 + 10)
     assert job.spec["options"]["offsets"] == str(Path("elsewhere/offsets").absolute())
     assert client.inspect("elsewhere/double.scale/").outputs[0].name == "y"
+    assert "scaling is there, and has no health check" in [
+        finding.message for finding in client.doctor().devices[-1].findings
+    ]
 
     Path("elsewhere/double.scale/.git/HEAD").write_text("changed")
     Path("offsets").write_text("20")  # an override's path is from here, and not from the spec
@@ -131,6 +138,36 @@ def test_a_format_of_its_own_on_a_device_of_its_own(client):
     np.testing.assert_allclose(client.tensors(again)["y"], client.inputs(run)["x"] * 2 + 20)
     assert again.conditions["model_sha256"] == run.conditions["model_sha256"]
     assert again.conditions["options"] != run.conditions["options"]
+
+
+def test_paths_among_the_options_are_sent_at_any_depth():
+    class Table(SpecModel):
+        file: LocalPath
+        note: str = "a"
+
+    class Options(SpecModel):
+        listed: list[LocalPath]
+        named: dict[str, LocalPath]
+        tables: list[Table]
+
+    for name in "ab":
+        Path(name).write_text(name)
+    options = Options(listed=["a", "b"], named={"a": "b"}, tables=[Table(file="a")])
+    sources = FileResolver(Path.cwd(), Path.cwd(), Path.cwd())
+    prepared = add_options(Prepared({}, {}, {}, ["cpu"]), options, sources)
+    sent = prepared.settings["options"]
+    names = [*sent["listed"], sent["named"]["a"], sent["tables"][0]["file"]]
+    assert [sources.paths[prepared.files[name]].read_text() for name in names] == list("abba")
+    assert prepared.conditions["options"]["tables"] == [{"file": prepared.files[names[0]].sha256, "note": "a"}]
+    assert set(path_keys(Options)) == {("listed",), ("named",), ("tables", "file")}
+
+
+def test_a_package_with_damaged_metadata_hides_no_engine():
+    plugins.install("mine")
+    plugins.install("damaged")
+    Path("site/plugin_damaged-1.0.dist-info/entry_points.txt").write_text("[console_scripts]\nno equals sign")
+    assert list(runners.plug_ins()) == ["mine"]
+    assert registry.packages()["mine"] == "plugin_mine"
 
 
 @pytest.mark.extended
@@ -265,9 +302,18 @@ def test_two_packages_with_one_name_or_one_suffix_are_not_chosen_between(client)
 
 
 @pytest.mark.extended
-def test_a_librarys_error_fails_the_run_in_its_words(client):
-    plugins.install("mine", runner="def fail(self): raise RuntimeError('no\\nlicence')\nReferenceSession.load = fail")
-    assert failure(client.run(models.relu(), {"engine": "mine"})) == "the model cannot be loaded: no licence"
+@pytest.mark.parametrize(
+    ("mistake", "message"),
+    [
+        ("load = lambda self: {}['no licence']", "the model cannot be loaded: 'no licence'"),
+        ("outputs = lambda self: {}", "the engine gave no Tensor for the output y"),
+        ("outputs = lambda self: {'y': np.ones(1)}", "the engine gave no Tensor for the output y"),
+        ("start = lambda self: self.recorder.metric('m', 1, '', 'less')", "lower or higher, not 'less'"),
+    ],
+)
+def test_a_plug_ins_mistake_fails_the_run_with_its_cause(client, mistake, message):
+    plugins.install("mine", runner=f"ReferenceSession.{mistake}")
+    assert message in failure(client.run(models.relu(), {**FAST, "engine": "mine"}))
 
 
 def conformance(folder, site):

@@ -134,7 +134,7 @@ def test_both_daemons_say_when_they_are_ready_and_feed_the_watchdog(lab, monkeyp
 
         relay = lab.relay()
         agent = lab.agent("one", config=spying(hold=True), relay=relay, ready=None, **of_agent.variables)
-        assert of_agent.next() == "EXTEND_TIMEOUT_USEC=240000000"  # for the probe
+        assert of_agent.next() == "EXTEND_TIMEOUT_USEC=260000000"  # for the probe
         assert of_agent.next() == "READY=1" and Path("variables").exists()
         until(lambda: agent.events("connected"))
         admin.submit(models.relu(), {**QUICK, "on": "all"})

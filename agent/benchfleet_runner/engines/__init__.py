@@ -14,6 +14,7 @@ import sys
 from collections import OrderedDict
 from typing import Any, Dict, List, Optional
 
+from ..entry_points import Claim, claims
 from ..faults import Absent, Fault
 
 GROUP = "benchfleet.runners"
@@ -31,20 +32,8 @@ OLDEST_PYTHON = OrderedDict(
 )
 
 
-def plug_ins() -> Dict[str, List[Any]]:
-    """Returns the distributions that offer each engine that is not built in, each with its entry point."""
-    if sys.version_info < (3, 8):
-        return {}
-    from importlib import metadata
-
-    offers = {}  # type: Dict[str, Dict[str, Any]]
-    for distribution in metadata.distributions():
-        for entry_point in distribution.entry_points:
-            if entry_point.group == GROUP and entry_point.name not in OLDEST_PYTHON:
-                # A package that is on the path twice counts where it comes first.
-                by_package = offers.setdefault(entry_point.name, {})
-                by_package.setdefault(distribution.metadata["Name"], (distribution, entry_point))
-    return {name: list(by_package.values()) for name, by_package in sorted(offers.items())}
+def plug_ins() -> Dict[str, List[Claim]]:
+    return claims(GROUP, OLDEST_PYTHON)
 
 
 def load(name: str, conditions: Optional[Dict[str, str]] = None) -> Any:
@@ -56,9 +45,9 @@ def load(name: str, conditions: Optional[Dict[str, str]] = None) -> Any:
     offers = plug_ins().get(name)
     if not offers:
         raise Fault("this agent has no engine called {}; install its package, or upgrade the agent".format(name))
-    packages = ["{} {}".format(distribution.metadata["Name"], distribution.version) for distribution, _ in offers]
+    packages = ["{} {}".format(claim.package, claim.version) for claim in offers]
     if packages[1:]:
         raise Fault("{} each have an engine called {}; uninstall all but one".format(" and ".join(packages), name))
     if conditions is not None:
         conditions["engine_package"] = packages[0]
-    return offers[0][1].load()
+    return offers[0].entry_point.load()

@@ -121,7 +121,7 @@ def histogram(trace: Trace, latency: Stats) -> Histogram:
 
 def layer_times(layers: list[dict[str, Any]], times_ns: NDArray[np.int64]) -> list[LayerTime]:
     """Returns each layer's statistics. `times_ns` has a row for each layer and a column for each iteration."""
-    totals, medians = times_ns.sum(axis=1) / 1e6, np.median(times_ns, axis=1) / 1e6
+    totals, medians = times_ns.sum(axis=1).clip(0) / 1e6, np.median(times_ns, axis=1) / 1e6
     whole = float(totals.sum())
     iterations = times_ns.shape[1]
     return [

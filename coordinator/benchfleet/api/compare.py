@@ -185,7 +185,7 @@ def _as_sides(a: Point, b: Point, rebuild: bool, allow_unlike: bool) -> Iterator
     kinds = [kind for kind in a.kinds if kind in b.kinds]
     if not kinds:
         message = f"A needs a {a.kind} device and B a {b.kind} one, and a pair runs on one device"
-        raise BadInput(message, "not_comparable")
+        raise BadInput(f"{message}; `run` each, then `diff` the two runs", "not_comparable")
     if not allow_unlike:
         verdicts.require_comparable(_timing_conditions(a), _timing_conditions(b))
     for side, point in ("A", a), ("B", b):

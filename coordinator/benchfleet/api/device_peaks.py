@@ -39,12 +39,25 @@ def measure(waiter: Waiter, values: Values, half: bool) -> PeaksReport:
         spec = {"name": JOB_NAME, "timing": {"duration": "500ms", "iterations": 3}, "case": cases}
         id = submit_spec(waiter.connection, spec, values)
     notify_of_failures(waiter.connection, job := waiter.wait_or_cancel(id))
+    if other := next(filter(_is_in_another_precision, job.runs), None):
+        raise BadInput(
+            f"the probe {other.case} was computed in {other.conditions['precision']}, and not in its own type; "
+            "leave out options.precision, and pass `half=True` for float16's rates",
+            "conflict",
+        )
     return PeaksReport(job.id, peaks_in(job), job.exit_status)
 
 
-def _probe_cases(folder: Path, half: bool, engine: str | None) -> Iterator[dict[str, Any]]:
-    from ..engines import registry
+def _is_in_another_precision(run: Run) -> bool:
+    own = "fp16" if "float16" in str(run.case) else "fp32"
+    return bool(run.conditions.get("precision", own) != own)
 
+
+def _probe_cases(folder: Path, half: bool, engine: str | None) -> Iterator[dict[str, Any]]:
+    from ..engines import OnnxEngine, registry
+
+    if engine and not isinstance(registry.load(engine), OnnxEngine):
+        raise BadInput(f"the probes are ONNX models, which the {engine} engine does not take", "unsupported")
     half_options = dict(registry.load(engine).half_options) if engine else {}
     for probe, (op, shapes) in PROBES.items():
         for dtype in ("float32", "float16") if half and probe in ("vector", "matrix") else ("float32",):
@@ -74,7 +87,7 @@ def peaks_in(job: Job) -> list[MeasuredPeaks]:
     """Returns the peaks of each device and engine on which the job's probes succeeded."""
     runs = defaultdict(list)
     for run in job.runs:
-        if run.state == "succeeded" and run.summary:
+        if run.state == "succeeded" and run.summary and not _is_in_another_precision(run):
             runs[str(run.device), run.engine].append(run)
     return [
         MeasuredPeaks(device, engine, peaks)

@@ -41,7 +41,7 @@ def doctor(waiter: Waiter, on: str | None, bundle_path: Path | None) -> HealthRe
             device_runs = [run for run in runs if run.device == device.name]
             host_is_useful = DeviceId.parse(device.name).agent in useful_hosts
             health.append(DeviceHealth(device.name, findings(device, device_runs, host_is_useful)))
-            health[-1].findings.extend(_unloaded(device, engines, problems))
+            health[-1].findings.extend(_unchecked(device, device_runs, engines, problems))
         report = HealthReport(health)
         if bundle:
             bundle.add("findings.json", report.to_dict)
@@ -49,11 +49,16 @@ def doctor(waiter: Waiter, on: str | None, bundle_path: Path | None) -> HealthRe
     return report
 
 
-def _unloaded(device: Device, engines: dict[str, Engine], problems: dict[str, str]) -> Iterator[Finding]:
-    """Yields a warning for each of a device's engines that was not checked, since this machine cannot load it."""
-    for name in sorted(device.engines.keys() - engines.keys()):
-        why = problems.get(name, "its plug-in is not installed here")
-        yield Finding("engine", "warning", f"{name} was not checked: {why}", "Install or mend it on this machine.")
+def _unchecked(
+    device: Device, runs: list[Run], engines: dict[str, Engine], problems: dict[str, str]
+) -> Iterator[Finding]:
+    """Yields a finding for each of a device's engines that had no run."""
+    for name in sorted(device.engines.keys() - {run.engine for run in runs}) if device.state != "offline" else []:
+        if name in engines:
+            yield Finding("engine", "note", f"{name} is there, and has no health check")
+        else:
+            why = problems.get(name, "its plug-in is not installed here")
+            yield Finding("engine", "warning", f"{name} was not checked: {why}", "Install or mend it on this machine.")
 
 
 def _run_checks(waiter: Waiter, devices: list[Device], engines: dict[str, Engine]) -> list[Run]:

@@ -29,6 +29,8 @@ from .journals import run_with_journal
 from .reruns import Feed, Reruns, collecting, untimed
 from .tensors import Matches, Side
 
+NOTED_ERROR = 1e-3  # a relative error that is worth a note in any precision
+
 
 @dataclass(frozen=True)
 class Options:
@@ -221,16 +223,17 @@ def _with_caveats(
     """Adds notes on where the dumps do not show what was timed, and where else the ranking could mislead."""
     timed, notes = combined([dump.timed_error for dump in analyses]), []
     dumped = None if analyses[0].dumped_error is None else combined([dump.dumped_error or 0 for dump in analyses])
+    least = min(rules.tolerance.atol * 10, NOTED_ERROR)
     is_better = dumped is not None and dumped < timed / 2
     fusion = explanation.ok is False and is_better and all(dump.right_when_dumped for dump in analyses)
     if dumped is None:
         notes.append("B kept no outputs while it dumped, so a fault in a fusion would be put down to the last layer.")
-    elif not fusion and max(dumped, timed) > max(2 * min(dumped, timed), rules.tolerance.atol * 10):
+    elif not fusion and max(dumped, timed) > max(2 * min(dumped, timed), least):
         more = "smaller" if is_better else "larger"
         notes.append(
             f"A dump undoes fusions, and B's error is much {more} without them. The layers are those of the dump."
         )
-    if max(explanation.output_error, timed) > max(2 * min(explanation.output_error, timed), rules.tolerance.atol * 10):
+    if max(explanation.output_error, timed) > max(2 * min(explanation.output_error, timed), least):
         notes.append("A's own run differs from its model on this machine's CPU. The layers are held against the model.")
     if rescaled := set().union(*(dump.rescaled for dump in analyses)):
         notes.append(

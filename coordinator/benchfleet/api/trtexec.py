@@ -61,7 +61,15 @@ def _submit(connection: Connection, command: Command, values: dict[str, Any]) ->
     device = command.device or ("cuda:0" if declared.kinds[0] == "cuda" and not selectors else None)
     if hosts := selectors or (["all"] if connection.runs_locally else []):
         values["on"] = [f"{host},*/{device}" if device else host for host in hosts]
-    return submit_spec(connection, {**command.spec, "engine": engine}, values)
+    try:
+        return submit_spec(connection, {**command.spec, "engine": engine}, values)
+    except BadInput as error:
+        keys = [key for key in command.spec.get("options", {}) if f"options.{key}" in str(error)]
+        if not keys or keys[0] in declared.options_type.model_fields:
+            raise
+        raise BadInput(
+            f"{error}\nOne of trtexec's flags sets that, and the {engine} engine has nothing like it.", error.code
+        ) from None
 
 
 def _check_destinations(command: Command) -> None:

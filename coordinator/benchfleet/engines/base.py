@@ -1,5 +1,6 @@
 """The contract of an engine's client side. docs/engines.md is its guide."""
 
+import itertools
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path, PurePath
 from typing import Any, ClassVar
@@ -13,7 +14,7 @@ from ..results.models import ModelInfo
 from .binding import Binding
 from .dumps import choose_layers, outputs_before
 from .prepared import Prepared
-from .setup import Setup, SpecModel, path_keys
+from .setup import Setup, SpecModel, with_paths
 from .sources import FileResolver, identity
 
 # Sets of spec keys that an engine can declare. All engines take the keys that say when, where and how often to run.
@@ -74,7 +75,7 @@ class Engine:
         outputs = [tensor.name for tensor in model.outputs]
         binding = Binding(model.inputs, setup, sources, outputs)
         tensors = {layer.output: layer.output.lstrip("/") for layer in model.layers if layer.output}
-        settings: dict[str, Any] = {"model": name, "inputs": binding.inputs, "outputs": outputs}
+        settings: dict[str, Any] = {"model": name, "inputs": binding.inputs, "output_names": outputs}
         if setup.collect.layers:
             settings["dump"] = choose_layers(setup, tensors, outputs)
         settings["outputs_before"] = outputs_before(list(tensors), outputs, outputs + settings.get("dump", []))
@@ -105,13 +106,17 @@ class Engine:
 
 def add_options(prepared: Prepared, options: SpecModel, sources: FileResolver) -> Prepared:
     """Adds the options to the runner's settings and to the conditions, and ships the files that they name."""
-    values, recorded = options.model_dump(mode="json"), options.model_dump(mode="json")
-    for key, *deeper in path_keys(type(options)):
-        if not deeper and isinstance(values[key], str):
-            path = sources.locate_model(values[key])
-            values[key] = f"options/{key}/{path.name}"
-            files = sources.blobs(path, values[key])
-            prepared.files, recorded[key] = prepared.files | files, identity(files)
-    prepared.settings["options"] = values
-    prepared.conditions["options"] = recorded
+    numbers = itertools.count()
+
+    def ship(reference: str) -> str:
+        path = sources.locate_model(reference)
+        name = f"options/{next(numbers)}/{path.name}"
+        prepared.files = prepared.files | sources.blobs(path, name)
+        return name
+
+    def content_hash(reference: str) -> str:
+        return identity(sources.blobs(sources.locate_model(reference), ""))
+
+    prepared.settings["options"] = with_paths(options, ship)
+    prepared.conditions["options"] = with_paths(options, content_hash)
     return prepared

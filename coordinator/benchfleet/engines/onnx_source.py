@@ -104,7 +104,7 @@ class OnnxEngine(Engine):
                     "unsupported",
                 )
         model = Model(setup, sources)
-        settings = {**model.settings, "outputs": [tensor.name for tensor in declared.outputs]}
+        settings = {**model.settings, "output_names": [tensor.name for tensor in declared.outputs]}
         if setup.collect.layers:
             settings["dump"] = model.layers()
         return add_options(model.prepared(model.files, settings, model.conditions, list(self.kinds)), options, sources)

@@ -9,16 +9,13 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path, PurePath
-from typing import TYPE_CHECKING
 
 from benchfleet_protocol.errors import BadInput
 from benchfleet_protocol.util.suggest import suggest
+from benchfleet_runner import entry_points
 from benchfleet_runner.exits import describe_exit
 
 from .base import Engine
-
-if TYPE_CHECKING:
-    from importlib.metadata import EntryPoint
 
 GROUP = "benchfleet.engines"
 # These have entry points too, but reading those would add a twentieth of a second to every run.
@@ -27,25 +24,14 @@ NOT_TELLING = ".json", ".txt", ".bin"  # the suffixes of some models, and of man
 IMPORT_S = 20.0  # for a plug-in's trial import
 
 
-def _entry_points() -> dict[str, list["EntryPoint"]]:
-    """Returns the plug-ins' entry points by name. Several packages may claim one."""
-    from importlib.metadata import entry_points
-
-    by_name: dict[str, list[EntryPoint]] = {}
-    for entry_point in sorted(entry_points(group=GROUP), key=lambda entry_point: entry_point.name):
-        if entry_point.name not in BUILT_IN:
-            by_name.setdefault(entry_point.name, []).append(entry_point)
-    return by_name
+def _plug_ins() -> dict[str, list[entry_points.Claim]]:
+    return entry_points.claims(GROUP, BUILT_IN)
 
 
 def packages() -> dict[str, str]:
     """Returns the package of every engine, by the engine's name. It imports none."""
-    plug_ins = {name: ", ".join(map(_package, claims)) for name, claims in _entry_points().items()}
+    plug_ins = {name: ", ".join(claim.package for claim in claims) for name, claims in _plug_ins().items()}
     return dict.fromkeys(BUILT_IN, "benchfleet") | plug_ins
-
-
-def _package(entry_point: "EntryPoint") -> str:
-    return entry_point.dist.name if entry_point.dist else entry_point.module
 
 
 def built_in(name: str) -> Engine:
@@ -63,7 +49,7 @@ def load(name: str) -> Engine:
 @functools.cache
 def _load_plug_in(name: str, path: tuple[str, ...]) -> Engine:
     """Imports a plug-in, once for each module search `path`."""
-    claims = _entry_points().get(name)
+    claims = _plug_ins().get(name)
     if not claims:
         hint = suggest(name, packages())
         raise BadInput(
@@ -74,11 +60,13 @@ def _load_plug_in(name: str, path: tuple[str, ...]) -> Engine:
         raise BadInput(f"{broken}: each has one of that name; uninstall all but one", "ambiguous")
     try:
         with contextlib.redirect_stdout(sys.stderr):  # which may be somebody's JSON
-            engine = claims[0].load()
+            engine = claims[0].entry_point.load()
     except (Exception, SystemExit) as error:
         raise BadInput(f"{broken}: {type(error).__name__}: {error}", "unsupported") from None
     if not isinstance(engine, Engine):
-        raise BadInput(f"{broken}: {claims[0].value} is no instance of benchfleet.engines.Engine", "unsupported")
+        raise BadInput(
+            f"{broken}: {claims[0].entry_point.value} is no instance of benchfleet.engines.Engine", "unsupported"
+        )
     return engine
 
 
@@ -87,7 +75,7 @@ def load_all() -> tuple[dict[str, Engine], dict[str, str]]:
 
     Each plug-in is first imported in a process of its own, so that one that crashes or hangs harms no other.
     """
-    plug_ins = list(_entry_points())
+    plug_ins = list(_plug_ins())
     with ThreadPoolExecutor() as threads:
         trials = dict(
             zip(plug_ins, threads.map(_trial_import, plug_ins, itertools.repeat(tuple(sys.path))), strict=True)
@@ -147,6 +135,8 @@ def choose(name: str | None, model: Path, reference: str) -> tuple[str, Engine]:
     name = name or _for_model(model, reference)
     engine = load(name)
     if model.is_dir() and not engine.takes_folders:
+        if default := built_in_for(model):
+            raise BadInput(f"{reference} is a folder, which only the {default} engine takes", "invalid_file")
         raise _not_a_file(model, reference)
     return name, engine
 

@@ -1,9 +1,11 @@
 """The schema of what a spec asks to measure. It lies here, below `spec`, because the engines read it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Annotated, Any, Literal, get_args
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, FiniteFloat, model_validator
+from pydantic.fields import FieldInfo
+from pydantic_core import to_jsonable_python
 
 from benchfleet_protocol.errors import BadInput
 from benchfleet_protocol.util.units import parse_duration, parse_percent, parse_shape, parse_with_unit
@@ -59,11 +61,27 @@ class SpecModel(BaseModel):
 def path_keys(table: type[SpecModel]) -> Iterator[tuple[str, ...]]:
     """Yields the keys of a table, and of those within it, whose type has `LocalPath` in it."""
     for name, field in table.model_fields.items():
-        parts = [*field.metadata, *_parts(field.annotation)]
-        if any(part is LOCAL_PATH for part in parts):
+        if _has_paths(field):
             yield (name,)
-        for inner in (part for part in parts if SpecModel in getattr(part, "__mro__", ())):
-            yield from ((name, *key) for key in path_keys(inner))
+        for part in _parts(field.annotation):
+            if SpecModel in getattr(part, "__mro__", ()):
+                yield from ((name, *key) for key in path_keys(part))
+
+
+def with_paths(value: Any, change: Callable[[str], str], is_path: bool = False) -> Any:
+    """Returns a checked table in plain values, with `change` applied to each `LocalPath` at any depth."""
+    if isinstance(value, BaseModel):
+        fields = type(value).model_fields
+        return {name: with_paths(getattr(value, name), change, _has_paths(field)) for name, field in fields.items()}
+    if isinstance(value, dict):
+        return {key: with_paths(item, change, is_path) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [with_paths(item, change, is_path) for item in value]
+    return change(value) if is_path and isinstance(value, str) else to_jsonable_python(value)
+
+
+def _has_paths(field: FieldInfo) -> bool:
+    return any(part is LOCAL_PATH for part in [*field.metadata, *_parts(field.annotation)])
 
 
 def _parts(annotation: Any) -> Iterator[Any]:

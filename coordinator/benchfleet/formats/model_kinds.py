@@ -48,4 +48,5 @@ def detect_kind(path: Path) -> str | None:
 def refuse_others(path: Path, wanted: str) -> None:
     """Raises if the file is known to be of another kind."""
     if (kind := detect_kind(path)) and kind != wanted:
-        raise BadInput(f"{path} is {kind}, not {wanted}; {_KINDS[kind][1]}", "invalid_file")
+        advice = re.sub(rf"name it {re.escape(path.suffix.lower())}, (or|and) ", "", _KINDS[kind][1])
+        raise BadInput(f"{path} is {kind}, not {wanted}; {advice}", "invalid_file")

@@ -18,9 +18,9 @@ WARNING_CODES = """
     few_iterations files_unmatched frames_left gpu_shared groups_unused h2d_bound host_bound key_shadowed
     labels_shifted layers_missing layers_on_gpu layers_unknown log_cut memory_floor missed_deadlines multiple_streams
     no_gpu_profile nodes_on_cpu nodes_on_cuda non_finite_output not_cooled one_cold_inference only_startup
-    partial_round precision_unused precision_widened profile_truncated scale_unknown size_ignored speed_only throttled
-    timing_cache_ignored unchecked unlike_cores unstable warming_up
-    input_clipped signatures_left xnnpack_unused
+    partial_round precision_narrowed precision_unused precision_widened profile_truncated scale_unknown size_ignored
+    speed_only throttled timing_cache_ignored unchecked unlike_cores unstable warming_up input_clipped signatures_left
+    xnnpack_unused
 """.split()  # noqa: SIM905
 
 

@@ -21,7 +21,7 @@ def map_paths(table: Table, change: Callable[[str], str], base: Path, rest: Tabl
 
     def changed(key: Key, text: str) -> str:
         is_input = len(key) == 3 and (key[0], key[2]) == ("inputs", "file")
-        is_option = key[0] == "options" and key[1:] in option_keys()
+        is_option = key[0] == "options" and any(key[1 : 1 + len(path)] == path for path in option_keys())
         is_path = is_input or is_option or key in (("model",), ("data", "files"), ("data", "labels"))
         return change(text) if is_path else text
 

@@ -35,12 +35,12 @@ class ReferenceSession(Session):
         return step
 
     def outputs(self) -> dict[str, Tensor]:
-        return {name: Tensor.from_numpy(value) for name, value in zip(self.settings["outputs"], self._results)}
+        return {name: Tensor.from_numpy(value) for name, value in zip(self.settings["output_names"], self._results)}
 
     def dump(self, inputs: dict[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
         feed = {name: tensor.numpy() for name, tensor in inputs.items()}
         values: Any = self._evaluator.run(None, feed, intermediate=True)
-        for name in self.layers() + self.settings["outputs"]:
+        for name in self.layers() + self.settings["output_names"]:
             if isinstance(values.get(name), (np.ndarray, np.generic)):  # and not a sequence
                 yield name, Tensor.from_numpy(values[name])
 

@@ -44,7 +44,7 @@ class Model:
         xnnpack = self._nodes_from(len(operators) + len(named))
         if xnnpack and not options["xnnpack"]:
             raise Fault("this LiteRT applies a delegate of its own, though options.xnnpack is false")
-        outputs = [self._tensors[name] for name in settings["outputs"]]
+        outputs = [self._tensors[name] for name in settings["output_names"]]
         self.placement = Placement(operators, named, xnnpack, outputs, settings["unpackers"])
         self.placement.check(options["delegate"])
 

@@ -79,7 +79,7 @@ class LiteRtSession(Session):
         return iterations
 
     def outputs(self) -> Tensors:
-        return {name: self._model.read(name) for name in self.settings["outputs"]}
+        return {name: self._model.read(name) for name in self.settings["output_names"]}
 
     def profile(self, inputs: Tensors) -> Callable[[], Iterable[Layer]]:
         arrays = {self.settings["input_tensors"][name]: array for name, array in self._arrays(inputs).items()}

@@ -11,7 +11,6 @@ import openvino as ov
 from ...faults import Fault
 
 TYPES = {"fp32": ov.Type.f32, "fp16": ov.Type.f16, "bf16": ov.Type.bf16}
-_IDLE = "Const", "Input", "Output"  # types of kernel
 
 
 def accelerators(core: Any) -> dict[str, str]:
@@ -80,6 +79,18 @@ def kernels(compiled: Any) -> dict[str, dict[str, str]]:
 
 
 def precisions(compiled: Any) -> Counter[str]:
-    """Counts the kernels that compute in each type."""
-    working = (kernel for kernel in kernels(compiled).values() if kernel.get("layerType") not in _IDLE)
-    return Counter(kernel["runtimePrecision"] for kernel in working if "runtimePrecision" in kernel)
+    """Counts the kernels that compute in each type, less those that work on constants alone."""
+    facts = kernels(compiled)
+    live: set[str] = set()
+    counts: Counter[str] = Counter()
+    for op in compiled.get_runtime_model().get_ordered_ops() if facts else ():
+        kernel = facts[op.friendly_name]
+        if kernel.get("layerType", "").lower() == "input":
+            live.add(op.friendly_name)
+        elif any(port.get_node().friendly_name in live for port in op.input_values()):
+            live.add(op.friendly_name)
+            # runtimePrecision is that of a kernel's narrowest input, which may be its compressed weights.
+            in_name = kernel.get("primitiveType", "").rpartition("_")[2]
+            if kernel.get("layerType") != "Output":
+                counts[in_name if in_name in ("f32", "f16", "bf16") else kernel.get("runtimePrecision", "unknown")] += 1
+    return counts

@@ -13,7 +13,7 @@ import openvino as ov
 from ... import onnx_nodes
 from ...kernel_nodes import Graph
 from ...session import Fault, Session, Tensor, Tensors
-from . import compiling, profiler
+from . import compiling, narrowing, profiler
 
 VERSION = ov.__version__.partition("-")[0]
 
@@ -31,7 +31,8 @@ class OpenVinoSession(Session):
         self._request: Any = None
 
     def load(self) -> None:
-        self._timed = self._compile(self._read(self._shapes))
+        self._model = self._read(self._shapes)
+        self._timed = self._compile(self._model)
 
     def _read(self, shapes: dict[str, list[int]]) -> Any:
         """Reads the model, and gives its inputs these shapes. A size of -1 is left open."""
@@ -39,7 +40,7 @@ class OpenVinoSession(Session):
         places = {name: _place(model.inputs, name) for name in shapes}
         self._inputs = {name: at for name, at in places.items() if at is not None}  # it drops those that nothing reads
         model.reshape({at: ov.PartialShape(shapes[name]) for name, at in self._inputs.items()})
-        self._outputs = {name: _place(model.outputs, name) for name in self.settings["outputs"]}
+        self._outputs = {name: _place(model.outputs, name) for name in self.settings["output_names"]}
         return model
 
     def _compile(self, model: Any, profile: bool = False) -> Any:
@@ -48,6 +49,8 @@ class OpenVinoSession(Session):
     def _bind(self, compiled: Any, inputs: Tensors) -> Callable[[], object]:
         self._request = compiled.create_infer_request()
         for name, at in self._inputs.items():
+            if narrowing.overflows(inputs[name].numpy()):
+                raise Fault(f"the input {name} has values past 32 bits, in which OpenVINO computes integers")
             tensor = self._request.get_input_tensor(at)
             tensor.shape = list(inputs[name].shape)
             tensor.data[...] = inputs[name].numpy()
@@ -68,6 +71,10 @@ class OpenVinoSession(Session):
         return self._compile(self._read(shapes))
 
     def measure(self, inputs: Tensors) -> int:
+        if names := narrowing.narrowed(self._model):
+            message = f"OpenVINO computes in 32 bits where the model has 64, as in {names[0]}, so outputs may be wrong."
+            self.recorder.warning("precision_narrowed", f"{message} Compare them with onnxruntime's.")
+        del self._model
         iterations = super().measure(inputs)
         self._record_what_ran()
         return iterations

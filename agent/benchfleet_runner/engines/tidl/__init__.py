@@ -105,6 +105,8 @@ class TidlSession(Session):
         if "reference" in self.settings:
             with open(self.settings["reference"], "rb") as file:
                 if first != file.read():
+                    for name, tensor in _split(self._outputs, self.settings).items():  # for whoever looks into it
+                        self.recorder.tensor("output", name, tensor)
                     raise Fault("TI's example network does not give its known output")
             self.recorder.conditions(known_output=True)
         return _split(self._outputs, self.settings)

@@ -80,10 +80,14 @@ class TorchSession(CudaSession):
         """The program loaded again, with its checks of the inputs and without the timing pass's state."""
         return self._new_program()
 
+    def _free_checked_program(self) -> None:
+        vars(self).pop("_checked_program", None)  # a GPU may have no room for a second copy of the weights
+
     def infer(self, inputs: Tensors) -> Tensors:
         return self._checked_program.checked_call(self._checked_program.inputs(inputs))
 
     def profile(self, inputs: Tensors) -> Callable[[], list[Layer]]:
+        self._free_checked_program()
         program, timed = self._program, _on_gpu if self.driver else _on_cpu
         arguments = program.arguments(program.inputs())
 
@@ -102,6 +106,7 @@ class TorchSession(CudaSession):
         return step
 
     def dump(self, inputs: Tensors) -> Iterator[tuple[str, Tensor]]:
+        self._free_checked_program()
         program, remaining = self._program, set(self.layers())
         if program.has_state:  # which the other passes have advanced
             program = self._new_program()

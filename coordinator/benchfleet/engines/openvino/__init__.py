@@ -23,7 +23,8 @@ IR, WEIGHTS = "model/benchfleet-model.xml", "model/benchfleet-model.bin"
 
 
 def _precision(value: object) -> object:
-    """Also takes OpenVINO's own names, such as f32."""
+    """Also takes OpenVINO's own names, such as f32, and a list of one, as trtexec's flags give."""
+    value = value[0] if isinstance(value, list) and len(value) == 1 else value
     return re.sub(r"^f(?=\d)", "fp", str(value).strip().lower())
 
 

@@ -101,6 +101,10 @@ class Tidl(Engine):
         if path.name == HEALTH_CHECK:
             settings |= {"health_check": True, "dsp_layers": [], "quantisation": {}}
             return Prepared(files={}, settings=settings, conditions={}, kinds=["tidl"])
+        if _is_network(path) and path.with_suffix(".xml").exists():
+            raise BadInput(
+                f"{path} has only weights; run {path.with_suffix('.xml')}, which has their model", "invalid_file"
+            )
         if _is_network(path):
             raise BadInput(f"{path} has no weights or frames; run the configuration file that names it", "invalid_file")
         config = sources.memoize((path, Config), lambda: tidl.config.read(path))

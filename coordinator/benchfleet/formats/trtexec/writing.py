@@ -50,7 +50,7 @@ def export(what: str, run: Run, journal: Journal, created_at: str) -> Iterable[s
         return outputs.write(tensors)
     if what == "layers" and (layer_info := described_layers(run, journal)):
         return [layers.write(layer_info)]
-    if run.engine == "command":
+    if journal.find("program") or (run.metrics and not run.summary and not run.profile):
         raise BadInput(f'run {run.id[:8]} has nothing for trtexec\'s {what}; try `format="csv"`', "no_result")
     remedy = (
         "import trtexec's file of them with the rest"
