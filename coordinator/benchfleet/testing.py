@@ -58,14 +58,15 @@ def _onnx_example(folder: Path) -> Example:
     from onnx import TensorProto, helper, numpy_helper
 
     random = np.random.default_rng(0)
-    x, first, second = (random.uniform(-1, 1, shape).astype("f") for shape in ((1, 64), (64, 32), (32, 8)))
+    shapes = (1, 1024), (1024, 512), (512, 8)  # large enough for a profiler that counts microseconds
+    x, first, second = ((random.uniform(-1, 1, shape) / shape[0] ** 0.5).astype("f") for shape in shapes)
     nodes = [
         helper.make_node("MatMul", ["x", "w1"], ["product"], "first"),
         helper.make_node("Relu", ["product"], ["active"], "relu"),
         helper.make_node("MatMul", ["active", "w2"], ["y"], "second"),
     ]
     inputs, outputs = (
-        [helper.make_tensor_value_info(name, TensorProto.FLOAT, [1, size])] for name, size in (("x", 64), ("y", 8))
+        [helper.make_tensor_value_info(name, TensorProto.FLOAT, [1, size])] for name, size in (("x", 1024), ("y", 8))
     )
     weights = [numpy_helper.from_array(first, "w1"), numpy_helper.from_array(second, "w2")]
     graph = helper.make_graph(nodes, "example", inputs, outputs, weights)

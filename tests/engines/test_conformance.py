@@ -51,10 +51,16 @@ class TestLiteRt(EngineConformance):
 
     def example(self, folder):
         needed_package("ai_edge_litert")
-        x = np.linspace(-1, 1, 16, dtype="f")[None]
-        layers = tflite_models.dense_values(x)
-        spec = {"model": str(tflite_models.dense(folder / "dense.tflite"))}
-        return Example(spec, {"x": x}, {"y": layers.pop("y")}, layers, ["hidden", "y"])
+        x, w1, w2 = (
+            np.random.default_rng(0).uniform(-0.1, 0.1, shape).astype("f")
+            for shape in ((1, 1024), (512, 1024), (8, 512))
+        )
+        graph = tflite_models.Graph()
+        hidden = graph.add("FULLY_CONNECTED", [graph.input("x", [1, 1024]), graph.constant(w1), -1], "hidden", [1, 512])
+        y = graph.add("FULLY_CONNECTED", [graph.add("RELU", [hidden], "relu"), graph.constant(w2), -1], "y", [1, 8])
+        layers = {"hidden": x @ w1.T, "relu": (x @ w1.T).clip(0)}
+        spec = {"model": str(graph.save(folder / "dense.tflite", y))}
+        return Example(spec, {"x": x}, {"y": layers["relu"] @ w2.T}, layers, ["hidden", "y"])
 
 
 class TestTensorRt(EngineConformance):

@@ -45,7 +45,7 @@ def roofline(
 def _graph_and_layers(run: Run, model: str, files: dict[str, Blob]) -> tuple[Graph, list[LayerTime]]:
     """Returns the run's graph, in the types that the engine was allowed to compute in, and its profile."""
     if MODEL not in files:
-        message = "a roofline needs a run of an ONNX model, and this is of another format; run the .onnx file"
+        message = "a roofline needs a run of an ONNX model, not an ORT-format one or another kind; run the .onnx file"
         raise BadInput(message, "unsupported")
     try:
         path, pinned = locate(model, Path.cwd())
