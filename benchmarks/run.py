@@ -14,9 +14,10 @@ import litert
 import measuring
 import model_files
 import scale
+import sharing
 from common import ROOT
 
-MODULES = measuring, intel, litert, fleet, scale, model_files
+MODULES = measuring, intel, litert, fleet, sharing, scale, model_files
 BENCHMARKS = {each.__name__: each for module in MODULES for each in module.BENCHMARKS}
 
 

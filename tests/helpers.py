@@ -90,7 +90,8 @@ def until(condition, timeout_s=60, every_s=0.02):
 
 def log_events(path, event):
     lines = Path(path).read_text().split("\n")[:-1] if Path(path).exists() else []
-    return [entry for line in lines if line.startswith("{") and (entry := json.loads(line))["event"] == event]
+    entries = (json.loads(line) for line in lines if line.startswith("{"))
+    return [entry for entry in entries if event in (None, entry["event"])]
 
 
 def runner_pid(log, number=1):

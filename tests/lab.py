@@ -9,6 +9,7 @@ import threading
 import time
 
 import benchfleet
+from benchfleet_agent import cpus
 from benchfleet_protocol.keys import INVITATION, Credential, new_secret, public_key
 from benchfleet_protocol.requests import CheckStore, Invite
 from helpers import BIN, log_events, process_state, runner_pid, until
@@ -23,6 +24,18 @@ if "run" in sys.argv:
     if number in {holds}:
         os.kill(os.getpid(), signal.SIGSTOP)
 """
+
+
+def two_cpus():
+    """Returns two of this machine's CPUs, on different physical cores."""
+    if len(cores := cpus.physical_cores(cpus.allowed())) < 2:
+        cores = [{cpu} for cpu in sorted(cpus.allowed())]
+    return [min(core) for core in cores[:2]]
+
+
+def cpu_sets():
+    """Returns the line of agent.toml that offers `cpu:0` and `cpu:1`."""
+    return f"cpu_sets = {[str(cpu) for cpu in two_cpus()]}\n"
 
 
 class Daemon:
@@ -45,7 +58,7 @@ class Daemon:
             assert self.process.poll() is None, self.log.read_text()
         return self
 
-    def events(self, name):
+    def events(self, name=None):
         return log_events(self.log, name)
 
     def kill(self):

@@ -30,7 +30,7 @@ from benchfleet_protocol.journal import first_header, intact_records
 from benchfleet_protocol.requests import CheckStore, CollectGarbage
 from benchfleet_protocol.util import scratch
 from helpers import QUICK, alive, cli_json, descendants, start, until
-from lab import Lab
+from lab import Lab, cpu_sets
 
 HEALTHY = "healthy"  # the host that has no fault of its own
 WIDTH = 128
@@ -212,6 +212,7 @@ class Feeder:
     def submit(self, client, kind, **keys):
         model, values = self.kinds[kind]
         keys = {"on": "all", "pick": self.chance.choice(["all", "any", "any"]), "tags.kind": str(kind), **keys}
+        keys["isolation"] = self.chance.choice(["host", "device", "device"])
         if kind in range(MODELS):  # with a batch of 1 the journal is a row of the index
             keys |= {"dims.batch": self.chance.choice([1, 50, 50]), "collect.layers": True, "repeats": 2}
         if str(kind).startswith("large"):
@@ -225,7 +226,7 @@ def soak(lab, count, seed):
         lab.enter_context(disks.small(lab.folder / name, COORDINATOR_MIB if name == "home" else AGENT_MIB))
     admin = lab.serve(lease="4s", settings="quarantine_after = 99")
     lab.person("admin", "admin")  # at the home itself, a command would take the place of a coordinator that is down
-    relays, config = [lab.relay() for _ in range(3)], 'programs.sh = "sh"'
+    relays, config = [lab.relay() for _ in range(3)], f'programs.sh = "sh"\n{cpu_sets()}'
     lab.agent(HEALTHY, config=config)
     hosts = [
         Host(lab.agent(f"host{number}", relay=relay, config=config), relay, f"{seed} {number}")
@@ -254,6 +255,7 @@ def soak(lab, count, seed):
         audits.callback(audit_leftovers, lab)
         audits.callback(audit_rebuild, lab, runs, destroyed)
         audits.callback(audit_attempts, lab, destroyed)
+        audits.callback(audit_sharing, lab, jobs)
         audits.callback(audit_results, admin, jobs)
         audits.callback(audit_blame, failed, {attempt for host in hosts for attempt in host.killed})
     print("The store is sound, and nothing is left over")
@@ -309,11 +311,34 @@ def audit_attempts(lab, destroyed):
         stored = {row[0] for row in store.rows("SELECT id FROM attempts WHERE size")}
     assert ended - destroyed <= stored, f"results were lost: {ended - destroyed - stored}"
     blamed = Counter(event["device"] for event in lab.server.events("fault counted"))
-    assert f"{HEALTHY}/cpu" not in blamed, blamed
+    assert not any(device.startswith(f"{HEALTHY}/") for device in blamed), blamed
     assert blamed, blamed
     assert cli_json("store", "check", BENCHFLEET_HOME=lab.server.home)["ok"]
     for daemon in lab.daemons:
         assert "Traceback" not in daemon.log.read_text(), daemon.log
+
+
+def audit_sharing(lab, jobs):
+    """By each agent's own log, runners overlapped only on different CPU sets, and only where both jobs allowed it."""
+    runs = {attempt.id: (job, run) for job in jobs for run in job.runs for attempt in run.attempt_log}
+    overlaps = 0
+    for agent in (daemon for daemon in lab.daemons if daemon is not lab.server):
+        running = {}
+        for event in agent.events():
+            if event["event"] == "started":  # its runners died with the last agent
+                running = {}
+            elif event["event"] == "attempt ended":
+                running.pop(event["attempt"], None)
+            elif event["event"] == "runner started":
+                running[event["attempt"]] = event["device"]
+                if len(running) > 1:
+                    overlaps += 1
+                    assert sorted(running.values()) == ["cpu:0", "cpu:1"], running
+                    assert {runs[id][0].spec["isolation"] for id in running} == {"device"}, running
+    for job, run in runs.values():
+        assert job.spec["isolation"] == "device" or not run.conditions.get("neighbours"), run
+    assert overlaps
+    print(f"{overlaps} runners started beside another, and each had its own cores")
 
 
 def audit_rebuild(lab, runs, destroyed):

@@ -11,6 +11,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+import zmq
+
 from benchfleet_protocol import __version__, serde
 from benchfleet_protocol.errors import AccessRefused, BadInput, LabError, Unreachable
 from benchfleet_protocol.keys import Credential
@@ -19,7 +21,10 @@ from benchfleet_protocol.messages import (
     Assignment,
     AttemptStatus,
     Blob,
+    Capabilities,
     CommitUpload,
+    DeviceCapabilities,
+    DeviceId,
     Get,
     Put,
     Task,
@@ -32,10 +37,13 @@ from benchfleet_protocol.util.logs import Log
 from benchfleet_protocol.util.retry import retrying
 from benchfleet_runner.faults import Fault, NoRoom
 
+from . import cpus, resources
 from .cache import Cache
 from .config import Config
 from .disk import MIN_FREE_BYTES, format_mebibytes
-from .measurement_gate import MeasurementGate, lock_host
+from .host_lock import HostLock
+from .measurement_gate import MeasurementGate
+from .neighbours import Neighbours, Occupancy
 from .process import RunnerProcess
 from .sensors import host
 from .spool import JournalWriter
@@ -60,11 +68,13 @@ class AgentContext:
     credential: Credential
     spool: Path
     cache: Cache
-    gate: MeasurementGate
+    capabilities: Capabilities
     closed: threading.Event  # the agent is exiting: what is undelivered stays in the spool
     notify: Callable[[AttemptStatus | Delivered], None]  # posts to the agent's loop
     log: Log
     inbox: Path | None = None  # where a coordinator on the same disk receives journals
+    host_lock: HostLock = field(default_factory=HostLock)
+    occupancy: Occupancy = field(default_factory=Occupancy)
     undeleted: set[JournalWriter] = field(default_factory=set)  # delivered while the disk was read-only
 
 
@@ -86,6 +96,9 @@ class AttemptWorker:
         self._journal = JournalWriter(context.spool, status, context.config.spool_size)
         self._stopped = threading.Event()
         self._stop_reason = ""
+        self._gate = MeasurementGate()
+        self._cpus: cpus.Cpus | None = None  # if it is pinned
+        self._zmq: zmq.Context[zmq.Socket[bytes]] | None = None
         self._link: Link | None = None
         self._staged = False
 
@@ -94,11 +107,25 @@ class AttemptWorker:
         self._stop_reason = self._stop_reason or reason
         self._stopped.set()
 
-    def run(self, assignment: Assignment, engines: dict[str, dict[str, str]], facts: dict[str, str]) -> None:
+    def run(self, assignment: Assignment) -> None:
         """Runs the attempt and delivers its journal, whether or not it succeeds."""
+        capabilities, task = self._context.capabilities, assignment.task
+        offered = (device for device in capabilities.devices if device.name == assignment.device)
+        device = next(offered, DeviceCapabilities(assignment.device, {}))
+        self._cpus = resources.cpus_for(capabilities, device, task.shares_host)
+        with contextlib.ExitStack() as stack:
+            neighbours = stack.enter_context(self._context.occupancy.enter(self._cpus or cpus.allowed()))
+            if self._cpus:  # a context's thread encrypts its transfers, and that should happen on these CPUs too
+                self._zmq = stack.enter_context(zmq.Context())
+            is_delivered = self._deliver(self._carry_out(assignment, device, neighbours))
+        if is_delivered:  # only now, or the next attempt would count this one as a neighbour
+            self._context.notify(Delivered(self._status.attempt))
+
+    def _carry_out(self, assignment: Assignment, device: DeviceCapabilities, neighbours: Neighbours) -> CommitUpload:
+        """Runs the attempt, ends its journal, and returns the message that commits that."""
         failure = None
         try:
-            self._execute(assignment, engines, facts)
+            self._execute(assignment, device, neighbours)
         except Fault as error:
             failure = error
         except OSError as error:
@@ -113,7 +140,7 @@ class AttemptWorker:
         if commit.fault:
             self._unlink_from_inbox()  # `recover` may yet append to it
         self._log.info("attempt ended", error=failure and str(failure))
-        self._deliver(commit)
+        return commit
 
     def _diagnose(self, failure: Fault, task: Task) -> Fault:
         """Returns the failure, with its blame corrected where the state of the disk tells more than the error did."""
@@ -138,7 +165,8 @@ class AttemptWorker:
 
     def recover(self) -> None:
         """Delivers a journal that an earlier session of the agent left in the spool."""
-        self._deliver(self._journal.recover())
+        if self._deliver(self._journal.recover()):
+            self._context.notify(Delivered(self._status.attempt))
 
     def _report(self, phase: str, progress: dict[str, float]) -> None:
         status = replace(self._status, phase=phase, progress=progress)
@@ -150,36 +178,59 @@ class AttemptWorker:
         if self._stopped.is_set():
             raise Fault(self._stop_reason, "lab", device_at_fault=False)
 
-    def _execute(self, assignment: Assignment, engines: dict[str, dict[str, str]], facts: dict[str, str]) -> None:
+    def _pause(self, seconds: float) -> None:
+        self._stopped.wait(seconds)
+        self._check_stop()
+
+    def _execute(self, assignment: Assignment, device: DeviceCapabilities, neighbours: Neighbours) -> None:
         context = self._context
         task = assignment.task
-        environment = choose_environment(engines.get(task.engine, {}), task.environment)
+        environment = choose_environment(device.engines.get(task.engine, {}), task.environment)
         context.spool.mkdir(parents=True, exist_ok=True)
         conditions = {
-            **facts,
+            **device.facts,
+            **({"cpus": cpus.to_text(self._cpus)} if self._cpus else {}),
             "agent_version": __version__,
             "environment": environment,
             "disk_free_mib": self._free_bytes() >> 20,
+            "neighbours": 0,
         }
-        self._journal.create(
-            device=assignment.device, task=serde.dump(task), conditions=conditions, origin=assignment.origin
-        )
+        self._journal.create(device=device.name, task=serde.dump(task), conditions=conditions, origin=assignment.origin)
         if environment is None:
-            raise Fault(f"{assignment.device} no longer has {task.engine} in the environment asked for", "lab")
+            raise Fault(f"{device.name} no longer has {task.engine} in the environment asked for", "lab")
+        self._pin()
+        with context.cache.using(set(task.files.values()), self._pause):
+            self._stage(task)
+            is_shared = task.shares_host and device.resources
+            self._journal.measure_room(resources.most_at_once(context.capabilities) if is_shared else 1)
+            self._run_runner(task, device, environment, neighbours)
+
+    def _pin(self) -> None:
+        """Pins the attempt's thread. The runner, and every thread that either starts, inherits that."""
+        if self._cpus:
+            with contextlib.suppress(OSError):
+                os.sched_setaffinity(0, self._cpus)
+            if lost := self._cpus - cpus.allowed():
+                raise Fault(f"this agent can no longer use the cores {cpus.to_text(lost)}; restart it", "lab")
+
+    def _stage(self, task: Task) -> None:
+        may_be_changed = bool(task.programs and task.shares_host)  # by a program, under a neighbour that reads them
         try:
-            with context.gate.bulk():
-                for trial in retrying(Unreachable, self._stopped):
-                    with trial:
-                        context.cache.stage(task.files, self._journal.work, self._download)
+            for trial in retrying(Unreachable, self._stopped):
+                with trial:
+                    self._context.cache.stage(
+                        task.files, self._journal.work, self._download, self._pause, copy=may_be_changed
+                    )
         except LabError as error:
             self._check_stop()
             raise Fault(f"cannot fetch the run's files: {error}", "lab", device_at_fault=False) from None
         self._staged = True
-        self._journal.measure_room()
 
+    def _run_runner(self, task: Task, device: DeviceCapabilities, environment: str, neighbours: Neighbours) -> None:
+        context = self._context
         host_request = {
-            "device": assignment.device,
-            "facts": facts,
+            "device": "cpu" if DeviceId("", device.name).kind == "cpu" else device.name,  # a set is all that it sees
+            "facts": device.facts,
             "spec_keys": task.spec_keys,
             "cores": host.cores(),
             "cache": str(context.cache.folder),
@@ -187,20 +238,28 @@ class AttemptWorker:
             "programs": _configured_paths("program", task.programs, context.config.programs),
             "datasets": _configured_paths("dataset", task.datasets, context.config.datasets),
         }
-        with lock_host(self._wait_for_lock) as lock, self._share_journal():
+        with context.host_lock.hold(self._wait_for_lock) as lock, self._share_journal():
             self._check_stop()
             spawn = functools.partial(
                 RunnerProcess, context.config.environments[environment], "run", self._journal.work, [lock.fileno()]
             )
-            supervisor = Supervisor(task, self._journal, context.gate, context.config.output_size, self._report)
+            supervisor = Supervisor(task, self._journal, self._gate, context.config.output_size, self._report)
             try:
                 with contextlib.closing(spawn()) as process:
-                    self._log.info("runner started", pid=process.pid, device=assignment.device, engine=task.engine)
-                    supervisor.supervise(process, host_request, self._check_stop)
+                    self._log.info("runner started", pid=process.pid, device=device.name, engine=task.engine)
+                    supervisor.supervise(process, host_request, self._cpus, self._check_stop)
             except Fault:
                 if supervisor.wants_recovery:
                     self._recover_device(spawn, task.engine)
+                with contextlib.suppress(Fault, OSError):  # the first error says more
+                    self._note_neighbours(neighbours, supervisor)
                 raise
+            self._note_neighbours(neighbours, supervisor)
+
+    def _note_neighbours(self, neighbours: Neighbours, supervisor: Supervisor) -> None:
+        if neighbours.count:
+            shared = {"power_shared": True} if supervisor.counted_power_of(set(neighbours.cpus)) else {}
+            self._journal.note("conditions", values={"neighbours": neighbours.count, **shared})
 
     def _recover_device(self, spawn: Callable[[], RunnerProcess], engine: str) -> None:
         """Has a new runner clean the device after one that died or was killed. The host is still locked."""
@@ -211,13 +270,12 @@ class AttemptWorker:
 
     def _wait_for_lock(self, seconds: float) -> None:
         self._report("lock", {})
-        self._stopped.wait(seconds)
-        self._check_stop()
+        self._pause(seconds)
 
     @contextlib.contextmanager
     def _bulk_link(self) -> Iterator[Link]:
         """Yields the connection for transfers. It is opened on demand, and closed after any error."""
-        self._link = self._link or Link(self._context.credential, self._context.closed.is_set)
+        self._link = self._link or Link(self._context.credential, self._context.closed.is_set, self._zmq)
         try:
             yield self._link
         except BaseException:
@@ -251,11 +309,12 @@ class AttemptWorker:
     def _upload_in_background(self) -> Iterator[None]:
         """Sends the journal as it grows, between the passes that measure. `_deliver` makes up for any failure."""
         ended = threading.Event()
-        gate = self._context.gate
+        gate = self._gate
 
         def send_so_far() -> None:
             # This link is separate, and gives way at once: a stalled network must not hold up a measurement.
-            with contextlib.closing(Link(self._context.credential, lambda: gate.wanted() or ended.is_set())) as link:
+            link = Link(self._context.credential, lambda: gate.wanted() or ended.is_set(), self._zmq)
+            with contextlib.closing(link):
                 put = Put("journal", self._status.attempt, 0, b"")
                 put = replace(put, offset=link.call(put, UploadAck).offset)
                 upload(link, put, self._journal.path, self._journal.synced_size(), gate.wanted)
@@ -273,7 +332,8 @@ class AttemptWorker:
             ended.set()
             uploader.join()
 
-    def _deliver(self, commit: CommitUpload) -> None:
+    def _deliver(self, commit: CommitUpload) -> bool:
+        """Sends the journal and deletes it. Returns False if the agent exits first."""
         self._report("upload", {})
         try:
             try:
@@ -287,20 +347,20 @@ class AttemptWorker:
             else:
                 self._log.warning("journal discarded", reason=str(error))
         except LabError:
-            return
+            return False
         finally:
             self._close_link()
         self._unlink_from_inbox()
         undeleted = self._context.undeleted
         undeleted.add(self._journal)
         undeleted -= {journal for journal in list(undeleted) if journal.delete()}
-        self._context.notify(Delivered(self._status.attempt))
+        return True
 
     def _send(self, commit: CommitUpload) -> None:
         """Retries until the journal is committed or the agent exits: a full or absent coordinator costs no result."""
         delivery = Delivery(commit, self._journal.path)
         for trial in retrying(LabError, self._context.closed, unless=DamagedInTransfer):
-            with trial, self._context.gate.bulk():
+            with trial:
                 try:
                     with self._bulk_link() as link:
                         delivery.complete(link)

@@ -1,18 +1,23 @@
 """An agent's `agent.toml`."""
 
+import itertools
 import os
 import shutil
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from benchfleet_protocol import serde
 from benchfleet_protocol.errors import BadInput
 from benchfleet_protocol.util.files import read_toml
 from benchfleet_protocol.util.suggest import suggest
 from benchfleet_protocol.util.units import parse_duration, parse_size
+
+from . import cpus
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -35,6 +40,7 @@ class Config:
     programs: dict[str, str] = field(default_factory=dict)
     datasets: dict[str, str] = field(default_factory=dict)
     allow_code: list[str] = field(default_factory=list)  # engines whose models are programs
+    cpu_sets: list[str] = field(default_factory=list)
     cache_size: int | None = None
     spool_size: int = 32 << 30
     output_size: int = 16 << 20
@@ -53,8 +59,11 @@ def read_config(home: Path) -> Config:
             table["probe_timeout"] = _parsed("probe_timeout", table["probe_timeout"], parse_duration)
         if isinstance(table.get("labels"), dict):
             table["labels"] = {key: _label(value) for key, value in table["labels"].items()}
+        if isinstance(table.get("cpu_sets"), list):
+            table["cpu_sets"] = [str(item) if type(item) is int else item for item in table["cpu_sets"]]
         _refuse_unknown(table, Config, "")
         config = serde.load(Config, table)
+        _check_cpu_sets(config.cpu_sets)
         for name, environment in table.get("environments", {}).items():
             _refuse_unknown(environment, Environment, f"environments.{name}.")
     except serde.Malformed as error:
@@ -66,6 +75,22 @@ def read_config(home: Path) -> Config:
         programs={name: _program(text, home) for name, text in config.programs.items()},
         datasets={name: _path(text, home) for name, text in config.datasets.items()},
     )
+
+
+def _check_cpu_sets(texts: list[str]) -> None:
+    sets = [(text, _parsed("cpu_sets", text, cpus.parse)) for text in texts]
+    for text, cpu_set in sets:
+        if absent := cpu_set - cpus.allowed():
+            raise serde.Malformed(
+                f'cpu_sets: "{text}" has {_cores(absent)}, but this agent can use only {_cores(cpus.allowed())}'
+            )
+    for (first, a), (second, b) in itertools.combinations(sets, 2):
+        if a & b:
+            raise serde.Malformed(f'cpu_sets: "{first}" and "{second}" overlap in {_cores(a & b)}')
+
+
+def _cores(some: cpus.Cpus) -> str:
+    return f"core{'s' if len(some) > 1 else ''} {cpus.to_text(some)}"
 
 
 def _path(text: str, home: Path) -> str:
@@ -85,7 +110,7 @@ def _size(value: object) -> int:
     return value if type(value) is int and value >= 0 else parse_size(value)
 
 
-def _parsed(key: str, value: object, parse: Callable[[object], float]) -> float:
+def _parsed(key: str, value: Any, parse: Callable[[Any], T]) -> T:
     try:
         return parse(value)
     except ValueError as error:

@@ -23,7 +23,6 @@ from . import orphans, spool
 from .attempt import AgentContext, AttemptWorker, Delivered
 from .cache import Cache
 from .config import Config
-from .measurement_gate import MeasurementGate
 from .probe import probe_capabilities, time_limit_s
 from .state_machine import Action, AgentStateMachine, Reconnect, Start, Stop
 
@@ -64,7 +63,7 @@ class Agent:
             credential=credential,
             spool=folder / "spool",
             cache=cache,
-            gate=MeasurementGate(),
+            capabilities=self._capabilities,
             closed=threading.Event(),
             notify=self._events.put,
             log=log,
@@ -206,9 +205,7 @@ class Agent:
 
     def _start(self, start: Start) -> None:
         assignment = start.order
-        device = next((device for device in self._capabilities.devices if device.name == assignment.device), None)
-        engines, facts = (device.engines, device.facts) if device else ({}, {})
-        self._spawn(self._machine.held[assignment.attempt], lambda attempt: attempt.run(assignment, engines, facts))
+        self._spawn(self._machine.held[assignment.attempt], lambda attempt: attempt.run(assignment))
 
     def _spawn(self, status: AttemptStatus, work: Callable[[AttemptWorker], None]) -> None:
         attempt = self._attempts[status.attempt] = AttemptWorker(self._context, status)

@@ -13,10 +13,12 @@ from benchfleet_protocol.messages import Capabilities
 from benchfleet_protocol.util.files import replacing
 from benchfleet_runner.exits import describe_exit
 
+from . import cpus
 from .capabilities import from_probes
 from .config import Config, Environment
 from .process import ENTRY_POINT, RunnerProcess
-from .sensors import host
+from .resources import with_resources
+from .sensors import host, rapl
 
 # How long an engine's probe may take, unless the config says. NVIDIA's driver can take a minute to start.
 BUILT_IN_S = 120.0
@@ -37,7 +39,9 @@ def probe_capabilities(config: Config, folder: Path, embedded: bool) -> Capabili
         else probe(environment, folder, config.probe_timeout)
         for number, (name, environment) in enumerate(config.environments.items())
     }
-    return from_probes(probes, {**host.facts(), "agent_version": __version__}, config, trusting=embedded)
+    capabilities = from_probes(probes, {**host.facts(), "agent_version": __version__}, config, trusting=embedded)
+    capabilities.notes.extend(rapl.access_notes())
+    return with_resources(capabilities, [cpus.parse(text) for text in config.cpu_sets])
 
 
 def time_limit_s(timeout_s: float | None) -> float:

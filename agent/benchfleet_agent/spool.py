@@ -38,6 +38,7 @@ class JournalWriter:
         self._folder = spool / f"{status.attempt}.{status.device}"
         self.path, self.work = self._folder / "journal", self._folder / "work"
         self._limit = self._room = limit
+        self._shares = 1
         self._size = 0
         self._succeeded = False
         self._hash = hashlib.sha256()
@@ -51,9 +52,10 @@ class JournalWriter:
         for path in self.path, self._folder, self._folder.parent:
             sync(path)
 
-    def measure_room(self) -> None:
-        """Limits the journal to most of the space that is free now."""
-        self._room = self._size + int(shutil.disk_usage(self._folder).free * USABLE_SHARE)
+    def measure_room(self, shares: int = 1) -> None:
+        """Limits the journal to most of the space that is free now, or to one of so many equal shares of that."""
+        self._shares = shares
+        self._room = self._size + int(shutil.disk_usage(self._folder).free * USABLE_SHARE / shares)
 
     def note(self, kind: str, body: bytes = b"", **fields: Any) -> None:
         """Appends a record that the agent makes itself."""
@@ -65,7 +67,9 @@ class JournalWriter:
             limit = format_mebibytes(self._limit)
             raise Fault(f"the journal is past the agent's spool_size of {limit}; collect less, or raise it")
         if self._size + len(record) > self._room:
-            raise NoRoom(f"the journal needs more than the {format_mebibytes(self._room)} that the agent has room for")
+            message = f"the journal needs more than the {format_mebibytes(self._room)} that the agent has room for"
+            shared = f' in each of {self._shares} runs at once; with isolation = "host" a run has all the room'
+            raise NoRoom(message + shared * (self._shares > 1))
         self._write(record)
 
     def _write(self, record: bytes) -> None:

@@ -8,6 +8,7 @@ been delivered and forgotten; `_fence` shuts those out.
 from dataclasses import dataclass
 
 from benchfleet_protocol.messages import Assignment, Assignments, AttemptStatus, Capabilities, Status
+from benchfleet_protocol.sharing import conflicts
 
 SILENT_HEARTBEATS = 8
 
@@ -70,8 +71,9 @@ class AgentStateMachine:
         self.known, self._heartbeat_s = True, assignments.heartbeat_s
         actions: list[Action] = [Stop(attempt) for attempt in assignments.stop if attempt in self.held]
         for assignment in assignments.start:
-            if self._has_room(assignment):
-                self.held[assignment.attempt] = AttemptStatus(assignment.attempt, assignment.device)
+            status = AttemptStatus(assignment.attempt, assignment.device, shares_host=assignment.task.shares_host)
+            if self._can_start(status):
+                self.held[status.attempt] = status
                 actions += [Start(assignment), self._status(now)]
         return actions
 
@@ -101,10 +103,9 @@ class AgentStateMachine:
     def next_heartbeat(self) -> float:
         return self._last_sent + self._heartbeat_s
 
-    def _has_room(self, assignment: Assignment) -> bool:
-        taken = any(status.device == assignment.device for status in self.held.values())
-        return (
-            not (self.leaving or taken or assignment.attempt in self.held) and len(self.held) < self._capabilities.slots
+    def _can_start(self, status: AttemptStatus) -> bool:
+        return not (
+            self.leaving or status.attempt in self.held or conflicts(self._capabilities, status, self.held.values())
         )
 
     def _status(self, now: float) -> Status:

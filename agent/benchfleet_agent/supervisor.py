@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import math
 import signal
 import time
 from collections.abc import Callable
@@ -12,11 +13,12 @@ from benchfleet_protocol.messages import Task
 from benchfleet_runner.exits import describe_exit
 from benchfleet_runner.faults import Fault, NoRoom
 
+from .cpus import Cpus
 from .measurement_gate import MeasurementGate
 from .process import RunnerProcess
 from .sensors import host
 from .sensors.cooling import cool
-from .sensors.sampler import Sampler
+from .sensors.sampler import Sampler, Target
 from .spool import JournalWriter
 
 EXIT_S = 5.0
@@ -47,13 +49,15 @@ class Supervisor:
         self._releases = False  # whether killing the runner would leave something on its device
         self.wants_recovery = False  # whether the device needs cleaning if the run fails
 
-    def supervise(self, process: RunnerProcess, host_request: dict[str, Any], check_stop: Callable[[], None]) -> None:
+    def supervise(
+        self, process: RunnerProcess, host_request: dict[str, Any], cpus: Cpus | None, check_stop: Callable[[], None]
+    ) -> None:
         """Returns if the runner finished its work, and raises a Fault if not.
 
-        `host_request` has the keys of the request that describe this host.
+        `host_request` has the keys of the request that describe this host, and `cpus` are those of a pinned runner.
         """
         self._process = process
-        self._gpu_uuid = host_request["facts"].get("gpu_uuid")
+        self._target = Target(process.pid, host_request["facts"].get("gpu_uuid"), cpus, host_request["device"] == "cpu")
         self._check_stop = check_stop
         process.send_line(json.dumps({"engine": self._task.engine, "settings": self._task.settings, **host_request}))
         with self._measuring:
@@ -77,6 +81,10 @@ class Supervisor:
         if self._outcome["kind"] == "error":
             fault = "lab" if self._outcome["fault"] == "lab" else "job"
             raise Fault(self._outcome["message"], fault, device_at_fault=not self._outcome.get("stopped"))
+
+    def counted_power_of(self, cpus: set[int]) -> bool:
+        """Tells whether work on these CPUs is part of the power that was read during timing."""
+        return bool(self._sampler and self._sampler.counts_power_of(cpus))
 
     def _watch(self) -> bool:
         """Follows the runner until it ends or meets its time limit. Returns whether it ended."""
@@ -120,6 +128,9 @@ class Supervisor:
             if self._task.progress_renews:
                 self._deadline = time.monotonic() + self._task.timeout_s
             self._report(self._pass, {key: value for key, value in header.items() if key != "kind"})
+        elif header["kind"] == "build_wait":  # the other run has a limit of its own, and may yet be cancelled
+            self._deadline = math.inf if header["waiting"] else time.monotonic() + self._limit[1]
+            self._report("build_wait" if header["waiting"] else self._pass, {})
         elif header["kind"] == "recover":
             self.wants_recovery = True
         elif header["kind"] == "release":
@@ -148,22 +159,23 @@ class Supervisor:
             self._report("cooling", {"temperature_c": temperature_c})
 
         if self._pass == "timing" and (to_c := self._task.cool_to_c) is not None:
-            values = cool(to_c, self._task.cool_timeout_s, self._gpu_uuid, self._process.pid, pause)
+            values = cool(to_c, self._task.cool_timeout_s, self._target, pause)
             self._journal.note("telemetry", during=self._pass, values=values)
             self._report(self._pass, {})
 
     def _start_measuring(self) -> None:
         """Pauses transfers, starts the sensors, and tells the runner to go on."""
+        cpus = self._target.cpus
         self._measuring.enter_context(self._gate.measuring())
-        self._journal.note("telemetry", during=self._pass, values=host.telemetry())
+        self._journal.note("telemetry", during=self._pass, values=host.telemetry(cpus=cpus))
         if self._pass == "timing":
-            self._sampler = Sampler(self._journal.note, self._gpu_uuid, self._process.pid)
+            self._sampler = Sampler(self._journal.note, self._target)
             self._measuring.callback(self._sampler.close)
-        load = host.OtherLoad(self._process.pid)
+        load = host.OtherLoad(self._process.pid, cpus)
         name = self._pass
         self._measuring.callback(
             lambda: self._journal.note(
-                "telemetry", during=name, values={**host.telemetry(), "other_load_cores": load.cores()}
+                "telemetry", during=name, values={**host.telemetry(cpus=cpus), "other_load_cores": load.cores()}
             )
         )
         self._process.send_line("go")

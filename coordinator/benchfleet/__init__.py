@@ -20,10 +20,10 @@ if TYPE_CHECKING:
     from .results.conditions import Difference
     from .results.details import BestConfig, Export, GroupCell, JobDetails, Pin, RunLog
     from .results.diff import Agreement, Diff, TimeDiff, Tolerance, ValueDiff, WorstSample
-    from .results.doctor import DeviceHealth, Finding, HealthReport
+    from .results.doctor import DeviceHealth, Finding, HealthReport, NeighbourCost
     from .results.engines import EngineInfo
     from .results.explanation import Explanation, LayerError, Repair
-    from .results.fleet import Device, Hold, Invitation, Key, Login, Revocation
+    from .results.fleet import Device, Hold, Invitation, Key, Login, PowerCycle, Revocation
     from .results.graphs import (
         Cost,
         DevicePeaks,
@@ -112,6 +112,7 @@ __all__ = [
     "MeasuredPeaks",
     "Metric",
     "ModelInfo",
+    "NeighbourCost",
     "Outlier",
     "Outliers",
     "Pace",
@@ -120,6 +121,7 @@ __all__ = [
     "PeerDifference",
     "Pin",
     "PlannedRun",
+    "PowerCycle",
     "Progress",
     "RecoveredJob",
     "Repair",

@@ -28,14 +28,19 @@ ANSWER_S = 20.0
 class Link:
     """A connection that sends requests and matches replies to them. It is for one thread."""
 
-    def __init__(self, credential: Credential, abandoned: Callable[[], bool] = lambda: False) -> None:
+    def __init__(
+        self,
+        credential: Credential,
+        abandoned: Callable[[], bool] = lambda: False,
+        context: "zmq.Context[zmq.Socket[bytes]] | None" = None,
+    ) -> None:
         """Connects. Any wait ends in `Unreachable` soon after `abandoned()` turns true."""
         self.where = credential.address.removeprefix("tcp://")
         self._abandoned = abandoned
         self._ref = 0
         self.answered = False
         self._reached = self._ready = False
-        socket: zmq.Socket[bytes] = zmq.Context.instance().socket(zmq.DEALER)
+        socket: zmq.Socket[bytes] = (context or zmq.Context.instance()).socket(zmq.DEALER)
         self._socket = socket
         socket.routing_id = secrets.token_hex(16).encode()  # automatic ids count upward, so others could claim them
         socket.linger = 0

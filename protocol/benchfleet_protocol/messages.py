@@ -142,6 +142,7 @@ class Task:
     features: list[str] = field(default_factory=list)  # what an agent must offer, or it would misread the settings
     spec_keys: list[str] = field(default_factory=list)  # those that the engine's runner side must understand
     plugins: list[str] = field(default_factory=list)  # the libraries that the agent's config must name
+    shares_host: bool = False  # whether runs on other resources may overlap it
 
 
 @dataclass(frozen=True)
@@ -161,6 +162,7 @@ class DeviceCapabilities:
     name: DeviceName
     engines: dict[str, dict[str, str]]  # engine -> environment -> version
     facts: dict[str, str] = field(default_factory=dict)
+    resources: list[str] = field(default_factory=list)  # what a run on it holds; none means the whole host
 
 
 @dataclass(frozen=True)
@@ -170,7 +172,7 @@ class Capabilities:
     devices: list[DeviceCapabilities]
     labels: dict[str, str] = field(default_factory=dict)
     problems: list[str] = field(default_factory=list)  # what is broken
-    slots: int = 1  # runs at a time on this host
+    slots: int = 1  # runs at a time, if no device names its resources
     notes: list[str] = field(default_factory=list)  # what is merely absent, and why
     programs: list[str] = field(default_factory=list)
     datasets: list[str] = field(default_factory=list)
@@ -188,6 +190,7 @@ class AttemptStatus:
     device: DeviceName
     phase: str = "fetch"
     progress: dict[str, float] = field(default_factory=dict)
+    shares_host: bool = False  # as its task says
 
 
 @dataclass(frozen=True)

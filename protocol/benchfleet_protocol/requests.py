@@ -201,6 +201,21 @@ class ChangeHold(Message, wire_name="ChangeHold"):
 
 
 @dataclass(frozen=True)
+class PowerCycle(Message, wire_name="PowerCycle"):
+    """Runs an agent's power command. A request that repeats an `id` does not run it again."""
+
+    id: Id
+    agent: str
+
+
+@dataclass(frozen=True)
+class DoctorPassed(Message, wire_name="DoctorPassed"):
+    """Lets devices that were power-cycled take work again."""
+
+    devices: list[str]
+
+
+@dataclass(frozen=True)
 class Invite(Message, wire_name="Invite"):
     """Registers an invitation. The admin makes its key pair, so the coordinator never holds its secret."""
 

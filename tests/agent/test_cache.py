@@ -1,7 +1,11 @@
 """The agent's cache of blobs, with a download that it controls."""
 
+import contextlib
 import hashlib
 import os
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -12,6 +16,7 @@ from benchfleet_agent.cache import Cache
 from benchfleet_protocol.errors import Unreachable
 from benchfleet_protocol.messages import Blob
 from benchfleet_runner.faults import Fault, NoRoom
+from helpers import until
 
 CONTENTS = {name: name.encode() * 100 for name in "abc"}
 BLOBS = {name: Blob(hashlib.sha256(data).hexdigest(), len(data)) for name, data in CONTENTS.items()}
@@ -31,8 +36,16 @@ class Coordinator:
         yield data.upper() if len(self.requests) <= self._damaged else data
 
 
-def stage(cache, names, download, work="work"):
-    cache.stage({f"model/{name}": BLOBS[name] for name in names}, Path(work), download)
+@contextlib.contextmanager
+def staged(cache, names, download, work="work", pause=time.sleep, **options):
+    with cache.using({BLOBS[name] for name in names}, pause):
+        cache.stage({f"model/{name}": BLOBS[name] for name in names}, Path(work), download, pause, **options)
+        yield
+
+
+def stage(*arguments, **options):
+    with staged(*arguments, **options):
+        pass
 
 
 def cached(cache):
@@ -120,3 +133,59 @@ def test_a_file_that_was_cut_short_after_staging_is_noticed():
     assert not cache.is_truncated({"model/a": BLOBS["a"]})
     os.truncate("work/model/a", 10)
     assert cache.is_truncated({"model/a": BLOBS["a"]})
+
+
+def test_four_attempts_that_need_one_blob_fetch_it_once():
+    cache, coordinator, waiting = Cache(Path("cache"), None), Coordinator(), set()
+
+    def download(blob, offset):
+        until(lambda: len(waiting) == 3)
+        return coordinator.download(blob, offset)
+
+    def attempt(work):
+        stage(cache, "a", download, work, lambda _: waiting.add(work))
+
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(attempt, "wxyz"))
+    assert coordinator.requests == [("a", 0)]
+    assert {Path(work, "model/a").read_bytes() for work in "wxyz"} == {CONTENTS["a"]}
+
+
+def test_a_fetch_that_is_cancelled_is_taken_over_by_the_next_attempt():
+    cache, coordinator = Cache(Path("cache"), None), Coordinator()
+    fetching, waits = threading.Event(), threading.Event()
+
+    def cancelled(blob, offset):
+        yield CONTENTS["a"][:30]
+        fetching.set()
+        waits.wait(60)
+        raise Fault("stopped")
+
+    with ThreadPoolExecutor() as threads:
+        first = threads.submit(stage, cache, "a", cancelled, "first")
+        assert fetching.wait(60)
+        stage(cache, "a", coordinator.download, pause=lambda _: waits.set())
+    assert (str(first.exception()), coordinator.requests) == ("stopped", [("a", 30)])
+
+
+def test_what_is_in_use_is_never_evicted_and_a_run_waits_for_its_room():
+    cache, coordinator = Cache(Path("cache"), 200), Coordinator()
+    with contextlib.ExitStack() as first:
+        first.enter_context(staged(cache, "a", coordinator.download, "first"))
+        os.utime(cache.folder / BLOBS["a"].sha256, (1, 1))
+        stage(cache, "b", coordinator.download, "second")
+        stage(cache, "c", coordinator.download, "third")
+        assert cached(cache) == ["a", "c"]
+        cache.evict(keep=0)
+        assert cached(cache) == ["a"]
+        seen = []
+        stage(cache, "bc", coordinator.download, "fourth", lambda _: (seen.append(cached(cache)), first.close()))
+    assert (seen, cached(cache)) == ([["a"]], ["b", "c"])
+
+
+def test_a_program_that_changes_its_copy_does_not_change_a_neighbours():
+    cache, download = Cache(Path("cache"), None), Coordinator().download
+    stage(cache, "a", download, "neighbour")
+    stage(cache, "a", download, "program", copy=True)
+    Path("program/model/a").write_bytes(b"changed")
+    assert Path("neighbour/model/a").read_bytes() == CONTENTS["a"]

@@ -180,7 +180,9 @@ def test_nvml_is_sampled_for_what_the_gpu_supports_and_then_let_go(monkeypatch):
         monkeypatch.setattr(pynvml, name, answers.get(name, unsupported))
     monkeypatch.setattr(sampler, "Board", lambda: Board(Path.cwd()))
     notes = {}
-    watching = sampler.Sampler(lambda kind, body=b"", **fields: notes.update({kind: body or fields}), "GPU-1", 7)
+    watching = sampler.Sampler(
+        lambda kind, body=b"", **fields: notes.update({kind: body or fields}), sampler.Target(7, "GPU-1")
+    )
     until(lambda: calls.count("sample") >= 2)
     watching.close()
     first, second, *_ = json.loads(notes["samples"])

@@ -2,11 +2,13 @@
 
 import contextlib
 import threading
+import time
 
 import pytest
 
-from benchfleet_agent import measurement_gate
-from benchfleet_agent.measurement_gate import MeasurementGate, lock_host
+from benchfleet_agent import host_lock
+from benchfleet_agent.host_lock import HostLock
+from benchfleet_agent.measurement_gate import MeasurementGate
 from benchfleet_runner.faults import Fault
 from helpers import until
 
@@ -75,10 +77,28 @@ def test_an_error_opens_the_gate(enter, failing, other):
 
 
 def test_a_host_that_stays_locked_is_the_labs_fault(monkeypatch):
-    monkeypatch.setattr(measurement_gate, "LOCK_WAIT_S", 0)
-    monkeypatch.setattr(measurement_gate.orphans, "kill_abandoned", lambda: None)
-    with lock_host(lambda _: None), pytest.raises(Fault, match="benchfleet-host") as caught, lock_host(lambda _: None):
+    monkeypatch.setattr(host_lock, "LOCK_WAIT_S", 0)
+    monkeypatch.setattr(host_lock.orphans, "kill_abandoned", lambda: None)
+    with HostLock().hold(time.sleep), pytest.raises(Fault) as caught, HostLock().hold(time.sleep):
         pass
-    assert caught.value.fault == "lab"
-    with lock_host(lambda _: pytest.fail("the lock was not released")):
+    assert (caught.value.fault, "benchfleet-host" in str(caught.value)) == ("lab", True)
+    with HostLock().hold(lambda _: pytest.fail("the lock was not released")):
         pass
+
+
+def test_an_agents_attempts_share_the_host_until_another_agent_wants_it(enter):
+    ours, theirs = HostLock(), HostLock()
+    first, end_first = enter(lambda: ours.hold(time.sleep))
+    second, end_second = enter(lambda: ours.hold(time.sleep))
+    assert first.wait(LONG_S) and second.wait(LONG_S)
+    waits = threading.Event()
+    other, end_other = enter(lambda: theirs.hold(lambda seconds: (waits.set(), time.sleep(seconds))))
+    assert waits.wait(LONG_S)
+    third, _ = enter(lambda: ours.hold(time.sleep))
+    end_first.set()
+    assert not other.wait(BRIEF_S) and not third.is_set()
+    end_second.set()
+    assert other.wait(LONG_S)
+    assert not third.wait(BRIEF_S)
+    end_other.set()
+    assert third.wait(LONG_S)

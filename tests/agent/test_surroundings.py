@@ -43,7 +43,7 @@ def test_over_current_in_a_run_shorter_than_the_time_between_samples(monkeypatch
     monkeypatch.setattr(sampler, "Board", lambda: Board(Path.cwd()))
     monkeypatch.setattr(sampler, "PERIOD_S", 3600)
     notes = {}
-    watching = sampler.Sampler(lambda kind, body=b"", **_: notes.update({kind: body}), None, 0)
+    watching = sampler.Sampler(lambda kind, body=b"", **_: notes.update({kind: body}), sampler.Target(0))
     write(COUNTERS, oc3_event_cnt=1)
     watching.close()
     (warning,) = telemetry.assess(json.loads(notes["samples"]), (0, 1)).warnings

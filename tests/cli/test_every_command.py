@@ -60,6 +60,7 @@ ON_A_FLEET = {
     "resume": ("a", lambda client: client.resume("a")),
     "release": ("a", lambda client: client.release("a")),
     "keys": ("", lambda client: client.keys()),
+    "power-cycle": ("a", lambda client: client.power_cycle("a")),
     "revoke": ("a", lambda client: client.revoke("a")),
 }
 # Each call of these gives other values, so only the keys and types can be equal.
@@ -103,7 +104,9 @@ def test_no_command_is_left_out():
     names = {*commands, *(f"store {name}" for name in commands["store"].commands)} - {"store"}
     without_json = {"serve", "dashboard", "schema"}
     assert names - without_json == {*ON_STORED_JOBS, *MEASURING, *ON_A_FLEET, *NEW_EACH_TIME, "login"}
-    methods = {name.replace(" ", "_").replace("import", "import_results") for name in names - without_json}
+    methods = {
+        name.replace(" ", "_").replace("-", "_").replace("import", "import_results") for name in names - without_json
+    }
     assert methods <= set(vars(benchfleet.Client))
 
 
@@ -135,7 +138,7 @@ def test_commands_that_measure(client):
 
 
 def test_commands_on_a_fleet(lab):
-    admin = lab.serve()
+    admin = lab.serve(settings='power.a = ["true"]')
     lab.agent("a")
     for command, (arguments, call) in NEW_EACH_TIME.items():
         assert shape_of(run_json(command, arguments.split())) == shape_of(outcome(call(admin))), command
@@ -149,6 +152,6 @@ def test_commands_on_a_fleet(lab):
     until(lambda: lab.state("a") == "idle")
     for command, (arguments, call) in ON_A_FLEET.items():
         printed, returned = run_json(command, arguments.split()), outcome(call(admin))
-        for device in [*printed[0], *returned[0]] if command not in ("keys", "revoke") else []:
+        for device in [*printed[0], *returned[0]] if command not in ("keys", "power-cycle", "revoke") else []:
             device.pop("clock_offset_s")  # which each heartbeat renews
         assert printed == returned, command

@@ -36,7 +36,7 @@ def build(tmp_path):
         settings = point.task.settings
         feed = {name: inputs.make(name, described, 0) for name, described in settings["inputs"].items()}
         return building.obtain(
-            settings, feed, builder_config.Target({}), BuildCache(str(tmp_path)), building.build, dump
+            settings, feed, builder_config.Target({}), BuildCache(str(tmp_path), None), building.build, dump
         )
 
     return obtain

@@ -165,7 +165,7 @@ def test_an_offline_device_is_waited_for_but_a_busy_one_for_ever():
     lab.submit("k", runs=2, on="b", wait_s=10)
     lab.wait(10)
     assert not lab.runs
-    assert lab.scheduler.waiting("k", lab.now) == ["b/cpu is offline"]
+    assert list(lab.scheduler.waiting("k", lab.now)) == ["b/cpu is offline"]
     lab.wait(1)
     assert {id: run.error.fault for id, run in lab.runs.items()} == {"k0": "lab", "k1": "lab"}
 
@@ -224,7 +224,7 @@ def test_a_drain_lets_a_run_finish_and_starts_no_other():
     lab.submit("j", runs=2)
     lab.hold("drain", reason="new fan")
     lab.finish()
-    assert lab.scheduler.waiting("j", lab.now) == ["a/cpu is drained by ann (new fan)"]
+    assert list(lab.scheduler.waiting("j", lab.now)) == ["a/cpu is drained by ann (new fan)"]
     lab.hold("resume")
     assert lab.started == ["j0@a", "j1@a"]
 

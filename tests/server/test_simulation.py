@@ -60,14 +60,17 @@ from benchfleet_protocol.requests import Plan, Point
 
 SETTINGS = Settings(heartbeat_s=1, lease_s=8, quarantine_after=6)
 POINT = Point(Task("engine", {}, {}, 1, 1), [], "cpu", wait_s=20)
+SHARING = replace(POINT, task=replace(POINT.task, shares_host=True))
 COMPARISON = ComparisonConfig(metric="time", pairs=2)
 RESULT = {"metrics": {"time": {"value": 1.0, "unit": "ms", "better": "lower"}}}
 ENGINES = {"engine": {"default": "1"}}
+RESOURCES = {"cpu": [], "cpu:0": ["core:0"], "cuda:0": ["GPU-0"], "cuda:1": ["soc"], "dla:0": ["soc"]}  # of agent b
 CAPABILITIES = {
-    "a": Capabilities([DeviceCapabilities("cpu", ENGINES)]),
-    "b": Capabilities([DeviceCapabilities("cpu", ENGINES), DeviceCapabilities("cuda:0", ENGINES)], slots=2),
+    "a": Capabilities([DeviceCapabilities("cpu", ENGINES), DeviceCapabilities("cuda:0", ENGINES)]),  # an older agent
+    "b": Capabilities([DeviceCapabilities(name, ENGINES, resources=held) for name, held in RESOURCES.items()]),
 }
-POOLS = [{"a/cpu"}, {"b/cpu"}, {"b/cuda:0"}, {"a/cpu", "b/cpu", "b/cuda:0"}]
+DEVICES = {f"{name}/{device.name}" for name, host in CAPABILITIES.items() for device in host.devices}
+POOLS = [*({device} for device in sorted(DEVICES)), DEVICES, DEVICES - {"a/cpu", "a/cuda:0", "b/cpu"}]
 AGENTS = st.sampled_from(list(CAPABILITIES))
 INDEX = st.integers(0, 30)
 
@@ -144,7 +147,7 @@ class Host:
     """An agent's machine. All but its state machine survives a crash."""
 
     machine: AgentStateMachine | None = None
-    spool: dict = field(default_factory=dict)  # by attempt: its device
+    spool: dict = field(default_factory=dict)  # by attempt: its assignment
     journals: dict = field(default_factory=dict)  # of the attempts that have ended
     acknowledged: dict = field(default_factory=dict)  # by attempt: the offset that the coordinator last gave
 
@@ -215,7 +218,9 @@ class World(RuleBasedStateMachine):
 
     @rule(pools=st.lists(st.sampled_from(POOLS), min_size=1, max_size=3))
     def submit(self, pools):
-        self.add_job(Plan("job", [POINT], {}), [Placed(next(self.ids), 0, frozenset(pool), 0) for pool in pools])
+        ids = [next(self.ids) for _ in pools]
+        runs = [Placed(id, int(int(id, 16) % 4 > 0), frozenset(pool), 0) for id, pool in zip(ids, pools, strict=True)]
+        self.add_job(Plan("job", [POINT, SHARING], {}), runs)
 
     @rule(name=AGENTS)
     def compare(self, name):
@@ -264,12 +269,16 @@ class World(RuleBasedStateMachine):
                 case Start(assignment):
                     attempt, device = assignment.attempt, assignment.device
                     assert attempt not in self.started, "an attempt was started twice"
-                    running = host.spool.keys() - host.journals
-                    assert device not in [host.spool[other] for other in running], "a device runs two attempts"
+                    for other in host.spool.values():  # an attempt that is only being delivered counts too
+                        assert name == "b", "an older agent has two attempts"
+                        assert assignment.task.shares_host and other.task.shares_host, "a lone run has company"
+                        mine, its = set(RESOURCES[device]), set(RESOURCES[other.device])
+                        assert mine and its and not mine & its, "two attempts hold one resource"
+                        REACHED["overlap"] += 1
                     assert jobs.has_attempt(self.store, attempt), "an attempt was assigned before it was durable"
                     assert queue.attempt(self.store, attempt)["device"] == f"{name}/{device}"
                     self.started.add(attempt)
-                    host.spool[attempt] = device
+                    host.spool[attempt] = assignment
                 case Stop(attempt):
                     host.end(attempt, "lab")
                 case Reconnect():
@@ -280,7 +289,7 @@ class World(RuleBasedStateMachine):
         host = self.hosts[name]
         for attempt in host.spool:
             host.end(attempt, "lab")
-        held = [AttemptStatus(attempt, device) for attempt, device in host.spool.items()]
+        held = [AttemptStatus(attempt, assignment.device) for attempt, assignment in host.spool.items()]
         host.machine = AgentStateMachine(next(self.ids), name, CAPABILITIES[name], held)
         self.reconnect(name)
 
@@ -364,7 +373,7 @@ class World(RuleBasedStateMachine):
             (6, lambda: self.history and self.replay(chance.randrange(40))),
             (4, lambda: self.finish_and_upload(pick("ab"), pick([None, None, None, "job", "lab"]))),
             (2, lambda: self.wait(pick([1, 1, 1, 1, 9]))),
-            (0.7, lambda: self.submit(chance.choices(POOLS, k=2))),
+            (0.7, lambda: self.submit(chance.choices(POOLS, k=3))),
             (0.2, lambda: self.compare(pick("ab"))),
             (0.5, lambda: self.cancel(chance.randrange(-2, 0))),
             (0.4, lambda: self.crash_agent(pick("ab"))),
@@ -417,6 +426,14 @@ class World(RuleBasedStateMachine):
                 self.comparisons.remove(id)
 
     @invariant()
+    def every_queued_run_says_why_it_waits(self):
+        def count(scheduler, now):
+            queues = [each for job in scheduler.open_jobs() for each in scheduler.queued_runs(job, now)]
+            return sum(len(ids) for ids, wait in queues if next(wait.reasons()).startswith(("a/", "b/")))
+
+        assert self.durable.query(count) == self.durable.query(lambda scheduler, now: scheduler.queued())
+
+    @invariant()
     def nothing_fails_in_the_coordinator(self):
         assert self.failures == []
         assert self.log.errors == []
@@ -453,4 +470,4 @@ def test_no_result_is_lost_or_counted_twice(monkeypatch, examples):
     run_state_machine_as_test(
         World, settings=settings(max_examples=examples, stateful_step_count=25, phases=[Phase.generate])
     )
-    assert all(REACHED[path] for path in (SMALL, MEDIUM, LARGE, "batch", "added pairs")), REACHED
+    assert all(REACHED[path] for path in (SMALL, MEDIUM, LARGE, "batch", "added pairs", "overlap")), REACHED

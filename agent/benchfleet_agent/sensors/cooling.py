@@ -6,18 +6,18 @@ from typing import Any
 
 from benchfleet_runner.faults import Fault
 
-from .sampler import open_sensors
+from .sampler import Target, open_sensors
 
 PERIOD_S = 0.6  # longer than the slowest sensor takes to be read again
 
 
-def cool(to_c: float, limit_s: float, gpu_uuid: str | None, pid: int, pause: Callable[[float], None]) -> dict[str, Any]:
+def cool(to_c: float, limit_s: float, target: Target, pause: Callable[[float], None]) -> dict[str, Any]:
     """Waits until the device is at `to_c`, or for `limit_s`, and returns the conditions to record.
 
     `pause` is called with the temperature before each wait.
     """
     started = time.monotonic()
-    with open_sensors(gpu_uuid, pid) as sources:
+    with open_sensors(target) as sources:
         while True:
             values = {key: value for source in sources for key, value in source.read_sensors().items()}
             now_c = values.get("gpu_temperature_c", values.get("temperature_c"))

@@ -5,6 +5,7 @@ import os
 import platform
 import re
 import time
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -32,9 +33,13 @@ def boot_id() -> str:
     return read("/proc/sys/kernel/random/boot_id")
 
 
-def cores() -> int:
-    """Returns the number of physical cores that this process may use, within a container's quota."""
-    allowed = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1)
+def is_jetson() -> bool:
+    return os.path.exists("/etc/nv_tegra_release")
+
+
+def cores(cpus: Collection[int] | None = None) -> int:
+    """Counts the physical cores among `cpus`, or that the calling thread may use, within a container's quota."""
+    allowed = cpus or (os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else range(os.cpu_count() or 1))
     count = len({read(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list") or cpu for cpu in allowed})
     quota, _, period = read("/sys/fs/cgroup/cpu.max").partition(" ")
     return min(count, math.ceil(int(quota) / int(period))) if quota.isdigit() else count
@@ -64,9 +69,11 @@ def facts() -> dict[str, str]:
     return {key: value for key, value in values.items() if value}
 
 
-def telemetry(sys: str = "/sys") -> dict[str, Any]:
-    """Returns the CPU's governor, its highest clock and the highest temperature."""
-    clocks = _numbers(f"{sys}/devices/system/cpu/cpufreq", "policy*/scaling_cur_freq")
+def telemetry(sys: str = "/sys", cpus: Collection[int] | None = None) -> dict[str, Any]:
+    """Returns the governor and the highest clock of these CPUs, or of all; and the host's highest temperature."""
+    policies = [f"cpu{cpu}/cpufreq" for cpu in sorted(cpus)] if cpus else ["cpufreq/policy*"]
+    folder = f"{sys}/devices/system/cpu"
+    clocks = [clock for policy in policies for clock in _numbers(folder, f"{policy}/scaling_cur_freq")]
     zones = Path(f"{sys}/class/thermal").glob("thermal_zone*")
     # A Jetson's power chip gives a constant 50 or 100 degrees.
     temperatures = [
@@ -76,7 +83,7 @@ def telemetry(sys: str = "/sys") -> dict[str, Any]:
         for millidegrees in _numbers(str(zone), "temp")
     ]
     values = {
-        "cpu_governor": read(f"{sys}/devices/system/cpu/cpufreq/policy0/scaling_governor") or None,
+        "cpu_governor": read(f"{folder}/{policies[0].replace('*', '0')}/scaling_governor") or None,
         "cpu_mhz": max(clocks) / 1000 if clocks else None,
         "temperature_c": max(temperatures) / 1000 if temperatures else None,
     }
@@ -84,16 +91,18 @@ def telemetry(sys: str = "/sys") -> dict[str, Any]:
 
 
 class OtherLoad:
-    """A meter of the CPU load of everything but one process."""
+    """A meter of the load that everything but one process puts on some CPUs, or on all."""
 
-    def __init__(self, pid: int) -> None:
+    def __init__(self, pid: int, cpus: Collection[int] | None = None) -> None:
         self._pid = pid
+        self._rows = {f"cpu{cpu}" for cpu in cpus} if cpus else {"cpu"}
         self._started, self._ticks = time.monotonic(), self._other_ticks()
 
     def _other_ticks(self) -> int | None:
-        host = read("/proc/stat").partition("\n")[0].split()[1:9]
+        rows = [line.split() for line in read("/proc/stat").splitlines() if line.partition(" ")[0] in self._rows]
+        busy = [ticks for row in rows for ticks in row[1:4] + row[6:9]]  # all but idle and waiting for I/O
         process = read(f"/proc/{self._pid}/stat").rpartition(")")[2].split()[11:15]
-        return sum(map(int, host[:3] + host[5:])) - sum(map(int, process)) if host and process else None
+        return sum(map(int, busy)) - sum(map(int, process)) if busy and process else None
 
     def cores(self) -> float | None:
         """Returns the mean number of cores kept busy since the meter was made, or None if it cannot tell."""

@@ -6,10 +6,12 @@ import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any, Protocol
 
 from . import host
 from .board import Board
+from .rapl import Rapl
 
 PERIOD_S = 0.1
 SENSOR_TIMEOUT_S = 5.0  # for a sensor that hangs, as those of a sick GPU do
@@ -17,6 +19,16 @@ SAMPLES_PER_RECORD = 600
 
 
 SensorSample = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Target:
+    """What a run's sensors are to watch: its runner, its GPU, and its CPUs if it is pinned."""
+
+    pid: int
+    gpu_uuid: str | None = None
+    cpus: frozenset[int] | None = None
+    on_cpu: bool = False  # whether the CPU is its device
 
 
 class SensorSource(Protocol):
@@ -32,7 +44,8 @@ class SensorSource(Protocol):
 class _Processor:
     """The CPU's clock and temperature. A server has hundreds of files of them, so they are read only twice a second."""
 
-    def __init__(self) -> None:
+    def __init__(self, cpus: frozenset[int] | None) -> None:
+        self._cpus = cpus
         self._next = 0.0
 
     def settings(self) -> dict[str, Any]:
@@ -42,23 +55,26 @@ class _Processor:
         if time.monotonic() < self._next:
             return {}
         self._next = time.monotonic() + 0.5
-        return {key: value for key, value in host.telemetry().items() if key in ("cpu_mhz", "temperature_c")}
+        values = host.telemetry(cpus=self._cpus)
+        return {key: value for key, value in values.items() if key in ("cpu_mhz", "temperature_c")}
 
 
 @contextlib.contextmanager
-def open_sensors(gpu_uuid: str | None, pid: int) -> Iterator[list[SensorSource]]:
-    """Yields the sensor sources that this host has. `pid` is the runner's."""
+def open_sensors(target: Target) -> Iterator[list[SensorSource]]:
+    """Yields the sensor sources that this host has for a run."""
     with contextlib.ExitStack() as stack:
         board = Board()
         sources: list[SensorSource] = []
-        if _Processor().read_sensors():
-            sources.append(_Processor())
+        if _Processor(target.cpus).read_sensors():
+            sources.append(_Processor(target.cpus))
         if board.has_sensors():
             sources.append(board)
-        if gpu_uuid:
+        if target.on_cpu and "power_source" not in board.settings() and (rapl := Rapl(target.cpus)).has_sensors():
+            sources.append(rapl)
+        if target.gpu_uuid:
             from . import nvml
 
-            if gpu := stack.enter_context(nvml.open_gpu(gpu_uuid, pid)):
+            if gpu := stack.enter_context(nvml.open_gpu(target.gpu_uuid, target.pid)):
                 sources.append(gpu)
         yield sources
 
@@ -69,19 +85,21 @@ class Sampler:
     `note` appends a record to the journal, and is called only by the thread that made the sampler.
     """
 
-    def __init__(self, note: Callable[..., None], gpu_uuid: str | None, pid: int) -> None:
+    def __init__(self, note: Callable[..., None], target: Target) -> None:
         self._note = note
         self._sensor_samples: deque[SensorSample] = deque()
         self._settings: dict[str, Any] = {}
+        self._sources: list[SensorSource] = []
         self._ready, self._ended = threading.Event(), threading.Event()
-        self._thread = threading.Thread(target=self._watch, args=(gpu_uuid, pid), daemon=True)
+        self._thread = threading.Thread(target=self._watch, args=(target,), daemon=True)
         self._thread.start()
         self._ready.wait(SENSOR_TIMEOUT_S)  # opening NVML would disturb the first iterations
 
-    def _watch(self, gpu_uuid: str | None, pid: int) -> None:
+    def _watch(self, target: Target) -> None:
         with contextlib.ExitStack() as stack:
             stack.callback(self._ready.set)
-            sources = stack.enter_context(open_sensors(gpu_uuid, pid))
+            sources = stack.enter_context(open_sensors(target))
+            self._sources = sources
             self._settings = {key: value for source in sources for key, value in source.settings().items()}
             self._ready.set()
             last = False
@@ -98,6 +116,12 @@ class Sampler:
         while len(self._sensor_samples) >= least:
             batch = [self._sensor_samples.popleft() for _ in range(min(len(self._sensor_samples), SAMPLES_PER_RECORD))]
             self._note("samples", json.dumps(batch, separators=(",", ":")).encode())
+
+    def counts_power_of(self, cpus: set[int]) -> bool:
+        """Tells whether work on these CPUs is part of the power that was read. A board's rails include all work."""
+        if not cpus or self._settings.get("power_source") in (None, "GPU"):
+            return False
+        return all(source.cpus & cpus for source in self._sources if isinstance(source, Rapl) and source.cpus)
 
     def close(self) -> None:
         self._ended.set()

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 _ON_A_JETSON = "on a Jetson, the user needs the groups video and render"
 _STUB_LIBRARY, _NO_DEVICE = 34, 100  # of CUresult
 _MULTIPROCESSORS, _INTEGRATED, _MAJOR, _MINOR, _PERSISTING_L2 = 16, 18, 75, 76, 108  # of CUdevice_attribute
+_PCI_ADDRESS = 50, 33, 34  # likewise: the domain, bus and device
 
 
 class _Library:
@@ -80,9 +81,11 @@ def devices() -> Dict[str, Dict[str, str]]:
             if version >= 11040
             else card_uuid
         )
+        address = [library.number("cuDeviceGetAttribute", attribute, device) for attribute in _PCI_ADDRESS]
         facts = {
             "gpu": library.query("cuDeviceGetName", ctypes.create_string_buffer(256), 256, device).value.decode(),
             "gpu_uuid": "{}-{}".format("GPU" if slice_uuid == card_uuid else "MIG", uuid.UUID(bytes=slice_uuid)),
+            "gpu_pci": "" if integrated else "{:04x}:{:02x}:{:02x}.0".format(*address),
             "gpu_memory_mib": str(library.query("cuDeviceTotalMem_v2", ctypes.c_size_t(), device).value >> 20),
             "gpu_integrated": "true" if integrated else "false",
             "multiprocessors": str(multiprocessors),

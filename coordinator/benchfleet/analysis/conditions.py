@@ -12,6 +12,7 @@ from benchfleet_protocol.util.nested import leaves
 
 from ..results import Run
 from ..results.conditions import Difference
+from ..results.runs import had_neighbours
 
 Conditions = dict[str, Any]  # flat, with dotted keys
 
@@ -25,7 +26,8 @@ class ConditionKey:
     - A `reading` always varies a little. It differs by more than `noise` in its unit, plus `relative_noise` of itself.
     - An `incidental` key is bookkeeping, or controls benchfleet's own analysis. It is never compared.
 
-    Older agents do not record an `optional` key, so its absence is no difference.
+    Older agents do not record an `optional` key, so its absence is no difference. For a reading, `absent` is what
+    that means.
     """
 
     kind: Literal["setting", "identity", "reading", "incidental"]
@@ -33,6 +35,7 @@ class ConditionKey:
     noise: float = 0
     relative_noise: float = 0
     optional: bool = False
+    absent: float | None = None
 
 
 # Any key that is not here is a setting.
@@ -41,6 +44,8 @@ KNOWN_KEYS = {
     "serial": ConditionKey("identity"),
     "gpu_uuid": ConditionKey("identity"),
     "gpu_serial": ConditionKey("identity"),
+    "gpu_pci": ConditionKey("identity", optional=True),
+    "cpus": ConditionKey("identity"),  # to which the run was pinned
     "engine_sha256": ConditionKey("identity"),  # each device builds its own engine
     "vnni": ConditionKey("setting", optional=True),
     "temperature_c": ConditionKey("reading", "C", noise=8),
@@ -50,9 +55,11 @@ KNOWN_KEYS = {
     "gpu_mhz": ConditionKey("reading", "MHz", relative_noise=0.03),
     "gpu_memory_mhz": ConditionKey("reading", "MHz", relative_noise=0.03),
     "other_load_cores": ConditionKey("reading", "cores", noise=0.25),
+    "neighbours": ConditionKey("reading", relative_noise=0.5, absent=0),
     "gpu_load_percent": ConditionKey("reading", "%", noise=10),
     "memory_mib": ConditionKey("reading", "MiB", relative_noise=0.02),
     "disk_free_mib": ConditionKey("incidental", "MiB"),
+    "power_shared": ConditionKey("incidental"),
     "cooling_s": ConditionKey("incidental", "s"),
     "profile_iterations": ConditionKey("incidental"),
     "engine_cached": ConditionKey("incidental"),
@@ -110,8 +117,10 @@ def differences(a: Conditions, b: Conditions, same_device: bool = True) -> list[
     def differs(key: str) -> bool:
         rule = lookup(key)
         if rule.kind == "reading":
-            both = isinstance(a.get(key), int | float) and isinstance(b.get(key), int | float)
-            return both and bool(abs(a[key] - b[key]) > rule.noise + rule.relative_noise * abs(a[key]))
+            before, after = a.get(key, rule.absent), b.get(key, rule.absent)
+            if not (isinstance(before, int | float) and isinstance(after, int | float)):
+                return False
+            return abs(before - after) > rule.noise + rule.relative_noise * abs(before)
         if rule.optional and not (key in a and key in b):
             return False
         return a.get(key) != b.get(key) and (same_device or rule.kind != "identity")
@@ -139,23 +148,38 @@ def not_comparable(a: Conditions, b: Conditions, shapes: bool = True) -> list[Di
     return [difference for difference in differences(a, b) if matters(difference)]
 
 
+def _kind(run: Run) -> str:
+    """Returns the kind of the run's device in brackets, with the size of a CPU set."""
+    device = DeviceId.parse(run.device or "")
+    if device.kind == "cpu" and device.name != "cpu":
+        return f"(cpu set of {run.conditions.get('cores')})"
+    return device.kind and f"({device.kind})"
+
+
 def hardware(run: Run) -> str:
     """Names the run's hardware, in words that are equal for devices of the same model."""
-    kind = DeviceId.parse(run.device or "").kind
     conditions = run.conditions
     on_board = conditions.get("gpu_integrated") == "true" or "gpu" not in conditions
     parts = [
         conditions.get("board") if on_board else None,
         conditions.get("gpu") or conditions.get("npu") or conditions.get("cpu"),
     ]
-    return " ".join(str(part) for part in [*parts, kind and f"({kind})"] if part) or "unknown hardware"
+    return " ".join(str(part) for part in [*parts, _kind(run)] if part) or "unknown hardware"
 
 
 def device_class(run: Run, by: str | None = None) -> str:
-    """Returns the device's label `class` if it has one, and else its hardware.
+    """Returns the device's label `class` if it has one, and else its hardware. `by` names another label or condition.
 
-    `by` names another label or condition.
+    Runs that shared their host are a class of their own.
     """
     value = run.labels.get(by or "class", run.conditions.get(by) if by else None)
-    kind = DeviceId.parse(run.device or "").kind
-    return hardware(run) if value is None else f"{value} ({kind})" if kind else str(value)
+    name = hardware(run) if value is None else f"{value} {_kind(run)}".rstrip()
+    return f"{name}, with neighbours" if had_neighbours(run) else name
+
+
+def sharing_note(a: Sequence[Run], b: Sequence[Run]) -> str | None:
+    """Says how many runs of each side shared their host, if some runs did and others did not."""
+    shared = [sum(map(had_neighbours, side)) for side in (a, b)]
+    if sum(shared) in (0, len(a) + len(b)):
+        return None
+    return f"{shared[0]} of A's {len(a)} runs and {shared[1]} of B's {len(b)} had neighbours, and the others ran alone"

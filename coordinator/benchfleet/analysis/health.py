@@ -3,7 +3,8 @@
 from typing import Literal
 
 from ..results import Device, Run
-from ..results.doctor import Finding
+from ..results.doctor import Finding, NeighbourCost
+from .selector import list_some
 
 LOW_DISK_MIB = 1024
 CLOCK_OFFSET_S = 60
@@ -16,6 +17,8 @@ def _ok_or_warning(check: str, good: bool, message: str, remedy: str) -> Finding
 
 def _agent_finding(level: Literal["note", "warning"], line: str) -> Finding:
     """Makes a finding of a line that the agent reported. A probe that knows a command to fix it ends with that."""
+    if line.startswith("power: "):  # the coordinator's own
+        return Finding("power", level, line.removeprefix("power: "))
     message, _, command = line.partition("; run: ")
     remedy = f"Run this, and restart the agent: {command}" if command else "Mend it, and restart the agent."
     return Finding("agent", level, message, remedy if command or level == "warning" else None)
@@ -27,11 +30,11 @@ def findings(device: Device, runs: list[Run], host_is_useful: bool) -> list[Find
     A board's CPU need not have an engine if another of its devices has one, which `host_is_useful` says.
     """
     if device.state == "offline":
-        return [
-            Finding("agent", "failure", "offline", "Start benchfleet-agent on it, and read its log if it stays away.")
-        ]
+        remedy = "Start benchfleet-agent on it, and read its log if it stays away."
+        power = [_agent_finding("warning", line) for line in device.problems if line.startswith("power: ")]
+        return [Finding("agent", "failure", "offline", remedy), *power]
     results = []
-    if device.facts["kind"] == "cpu":  # what concerns the whole host is said once
+    if device.name.endswith("/cpu"):  # what concerns the whole host is said once
         results += [_agent_finding("warning", line) for line in device.problems]
         results += [_agent_finding("note", line) for line in device.notes]
     if not runs and not host_is_useful:
@@ -79,3 +82,18 @@ def findings(device: Device, runs: list[Run], host_is_useful: bool) -> list[Find
         messages = [warning.message for run in runs for warning in run.warnings if warning.code == code][:1]
         results += [Finding(check, "warning", message) for message in messages]
     return results
+
+
+def neighbours_finding(cost: NeighbourCost) -> Finding:
+    """Says what neighbours cost a device, and whether sharing its host is safe at the margin."""
+    interval = "" if cost.low is None or cost.high is None else f" ({cost.low - 1:+.1%} to {cost.high - 1:+.1%})"
+    change = f"{(cost.ratio or 1) - 1:+.1%}{interval}"
+    message = f"{change} beside {list_some(cost.beside)}, in {cost.pairs} pairs"
+    margin = f"a margin of {100 * cost.margin:g}%"
+    if cost.verdict == "pass":
+        return Finding("neighbours", "ok", f"{message}: sharing is safe at {margin}")
+    if cost.verdict == "slower":
+        remedy = 'Keep isolation = "host" wherever the times matter.'
+        return Finding("neighbours", "warning", f"{message}: sharing is not safe at {margin}", remedy)
+    remedy = 'Quieten the host or allow more pairs, and until then keep isolation = "host".'
+    return Finding("neighbours", "warning", f"{message}: sharing cannot be shown to be safe at {margin}", remedy)

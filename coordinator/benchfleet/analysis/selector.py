@@ -31,6 +31,11 @@ def _key(term: str) -> str | None:
     return term.partition("=")[0].removesuffix("!").strip() if "=" in term else None
 
 
+def names_devices(selector: str) -> bool:
+    """Tells whether a selector chooses among a host's devices by their names, as `*/cuda:1` does."""
+    return any(_key(term) is None and "/" in term for term in _terms(selector))
+
+
 def attribute(device: Device, key: str) -> str | None:
     """Returns the device's label of this name, or else its property."""
     return device.labels.get(key, device.facts.get(key))
@@ -64,7 +69,7 @@ def select(selector: str, devices: list[Device], kind: str | None = None) -> lis
     """
     terms = _terms(selector)
     reasons = []
-    if kind and not any(_key(term) == "kind" or (_key(term) is None and "/" in term) for term in terms):
+    if kind and not (names_devices(selector) or "kind" in map(_key, terms)):
         terms.append(f"kind={kind}")
     if not devices:
         raise LabError("no agent has joined yet; `benchfleet invite --role agent` makes a token for one", "no_device")

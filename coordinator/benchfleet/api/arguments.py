@@ -12,6 +12,7 @@ from benchfleet_protocol.errors import BadInput
 from benchfleet_protocol.util.units import parse_duration, parse_percent, parse_time
 
 DEFAULT_MARGIN = 0.05
+MOST_PAIRS = 1000
 
 
 class HasId(Protocol):

@@ -19,11 +19,11 @@ from benchfleet_protocol.enrol import check_name
 from benchfleet_protocol.errors import BadInput
 from benchfleet_protocol.journal import DamagedRecord
 from benchfleet_protocol.messages import Role
-from benchfleet_protocol.util.files import default_home
+from benchfleet_protocol.util.files import default_home, new_id
 
-from ..results import Answer, Device, Job, Run, Trace
+from ..results import Answer, ComparisonConfig, Device, Job, Run, Trace
 from ..results.base import ResultList
-from ..results.fleet import Invitation, Key, Login, Revocation
+from ..results.fleet import Invitation, Key, Login, PowerCycle, Revocation
 from ..results.jobs import DryRun, JobList
 from ..transport.connection import SLOW_S, Connection, Need
 from ..transport.home import Home
@@ -622,17 +622,35 @@ class Client:
         on: str | None = None,
         *,
         bundle: FilePath | None = None,
+        neighbours: bool = False,
+        model: FilePath | None = None,
+        margin: Share | None = None,
+        pairs: int | None = None,
         timeout: Duration | None = None,
         on_progress: OnProgress | None = None,
     ) -> HealthReport:
         """Checks that this machine, or the devices that `on` selects, can measure well. Passing lifts a quarantine.
 
-        `bundle` is where to write a zip archive for a bug report.
+        `bundle` is where to write a zip archive for a bug report. `neighbours` also measures what it costs a run to
+        share its host, on an ONNX `model` (by default the demo's) and in at most `pairs` pairs, and says whether
+        that is under `margin`.
         """
         from .doctor import doctor
 
+        for name, value in {"model": model, "margin": margin, "pairs": pairs}.items():
+            if value is not None and not neighbours:
+                raise BadInput(f"`{name}` would have no effect without `neighbours=True`", "no_effect")
+        most = ComparisonConfig.pairs if pairs is None else arguments.count("pairs", pairs, 2, arguments.MOST_PAIRS)
+        sharing = ComparisonConfig(margin=arguments.margin(margin), pairs=most) if neighbours else None
         with self._using(local=on is None, timeout=timeout) as connection:
-            return doctor(Waiter(connection, on_progress), on, _path(bundle) if bundle else None)
+            waiter = Waiter(connection, on_progress)
+            return doctor(waiter, on, _path(bundle) if bundle else None, sharing, os.fspath(model) if model else None)
+
+    def power_cycle(self, agent: str) -> PowerCycle:
+        """Runs an agent's command from `[power]`, and waits for it. The agent gets work again once `doctor` passes."""
+        with self._using() as connection:
+            connection.call(requests.PowerCycle(new_id(), agent), Need.CONTROL, SLOW_S)
+        return PowerCycle(agent)
 
     def drain(self, selector: str, reason: str = "") -> ResultList[Device]:
         """Gives devices no new runs. A run under way finishes."""

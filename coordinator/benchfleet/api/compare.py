@@ -28,8 +28,6 @@ from .arguments import Share, Sweep, Values
 from .jobs import Waiter, get_job, get_selection
 from .metrics import choose_metric
 
-MOST_PAIRS = 1000
-
 
 @dataclass(frozen=True)
 class Request:
@@ -58,7 +56,9 @@ class Request:
         return ComparisonConfig(
             metric=self.metric or "",
             margin=arguments.margin(self.margin),
-            pairs=ComparisonConfig.pairs if self.pairs is None else arguments.count("pairs", self.pairs, 2, MOST_PAIRS),
+            pairs=ComparisonConfig.pairs
+            if self.pairs is None
+            else arguments.count("pairs", self.pairs, 2, arguments.MOST_PAIRS),
             inconclusive=self.inconclusive,
             check_outputs=bool(self.check_outputs),
         )

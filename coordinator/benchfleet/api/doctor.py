@@ -8,27 +8,33 @@ from dataclasses import replace
 from pathlib import Path
 
 from benchfleet_protocol.messages import DeviceId
-from benchfleet_protocol.requests import Point
+from benchfleet_protocol.requests import DoctorPassed, Point
 from benchfleet_protocol.util import scratch
 from benchfleet_protocol.util.files import new_id
 
-from ..analysis.health import findings
+from ..analysis.health import findings, neighbours_finding
 from ..engines import Engine, registry
 from ..journal.settings import TaskSettings
-from ..results import Device, Run
+from ..results import ComparisonConfig, Device, Run
 from ..results.doctor import DeviceHealth, Finding, HealthReport
 from ..spec import document
 from ..transport import embedded
-from ..transport.connection import Connection
-from . import submission
+from ..transport.connection import Connection, Need
+from . import neighbours, submission
 from .bundle import Bundle
 from .files import writing
 from .fleet import list_devices
 from .jobs import Waiter
 
 
-def doctor(waiter: Waiter, on: str | None, bundle_path: Path | None) -> HealthReport:
-    """Checks the devices that `on` selects, or else this machine's."""
+def doctor(
+    waiter: Waiter,
+    on: str | None,
+    bundle_path: Path | None,
+    sharing: ComparisonConfig | None = None,
+    model: str | None = None,
+) -> HealthReport:
+    """Checks the devices that `on` selects, or else this machine's. With `sharing`, it measures neighbours too."""
     with _bundling(waiter.connection, bundle_path, of_this_machine=on is None) as bundle:
         if on is None:
             embedded.forget_probes(waiter.connection.home.path)
@@ -42,7 +48,13 @@ def doctor(waiter: Waiter, on: str | None, bundle_path: Path | None) -> HealthRe
             host_is_useful = DeviceId.parse(device.name).agent in useful_hosts
             health.append(DeviceHealth(device.name, findings(device, device_runs, host_is_useful)))
             health[-1].findings.extend(_unchecked(device, device_runs, engines, problems))
-        report = HealthReport(health)
+        healthy = [device for device, found in zip(devices, health, strict=True) if HealthReport([found]).ok]
+        if cycled := [device.name for device in healthy if device.awaits_doctor]:
+            waiter.connection.call(DoctorPassed(cycled), Need.CONTROL)
+        costs = neighbours.measure(waiter, healthy, model, sharing) if sharing and healthy else []
+        for found in health:
+            found.findings.extend(neighbours_finding(cost) for cost in costs if cost.device == found.name)
+        report = HealthReport(health, costs)
         if bundle:
             bundle.add("findings.json", report.to_dict)
             bundle.add_devices(waiter.connection, on or "all", runs)

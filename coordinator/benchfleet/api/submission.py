@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from benchfleet_protocol import serde
 from benchfleet_protocol.errors import BadInput, LabError, WaitTimeout
+from benchfleet_protocol.messages import DeviceId
 from benchfleet_protocol.requests import Cancel, ClaimBlobs, Plan, Point, Submit
 from benchfleet_protocol.util import scratch
 from benchfleet_protocol.util.files import new_id
@@ -92,7 +93,8 @@ def dry_run(connection: Connection, plan: Plan, files: FileResolver) -> DryRun:
     for run in send(connection, new_id(), plan, files, dry_run=True).runs:
         point = plan.points[run.point]
         runs.append(PlannedRun(point.case, point.params, point.task.engine, run.devices, run.repeat, point.edit))
-        busy_ms[min(run.devices, key=lambda device: busy_ms[device])] += _least_ms(point)
+        held = run.devices if point.task.shares_host else [DeviceId.parse(device).agent for device in run.devices]
+        busy_ms[min(held, key=lambda name: busy_ms[name])] += _least_ms(point)
     return DryRun(plan.name, runs, estimate_s=max(busy_ms.values()) / 1000)
 
 

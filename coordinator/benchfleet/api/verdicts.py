@@ -47,6 +47,7 @@ def unpaired_verdict(
         for runs_a, runs_b in cells:
             if (before := conditions.typical_conditions(runs_a)) and (after := conditions.typical_conditions(runs_b)):
                 require_comparable(before, after)
+                _require_like_sharing(before, after, runs_b[0].device)
     control_devices = _control_devices(controls, [runs_b[0] for _, runs_b in cells]) if controls else ()
     comparison = unpaired.compare_unpaired(a, b, config, control_devices, allow_missing)
     ids_a = {run.id for run in a}
@@ -62,6 +63,17 @@ def require_comparable(a: dict[str, Any], b: dict[str, Any]) -> None:
         )
         raise BadInput(
             f"A and B measure different things: {listed}\nPass `allow_unlike=True` to compare them all the same.",
+            "not_comparable",
+        )
+
+
+def _require_like_sharing(a: dict[str, Any], b: dict[str, Any], device: str | None) -> None:
+    """Refuses a side that mostly had neighbours against one that mostly ran alone."""
+    if bool(a.get("neighbours")) != bool(b.get("neighbours")):
+        shared, lone = "AB" if a.get("neighbours") else "BA"
+        raise BadInput(
+            f"on {device}, {shared}'s runs had neighbours and {lone}'s had the host to themselves\n"
+            f'Run {shared} again with isolation = "host", or pass `allow_unlike=True` to compare them all the same.',
             "not_comparable",
         )
 
@@ -89,7 +101,7 @@ def _with_details(
     runs: list[Run],
     is_a: Callable[[Run], bool],
 ) -> Comparison:
-    """Adds to each cell its runs' errors, its layers' times and the check of its outputs."""
+    """Adds to each cell its runs' errors, its layers' times, the check of its outputs and a note on neighbours."""
     by_id, is_paired, cells = {run.id: run for run in runs}, bool(comparison.id), []
     for cell in comparison.cells:
         cell_runs = [by_id[id] for id in cell.runs]
@@ -101,7 +113,10 @@ def _with_details(
         succeeded = [run for run in cell_runs if run.state == "succeeded"]
         a, b = [run for run in succeeded if is_a(run)], [run for run in succeeded if not is_a(run)]
         cell = _with_layers(cell, a, b, config, is_paired)
-        cells.append(_with_outputs(connection, cell, a, b) if config.check_outputs else cell)
+        if config.check_outputs:
+            cell = _with_outputs(connection, cell, a, b)
+        notes = filter(None, [cell.note, conditions.sharing_note(a, b)])
+        cells.append(replace(cell, note="; ".join(notes) or None))
     return replace(compare.build_comparison(comparison.id, config, cells), unmatched=comparison.unmatched)
 
 

@@ -115,12 +115,28 @@ def release(selector: Selector, as_json: Json = False) -> int:
 def doctor(
     on: Annotated[str | None, option("SELECTOR", "Devices of the fleet. Default: this machine.")] = None,
     bundle: Annotated[Path | None, option("FILE", "Also write a zip archive for a bug report.")] = None,
+    neighbours: Annotated[bool, switch("Also measure what it costs a run to share its host.", "--neighbours")] = False,
+    model: Annotated[str | None, option("MODEL", "The ONNX model for that. Default: the demo's.", "--model")] = None,
+    margin: Annotated[str | None, option("5%", "The cost that matters. Default: 5%.")] = None,
+    pairs: Annotated[int | None, option("N", "The most to run. Default: 40.")] = None,
     as_json: Json = False,
 ) -> int:
     """Check that devices can measure, and measure well. Passing lifts a quarantine."""
     with connected(local=on is None) as client, progress_display() as on_progress:
-        health = client.doctor(on, bundle=bundle, on_progress=on_progress)
+        health = client.doctor(
+            on, bundle=bundle, neighbours=neighbours, model=model, margin=margin, pairs=pairs, on_progress=on_progress
+        )
     return emit(health, as_json, lambda: doctor_view(health))
+
+
+@app.command("power-cycle")
+def power_cycle(
+    agent: Annotated[str, typer.Argument(metavar="AGENT", help="One with a command under [power].")],
+    as_json: Json = False,
+) -> int:
+    """Run an agent's power command. It gets work again once it is back and `doctor` has passed."""
+    with connected() as client:
+        return emit(client.power_cycle(agent), as_json, f"Power-cycled {agent}.")
 
 
 @app.command()

@@ -17,6 +17,8 @@ from .settings import TaskSettings
 
 _SETTINGS: WeakKeyDictionary[Journal, TaskSettings] = WeakKeyDictionary()  # so that each journal's are parsed once
 
+_POWER_KEYS = "power_w", "energy_mj", "energy_lost"
+
 
 def settings_of(journal: Journal) -> dict[str, Any]:
     """Returns the task's settings as the flat map that the journal holds."""
@@ -57,10 +59,16 @@ def read_trace(journal: Journal) -> Trace | None:
 
 
 def read_sensor_readings(journal: Journal) -> list[dict[str, Any]]:
-    """Returns the sensors' readings. Their `time_ns` is on the trace's clock, or counts from a program's start."""
+    """Returns the sensors' readings. Their `time_ns` is on the trace's clock, or counts from a program's start.
+
+    Power is left out if a neighbour's is part of it, or if its counter lost count.
+    """
     first = next(iter(journal.headers("trace") + journal.headers("program")), {})
     origin_ns = first.get("origin_ns", first.get("start_ns", 0))
-    readings = (reading for record in journal.records(journal.find("samples")) for reading in json.loads(record.body))
+    readings = [reading for record in journal.records(journal.find("samples")) for reading in json.loads(record.body)]
+    is_shared = any(header["values"].get("power_shared") for header in journal.headers("conditions"))
+    if is_shared or any("energy_lost" in reading for reading in readings):
+        readings = [{key: reading[key] for key in reading if key not in _POWER_KEYS} for reading in readings]
     return [{**reading, "time_ns": reading["time_ns"] - origin_ns} for reading in readings]
 
 

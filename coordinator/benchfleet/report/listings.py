@@ -55,12 +55,16 @@ def devices_view(devices: list[Device]) -> Lines:
         yield "No agent has joined yet. `benchfleet invite --role agent` makes a token for one."
         return
     yield t.table(["device", "state", "engines", "labels"], map(row, devices))
+    told = set()
     for device in devices:
         if hold := device.hold:
             details = (f" until {hold.until}" if hold.until else "") + (f": {hold.reason}" if hold.reason else "")
             yield t.text(f"{device.name} is {device.state} by {hold.by}{details}", "yellow")
+        agent = device.name.partition("/")[0]
         for problem in device.problems:
-            yield t.text(f"{device.name}: {problem}", "dim")
+            if (agent, problem) not in told:  # all of a host's devices have the same
+                told.add((agent, problem))
+                yield t.text(f"{device.name}: {problem}", "yellow" if problem.startswith("power: ") else "dim")
 
 
 def keys_view(keys: list[Key]) -> Lines:

@@ -9,7 +9,12 @@ from ..results import OPEN_STATES, Activity, Progress
 from . import text as t
 
 PLAIN_EVERY_S = 2.0
-PHASES = {"fetch": "fetching files", "lock": "waiting for another process on the host", "upload": "sending results"}
+PHASES = {
+    "fetch": "fetching files",
+    "lock": "waiting for another process on the host",
+    "build_wait": "waiting for another run's build",
+    "upload": "sending results",
+}
 
 
 def finished_runs(counts: dict[str, int]) -> int:

@@ -1,11 +1,12 @@
 """What the health checks found on each device."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
 from benchfleet_protocol.serde import OPEN
 
 from .base import Result, Row, flat_rows
+from .comparison import Verdict
 from .status import LAB_FAULT, OK
 
 
@@ -27,11 +28,29 @@ class DeviceHealth:
     findings: list[Finding]
 
 
+@dataclass(frozen=True)
+class NeighbourCost:
+    """A device's median latency while the devices `beside` it are busy, over that when it has the host to itself.
+
+    `low` and `high` are the ratio's confidence interval. Sharing is safe at the margin if the verdict is `pass`.
+    """
+
+    device: str
+    beside: list[str]
+    margin: float
+    verdict: Verdict
+    ratio: float | None
+    low: float | None
+    high: float | None
+    pairs: int
+
+
 @dataclass(frozen=True, repr=False)
 class HealthReport(Result):
     """The health of devices, with a row for each finding. It is ok if there is a device, and no check failed."""
 
     devices: list[DeviceHealth]
+    neighbours: list[NeighbourCost] = field(default_factory=list)  # if they were measured
 
     _repr_fields = "ok", "devices"
 

@@ -37,6 +37,8 @@ class Device:
     features: list[str] = field(default_factory=list)  # what its agent understands beyond the first release
     spec_keys: dict[str, dict[str, list[str]]] = field(default_factory=dict)  # engine -> environment -> those it knows
     plugins: list[str] = field(default_factory=list)  # the libraries that its agent's config names
+    resources: list[str] = field(default_factory=list)  # what a run on it holds; none means the whole host
+    awaits_doctor: bool = False  # it was power-cycled, and takes no work until `doctor` passes
 
 
 @dataclass(frozen=True)
@@ -88,6 +90,15 @@ class Login(Result):
 
     def _rows(self) -> list[Row]:
         return [{"name": self.name, "role": self.role, "address": self.address}]
+
+
+@dataclass(frozen=True, repr=False)
+class PowerCycle(Result):
+    """The name of an agent whose power command has succeeded."""
+
+    cycled: str
+
+    _repr_fields = ("cycled",)
 
 
 @dataclass(frozen=True, repr=False)

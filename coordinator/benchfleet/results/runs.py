@@ -192,6 +192,10 @@ class Run(Result, RunResult):
     attempt_log: list[Attempt] = field(default_factory=list)
     labels: dict[str, str] = field(default_factory=dict)  # the device's, when the run started
     follows: bool = False  # in a comparison, whether the coin made it the second of its pair
+    # By the coordinator's clock: when its last attempt was given its device, and when the run became final.
+    started_at: str | None = None
+    ended_at: str | None = None
+    waiting: str | None = None  # why it is still queued
 
     _repr_fields = "id", "state", "device"
 
@@ -225,6 +229,11 @@ def run_row(run: Run, fixed_columns: bool = False) -> Row:
         row["failed_checks"] = " ".join(check.metric for check in run.checks if not check.ok)
     row.update(warnings=" ".join(warning.code for warning in run.warnings), error=run.error and run.error.message)
     return row
+
+
+def had_neighbours(run: Run) -> bool:
+    """Tells whether other runs shared the run's host."""
+    return bool(run.conditions.get("neighbours"))
 
 
 def group_name(run: Run, key: str) -> str:

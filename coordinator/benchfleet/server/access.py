@@ -39,6 +39,7 @@ _OPERATOR = (
         requests.Retry,
         requests.Pin,
         requests.ChangeHold,
+        requests.DoctorPassed,
     }
 )
 _ADMIN = _OPERATOR | {
@@ -49,6 +50,7 @@ _ADMIN = _OPERATOR | {
     requests.Backup,
     requests.CollectGarbage,
     requests.Rebuild,
+    requests.PowerCycle,
 }
 MAY_SEND: dict[str, set[type[Message]]] = {"agent": _AGENT, "viewer": _VIEWER, "operator": _OPERATOR, "admin": _ADMIN}
 

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 
 from benchfleet_protocol.errors import BadInput
 from benchfleet_protocol.util.files import read_toml
+from benchfleet_protocol.util.nested import leaves
 from benchfleet_protocol.util.suggest import suggest
 from benchfleet_protocol.util.units import parse_duration
 
@@ -36,10 +37,13 @@ def _validate(table: dict[str, Any]) -> Settings:
         float: Annotated[float, Field(strict=True, gt=0, allow_inf_nan=False)],
     }
     by_key = {field.name.removesuffix("_s"): field for field in fields(Settings)}
-    values = {}
+    values: dict[str, Any] = {}
     for key, value in table.items():
         if not (field := by_key.get(key)):
             raise BadInput(f"unknown key {key}; {suggest(key, by_key)}", "unknown_name")
+        if key == "power":
+            values[key] = _power_commands(value)
+            continue
         try:
             values[field.name] = TypeAdapter(types[field.type]).validate_python(
                 parse_duration(value) if field.name != key else value
@@ -53,3 +57,22 @@ def _validate(table: dict[str, Any]) -> Settings:
     if settings.lease_s < 4 * settings.heartbeat_s:
         raise BadInput("lease must be at least four times heartbeat", "conflict")
     return settings
+
+
+def _power_commands(table: object) -> dict[str, list[str]]:
+    """Checks `[power]`. A name with dots need not be quoted, though TOML then makes tables of it."""
+    if not isinstance(table, dict):
+        raise BadInput(f"power: should be a table, got {reprlib.repr(table)}", "invalid_value")
+    commands = {}
+    for path, command in leaves(table):
+        agent = ".".join(path)
+        if agent in ("power_after", "power_timeout", "power_cycles_per_hour"):
+            raise BadInput(f"{agent} must come before the line [power]", "invalid_value")
+        if not (isinstance(command, list) and command and all(type(word) in (str, int) for word in command)):
+            raise BadInput(
+                f'power.{agent}: should be a list of arguments, such as ["uhubctl", "-a", "cycle"], since no shell '
+                f"runs it; got {reprlib.repr(command)}",
+                "invalid_value",
+            )
+        commands[agent] = [str(word) for word in command]
+    return commands

@@ -28,6 +28,7 @@ from .ingest.ingester import ResultIngester
 from .ingest.pool import WorkerPool
 from .ingest.transfers import Transfers
 from .ingest.worker_process import WorkerProcess
+from .power import PowerControl
 from .scheduling.durable import DurableScheduler
 from .services import Services
 
@@ -64,7 +65,8 @@ class Coordinator:
             self._threads = stack.enter_context(ThreadPoolExecutor(64))
             stack.callback(workers.close)  # before the threads are waited for, which may be waiting for these two
             stack.callback(self._durable.close)
-            self._services = Services(self.store, self._durable, self._transfers, ingester)
+            power = stack.enter_context(contextlib.closing(PowerControl(self._durable, settings, home.absolute(), log)))
+            self._services = Services(self.store, self._durable, self._transfers, ingester, power)
             self._handler = RequestHandler(self._services)
             if fleet:
                 stack.callback((stop := threading.Event()).set)
@@ -102,6 +104,8 @@ class Coordinator:
             self._tick()
             alive()
 
+        if self._fleet:
+            self._services.power.start()
         self._bus.serve(self._admits, self._receive, self._unreachable, tick)
 
     def stop(self) -> None:

@@ -34,9 +34,13 @@ class RequestHandler:
         """Returns the reply to a request that `access` has allowed, as a value that can be written as JSON."""
         services = self._services
         store, durable = services.store, services.durable
-        if isinstance(request, queries.QUERIES):
-            return queries.handle(store, request)
         match request:
+            case requests.GetJob():
+                return progress.with_reasons(services, queries.handle(store, request))
+            case requests.QueryRuns():
+                return [progress.with_reasons(services, job) for job in queries.handle(store, request)]
+            case _ if isinstance(request, queries.QUERIES):
+                return queries.handle(store, request)
             case requests.Watch(job):
                 return progress.watch(services, job)
             case requests.GetOverview():
@@ -46,6 +50,13 @@ class RequestHandler:
                 return devices if selector == "all" else select(selector, devices)
             case requests.ChangeHold():
                 return _change_hold(services, caller, request)
+            case requests.DoctorPassed(names):
+                passed = [device.name for device in services.devices() if device.name in names]
+                return durable.apply(lambda scheduler, now: scheduler.doctor_passed(passed, now)).result()
+            case requests.PowerCycle():
+                if not services.public:
+                    raise LabError("no coordinator is serving this home; start `benchfleet serve`", "unsupported")
+                return services.power.cycle_by_request(request, caller.name)
             case requests.Invite():
                 return _invite(services, caller, request)
             case requests.Revoke(name):

@@ -1,6 +1,7 @@
 """Tells clients how a job, or the whole fleet, is getting on."""
 
 import time
+from itertools import islice
 
 from benchfleet_protocol import serde
 from benchfleet_protocol.messages import AttemptStatus
@@ -28,10 +29,23 @@ def watch(services: Services, job: str) -> Progress:
         wait(WATCH_S)
         if durable.query(lambda scheduler, now: scheduler.open_runs(job)) > BUSY_RUNS:
             time.sleep(max(started + WATCH_S - time.monotonic(), 0))  # or each run's end would cost a count of all
-    active, waiting = durable.query(lambda scheduler, now: (scheduler.active(job), scheduler.waiting(job, now)))
+    active, waiting = durable.query(
+        lambda scheduler, now: (scheduler.active(job), list(islice(scheduler.waiting(job, now), 32)))
+    )
     waiting = [*_disk_problems(services, [lease for lease, _ in active]), *waiting]
     counts = jobs.counts(store, job)
     return Progress(job_state(counts), counts, _activities(store, active[:32]), waiting[:32])
+
+
+def with_reasons(services: Services, job: jobs.Json) -> jobs.Json:
+    """Gives each queued run of a stored job the scheduler's reason why it waits."""
+    if job["counts"].get("queued") and (services.public or jobs.is_attached(services.store, job["id"])):
+        queues = services.durable.query(lambda scheduler, now: scheduler.queued_runs(job["id"], now))
+        reasons = {id: reason for ids, wait in queues for id, reason in zip(ids, wait.reasons(), strict=False)}
+        for run in job["runs"]:
+            if run["state"] == "queued":  # the scheduler may be a step ahead of the store
+                run["waiting"] = reasons.get(run["id"]) or services.durable.stalled or "it is about to start"
+    return job
 
 
 def overview(services: Services) -> Overview:
@@ -39,7 +53,7 @@ def overview(services: Services) -> Overview:
     store, durable = services.store, services.durable
 
     def look(scheduler: Scheduler, now: float) -> tuple[_Active, dict[str, list[str]], int]:
-        waiting = {job: scheduler.waiting(job, now)[:3] for job in scheduler.open_jobs()[:50]}
+        waiting = {job: list(islice(scheduler.waiting(job, now), 3)) for job in scheduler.open_jobs()[:50]}
         return scheduler.active(), waiting, scheduler.queued()
 
     active, waiting, queued = durable.query(look)

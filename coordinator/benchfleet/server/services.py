@@ -11,6 +11,7 @@ from ..store import jobs
 from ..store.database import Store
 from .ingest.ingester import ResultIngester
 from .ingest.transfers import Transfers
+from .power import PowerControl
 from .scheduling.durable import DurableScheduler
 
 
@@ -22,6 +23,7 @@ class Services:
     durable: DurableScheduler
     transfers: Transfers
     ingester: ResultIngester
+    power: PowerControl
     # Held by whatever adds to, revives or deletes jobs and their files.
     jobs_lock: threading.Lock = field(default_factory=threading.Lock)
     public: Credential | None = None  # how others reach this coordinator, if it serves a fleet

@@ -34,6 +34,7 @@ class PointKeys(Setup):
     environment: Text | None = None
     on: Annotated[Texts, Field(min_length=1)] | None = None
     pick: Annotated[str, AfterValidator(_pick)] = "all"
+    isolation: Annotated[Literal["host", "device"], ANY_CASE] = "host"
     wait: Seconds = 600.0
     repeats: Count = 1
     expect: dict[str, Any] = Field(default_factory=dict)

@@ -191,6 +191,7 @@ def _task(engine: str, keys: PointKeys, prepared: Prepared, settings: TaskSettin
         features=prepared.features,
         spec_keys=spec_keys,
         plugins=prepared.plugins,
+        shares_host=keys.isolation == "device",
     )
     if len(json.dumps(serde.dump(task))) > MAX_MESSAGE // 2:
         raise BadInput(

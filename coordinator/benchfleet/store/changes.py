@@ -78,6 +78,20 @@ class DeviceStatus:
     drained: StoredHold | None = None
     reserved: StoredHold | None = None
     faults: list[str] = field(default_factory=list)  # the jobs of its lab faults since it last finished a run
+    awaits_doctor: bool = False  # it was power-cycled
+
+    def is_held(self, now: float) -> bool:
+        """Tells whether somebody has drained or reserved it."""
+        return bool(self.drained or (self.reserved and self.reserved.is_active(now)))
+
+
+@dataclass(frozen=True)
+class PowerStatus:
+    """What the coordinator must remember of an agent that has a power command."""
+
+    stopped: bool = False  # it said that it was leaving, and has not been heard since
+    cycles: list[float] = field(default_factory=list)  # when the automatic ones of the last hour began
+    problem: str | None = None  # why its last power command failed
 
 
 @dataclass(frozen=True)
@@ -99,6 +113,7 @@ class RunsAdded:
 @dataclass(frozen=True)
 class JobCancelled:
     id: str
+    time: float | None = None
 
 
 @dataclass(frozen=True)
@@ -107,6 +122,7 @@ class AttemptStarted:
     run: str
     device: str
     labels: dict[str, str]
+    time: float | None = None
 
 
 @dataclass(frozen=True)
@@ -139,6 +155,7 @@ class RunChanged:
     state: State
     error: RunError | None = None
     result: dict[str, Any] | None = None
+    ended: float | None = None
 
 
 @dataclass(frozen=True)
@@ -154,6 +171,12 @@ class DeviceChanged:
     blamed: bool = False  # the change is one more fault
 
 
+@dataclass(frozen=True)
+class PowerChanged:
+    agent: str
+    status: PowerStatus
+
+
 Change = (
     JobSubmitted
     | RunsAdded
@@ -165,4 +188,5 @@ Change = (
     | RunChanged
     | AgentChanged
     | DeviceChanged
+    | PowerChanged
 )

@@ -17,6 +17,8 @@ from .database import Store, from_json, to_json
 
 Json = dict[str, Any]
 
+NOT_SERVED = "no coordinator is serving this home; start `benchfleet serve`"
+
 
 def find(store: Store, wanted: str) -> ResolvedId:
     """Resolves an alias, or the start of an id."""
@@ -185,6 +187,7 @@ def whole(store: Store, job: str) -> Json:
 def _run_json(run: Any, point: Json, attempts: list[Any], labels: dict[str, dict[str, str]]) -> Json:
     result = from_json(run["result"]) or {}
     agent = DeviceId.parse(run["device"] or "").agent
+    is_queued = run["state"] == "queued"
     return {
         **result,
         **{key: run[key] for key in ("id", "job", "state", "device", "repeat")},
@@ -195,6 +198,9 @@ def _run_json(run: Any, point: Json, attempts: list[Any], labels: dict[str, dict
         "error": from_json(run["error"]),
         "attempts": len(attempts),
         "follows": bool(run["follows"]),
+        "started_at": None if is_queued else _precise_time(run["started"]),
+        "ended_at": _precise_time(run["ended"]),
+        "waiting": NOT_SERVED if is_queued else None,  # a scheduler that has the run knows better
         "attempt_log": [
             {
                 "id": attempt["id"],
@@ -206,6 +212,10 @@ def _run_json(run: Any, point: Json, attempts: list[Any], labels: dict[str, dict
         ],
         "labels": from_json(attempts[-1]["labels"]) if attempts else labels.get(agent, {}),
     }
+
+
+def _precise_time(unix: float | None) -> str | None:
+    return None if unix is None else timestamp(unix, "milliseconds")
 
 
 def point_of(store: Store, run: str) -> Json:

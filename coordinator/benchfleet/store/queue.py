@@ -11,7 +11,7 @@ from benchfleet_protocol.requests import Point
 
 from ..results import RunError
 from . import changes
-from .changes import Change, DeviceStatus, OpenJob, OpenRun, Placed
+from .changes import Change, DeviceStatus, OpenJob, OpenRun, Placed, PowerStatus
 from .database import Store, from_json, to_json
 from .origin import JobOrigin, if_small
 
@@ -25,15 +25,16 @@ def apply(store: Store, change: Change) -> None:
             _insert_job(store, change)
         case changes.RunsAdded(job, runs):
             _insert_runs(store, job, runs)
-        case changes.JobCancelled(job):
+        case changes.JobCancelled(job, time):
             running = "SELECT attempt FROM runs WHERE job = ? AND state = 'running'"
             store.rows(f"UPDATE attempts SET state = 'superseded' WHERE id IN ({running})", job)
-            store.rows(f"UPDATE runs SET state = 'cancelled' WHERE job = ? AND {OPEN}", job)
-        case changes.AttemptStarted(attempt, run, device, labels):
+            store.rows(f"UPDATE runs SET state = 'cancelled', ended = ? WHERE job = ? AND {OPEN}", time, job)
+        case changes.AttemptStarted(attempt, run, device, labels, time):
             insert = "INSERT INTO attempts (id, run, device, labels, state) VALUES (?, ?, ?, ?, 'running')"
             store.rows(insert, attempt, run, device, to_json(labels))
-            update = "UPDATE runs SET state = 'running', attempt = ?, device = ?, tries = tries + 1 WHERE id = ?"
-            store.rows(update, attempt, device, run)
+            update = """UPDATE runs SET state = 'running', attempt = ?, device = ?, tries = tries + 1, started = ?
+                        WHERE id = ?"""
+            store.rows(update, attempt, device, time, run)
         case changes.AttemptChanged(attempt, state, error, journal):
             hash_and_size = (journal.sha256, journal.size) if journal else (None, None)
             update = "UPDATE attempts SET state = ?, error = ?, journal = ?, size = ? WHERE id = ?"
@@ -42,13 +43,15 @@ def apply(store: Store, change: Change) -> None:
             store.rows("INSERT OR REPLACE INTO small_journals (sha256, data) VALUES (?, ?)", sha256, data)
         case changes.JournalUnread(attempt):
             store.rows("INSERT OR IGNORE INTO unread (attempt) SELECT id FROM attempts WHERE id = ?", attempt)
-        case changes.RunChanged(run, _, state, error, result):
-            update = "UPDATE runs SET state = ?, error = ?, result = ? WHERE id = ?"
-            store.rows(update, state, to_json(error), to_json(result), run)
+        case changes.RunChanged(run, _, state, error, result, ended):
+            update = "UPDATE runs SET state = ?, error = ?, result = ?, ended = coalesce(?, ended) WHERE id = ?"
+            store.rows(update, state, to_json(error), to_json(result), ended, run)
         case changes.AgentChanged(name, capabilities):
             store.rows("INSERT OR REPLACE INTO agents (name, offer) VALUES (?, ?)", name, to_json(capabilities))
         case changes.DeviceChanged(name, status):
             store.rows("INSERT OR REPLACE INTO devices (name, standing) VALUES (?, ?)", name, to_json(status))
+        case changes.PowerChanged(agent, power):
+            store.rows("INSERT OR REPLACE INTO power (agent, status) VALUES (?, ?)", agent, to_json(power))
 
 
 def _insert_job(store: Store, submitted: changes.JobSubmitted) -> None:
@@ -150,10 +153,8 @@ def requeue_failed(store: Store, job: str) -> set[str]:
                 AND pool NOT IN (SELECT number FROM pools WHERE pools.job = runs.job AND devices = '[]')"""
     ids = {row["id"] for row in store.rows(f"SELECT id {failed}", job)}
     store.rows(f"UPDATE attempts SET state = 'retried' WHERE state = 'counted' AND run IN (SELECT id {failed})", job)
-    store.rows(
-        f"UPDATE runs SET state = 'queued', tries = 0, error = NULL, result = NULL WHERE id IN (SELECT id {failed})",
-        job,
-    )
+    as_new = "state = 'queued', tries = 0, error = NULL, result = NULL, started = NULL, ended = NULL"
+    store.rows(f"UPDATE runs SET {as_new} WHERE id IN (SELECT id {failed})", job)
     return ids
 
 
@@ -188,6 +189,10 @@ def device_statuses(store: Store) -> dict[str, DeviceStatus]:
     return {
         row["name"]: serde.load(DeviceStatus, from_json(row["standing"])) for row in store.rows("SELECT * FROM devices")
     }
+
+
+def power_statuses(store: Store) -> dict[str, PowerStatus]:
+    return {agent: serde.load(PowerStatus, from_json(status)) for agent, status in store.rows("SELECT * FROM power")}
 
 
 def attempt(store: Store, attempt: str) -> dict[str, Any]:

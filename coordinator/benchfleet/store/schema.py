@@ -58,6 +58,11 @@ MIGRATIONS = [
         "CREATE TABLE trash (folder TEXT, name TEXT, PRIMARY KEY (folder, name))",
         "CREATE INDEX blobs_in_use ON job_blobs (blob)",
     ],
+    [
+        "ALTER TABLE runs ADD COLUMN started REAL",
+        "ALTER TABLE runs ADD COLUMN ended REAL",
+        "CREATE TABLE power (agent TEXT PRIMARY KEY, status TEXT NOT NULL)",
+    ],
 ]
 
 

@@ -105,6 +105,6 @@ def shared_batch(shapes: dict[str, list[int]]) -> int | None:
     return leading.pop() if len(leading) == 1 else None
 
 
-def timestamp(unix: float) -> str:
-    """Formats a Unix time as ISO 8601 in UTC, to the second."""
-    return datetime.fromtimestamp(unix, timezone.utc).strftime("%Y-%m-%dT%H:%M:%SZ")
+def timestamp(unix: float, timespec: str = "seconds") -> str:
+    """Formats a Unix time as ISO 8601 in UTC."""
+    return datetime.fromtimestamp(unix, timezone.utc).isoformat(timespec=timespec).replace("+00:00", "Z")

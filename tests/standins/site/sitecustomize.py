@@ -18,6 +18,11 @@ def answering(value):
     return staticmethod(function)
 
 
+def attributes(device):
+    pci = {50: 0, 33: 0xA0 + device, 34: 0}
+    return {16: 16, 18: NAMES[device] == "Orin", 75: MAJOR, 76: 7, 108: 4 << 20, **pci}
+
+
 class Library:
     cuInit = staticmethod(lambda flags: int(os.environ.get("STANDIN_STATUS", 0)))
     cuDriverGetVersion = answering(lambda: int(os.environ.get("STANDIN_CUDA", 13000)))
@@ -29,9 +34,7 @@ class Library:
         lambda device: hashlib.sha256((NAMES[device] + f"{device}" * MIG).encode()).hexdigest()[:16].encode()
     )
     cuDeviceTotalMem_v2 = answering(lambda device: 8 << 30)
-    cuDeviceGetAttribute = answering(
-        lambda which, device: {16: 16, 18: NAMES[device] == "Orin", 75: MAJOR, 76: 7, 108: 4 << 20}[which]
-    )
+    cuDeviceGetAttribute = answering(lambda which, device: attributes(device)[which])
 
     @staticmethod
     def cuGetErrorName(status, pointer):

@@ -70,11 +70,26 @@ def obtain(
         exposed=settings["dump"] if dump else [],
         copies=copies,
     )
-    machine = [VERSION, {key: value for key, value in target.facts.items() if key != "gpu_uuid"}, target.dla]
+    model_of_gpu = {key: value for key, value in target.facts.items() if key not in ("gpu_uuid", "gpu_pci")}
+    machine = [VERSION, model_of_gpu, target.dla]
+    if not settings["cache"]:
+        return _make_with_timings(recipe, machine, cache, make)
     key = [machine, target.plugin_hashes, options, recipe.exposed, values, copies]
-    if settings["cache"] and (data := cache.get(key)):
+    if data := cache.get(key):
         return SerializedEngine(data)
+    with cache.locked(key):
+        if data := cache.get(key):  # a neighbour has built it meanwhile
+            return SerializedEngine(data)
+        plan = _make_with_timings(recipe, machine, cache, make)
+        cache.put(key, plan.data)
+    return plan
 
+
+def _make_with_timings(
+    recipe: Recipe, machine: Any, cache: BuildCache, make: Callable[[Recipe], SerializedEngine]
+) -> SerializedEngine:
+    """Builds the engine with the timing cache that its options ask for. `machine` is the key of the agent's own."""
+    options = recipe.options
     if not options["tf32"] and IS_RTX:  # it takes the flag, and its products have TF32's errors all the same
         raise Fault("TensorRT-RTX cannot turn TF32 off; remove options.tf32")
     if options["timing_cache"] and IS_RTX:
@@ -82,8 +97,6 @@ def obtain(
     if source := options["timing_cache"]:
         recipe = recipe._replace(timings=cache.get(machine) or b"" if source is True else Path(source).read_bytes())
     plan = make(recipe)
-    if settings["cache"]:
-        cache.put(key, plan.data)
     if source is True and plan.timing_cache:
         cache.put(machine, plan.timing_cache)
     return plan

@@ -48,7 +48,7 @@ class TensorRtSession(CudaSession):
             target = Target(devices.devices()[f"cuda:{ordinal}"], self._dla, hashes)
             make = functools.partial(build_process.build_in_child, request, ordinal)
             obtain = functools.partial(
-                building.obtain, settings, self._given, target, BuildCache(request["cache"]), make
+                building.obtain, settings, self._given, target, BuildCache(request["cache"], self.recorder), make
             )
             self._plan = obtain()
             if "dump" in settings:  # now, while the time limit is the one for building

@@ -250,6 +250,7 @@ def _add_template(
 def _failure(journal: Journal, program: str, ended: dict[str, Any], parsed: RunResult, output: str) -> str | None:
     """Returns why the run failed, or None. `ended` is the record of how the program exited."""
     device = journal.attempt.device
+    on_cpu = device.partition(":")[0] == "cpu"
     if parsed.error or ended["failure"]:
         tail = " | ".join(line.strip() for line in output[-2000:].splitlines()[-3:] if line.strip())[-500:]
         if parsed.error:
@@ -257,13 +258,13 @@ def _failure(journal: Journal, program: str, ended: dict[str, Any], parsed: RunR
         else:
             message = f"{program} {ended['failure']}; " + (f"its last output: {tail}" if tail else "it printed nothing")
             cause = tail
-        if device == "cpu" and any(word in cause.lower() for word in ("cuda", "gpu")):
+        if on_cpu and any(word in cause.lower() for word in ("cuda", "gpu")):
             message += "\nA run on a cpu sees no GPU: try --on kind=cuda."
         return message
     if any(header.get("cut") for header in journal.headers("output")):
         return f"{program} printed more than the agent's output_size, so its output was cut; quieten it, or raise that"
     if ended["missing"]:
         return f"{program} wrote no file that matches {', '.join(ended['missing'])}"
-    if device != "cpu" and parsed.conditions.get("computed_on") == "CPU":
+    if not on_cpu and parsed.conditions.get("computed_on") == "CPU":
         return f'{program} computed on the CPU, not on {device}; set deviceId to "{{device.index}}"'
     return None

@@ -1,12 +1,13 @@
 """Joins the scheduler to the store: one thread commits its changes in order, and only then lets its messages go."""
 
 import contextlib
+import platform
 import queue
 import sqlite3
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
@@ -81,7 +82,8 @@ class DurableScheduler:
         self.now = clock or _steady_clock()
         self.new_id = new_id
         agents = dict(stored.agents(store)) if fleet else {}
-        self._scheduler = Scheduler(settings, new_id, agents, stored.device_statuses(store), self.now())
+        statuses, power = stored.device_statuses(store), stored.power_statuses(store)
+        self._scheduler = Scheduler(settings, new_id, agents, statuses, self.now(), power, platform.node())
         for job in stored.open_job_ids(store, attached=False) if fleet else []:
             self._scheduler.add(*stored.open_job(store, job), self.now())
         self._lock = threading.Lock()
@@ -100,10 +102,10 @@ class DurableScheduler:
         """Starts the writer thread. Without it, the caller must call `write_batch`."""
         self._writer.start()
 
-    def apply(self, event: Callable[[Scheduler, float], list[Action]]) -> "Future[None]":
+    def apply(self, event: Callable[[Scheduler, float], Sequence[Action]]) -> "Future[None]":
         """Gives the scheduler an event. The future is done once its changes are durable and its messages sent."""
         with self._lock:
-            actions = event(self._scheduler, self.now())
+            actions = list(event(self._scheduler, self.now()))
             if not self.unwritten and all(isinstance(action, Send) for action in actions):
                 self._send_messages(actions)  # a heartbeat does not wait for the disk
                 return _DONE

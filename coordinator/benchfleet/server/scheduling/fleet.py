@@ -1,5 +1,6 @@
 """The agents and devices that the scheduler knows, and who may use which."""
 
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from benchfleet_protocol.errors import AccessRefused
@@ -7,7 +8,7 @@ from benchfleet_protocol.messages import DeviceId
 from benchfleet_protocol.requests import ChangeHold
 
 from ...results import Device
-from ...store.changes import DeviceChanged, DeviceStatus, OpenJob, StoredHold
+from ...store.changes import Change, DeviceChanged, DeviceStatus, OpenJob, StoredHold
 from .state import AgentState
 
 _GOOD = DeviceStatus()
@@ -19,6 +20,7 @@ class Fleet:
         self.statuses = statuses
         self._quarantine_after = quarantine_after
         self._lease_s = lease_s
+        self.power_problems: Callable[[AgentState, float], Iterable[str]] = lambda agent, now: ()
 
     def status_of(self, device: str) -> DeviceStatus:
         return self.statuses.get(device, _GOOD)
@@ -33,6 +35,10 @@ class Fleet:
         """Replaces the list of jobs whose lab faults count against the device."""
         return self.set_status(device, replace(self.status_of(device), faults=faults))
 
+    def set_awaits_doctor(self, devices: list[str], awaits: bool) -> list[Change]:
+        changed = (self.set_status(device, replace(self.status_of(device), awaits_doctor=awaits)) for device in devices)
+        return [change for changes in changed for change in changes]
+
     def _hold(self, device: str, now: float, job: OpenJob | None = None) -> tuple[str, StoredHold] | None:
         """Returns the state and the hold that keep `job`, or any job, off the device."""
         status = self.status_of(device)
@@ -43,6 +49,10 @@ class Fleet:
             return "reserved", reserved
         if len(status.faults) >= self._quarantine_after and not (job and job.health_check):
             reason = f"{len(status.faults)} lab faults in a row; `benchfleet doctor --on {device}` checks it"
+            return "quarantined", StoredHold("benchfleet", reason)
+        agent = self.agents.get(DeviceId.parse(device).agent) if status.awaits_doctor else None
+        if agent and agent.present and not (job and job.health_check):
+            reason = f"it was power-cycled, and has not passed `benchfleet doctor --on {agent.name}` since"
             return "quarantined", StoredHold("benchfleet", reason)
         return None
 
@@ -61,7 +71,9 @@ class Fleet:
             return f"{state} by {hold.by}" + (f" ({hold.reason})" if hold.reason else "")
         # After our own restart an agent has one lease's time to come back.
         expected = agent.session_id is None and now - agent.heard <= self._lease_s
-        return None if agent.present or expected else "offline"
+        if agent.present or expected:
+            return None
+        return "offline, and has been power-cycled" if self.status_of(device).awaits_doctor else "offline"
 
     def blocked_reason(self, pool: frozenset[str], job: OpenJob, now: float) -> str | None:
         """Says why no device of the pool will take this job's runs. Returns None if one will."""
@@ -101,16 +113,17 @@ class Fleet:
 
     def _describe(self, agent: AgentState, now: float) -> list[Device]:
         host = agent.capabilities
-        problems = list(host.problems)
+        problems = [*host.problems, *(f"power: {problem}" for problem in self.power_problems(agent, now))]
         if agent.duplicate_seen is not None and now - agent.duplicate_seen < self._lease_s:
             problems.append(
                 "two hosts use this agent's key, and the second gets no work; join it anew with --join and --name"
             )
         devices = []
+        busy = {attempt.device for attempt in agent.busy()}
         for offered in host.devices:
             device_id = DeviceId(agent.name, offered.name)
             name = str(device_id)
-            state = "offline" if not agent.present else "busy" if name in agent.busy().values() else "idle"
+            state = "offline" if not agent.present else "busy" if offered.name in busy else "idle"
             state, hold = self._hold(name, now) or (state, None)
             versions = {
                 engine: by_environment.get("default") or min(by_environment.values())
@@ -132,6 +145,8 @@ class Fleet:
                 features=host.features,
                 spec_keys=host.spec_keys,
                 plugins=host.plugins,
+                resources=offered.resources,
+                awaits_doctor=self.status_of(name).awaits_doctor,
             )
             devices.append(device)
         return devices

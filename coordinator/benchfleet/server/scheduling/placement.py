@@ -5,10 +5,10 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from benchfleet_protocol.errors import BadInput, LabError
-from benchfleet_protocol.messages import choose_environment
+from benchfleet_protocol.messages import DeviceId, choose_environment
 from benchfleet_protocol.requests import MAX_RUNS, Plan, Point
 
-from ...analysis.selector import attribute, list_some, reported_reason, select
+from ...analysis.selector import attribute, list_some, names_devices, reported_reason, select
 from ...results import Device
 from ...store.changes import Placed
 
@@ -56,6 +56,18 @@ def _in_environment(device: Device, wanted: str | None) -> Device:
     )
 
 
+def _select(selector: str, devices: list[Device], point: Point) -> list[Device]:
+    """Returns the devices that match. A host's CPU counts once: as its sets for a run that shares, and else whole."""
+    matched = select(selector, devices, point.kind)
+    if names_devices(selector):
+        return matched
+    sets = [device for device in matched if "cpus" in device.facts]
+    whole = {f"{DeviceId.parse(device.name).agent}/cpu" for device in sets} & {device.name for device in matched}
+    if point.task.shares_host:
+        return [device for device in matched if device.name not in whole]
+    return [device for device in matched if device.name.rpartition(":")[0] not in whole]
+
+
 def _pools(point: Point, devices: list[Device], notes: dict[str, None]) -> Pools:
     """Groups the point's devices into pools, and adds to `notes`.
 
@@ -66,7 +78,7 @@ def _pools(point: Point, devices: list[Device], notes: dict[str, None]) -> Pools
     devices = [_in_environment(device, point.task.environment) for device in devices]
     for selector in point.on or ["all"]:
         try:
-            matched.update({device.name: device for device in select(selector, devices, point.kind)})
+            matched.update({device.name: device for device in _select(selector, devices, point)})
         except LabError as error:
             misses.append(str(error))
     fit = [device for device in matched.values() if not _unfit_reason(device, point)]
@@ -110,7 +122,7 @@ def place(plan: Plan, devices: list[Device], new_id: Callable[[], str]) -> tuple
     for point in plan.points:
         task = point.task
         needs = task.engine, task.environment, task.programs, task.datasets, task.plugins, task.features, task.spec_keys
-        key = repr((point.on, point.kind, point.kinds, point.pick, point.strict, needs))
+        key = repr((point.on, point.kind, point.kinds, point.pick, point.strict, task.shares_host, needs))
         if key not in pools_by_needs:
             pools_by_needs[key] = _pools(point, devices, notes)
         targets.append(pools_by_needs[key])

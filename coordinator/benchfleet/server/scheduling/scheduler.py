@@ -9,14 +9,15 @@ something that a crash could undo.
 """
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any
 
 from benchfleet_protocol import serde
 from benchfleet_protocol.messages import Assignment, Assignments, AttemptStatus, Capabilities, DeviceId, Refused, Status
 from benchfleet_protocol.requests import ChangeHold
 
-from ...results import RunError
+from ...results import RunError, State
 from ...store.changes import (
     AgentChanged,
     AttemptChanged,
@@ -26,16 +27,21 @@ from ...store.changes import (
     JobCancelled,
     OpenJob,
     OpenRun,
+    PowerStatus,
     RunChanged,
 )
 from ...store.origin import Origin
+from . import dispatch
 from .fleet import Fleet
+from .power import PowerPolicy
 from .settings import Settings
 from .state import AgentState, FinishedAttempt, Lease, RunQueue, RunQueues, ScheduledJob, ScheduledRun, Send
+from .waiting import Wait, explain
 
 Action = Change | Send
 
 MAX_REBOOTED_HOSTS = 2  # a job under which this many hosts reboot is stopped
+QUEUES_EXPLAINED = 64  # of a job's progress, which is asked for twice a second
 PROBE_S = 0.5  # how often a silent agent's connection is tested
 
 
@@ -55,9 +61,13 @@ class Scheduler:
         agents: dict[str, Capabilities],
         statuses: dict[str, DeviceStatus],
         now: float,
+        power: dict[str, PowerStatus] | None = None,
+        hostname: str = "",
     ) -> None:
         self.fleet = Fleet(statuses, settings.quarantine_after, settings.lease_s)
         self.fleet.agents.update({name: AgentState(name, capabilities, now) for name, capabilities in agents.items()})
+        self.power = PowerPolicy(self.fleet, settings, power or {}, hostname)
+        self.fleet.power_problems = self.power.problems
         self._settings = settings
         self._new_id = new_id
         self._jobs: dict[str, ScheduledJob] = {}
@@ -95,7 +105,8 @@ class Scheduler:
         return self._flush()
 
     def cancel(self, job_id: str, now: float) -> list[Action]:
-        self._cancel(job_id)
+        self._cancel(job_id, now)
+        self._dispatch_all(now)  # a host may have been kept free for it
         return self._flush()
 
     def status(self, name: str, route: object, status: Status, now: float, embedded: bool = False) -> list[Action]:
@@ -115,7 +126,7 @@ class Scheduler:
                 self._actions.append(AgentChanged(name, status.capabilities))
         assert agent
         if embedded and agent.session_id not in (None, status.session_id):
-            self._cancel_attached()
+            self._cancel_attached(now)
         if agent.route != route:
             self._by_route.pop(agent.route, None)
             self._by_route[route] = agent
@@ -126,11 +137,12 @@ class Scheduler:
         agent.leaving = status.leaving
         agent.held = {held.attempt: held for held in status.held}
         agent.clock_offset_s = None if status.clock is None else round(status.clock - now, 1)
+        self._actions += self.power.heard(agent)
         self._reconcile(agent, now)
         self._dispatch(agent, now)
         self._send(agent)
         if embedded and status.leaving:
-            self._cancel_attached()
+            self._cancel_attached(now)
             del self.fleet.agents[name]
         return self._flush()
 
@@ -154,11 +166,11 @@ class Scheduler:
                 self._actions.append(AttemptChanged(lease.attempt, "counted", error, finished.journal))
                 if not (finished.final or (error and run.job.info.health_check)):
                     self._actions += self.fleet.set_faults(lease.device, [])
-                self._end(
-                    run, RunChanged(run.id, finished.job, "failed" if error else "succeeded", error, finished.result)
-                )
-        if finished.rebooted and finished.job in self._jobs:
-            self._note_reboot(self._jobs[finished.job], DeviceId.parse(finished.device).agent)
+                state: State = "failed" if error else "succeeded"
+                self._end(run, RunChanged(run.id, finished.job, state, error, finished.result), now)
+        agent = DeviceId.parse(finished.device).agent
+        if finished.rebooted and finished.job in self._jobs and agent not in self.power.cycled_while_up:
+            self._note_reboot(self._jobs[finished.job], agent, now)
         if error:
             self._dispatch_all(now)
         return self._flush()
@@ -185,6 +197,11 @@ class Scheduler:
 
     def hold(self, devices: list[str], request: ChangeHold, by: str, admin: bool, now: float) -> list[Action]:
         self._actions += self.fleet.change_holds(devices, request, by, admin, now)
+        self._dispatch_all(now)
+        return self._flush()
+
+    def doctor_passed(self, devices: list[str], now: float) -> list[Action]:
+        self._actions += self.power.doctor_passed(devices)
         self._dispatch_all(now)
         return self._flush()
 
@@ -230,13 +247,22 @@ class Scheduler:
         leases = [(lease, agent.held.get(attempt)) for agent in agents for attempt, lease in agent.leases.items()]
         return [(lease, held) for lease, held in leases if job_id in (None, lease.run.job.info.id)]
 
-    def waiting(self, job_id: str, now: float) -> list[str]:
-        """Returns the reasons why a job is held up."""
-        queues = self._jobs[job_id].queues.values() if job_id in self._jobs else []
-        lost = [lease.device for lease, _ in self.active(job_id) if not self.fleet.agents[lease.agent].online]
+    def waiting(self, job_id: str, now: float) -> Iterator[str]:
+        """Yields the reasons why a job is held up by anything but its own runs."""
+        for number, queue in enumerate(self._jobs[job_id].queues.values() if job_id in self._jobs else []):
+            if why := self.fleet.blocked_reason(queue.pool, queue.job.info, now):
+                yield why
+            elif number < QUEUES_EXPLAINED and not (wait := explain(queue, self._queues, self.fleet, now)).is_own:
+                yield next(wait.reasons())
+        for lease, _ in self.active(job_id):
+            if not self.fleet.agents[lease.agent].online:
+                yield f"{lease.device} is out of reach"
+
+    def queued_runs(self, job_id: str, now: float) -> list[tuple[list[str], Wait]]:
+        """Returns the ids of the runs in each of a job's queues, with why they wait."""
         return [
-            *(why for queue in queues if (why := self.fleet.blocked_reason(queue.pool, queue.job.info, now))),
-            *(f"{device} is out of reach" for device in lost),
+            ([run.id for run in queue.runs], explain(queue, self._queues, self.fleet, now))
+            for queue in (self._jobs[job_id].queues.values() if job_id in self._jobs else [])
         ]
 
     # Agents
@@ -274,7 +300,7 @@ class Scheduler:
         if silent_s > self._settings.lease_s:
             agent.online = False
             if agent.embedded:
-                self._cancel_attached()
+                self._cancel_attached(now)
             # After our own restart, an agent may only be backing off.
             vanished = agent.session_id is not None and not agent.leaving
             for lease in list(agent.leases.values()):
@@ -291,12 +317,15 @@ class Scheduler:
             self._send(agent)  # fails at once if its connection has closed
 
     def _send(self, agent: AgentState) -> None:
-        """Sends an agent all that it should start and stop."""
+        """Sends an agent all that it should stop, and the next attempt to start.
+
+        Several tasks might not fit in one message, and the agent asks again as soon as it has started one.
+        """
         if agent.session_id and agent.online:
             offered = [lease for lease in agent.leases.values() if lease.offered_to == agent.session_id]
             start = [
                 Assignment(lease.attempt, DeviceId.parse(lease.device).name, lease.run.task, _origin(lease, agent))
-                for lease in offered
+                for lease in offered[:1]
             ]
             stop = [attempt for attempt in agent.held if attempt not in agent.leases]
             self._actions.append(
@@ -311,36 +340,11 @@ class Scheduler:
                 self._send(agent)
 
     def _dispatch(self, agent: AgentState, now: float) -> bool:
-        """Fills the host's free slots, and returns whether it leased any.
-
-        The second run of a pair goes first, then the highest priority, then the job that was served longest ago.
-        """
-
-        def rank(choice: tuple[str, RunQueue]) -> tuple[bool, int, int]:
-            _, queue = choice
-            return not queue.runs[0].follows, -queue.job.info.priority, queue.job.turns.get(agent.name, 0)
-
+        """Leases the host's free devices, and returns whether it leased any."""
+        if not (self._jobs and agent.present):
+            return False
         leased = False
-        while self._jobs and agent.present and len(busy := agent.busy()) < agent.capabilities.slots:
-            free = (
-                name
-                for capabilities in agent.capabilities.devices
-                if (name := f"{agent.name}/{capabilities.name}") not in busy.values()
-            )
-            choices = [
-                (device, queue)
-                for device in free
-                if not self.fleet.status_of(device).drained
-                for queue in self._queues.by_device[device]
-            ]
-            usable = (
-                (device, queue)
-                for device, queue in sorted(choices, key=rank)
-                if not self.fleet.unavailable_reason(device, queue.job.info, now)
-            )
-            if not (choice := next(usable, None)):
-                break
-            device, queue = choice
+        for device, queue in dispatch.startable(agent, self._queues, self.fleet, now):
             self._queues.remove(run := queue.runs[0])
             if run.lease:
                 self._release(run.lease)
@@ -350,7 +354,7 @@ class Scheduler:
             run.job.turns[agent.name] = self._turn
             run.tries += 1
             leased = True
-            self._actions.append(AttemptStarted(lease.attempt, run.id, device, agent.capabilities.labels))
+            self._actions.append(AttemptStarted(lease.attempt, run.id, device, agent.capabilities.labels, now))
         return leased
 
     def _release(self, lease: Lease) -> None:
@@ -389,7 +393,7 @@ class Scheduler:
             )
         if run.tries >= self._settings.attempts:
             error = RunError("lab", f"{error.message} (attempt {run.tries} of {self._settings.attempts})")
-            self._end(run, RunChanged(run.id, job.id, "failed", error, result))
+            self._end(run, RunChanged(run.id, job.id, "failed", error, result), now)
             return
         # A device that fails fast is always the free one, and would use up every try.
         others = run.pool - {lease.device}
@@ -400,7 +404,7 @@ class Scheduler:
         )
         self._actions.append(RunChanged(run.id, job.id, "queued"))
 
-    def _note_reboot(self, job: ScheduledJob, agent: str) -> None:
+    def _note_reboot(self, job: ScheduledJob, agent: str, now: float) -> None:
         """Stops a job under which several hosts have rebooted, and clears the faults that it caused."""
         job.rebooted.add(agent)
         if len(job.rebooted) >= MAX_REBOOTED_HOSTS:
@@ -410,7 +414,7 @@ class Scheduler:
             for run in self._open_runs(job):
                 if run.lease:
                     self._actions.append(AttemptChanged(run.lease.attempt, "superseded"))
-                self._fail(run, error)
+                self._fail(run, error, now)
             for device, status in list(self.fleet.statuses.items()):
                 self._actions += self.fleet.set_faults(
                     device, [job_id for job_id in status.faults if job_id != job.info.id]
@@ -431,15 +435,15 @@ class Scheduler:
         elif now - queue.blocked_since >= queue.wait_s:
             for run in list(queue.runs):
                 if self.fleet.blocked_reason(run.pool, queue.job.info, now):
-                    self._fail(run, RunError("lab", f"{why}, and the job's wait of {queue.wait_s:g} s is over"))
+                    self._fail(run, RunError("lab", f"{why}, and the job's wait of {queue.wait_s:g} s is over"), now)
                 else:  # a retry that was steered away from a device, which is now all there is
                     self._queues.remove(run)
                     self._queues.add(run, first=True)
 
-    def _fail(self, run: ScheduledRun, error: RunError) -> None:
-        self._end(run, RunChanged(run.id, run.job.info.id, "failed", error))
+    def _fail(self, run: ScheduledRun, error: RunError, now: float) -> None:
+        self._end(run, RunChanged(run.id, run.job.info.id, "failed", error), now)
 
-    def _end(self, run: ScheduledRun, change: RunChanged | None) -> None:
+    def _end(self, run: ScheduledRun, change: RunChanged | None, now: float) -> None:
         self._queues.remove(run)
         if run.lease:
             self._release(run.lease)
@@ -447,7 +451,7 @@ class Scheduler:
         if not run.job.open_runs:
             del self._jobs[run.job.info.id]
         if change:
-            self._actions.append(change)
+            self._actions.append(replace(change, ended=now))
 
     def _open_runs(self, job: ScheduledJob) -> list[ScheduledRun]:
         return [
@@ -461,16 +465,16 @@ class Scheduler:
             if agent.held.keys() - agent.leases.keys():
                 self._send(agent)
 
-    def _cancel(self, job_id: str) -> None:
+    def _cancel(self, job_id: str, now: float) -> None:
         for run in self._open_runs(self._jobs[job_id]) if job_id in self._jobs else []:
-            self._end(run, None)
-        self._actions.append(JobCancelled(job_id))
+            self._end(run, None, now)
+        self._actions.append(JobCancelled(job_id, now))
         self._tell_stopped()
 
-    def _cancel_attached(self) -> None:
+    def _cancel_attached(self, now: float) -> None:
         """Cancels the jobs of the embedded agent, which end with it."""
         for job in [job.info for job in self._jobs.values() if job.info.attached]:
-            self._cancel(job.id)
+            self._cancel(job.id, now)
 
     def _flush(self) -> list[Action]:
         actions, self._actions = self._actions, []

@@ -1,6 +1,6 @@
 """The values that a lab can tune in its coordinator. `server.config` reads them; the scheduler may import no I/O."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True)
@@ -14,3 +14,7 @@ class Settings:
     interpret_timeout_s: float = 300.0
     blob_gib: float = 64.0
     journal_gib: float = 32.0
+    power_after_s: float = 120.0
+    power_timeout_s: float = 60.0
+    power_cycles_per_hour: int = 3
+    power: dict[str, list[str]] = field(default_factory=dict)  # each agent's command

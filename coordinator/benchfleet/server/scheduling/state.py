@@ -37,6 +37,10 @@ class ScheduledRun:
     queue: "RunQueue | None" = None  # while it is queued
     lease: "Lease | None" = None  # of its latest attempt, until the journal of that one is committed
 
+    def on(self, device: str, attempt: str = "") -> AttemptStatus:
+        """Returns an attempt of this run on a device, as its agent would hold it."""
+        return AttemptStatus(attempt, DeviceId.parse(device).name, shares_host=self.task.shares_host)
+
 
 @dataclass(eq=False)
 class RunQueue:
@@ -112,15 +116,19 @@ class AgentState:
     clock_offset_s: float | None = None
     other_session: tuple[str, float] | None = None  # a second session with this key, and when it first asked
     duplicate_seen: float | None = None  # when two sessions were last seen alive at once
+    draining_for: RunQueue | None = None  # its next run needs the whole host, and waits for runs that share it
 
     @property
     def present(self) -> bool:
         return self.online and not self.leaving
 
-    def busy(self) -> dict[str, str]:
-        """Returns the device of each attempt that the agent holds or has been given."""
-        held = {attempt: f"{self.name}/{held.device}" for attempt, held in self.held.items()}
-        return {**held, **{attempt: lease.device for attempt, lease in self.leases.items()}}
+    def device_names(self) -> list[str]:
+        return [f"{self.name}/{device.name}" for device in self.capabilities.devices]
+
+    def busy(self) -> list[AttemptStatus]:
+        """Returns the attempts that the agent holds or has been given."""
+        leased = {attempt: lease.run.on(lease.device, attempt) for attempt, lease in self.leases.items()}
+        return list((leased | self.held).values())
 
 
 @dataclass(frozen=True)

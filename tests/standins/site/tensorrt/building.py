@@ -3,6 +3,7 @@
 import json
 import os
 import pickle
+import time
 from types import SimpleNamespace
 
 from .names import API, DataType, TacticSource, __version__, fail, start, tensors_of
@@ -121,6 +122,10 @@ class Builder:
         return SimpleNamespace(name="Unnamed Network 0", debug=debug, mark_debug=debug.append)
 
     def build_serialized_network(self, network, config):
+        if until := os.environ.get("STANDIN_BUILD_UNTIL"):  # a real build takes minutes
+            open(f"{until}.begun", "w").close()
+            while not os.path.exists(until):
+                time.sleep(0.02)
         inputs = [network.get_input(at) for at in range(network.num_inputs)]
         if any(-1 in tensor.shape or tensor.is_shape_tensor for tensor in inputs) and not config.profiles:
             return fail(self._logger, "no optimization profile has been defined")
