@@ -30,7 +30,7 @@ def export_timeline(client, id):
 def test_a_timeline_has_a_track_for_each_phase_of_each_stream(client, monkeypatch):
     from benchfleet_agent.sensors import host
 
-    monkeypatch.setattr(host, "telemetry", lambda: {"temperature_c": 61})
+    monkeypatch.setattr(host, "telemetry", lambda **_: {"temperature_c": 61})
     gpus.configure(gpus.simulated())
     values = {"engine": "tensorrt", "timing": {"warmup": "0", "iterations": 20, "streams": 2}, "collect.profile": True}
     run = gpus.succeeded(client.run(models.dense(), values))

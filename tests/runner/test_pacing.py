@@ -128,7 +128,9 @@ def test_a_long_run_shows_its_course_and_warns_of_drift():
 def test_a_device_cools_before_it_is_timed(client, monkeypatch):
     def run(temperatures, **keys):
         readings = itertools.chain(temperatures, itertools.repeat(temperatures[-1]))
-        monkeypatch.setattr(host, "telemetry", lambda: {"temperature_c": value} if (value := next(readings)) else {})
+        monkeypatch.setattr(
+            host, "telemetry", lambda **_: {"temperature_c": value} if (value := next(readings)) else {}
+        )
         return client.run(models.relu(), {**QUICK, "timing.rate": 200, "timing.cool_to": "45C", **keys})
 
     cooled = succeeded(run([70, 70, 44]))
