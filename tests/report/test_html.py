@@ -75,7 +75,7 @@ def test_a_report_shows_what_the_job_has(page, client):
 def test_a_report_plots_the_sensors(page, client, monkeypatch):
     from benchfleet_agent.sensors import host
 
-    monkeypatch.setattr(host, "telemetry", lambda: {"cpu_mhz": 1500, "temperature_c": 61})
+    monkeypatch.setattr(host, "telemetry", lambda **_: {"cpu_mhz": 1500, "temperature_c": 61})
     client.run(models.relu(), {"timing.duration": "1200ms", "timing.rate": 50})
     open_report(page, client)
     assert [(trace["name"], set(trace["y"])) for trace in plotted(page, "Over time")[2:]] == [
