@@ -8,74 +8,36 @@ import os
 import shutil
 import threading
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
 
-import zmq
-
 from benchfleet_protocol import __version__, serde
-from benchfleet_protocol.errors import AccessRefused, BadInput, LabError, Unreachable
-from benchfleet_protocol.keys import Credential
-from benchfleet_protocol.link import Link
+from benchfleet_protocol.errors import LabError, Unreachable
 from benchfleet_protocol.messages import (
     Assignment,
     AttemptStatus,
     Blob,
-    Capabilities,
     CommitUpload,
     DeviceCapabilities,
     DeviceId,
-    Get,
-    Put,
     Task,
-    UploadAck,
     choose_environment,
 )
-from benchfleet_protocol.transfer import DamagedInTransfer, Delivery, download, upload
 from benchfleet_protocol.util import scratch
-from benchfleet_protocol.util.logs import Log
 from benchfleet_protocol.util.retry import retrying
 from benchfleet_runner.faults import Fault, NoRoom
 
 from . import cpus, resources
-from .cache import Cache
-from .config import Config
+from .context import AgentContext, Delivered
 from .disk import MIN_FREE_BYTES, format_mebibytes
-from .host_lock import HostLock
-from .measurement_gate import MeasurementGate
-from .neighbours import Neighbours, Occupancy
+from .neighbours import Neighbours
 from .process import RunnerProcess
 from .sensors import host
 from .spool import JournalWriter
 from .supervisor import Supervisor
+from .transfers import Transfers
 
-UPLOAD_EVERY_S = 1.0
 RECOVERY_S = 30.0
-
-
-@dataclass(frozen=True)
-class Delivered:
-    """Tells the agent's loop that the coordinator has committed or refused an attempt's journal."""
-
-    attempt: str
-
-
-@dataclass(frozen=True)
-class AgentContext:
-    """What the attempts of one agent share."""
-
-    config: Config
-    credential: Credential
-    spool: Path
-    cache: Cache
-    capabilities: Capabilities
-    closed: threading.Event  # the agent is exiting: what is undelivered stays in the spool
-    notify: Callable[[AttemptStatus | Delivered], None]  # posts to the agent's loop
-    log: Log
-    inbox: Path | None = None  # where a coordinator on the same disk receives journals
-    host_lock: HostLock = field(default_factory=HostLock)
-    occupancy: Occupancy = field(default_factory=Occupancy)
-    undeleted: set[JournalWriter] = field(default_factory=set)  # delivered while the disk was read-only
 
 
 def _configured_paths(kind: str, names: list[str], paths: dict[str, str]) -> dict[str, str]:
@@ -96,10 +58,8 @@ class AttemptWorker:
         self._journal = JournalWriter(context.spool, status, context.config.spool_size)
         self._stopped = threading.Event()
         self._stop_reason = ""
-        self._gate = MeasurementGate()
+        self._transfers = Transfers(context, status.attempt, self._journal)
         self._cpus: cpus.Cpus | None = None  # if it is pinned
-        self._zmq: zmq.Context[zmq.Socket[bytes]] | None = None
-        self._link: Link | None = None
         self._staged = False
 
     def stop(self, reason: str) -> None:
@@ -115,8 +75,8 @@ class AttemptWorker:
         self._cpus = resources.cpus_for(capabilities, device, task.shares_host)
         with contextlib.ExitStack() as stack:
             neighbours = stack.enter_context(self._context.occupancy.enter(self._cpus or cpus.allowed()))
-            if self._cpus:  # a context's thread encrypts its transfers, and that should happen on these CPUs too
-                self._zmq = stack.enter_context(zmq.Context())
+            if self._cpus:
+                stack.enter_context(self._transfers.on_own_thread())
             is_delivered = self._deliver(self._carry_out(assignment, device, neighbours))
         if is_delivered:  # only now, or the next attempt would count this one as a neighbour
             self._context.notify(Delivered(self._status.attempt))
@@ -135,14 +95,14 @@ class AttemptWorker:
             self._log.exception("attempt failed")
             failure = Fault(f"on the agent: {error}", "lab")
         with contextlib.suppress(OSError):
-            failure = failure and self._diagnose(failure, assignment.task)
+            failure = failure and self._diagnose(failure, assignment.task, neighbours)
         commit = self._journal.finish(failure)
         if commit.fault:
-            self._unlink_from_inbox()  # `recover` may yet append to it
+            self._transfers.unlink_from_inbox()  # `recover` may yet append to it
         self._log.info("attempt ended", error=failure and str(failure))
         return commit
 
-    def _diagnose(self, failure: Fault, task: Task) -> Fault:
+    def _diagnose(self, failure: Fault, task: Task, neighbours: Neighbours) -> Fault:
         """Returns the failure, with its blame corrected where the state of the disk tells more than the error did."""
         context = self._context
         # A program may do as it likes with its own files.
@@ -157,7 +117,8 @@ class AttemptWorker:
             if self._free_bytes() < MIN_FREE_BYTES:
                 context.cache.evict(keep=0)
             if (room := self._free_bytes()) < MIN_FREE_BYTES:
-                return Fault(f"the agent's disk is full: {format_mebibytes(room)} are free", "lab")
+                message = f"the agent's disk is full: {format_mebibytes(room)} are free"
+                return Fault(message, "lab", device_at_fault=not neighbours.count)  # one of them may have filled it
         return failure
 
     def _free_bytes(self) -> int:
@@ -167,6 +128,14 @@ class AttemptWorker:
         """Delivers a journal that an earlier session of the agent left in the spool."""
         if self._deliver(self._journal.recover()):
             self._context.notify(Delivered(self._status.attempt))
+
+    def _deliver(self, commit: CommitUpload) -> bool:
+        self._report("upload", {})
+        return self._transfers.deliver(commit)
+
+    def _download(self, blob: Blob, offset: int) -> Iterator[bytes]:
+        self._check_stop()
+        return self._transfers.download(blob, offset, self._stopped.is_set)
 
     def _report(self, phase: str, progress: dict[str, float]) -> None:
         status = replace(self._status, phase=phase, progress=progress)
@@ -238,12 +207,12 @@ class AttemptWorker:
             "programs": _configured_paths("program", task.programs, context.config.programs),
             "datasets": _configured_paths("dataset", task.datasets, context.config.datasets),
         }
-        with context.host_lock.hold(self._wait_for_lock) as lock, self._share_journal():
+        with context.host_lock.hold(self._wait_for_lock) as lock, self._transfers.share_journal():
             self._check_stop()
             spawn = functools.partial(
                 RunnerProcess, context.config.environments[environment], "run", self._journal.work, [lock.fileno()]
             )
-            supervisor = Supervisor(task, self._journal, self._gate, context.config.output_size, self._report)
+            supervisor = Supervisor(task, self._journal, self._transfers.gate, context.config.output_size, self._report)
             try:
                 with contextlib.closing(spawn()) as process:
                     self._log.info("runner started", pid=process.pid, device=device.name, engine=task.engine)
@@ -271,100 +240,3 @@ class AttemptWorker:
     def _wait_for_lock(self, seconds: float) -> None:
         self._report("lock", {})
         self._pause(seconds)
-
-    @contextlib.contextmanager
-    def _bulk_link(self) -> Iterator[Link]:
-        """Yields the connection for transfers. It is opened on demand, and closed after any error."""
-        self._link = self._link or Link(self._context.credential, self._context.closed.is_set, self._zmq)
-        try:
-            yield self._link
-        except BaseException:
-            self._close_link()
-            raise
-
-    def _close_link(self) -> None:
-        if self._link:
-            self._link.close()
-        self._link = None
-
-    def _download(self, blob: Blob, offset: int) -> Iterator[bytes]:
-        self._check_stop()
-        with self._bulk_link() as link:
-            get = Get("blob", blob.sha256, offset, blob.size - offset, self._status.attempt)
-            yield from download(link, get, self._stopped.is_set)
-
-    def _share_journal(self) -> contextlib.AbstractContextManager[None]:
-        """Lets the coordinator have the journal as it grows: by a hard link if it can, which needs no second copy."""
-        with contextlib.suppress(OSError):
-            if inbox := self._context.inbox:
-                os.link(self._journal.path, inbox / self._status.attempt)
-                return contextlib.nullcontext()
-        return self._upload_in_background()
-
-    def _unlink_from_inbox(self) -> None:
-        if self._context.inbox:
-            scratch.remove(self._context.inbox / self._status.attempt)
-
-    @contextlib.contextmanager
-    def _upload_in_background(self) -> Iterator[None]:
-        """Sends the journal as it grows, between the passes that measure. `_deliver` makes up for any failure."""
-        ended = threading.Event()
-        gate = self._gate
-
-        def send_so_far() -> None:
-            # This link is separate, and gives way at once: a stalled network must not hold up a measurement.
-            link = Link(self._context.credential, lambda: gate.wanted() or ended.is_set(), self._zmq)
-            with contextlib.closing(link):
-                put = Put("journal", self._status.attempt, 0, b"")
-                put = replace(put, offset=link.call(put, UploadAck).offset)
-                upload(link, put, self._journal.path, self._journal.synced_size(), gate.wanted)
-
-        def keep_sending() -> None:
-            while not ended.wait(UPLOAD_EVERY_S):
-                with gate.bulk(), contextlib.suppress(LabError, BadInput, OSError):
-                    send_so_far()
-
-        uploader = threading.Thread(target=keep_sending, daemon=True)
-        uploader.start()
-        try:
-            yield
-        finally:
-            ended.set()
-            uploader.join()
-
-    def _deliver(self, commit: CommitUpload) -> bool:
-        """Sends the journal and deletes it. Returns False if the agent exits first."""
-        self._report("upload", {})
-        try:
-            try:
-                self._send(commit)
-            except (DamagedInTransfer, OSError) as error:
-                self._send(self._journal.abandon(str(error)))
-        except BadInput as error:  # a coordinator restored from an older backup has no place for it
-            if kept_path := self._journal.set_aside():
-                advice = "copy it to the coordinator's journals/, and run `benchfleet store rebuild`"
-                self._log.warning("result refused and kept", reason=str(error), path=str(kept_path), advice=advice)
-            else:
-                self._log.warning("journal discarded", reason=str(error))
-        except LabError:
-            return False
-        finally:
-            self._close_link()
-        self._unlink_from_inbox()
-        undeleted = self._context.undeleted
-        undeleted.add(self._journal)
-        undeleted -= {journal for journal in list(undeleted) if journal.delete()}
-        return True
-
-    def _send(self, commit: CommitUpload) -> None:
-        """Retries until the journal is committed or the agent exits: a full or absent coordinator costs no result."""
-        delivery = Delivery(commit, self._journal.path)
-        for trial in retrying(LabError, self._context.closed, unless=DamagedInTransfer):
-            with trial:
-                try:
-                    with self._bulk_link() as link:
-                        delivery.complete(link)
-                except LabError as error:
-                    if not isinstance(error, Unreachable | AccessRefused):  # the control link reports those
-                        self._log.warning("journal not delivered yet", reason=str(error))
-                    raise

@@ -20,9 +20,10 @@ from benchfleet_protocol.util.retry import retrying
 from benchfleet_protocol.util.systemd import Notifier
 
 from . import orphans, spool
-from .attempt import AgentContext, AttemptWorker, Delivered
+from .attempt import AttemptWorker
 from .cache import Cache
 from .config import Config
+from .context import AgentContext, Delivered
 from .probe import probe_capabilities, time_limit_s
 from .state_machine import Action, AgentStateMachine, Reconnect, Start, Stop
 

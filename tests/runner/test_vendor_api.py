@@ -238,6 +238,10 @@ def test_the_numbers_that_stand_for_cudas_constants():
 
     attributes = "MULTIPROCESSOR_COUNT", "INTEGRATED", "COMPUTE_CAPABILITY_MAJOR", "COMPUTE_CAPABILITY_MINOR"
     assert cu.CUdevice_attribute(devices._PERSISTING_L2).name.endswith("MAX_PERSISTING_L2_CACHE_SIZE")
+    address = [
+        cu.CUdevice_attribute(number).name.removeprefix("CU_DEVICE_ATTRIBUTE_") for number in devices._PCI_ADDRESS
+    ]
+    assert address == ["PCI_DOMAIN_ID", "PCI_BUS_ID", "PCI_DEVICE_ID"]
     expected = [getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}") for name in attributes]
     assert expected == [devices._MULTIPROCESSORS, devices._INTEGRATED, devices._MAJOR, devices._MINOR]
     assert [cu.CUresult(devices._STUB_LIBRARY).name, cu.CUresult(devices._NO_DEVICE).name] == [
