@@ -168,7 +168,8 @@ class AttemptWorker:
         if environment is None:
             raise Fault(f"{device.name} no longer has {task.engine} in the environment asked for", "lab")
         self._pin()
-        with context.cache.using(set(task.files.values()), self._pause):
+        with context.cache.using(set(task.files.values()), functools.partial(self._wait_in, "cache")):
+            self._report("fetch", {})
             self._stage(task)
             is_shared = task.shares_host and device.resources
             self._journal.measure_room(resources.most_at_once(context.capabilities) if is_shared else 1)
@@ -207,7 +208,7 @@ class AttemptWorker:
             "programs": _configured_paths("program", task.programs, context.config.programs),
             "datasets": _configured_paths("dataset", task.datasets, context.config.datasets),
         }
-        with context.host_lock.hold(self._wait_for_lock) as lock, self._transfers.share_journal():
+        with context.host_lock.hold(functools.partial(self._wait_in, "lock")) as lock, self._transfers.share_journal():
             self._check_stop()
             spawn = functools.partial(
                 RunnerProcess, context.config.environments[environment], "run", self._journal.work, [lock.fileno()]
@@ -237,6 +238,6 @@ class AttemptWorker:
             output = process.finish(RECOVERY_S)["output"]
             self._log.info("device recovered", output=output[-1000:].decode(errors="replace"))
 
-    def _wait_for_lock(self, seconds: float) -> None:
-        self._report("lock", {})
+    def _wait_in(self, phase: str, seconds: float) -> None:
+        self._report(phase, {})
         self._pause(seconds)

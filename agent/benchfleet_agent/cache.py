@@ -34,13 +34,15 @@ class Cache:
         self._users: Counter[Blob] = Counter()  # of the blobs in use
         self._fetching: dict[Blob, threading.Lock] = {}  # likewise
         self._lock = threading.RLock()
+        self._next_in_line = threading.Lock()
 
     @contextlib.contextmanager
     def using(self, blobs: set[Blob], pause: Pause) -> Iterator[None]:
         """Makes room for the blobs, and keeps them from eviction. It waits while other runs' files take that room."""
         self.folder.mkdir(parents=True, exist_ok=True)
-        while not self._reserve(blobs):
-            pause(POLL_S)
+        with locked(self._next_in_line, pause):  # or smaller runs could keep a large one out for ever
+            while not self._reserve(blobs):
+                pause(POLL_S)
         try:
             yield
         finally:

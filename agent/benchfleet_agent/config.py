@@ -60,7 +60,7 @@ def read_config(home: Path) -> Config:
         if isinstance(table.get("labels"), dict):
             table["labels"] = {key: _label(value) for key, value in table["labels"].items()}
         if isinstance(table.get("cpu_sets"), list):
-            table["cpu_sets"] = [str(item) if type(item) is int else item for item in table["cpu_sets"]]
+            table["cpu_sets"] = [str(item).strip("[]") for item in table["cpu_sets"]]  # also 3, or [0, 1]
         _refuse_unknown(table, Config, "")
         config = serde.load(Config, table)
         _check_cpu_sets(config.cpu_sets)

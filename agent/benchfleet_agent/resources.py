@@ -28,7 +28,8 @@ def with_resources(capabilities: Capabilities, cpu_sets: list[Cpus]) -> Capabili
     # Its CPU, GPU and DLAs have one memory and one power budget.
     if host.is_jetson() or any(device.facts.get("gpu_integrated") == "true" for device in others):
         devices = [replace(device, resources=["soc"]) for device in devices]
-    return replace(capabilities, devices=devices, notes=[*capabilities.notes, *_split_cores(cpu_sets)])
+    notes = [*capabilities.notes, *_split_cores(cpu_sets), *_without_spare_cores(others, cpu_sets)]
+    return replace(capabilities, devices=devices, notes=notes)
 
 
 def _gpu_resources(device: DeviceCapabilities) -> list[str]:
@@ -46,6 +47,13 @@ def _split_cores(cpu_sets: list[Cpus]) -> Iterator[str]:
             )
 
 
+def _without_spare_cores(devices: list[DeviceCapabilities], cpu_sets: list[Cpus]) -> Iterator[str]:
+    """Yields a note if some GPU's runs must use the cores of the sets."""
+    gpus = [device for device in devices if "gpu_pci" in device.facts]
+    if crowded := [gpu.name for gpu in gpus if not cpus.near(gpu.facts["gpu_pci"]).difference(*cpu_sets)]:
+        yield f"cpu_sets leave no core for {', '.join(crowded)}, whose runs will disturb those on the sets"
+
+
 def cpus_for(capabilities: Capabilities, device: DeviceCapabilities, shares_host: bool) -> Cpus | None:
     """Returns the CPUs to which a run on this device is pinned, or None if it may use all."""
     if "cpus" in device.facts:
@@ -55,10 +63,9 @@ def cpus_for(capabilities: Capabilities, device: DeviceCapabilities, shares_host
     pinned = near = cpus.near(device.facts["gpu_pci"])
     if shares_host:
         in_sets = (cpus.parse(other.facts["cpus"]) for other in capabilities.devices if "cpus" in other.facts)
-        spare = near.difference(*in_sets) or near
         gpus = [other for other in capabilities.devices if other.resources and "gpu_pci" in other.facts]
         peers = [gpu.resources for gpu in gpus if cpus.near(gpu.facts["gpu_pci"]) == near]
-        pinned = _share(spare, peers.index(device.resources), len(peers))
+        pinned = _share(near.difference(*in_sets), peers.index(device.resources), len(peers)) or near
     return None if pinned == cpus.allowed() else pinned
 
 

@@ -112,6 +112,10 @@ class DeviceId(NamedTuple):
         """The name without its number, such as `cuda`."""
         return self.name.partition(":")[0]
 
+    @property
+    def is_cpu_set(self) -> bool:
+        return self.name.startswith("cpu:")
+
     def __str__(self) -> str:
         return f"{self.agent}/{self.name}"
 

@@ -87,12 +87,18 @@ def test_gpus_that_linux_does_not_place_divide_all_the_cores(server):
     assert pinned(offered(gpu_pci="unknown"), True)["cuda:3"] == "6-7,14-15"
 
 
+def test_sets_that_leave_a_gpu_no_core_get_a_note(server):
+    crowded = offered(["0-1,8-9", "2-3,10-11"])
+    assert crowded.notes[0].startswith("cpu_sets leave no core for cuda:0, cuda:1,")
+    assert pinned(crowded, True)["cuda:0"] == "0-3,8-11"
+
+
 def test_sets_that_split_a_physical_core_get_a_note(server):
-    assert offered(["0-1,8-9", "2-3"]).notes == []
+    assert offered(["0-1,8-9", "2"]).notes == []
     assert "cpu:0 and cpu:1 will slow each other, since 1,9 are" in offered(["0-1", "9-10"]).notes[0]
 
 
-@pytest.mark.parametrize("typed", ['["0-3", "4"]', '[" 0 - 3 ", 4]', '["3,2, 0-1", "04"]'])
+@pytest.mark.parametrize("typed", ['["0-3", "4"]', '[" 0 - 3 ", 4]', '["3,2, 0-1", "04"]', "[[0, 1, 2, 3], [4]]"])
 def test_cpu_sets_as_people_type_them(server, typed):
     Path("agent.toml").write_text(f"cpu_sets = {typed}")
     assert [cpus.to_text(cpus.parse(text)) for text in read_config(Path.cwd()).cpu_sets] == ["0-3", "4"]

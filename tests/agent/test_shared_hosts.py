@@ -1,5 +1,6 @@
 """Real runs that share a host: on two CPU sets, and on stand-in GPUs."""
 
+import csv
 import os
 import signal
 from pathlib import Path
@@ -10,6 +11,7 @@ import pytest
 import benchfleet
 import gpus
 import models
+from benchfleet.api import neighbours
 from benchfleet_agent.spool import JournalWriter
 from benchfleet_protocol.messages import AttemptStatus
 from benchfleet_protocol.requests import GetOverview
@@ -57,6 +59,9 @@ def test_two_runs_overlap_on_their_own_cores_and_a_lone_run_waits_and_says_why(l
         (str(cpu), 1) for cpu in two_cpus()
     ]
     assert "shared with up to 1 other run" in " ".join(cli("show", shared).stdout.split())
+    admin.export(shared, "csv", "runs.csv")
+    assert [row["neighbours"] for row in csv.DictReader(Path("runs.csv").read_text().splitlines())] == ["1", "1"]
+    assert "shared with up to 1 other run" in Path(admin.report(shared).path).read_text()
     lab.assert_sound()
 
 
@@ -70,6 +75,8 @@ def test_a_selector_means_the_sets_only_for_a_run_that_shares(client):
     assert devices(isolation="Device") == devices(on="*/cpu:*") == ["local/cpu:0", "local/cpu:1"]
     with raises("invalid_value"):
         devices(isolation="none")
+    pairs = client.dry_run_comparison("relu.onnx", None, set_b={"isolation": "device"})
+    assert {name for run in pairs.runs for name in run.devices} == {"local/cpu:0", "local/cpu:1"}
 
 
 @pytest.mark.extended
@@ -156,8 +163,29 @@ def test_doctor_measures_what_neighbours_cost(client):
     assert (finding.level == "ok") == (cost.verdict == "pass") == ("is safe" in finding.message)
 
 
+@pytest.mark.extended
+def test_doctor_gives_way_to_a_run_that_waits_for_its_load(lab, monkeypatch):
+    admin, _ = lab.serve(), lab.agent("a", config=cpu_sets())
+    bob, submit, urgent = lab.person("bob", "operator"), neighbours._Experiment._submit, []
+
+    def submit_after_bob(experiment, devices, timing, isolation):
+        if (timing, isolation) == (neighbours.TIMED, "device"):
+            urgent.append(bob.submit(models.relu(), {**QUICK, "on": "a", "priority": 200}))
+        return submit(experiment, devices, timing, isolation)
+
+    monkeypatch.setattr(neighbours._Experiment, "_submit", submit_after_bob)
+    monkeypatch.setattr(neighbours, "PATIENCE_S", 0)
+    with raises("conflict") as caught:
+        admin.doctor("a", neighbours=True)
+    assert "kept free for bob's job" in str(caught.value)
+    assert bob.wait(urgent[0], timeout="1m").ok
+
+
 def test_neighbours_cannot_be_measured_on_one_device(client):
     with raises("no_effect"):
         client.doctor(margin="5%")
+    with raises("not_found"):
+        client.doctor(neighbours=True, model="missing.onnx")
+    assert not client.jobs()
     with raises("no_device"):
         client.doctor(neighbours=True)

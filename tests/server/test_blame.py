@@ -56,7 +56,8 @@ def test_a_worker_that_is_killed_costs_nothing(lab, trouble):
     trouble.unlink()
     for pid in descendants(lab.server.process.pid):
         os.kill(pid, signal.SIGKILL)
-    assert (admin.wait(job).state, runners_started(agent), lab.state("a")) == ("succeeded", 1, "idle")
+    assert (admin.wait(job).state, runners_started(agent)) == ("succeeded", 1)
+    until(lambda: lab.state("a") == "idle")
 
 
 @pytest.mark.parametrize(

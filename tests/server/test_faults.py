@@ -10,7 +10,7 @@ import pytest
 import disks
 import models
 from benchfleet import LabError
-from benchfleet_protocol import journal
+from benchfleet_protocol import journal, transfer
 from benchfleet_protocol.enrol import enrol
 from benchfleet_protocol.requests import CheckStore
 from benchfleet_protocol.util.files import hash_file
@@ -92,7 +92,8 @@ def test_transfers_resume_in_both_directions(lab, victim):
     interrupt("up")
     assert outcome(lab, job) == ("succeeded", ["counted"])
     assert_dump_is_whole(lab, job)
-    assert max(relay.passed.values()) < 16e6 + 6e6  # at most a window was sent again
+    # With its framing the file is under 16.5 MB. At most a window was sent again, and not the 12 MB before the stall.
+    assert max(relay.passed.values()) < 16.5e6 + transfer.WINDOW * transfer.MAX_CHUNK < 16e6 + 12e6
 
 
 def test_a_runner_killed_while_its_journal_travels_fails_its_run_alone(lab):

@@ -55,7 +55,7 @@ class Rack:
             self.now += 1
             for name in sorted(self.talking):
                 self.report(name)
-            self.scheduler.tick(self.now)
+            self.note(self.scheduler.tick(self.now))
             if name := self.power.next_to_cycle(self.now):
                 self.cycled.append((name, self.now))
                 self.note(self.power.cycle_began(name, self.now) + self.power.cycle_ended(name, None, self.now))
@@ -73,7 +73,7 @@ def test_a_silent_agent_is_cycled_after_power_after_and_at_most_three_times_an_h
     rack.talking.remove("a")
     rack.wait(3500)
     assert rack.cycled == [("a", 122), ("a", 242), ("a", 362)]
-    assert "cycled 3 times in the last hour" in rack.device().problems[0]
+    assert "run 3 times in the last hour" in rack.device().problems[0]
     rack.restart()
     rack.wait(300)
     assert rack.cycled[3:] == [("a", 122 + 3600)]
@@ -125,6 +125,27 @@ def test_two_agents_that_hang_together_are_cycled_while_a_third_is_heard():
     assert [name for name, _ in rack.cycled] == ["a", "b"]
 
 
+def test_an_agent_that_died_long_ago_does_not_pass_for_an_outage_after_a_restart():
+    rack = Rack("ab")
+    rack.talking.remove("b")
+    rack.wait(500)
+    rack.talking.remove("a")
+    rack.wait(60)
+    rack.restart()
+    rack.wait(120)
+    assert rack.cycled[-1][0] == "a"
+
+
+def test_whoever_waits_for_an_offline_board_learns_that_its_switch_is_broken():
+    rack = Rack("a")
+    rack.talking.clear()
+    rack.wait(120)
+    pool, job = frozenset(["a/cpu"]), OpenJob("job", "ann")
+    assert rack.scheduler.fleet.blocked_reason(pool, job, rack.now) == "a/cpu is offline, and its power command was run"
+    rack.power.cycle_ended("a", "no such port", rack.now)
+    assert rack.scheduler.fleet.blocked_reason(pool, job, rack.now) == "a/cpu is offline (power: no such port)"
+
+
 def test_a_coordinator_that_was_paused_cycles_nobody():
     rack = Rack("a")
     rack.talking.clear()
@@ -137,13 +158,13 @@ def test_a_cycled_agent_gets_no_work_until_doctor_has_passed():
     rack = Rack("a")
     rack.talking.clear()
     rack.wait(120)
-    assert rack.power.next_to_check(rack.now) is None
+    assert rack.power.next_to_check(rack.now) == []
     run = OpenRun("run", Task("engine", {}, {}, 1, 1), frozenset(["a/cpu"]), 600)
     rack.scheduler.add(OpenJob("job", "ann"), [run], rack.now)
     rack.talking.add("a")
     rack.wait(5)
     assert (rack.started, rack.device().state) == ([], "quarantined")
-    assert [rack.power.next_to_check(rack.now) for _ in range(2)] == ["a", None]
+    assert [rack.power.next_to_check(rack.now) for _ in range(2)] == [["a/cpu"], []]
     rack.note(rack.scheduler.doctor_passed(["a/cpu"], rack.now))
     assert rack.started == ["run"]
 
@@ -225,6 +246,24 @@ def test_commands_run_one_at_a_time_and_their_failures_show(lab):
         lab.person("cat", "operator").power_cycle("board-1")
 
 
+@pytest.mark.extended
+def test_a_coordinator_that_is_restarted_finishes_its_command_and_does_not_repeat_it(lab):
+    command = ["sh", "-c", "echo >> cycles; until [ -e go ]; do sleep 0.05; done; echo no port; exit 1"]
+    lab.serve(settings=f"power.a = {json.dumps(command)}")
+    lab.agent("a")
+    ann = lab.person("ann", "admin")
+    with ThreadPoolExecutor() as threads:
+        asked = threads.submit(ann.power_cycle, "a")
+        until(lambda: Path("home/cycles").exists())
+        lab.server.process.terminate()
+        until(lambda: not Path("home/serving.json").exists())
+        Path("home/go").touch()
+        assert lab.server.process.wait(60) == 0
+        lab.server.start("serving")
+        assert "no port" in str(asked.exception())
+    assert Path("home/cycles").read_text() == "\n"
+
+
 @pytest.fixture
 def board(lab):
     """An agent whose first runner stops itself, and whose power command starts it again."""
@@ -264,7 +303,7 @@ def test_a_board_that_comes_back_broken_stays_out_until_doctor_passes(lab, board
     (problem,) = until(lambda: lab.admin.devices()[0].problems, 120)
     assert problem.startswith("power: doctor failed") and "status 9" in problem
     id = lab.admin.submit(models.relu(), {**QUICK, "on": "board"})
-    assert "was power-cycled" in lab.admin.job(id).runs[0].waiting
+    assert "has not passed" in lab.admin.job(id).runs[0].waiting
     Path("broken").unlink()
     assert lab.admin.doctor("board").ok
     assert lab.admin.wait(id).ok

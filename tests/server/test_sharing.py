@@ -11,6 +11,7 @@ from benchfleet.server.scheduling.state import FinishedAttempt, Send
 from benchfleet.store.changes import AttemptStarted, OpenJob, OpenRun
 from benchfleet_agent.state_machine import AgentStateMachine
 from benchfleet_protocol import messages
+from benchfleet_protocol.errors import AccessRefused
 from benchfleet_protocol.messages import Blob, Capabilities, DeviceCapabilities, Status, Task
 from benchfleet_protocol.requests import ChangeHold
 
@@ -174,3 +175,18 @@ def test_progress_tells_of_other_jobs_and_not_of_a_jobs_own_runs():
     host.submit("t", ["cpu"])
     assert list(host.scheduler.waiting("s", 0)) == []
     assert list(host.scheduler.waiting("t", 0)) == ["a/cpu is held by bob's job s"]
+
+
+@pytest.mark.parametrize("action", ["reserve", "drain"])
+@pytest.mark.parametrize(("held", "free"), [("cpu", ["cuda:0"]), ("cpu:0", ["cpu:1", "cuda:0"])])
+def test_a_hold_covers_the_same_cores_by_their_other_name(action, held, free):
+    host = Host({"cpu": [], "cpu:0": ["core:0"], "cpu:1": ["core:1"], "cuda:0": ["GPU-0"]})
+    host.carry(host.scheduler.hold([f"a/{held}"], ChangeHold("a", action, seconds=60), "bob", False, 0))
+    host.submit("j", ["cpu", "cpu:0", "cpu:1", "cuda:0"], runs=9)
+    assert [host.attempts[run].device for run in host.running()] == [f"a/{name}" for name in free]
+    other = "cpu:0" if held == "cpu" else "cpu"
+    host.submit("k", [other])
+    assert host.reasons("k")[0].endswith(f"by bob (as a/{held})")
+    if action == "reserve":
+        with pytest.raises(AccessRefused):
+            host.scheduler.hold([f"a/{other}"], ChangeHold("a", action, seconds=60), "ann", False, 0)

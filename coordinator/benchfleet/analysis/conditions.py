@@ -151,7 +151,7 @@ def not_comparable(a: Conditions, b: Conditions, shapes: bool = True) -> list[Di
 def _kind(run: Run) -> str:
     """Returns the kind of the run's device in brackets, with the size of a CPU set."""
     device = DeviceId.parse(run.device or "")
-    if device.kind == "cpu" and device.name != "cpu":
+    if device.is_cpu_set:
         return f"(cpu set of {run.conditions.get('cores')})"
     return device.kind and f"({device.kind})"
 

@@ -24,6 +24,7 @@ from . import neighbours, submission
 from .bundle import Bundle
 from .files import writing
 from .fleet import list_devices
+from .inspection import inspect_model
 from .jobs import Waiter
 
 
@@ -35,6 +36,8 @@ def doctor(
     model: str | None = None,
 ) -> HealthReport:
     """Checks the devices that `on` selects, or else this machine's. With `sharing`, it measures neighbours too."""
+    if model:
+        inspect_model(model, None, Path.cwd())  # a wrong name is refused before anything runs
     with _bundling(waiter.connection, bundle_path, of_this_machine=on is None) as bundle:
         if on is None:
             embedded.forget_probes(waiter.connection.home.path)

@@ -3,8 +3,8 @@
 import contextlib
 import math
 import random
+import time
 from collections import defaultdict
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,6 +24,7 @@ from . import jobs, submission
 from .demo import demo_model
 from .jobs import Waiter
 
+PATIENCE_S = 10.0
 TIMED = {"duration": "500ms"}
 LOAD = {"warmup": "0", "duration": "5m"}  # it is cancelled much sooner, unless the client dies
 
@@ -69,8 +70,11 @@ class _Experiment:
         logs: list[float] = []
         for size in interim_sample_sizes(config.pairs):
             while len(logs) < size:
-                median_ms = {is_shared: self._median_ms(is_shared) for is_shared in random.sample([False, True], 2)}
-                logs.append(math.log(median_ms[True] / median_ms[False]))
+                if random.getrandbits(1):
+                    alone, beside_others = self._alone(), self._beside_others()
+                else:
+                    beside_others, alone = self._beside_others(), self._alone()
+                logs.append(math.log(_median_ms(beside_others) / _median_ms(alone)))
             if (cell := sequential_test(CellComparison(None, None, {}), logs, config)).verdict != "inconclusive":
                 break
         beside = [DeviceId.parse(device.name).name for device in self.beside]
@@ -78,37 +82,48 @@ class _Experiment:
             self.device.name, beside, config.margin, cell.verdict, cell.ratio, cell.low, cell.high, len(logs)
         )
 
-    def _median_ms(self, is_shared: bool) -> float:
-        with self._load() if is_shared else contextlib.nullcontext():
-            job = self.waiter.wait_or_cancel(self._submit([self.device], TIMED, "device" if is_shared else "host"))
-            if job.counts.get("cancelled"):
-                raise KeyboardInterrupt
-            (run,) = job.runs
-            if not run.summary:
-                raise _failure(run)
-            return run.summary.latency_ms.median
+    def _alone(self) -> Run:
+        return self._result(self._submit([self.device], TIMED, "host"))
 
-    @contextlib.contextmanager
-    def _load(self) -> Iterator[None]:
-        """Has every other device in its timing loop for the whole of the block, or raises."""
-        connection = self.waiter.connection
-        id = self._submit(self.beside, LOAD, "device")
-        try:
-            while not self._is_looping(id):
-                connection.check_deadline("the neighbours to start")
-            yield
-            if not self._is_looping(id):
+    def _beside_others(self) -> Run:
+        """Returns a run that began after every other device was in its timing loop, and ended before they left it."""
+        with contextlib.ExitStack() as stack:
+            stack.callback(jobs.cancel, self.waiter.connection, load := self._submit(self.beside, LOAD, "device"))
+            self._await_timing(load, is_loaded=False)
+            stack.callback(jobs.cancel, self.waiter.connection, id := self._submit([self.device], TIMED, "device"))
+            self._await_timing(id, is_loaded=True)
+            run = self._result(id)
+            if jobs.get_job(self.waiter.connection, load).counts != {"running": len(self.beside)}:
                 raise LabError(f"a neighbour of {self.device.name} stopped while it was measured; try again")
-        finally:
-            jobs.cancel(connection, id)
+            return run
 
-    def _is_looping(self, id: str) -> bool:
-        progress = self.waiter.connection.fetch(Watch(id), Progress, Need.CONTROL)
-        if progress.counts.keys() - set(OPEN_STATES):
-            job = jobs.get_job(self.waiter.connection, id)
-            raise _failure(next(run for run in job.runs if run.state not in OPEN_STATES))
-        is_timing = [run.phase == "timing" for run in progress.active]
-        return "queued" not in progress.counts and all(is_timing)
+    def _await_timing(self, id: str, is_loaded: bool) -> None:
+        """Waits until all of a job's runs are being timed, or it has succeeded.
+
+        It gives up if other work holds it back while our load runs, since that work may be waiting for the load.
+        """
+        connection, free_at = self.waiter.connection, time.monotonic()
+        while True:
+            progress = connection.fetch(Watch(id), Progress, Need.CONTROL)
+            phases = [run.phase for run in progress.active]
+            if progress.counts.keys() - {*OPEN_STATES, "succeeded"}:
+                raise _failure(next(run for run in jobs.get_job(connection, id).runs if run.state not in OPEN_STATES))
+            if "queued" not in progress.counts and set(phases) <= {"timing"}:
+                return
+            if not ((progress.waiting or "lock" in phases) and (is_loaded or "timing" in phases)):
+                free_at = time.monotonic()
+            elif time.monotonic() - free_at > PATIENCE_S:
+                why = next(iter(progress.waiting), "another agent is measuring there")
+                raise LabError(f"neighbours cannot be measured on a host that has other work: {why}", "conflict")
+            connection.check_deadline("the neighbours to start")
+
+    def _result(self, id: str) -> Run:
+        (run,) = self.waiter.wait_or_cancel(id).runs
+        if run.state == "cancelled":
+            raise KeyboardInterrupt
+        if run.error:
+            raise _failure(run)
+        return run
 
     def _submit(self, devices: list[Device], timing: dict[str, Any], isolation: str) -> str:
         cases = [{"case": device.name, "on": device.name, "engine": _engine(device)} for device in devices]
@@ -117,6 +132,11 @@ class _Experiment:
         with submission.prepared(self.waiter.connection, spec) as (plan, files):
             submission.send(self.waiter.connection, id := new_id(), plan, files)
         return id
+
+
+def _median_ms(run: Run) -> float:
+    assert run.summary
+    return run.summary.latency_ms.median
 
 
 def _failure(run: Run) -> LabError:

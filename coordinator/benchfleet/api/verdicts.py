@@ -73,7 +73,8 @@ def _require_like_sharing(a: dict[str, Any], b: dict[str, Any], device: str | No
         shared, lone = "AB" if a.get("neighbours") else "BA"
         raise BadInput(
             f"on {device}, {shared}'s runs had neighbours and {lone}'s had the host to themselves\n"
-            f'Run {shared} again with isolation = "host", or pass `allow_unlike=True` to compare them all the same.',
+            f'Run {shared} again with isolation = "host" and `on={device}`, '
+            "or pass `allow_unlike=True` to compare them all the same.",
             "not_comparable",
         )
 

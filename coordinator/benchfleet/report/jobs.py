@@ -7,7 +7,7 @@ from rich.text import Text
 
 from ..analysis.cells import cells as fold_into_cells
 from ..results import Cell, Job, Run, Spread
-from ..results.runs import group_name, had_neighbours, lost_attempts
+from ..results.runs import group_name, lost_attempts
 from . import text as t
 from .budgets import checks_view
 from .problems import and_others, group_failures, group_warnings
@@ -145,7 +145,7 @@ def _with_one_throughput(rows: list[list[object]]) -> list[list[object]]:
 
 
 def problems_view(runs: list[Run]) -> Lines:
-    """Shows the failures by cause, then the lost attempts, the queued runs, sharing, and the warnings by kind."""
+    """Shows the failures by cause, then the lost attempts, the queued runs, and the warnings by kind."""
     failures = group_failures(runs)
     rows = [
         (t.text(f"{error.fault} fault", "red"), _prefix(group, runs) + error.message)
@@ -165,9 +165,6 @@ def problems_view(runs: list[Run]) -> Lines:
             runs_by_cause[run.waiting.partition("; behind ")[0]].append(run)
     for group in list(runs_by_cause.values())[:PROBLEMS_SHOWN]:
         rows.append((t.text("waiting", "yellow"), _prefix(group, runs) + str(group[0].waiting)))
-    if shared := [run for run in runs if had_neighbours(run)]:
-        most = t.count(max(run.conditions["neighbours"] for run in shared), "other run")
-        rows.append((t.text("neighbours", "yellow"), f"{_prefix(shared, runs)}The host was shared with up to {most}."))
     for warning in group_warnings(runs, WARNINGS_BY_MESSAGE)[:PROBLEMS_SHOWN]:
         rows.append((t.text(warning.code, "yellow"), _prefix(warning.runs, runs) + warning.message))
     if rows:

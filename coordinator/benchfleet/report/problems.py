@@ -1,10 +1,11 @@
 """Groups the failures and warnings of runs by cause, so that a view reports each cause once."""
 
 from collections import defaultdict
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass
 
 from ..results import Run, RunError
+from ..results.runs import had_neighbours
 from . import text as t
 
 
@@ -26,13 +27,19 @@ def group_failures(runs: Iterable[Run]) -> dict[RunError, list[Run]]:
     return failures
 
 
-def group_warnings(runs: Iterable[Run], by_message: Container[str] = ()) -> list[WarningGroup]:
-    """Groups runs by the codes of their warnings. A code in `by_message` gets a group for each of its messages."""
+def group_warnings(runs: Sequence[Run], by_message: Container[str] = ()) -> list[WarningGroup]:
+    """Groups runs by the codes of their warnings. A code in `by_message` gets a group for each of its messages.
+
+    The runs that shared their host are one more group.
+    """
     groups: dict[tuple[str, str], WarningGroup] = {}
     for run in runs:
         for warning in run.warnings:
             key = warning.code, warning.message if warning.code in by_message else ""
             groups.setdefault(key, WarningGroup(warning.code, warning.message, [])).runs.append(run)
+    if shared := [run for run in runs if had_neighbours(run)]:
+        most = t.count(max(run.conditions["neighbours"] for run in shared), "other run")
+        groups["neighbours", ""] = WarningGroup("neighbours", f"The host was shared with up to {most}.", shared)
     return list(groups.values())
 
 

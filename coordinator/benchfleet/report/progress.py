@@ -11,6 +11,7 @@ from . import text as t
 PLAIN_EVERY_S = 2.0
 PHASES = {
     "fetch": "fetching files",
+    "cache": "waiting for room in the cache",
     "lock": "waiting for another process on the host",
     "build_wait": "waiting for another run's build",
     "upload": "sending results",

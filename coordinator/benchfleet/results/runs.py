@@ -221,6 +221,8 @@ def run_row(run: Run, fixed_columns: bool = False) -> Row:
     params, metrics = ({}, {}) if fixed_columns else (run.params, run.metrics)
     for key, value in params.items():
         row[f"params.{key}" if key in row else key] = scalar(value)
+    if "isolation" in run.conditions and not fixed_columns:
+        row["neighbours"] = run.conditions.get("neighbours", 0)
     summary = serde.dump(run.summary) or {}
     row.update(flatten({key: value for key, value in summary.items() if value is not None}))
     taken = {*row, "failed_checks", "warnings", "error"}

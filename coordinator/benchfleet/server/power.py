@@ -12,6 +12,7 @@ import time
 from pathlib import Path
 
 from benchfleet_protocol.errors import LabError
+from benchfleet_protocol.messages import DeviceId
 from benchfleet_protocol.requests import PowerCycle
 from benchfleet_protocol.util.logs import Log
 from benchfleet_protocol.util.units import timestamp
@@ -20,7 +21,6 @@ from .scheduling.durable import DurableScheduler
 from .scheduling.settings import Settings
 
 POLL_S = 0.25
-REMEMBERED_REQUESTS = 100
 
 
 def run_command(command: list[str], folder: Path, timeout_s: float) -> str | None:
@@ -52,7 +52,6 @@ class PowerControl:
     def __init__(self, durable: DurableScheduler, settings: Settings, home: Path, log: Log) -> None:
         self._durable, self._settings, self._home, self._log = durable, settings, home, log
         self._one_at_a_time = threading.Lock()
-        self._problems: dict[str, str | None] = {}  # of the latest requests, by id
         self._closed = threading.Event()
         self._threads: list[threading.Thread] = []
 
@@ -66,52 +65,57 @@ class PowerControl:
             checking.start()
 
     def close(self) -> None:
-        """Ends any `doctor`. A power command is left to finish, or its board might stay off."""
+        """Ends any `doctor`, and waits for a power command: ended half way, it might leave its board off."""
         self._closed.set()
-        for thread in self._threads:
-            thread.join()
+        with self._one_at_a_time:
+            for thread in self._threads:
+                thread.join()
 
     def cycle_by_request(self, request: PowerCycle, by: str) -> None:
         """Cycles an agent for an admin, and raises if that is refused or fails."""
+        agent, ask = request.agent, self._durable.query
         with self._one_at_a_time:
-            if request.id not in self._problems:
-                self._durable.query(lambda scheduler, now: scheduler.power.require_may_cycle(request.agent, by, now))
-                self._problems = dict(list(self._problems.items())[-REMEMBERED_REQUESTS:])
-                self._problems[request.id] = self._cycle(request.agent, by)
-            if problem := self._problems[request.id]:
-                raise LabError(f"{request.agent} was not power-cycled: {problem}")
+            if request.id not in ask(lambda scheduler, now: scheduler.power.status(agent).requests):
+                if self._closed.is_set():
+                    raise LabError("the coordinator is shutting down")
+                ask(lambda scheduler, now: scheduler.power.require_may_cycle(agent, by, now))
+                self._log.info("power cycle requested", agent=agent, by=by)
+                self._cycle(agent, request.id)
+            if problem := ask(lambda scheduler, now: scheduler.power.status(agent).problem):
+                raise LabError(f"{agent} was not power-cycled: {problem}")
 
     def _keep_cycling(self) -> None:
         while not self._closed.wait(POLL_S):
             with self._one_at_a_time, contextlib.suppress(LabError):  # the coordinator is shutting down
-                if self._durable.stalled:  # agents get no replies meanwhile, so their silence means nothing
-                    continue
-                if agent := self._durable.query(lambda scheduler, now: scheduler.power.next_to_cycle(now)):
-                    self._cycle(agent, by=None)
+                # While the store is stalled, agents get no replies, so their silence means nothing.
+                if not (self._durable.stalled or self._closed.is_set()) and (agent := self._next_to_cycle()):
+                    self._cycle(agent)
 
-    def _cycle(self, agent: str, by: str | None) -> str | None:
-        """Runs an agent's command, and returns its problem, if any."""
-        self._durable.apply(lambda scheduler, now: scheduler.power.cycle_began(agent, now, by)).result()
-        self._log.warning("power cycle", agent=agent, by=by)
+    def _next_to_cycle(self) -> str | None:
+        return self._durable.query(lambda scheduler, now: scheduler.power.next_to_cycle(now))
+
+    def _cycle(self, agent: str, request: str | None = None) -> None:
+        self._durable.apply(lambda scheduler, now: scheduler.power.cycle_began(agent, now, request)).result()
+        self._log.warning("power cycle", agent=agent)
         command, began = self._settings.power[agent], timestamp(time.time())
         failure = run_command(command, self._home, self._settings.power_timeout_s)
         problem = failure and f"the command {Path(command[0]).name} of {began} {failure}"
         if problem:
             self._log.error("power command failed", agent=agent, reason=failure)
         self._durable.apply(lambda scheduler, now: scheduler.power.cycle_ended(agent, problem, now)).result()
-        return problem
 
     def _keep_checking(self) -> None:
         while not self._closed.wait(POLL_S):
-            if agent := self._durable.query(lambda scheduler, now: scheduler.power.next_to_check(now)):
-                self._threads.append(checking := threading.Thread(target=self._check, args=(agent,), daemon=True))
+            if devices := self._durable.query(lambda scheduler, now: scheduler.power.next_to_check(now)):
+                self._threads.append(checking := threading.Thread(target=self._check, args=(devices,), daemon=True))
                 checking.start()
 
-    def _check(self, agent: str) -> None:
+    def _check(self, devices: list[str]) -> None:
         """Runs `doctor`, which tells the scheduler of the devices that pass.
 
         It has a process of its own, since it loads engines and their plug-ins.
         """
+        agent = DeviceId.parse(devices[0]).agent
         command = [sys.executable, "-m", "benchfleet", "doctor", "--on", agent, "--json"]
         variables = {**os.environ, "BENCHFLEET_HOME": str(self._home), "BENCHFLEET_LOGIN": ""}
         with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, env=variables) as process:
@@ -121,20 +125,21 @@ class PowerControl:
                     break
                 if self._closed.is_set():
                     return process.kill()
-        if not process.returncode:
+        if not (failure := _first_failure(report, devices)):
             self._log.info("doctor passed", agent=agent)
         else:
-            problem = f"doctor failed after the last cycle: {_first_failure(report)}"
+            problem = f"doctor failed after the last cycle: {failure}"
             self._log.error("doctor failed", agent=agent, reason=problem)
             self._durable.apply(lambda scheduler, now: scheduler.power.check_failed(agent, problem))
 
 
-def _first_failure(report: bytes) -> str:
-    """Returns the cause that `doctor --json` gave for failing."""
-    with contextlib.suppress(ValueError, LookupError, StopIteration):
+def _first_failure(report: bytes, devices: list[str]) -> str | None:
+    """Returns why one of these devices failed, by the output of `doctor --json`."""
+    try:
         document = json.loads(report)
-        if "error" in document:
-            return str(document["error"]["message"])
-        findings = (finding for device in document["devices"] for finding in device["findings"])
-        return str(next(finding["message"] for finding in findings if finding["level"] == "failure"))
-    return "it gave no report"
+    except ValueError:
+        return "it gave no report"
+    if "error" in document:
+        return str(document["error"]["message"])
+    findings = (each for device in document["devices"] if device["name"] in devices for each in device["findings"])
+    return next((finding["message"] for finding in findings if finding["level"] == "failure"), None)

@@ -153,6 +153,8 @@ def _settings(engine: Engine, keys: PointKeys, prepared: Prepared) -> TaskSettin
         timing = TimingSettings(**conditions["timing"])
     if tolerance := keys.tolerance.model_dump(exclude_none=True):
         conditions["tolerance"] = tolerance
+    if keys.isolation != "host":  # even with no neighbour, a GPU's run then has fewer cores
+        conditions["isolation"] = keys.isolation
     if keys.timing.cool_to is not None:
         conditions["cool_to_c"] = keys.timing.cool_to
     collect = CollectSettings(

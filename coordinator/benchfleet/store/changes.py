@@ -80,18 +80,16 @@ class DeviceStatus:
     faults: list[str] = field(default_factory=list)  # the jobs of its lab faults since it last finished a run
     awaits_doctor: bool = False  # it was power-cycled
 
-    def is_held(self, now: float) -> bool:
-        """Tells whether somebody has drained or reserved it."""
-        return bool(self.drained or (self.reserved and self.reserved.is_active(now)))
-
 
 @dataclass(frozen=True)
 class PowerStatus:
-    """What the coordinator must remember of an agent that has a power command."""
+    """What the coordinator must remember of an agent, to decide whether to cycle it or others."""
 
     stopped: bool = False  # it said that it was leaving, and has not been heard since
     cycles: list[float] = field(default_factory=list)  # when the automatic ones of the last hour began
     problem: str | None = None  # why its last power command failed
+    silent_since: float | None = None  # once its lease is over
+    requests: list[str] = field(default_factory=list)  # the ids of the last few from admins
 
 
 @dataclass(frozen=True)

@@ -39,20 +39,35 @@ class Fleet:
         changed = (self.set_status(device, replace(self.status_of(device), awaits_doctor=awaits)) for device in devices)
         return [change for changes in changed for change in changes]
 
+    def _same_cores(self, device: str) -> list[str]:
+        """Returns the device, and those that are the same hardware by another name: a CPU's sets, or a set's CPU."""
+        id = DeviceId.parse(device)
+        if id.is_cpu_set:
+            return [device, f"{id.agent}/cpu"]
+        agent = self.agents.get(id.agent) if id.name == "cpu" else None
+        return [device, *(name for name in (agent.device_names() if agent else []) if DeviceId.parse(name).is_cpu_set)]
+
+    def user_hold(self, device: str, now: float, owner: str | None = None) -> tuple[str, StoredHold] | None:
+        """Returns the drain or reservation that keeps this owner, or anybody, off the device, with its state."""
+        for name in self._same_cores(device):
+            status = self.status_of(name)
+            state, hold = ("drained", status.drained) if status.drained else ("reserved", status.reserved)
+            if hold and (status.drained or (hold.is_active(now) and hold.by != owner)):
+                reason = hold.reason if name == device else ", ".join(filter(None, [f"as {name}", hold.reason]))
+                return state, replace(hold, reason=reason)
+        return None
+
     def _hold(self, device: str, now: float, job: OpenJob | None = None) -> tuple[str, StoredHold] | None:
         """Returns the state and the hold that keep `job`, or any job, off the device."""
+        if held := self.user_hold(device, now, job.owner if job else None):
+            return held
         status = self.status_of(device)
-        if status.drained:
-            return "drained", status.drained
-        reserved = status.reserved
-        if reserved and reserved.is_active(now) and not (job and job.owner == reserved.by):
-            return "reserved", reserved
         if len(status.faults) >= self._quarantine_after and not (job and job.health_check):
             reason = f"{len(status.faults)} lab faults in a row; `benchfleet doctor --on {device}` checks it"
             return "quarantined", StoredHold("benchfleet", reason)
         agent = self.agents.get(DeviceId.parse(device).agent) if status.awaits_doctor else None
         if agent and agent.present and not (job and job.health_check):
-            reason = f"it was power-cycled, and has not passed `benchfleet doctor --on {agent.name}` since"
+            reason = f"its power command was run, and it has not passed `benchfleet doctor --on {agent.name}` since"
             return "quarantined", StoredHold("benchfleet", reason)
         return None
 
@@ -71,21 +86,31 @@ class Fleet:
             return f"{state} by {hold.by}" + (f" ({hold.reason})" if hold.reason else "")
         # After our own restart an agent has one lease's time to come back.
         expected = agent.session_id is None and now - agent.heard <= self._lease_s
-        if agent.present or expected:
-            return None
-        return "offline, and has been power-cycled" if self.status_of(device).awaits_doctor else "offline"
+        return None if agent.present or expected else "offline"
 
     def blocked_reason(self, pool: frozenset[str], job: OpenJob, now: float) -> str | None:
         """Says why no device of the pool will take this job's runs. Returns None if one will."""
         if not all(self.unavailable_reason(device, job, now) for device in pool):
             return None
-        return "; ".join(f"{device} is {self.unavailable_reason(device, job, now)}" for device in sorted(pool)[:3])
+        return "; ".join(self._explain(device, job, now) for device in sorted(pool)[:3])
+
+    def _explain(self, device: str, job: OpenJob, now: float) -> str:
+        """Says why a device is unavailable, and for an offline one what its power command has done about it."""
+        state = self.unavailable_reason(device, job, now)
+        reason = f"{device} is {state}"
+        if state != "offline":
+            return reason
+        problem = next(iter(self.power_problems(self.agents[DeviceId.parse(device).agent], now)), None)
+        if problem:
+            return f"{reason} (power: {problem})"
+        return f"{reason}, and its power command was run" if self.status_of(device).awaits_doctor else reason
 
     def change_holds(
         self, devices: list[str], request: ChangeHold, by: str, admin: bool, now: float
     ) -> list[DeviceChanged]:
         """Drains, resumes, reserves or releases all the devices, or none if one is reserved by somebody else."""
-        for device in devices if request.action in ("reserve", "release") else []:
+        affected = {"reserve": [name for device in devices for name in self._same_cores(device)], "release": devices}
+        for device in affected.get(request.action, []):
             reserved = self.status_of(device).reserved
             if (
                 reserved

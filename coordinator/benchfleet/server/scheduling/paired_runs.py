@@ -44,7 +44,9 @@ def place_pairs(plan: Plan, devices: list[Device], new_id: NewId) -> tuple[list[
     runs: list[Placed] = []
     notes: dict[str, None] = {}
     for number in range(0, len(plan.points), 2):
-        a, b = plan.points[number : number + 2]
+        sides = plan.points[number : number + 2]
+        either_shares = any(point.task.shares_host for point in sides)  # then both are placed on CPU sets
+        a, b = (replace(point, task=replace(point.task, shares_host=either_shares)) for point in sides)
         for_b, left_out = place(replace(plan, points=[replace(b, pick="all", repeats=1)]), devices, new_id)
         able_to_run_b = [device for device in devices if any(device.name in run.pool for run in for_b)]
         try:

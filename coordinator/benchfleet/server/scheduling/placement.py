@@ -61,11 +61,10 @@ def _select(selector: str, devices: list[Device], point: Point) -> list[Device]:
     matched = select(selector, devices, point.kind)
     if names_devices(selector):
         return matched
-    sets = [device for device in matched if "cpus" in device.facts]
-    whole = {f"{DeviceId.parse(device.name).agent}/cpu" for device in sets} & {device.name for device in matched}
-    if point.task.shares_host:
-        return [device for device in matched if device.name not in whole]
-    return [device for device in matched if device.name.rpartition(":")[0] not in whole]
+    ids = {DeviceId.parse(device.name) for device in matched}
+    sets = {id for id in ids if id.is_cpu_set and DeviceId(id.agent, "cpu") in ids}
+    left_out = {DeviceId(id.agent, "cpu") for id in sets} if point.task.shares_host else sets
+    return [device for device in matched if DeviceId.parse(device.name) not in left_out]
 
 
 def _pools(point: Point, devices: list[Device], notes: dict[str, None]) -> Pools:

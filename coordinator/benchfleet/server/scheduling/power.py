@@ -33,24 +33,33 @@ class PowerPolicy:
     # Events
 
     def heard(self, agent: AgentState) -> list[Change]:
-        if agent.embedded or agent.capabilities.transient or self._status(agent.name).stopped == agent.leaving:
+        status = self.status(agent.name)
+        if not self._is_remembered(agent) or (status.stopped == agent.leaving and status.silent_since is None):
             return []
-        return self._set(agent.name, stopped=agent.leaving)
+        return self._set(agent.name, stopped=agent.leaving, silent_since=None)
 
-    def cycle_began(self, name: str, now: float, by: str | None = None) -> list[Change]:
-        """Takes the agent's devices out of service. `by` is the admin who asked for it, if one did."""
+    def fell_silent(self, agent: AgentState) -> list[Change]:
+        """Notes when an agent was last heard, which a restart of the coordinator would otherwise forget."""
+        is_news = agent.session_id is not None and self.status(agent.name).silent_since is None
+        return self._set(agent.name, silent_since=agent.heard) if is_news and self._is_remembered(agent) else []
+
+    def cycle_began(self, name: str, now: float, request: str | None = None) -> list[Change]:
+        """Takes the agent's devices out of service. `request` is the id of an admin's, if there is one."""
         agent = self._fleet.agents[name]
         self._not_before[name] = math.inf
         self._checked.pop(name, None)
         self._failed_checks.pop(name, None)
         if agent.present:
             self.cycled_while_up.add(name)
-        changes = [] if by else self._set(name, cycles=[*self._recent_cycles(name, now), now])
+        if request:
+            changes = self._set(name, requests=[*self.status(name).requests[-9:], request])
+        else:
+            changes = self._set(name, cycles=[*self._recent_cycles(name, now), now])
         return changes + self._fleet.set_awaits_doctor(agent.device_names(), True)
 
     def cycle_ended(self, name: str, problem: str | None, now: float) -> list[Change]:
         self._not_before[name] = now
-        return self._set(name, problem=problem, stopped=self._status(name).stopped and bool(problem))
+        return self._set(name, problem=problem, stopped=self.status(name).stopped and bool(problem))
 
     def check_failed(self, name: str, problem: str) -> list[Change]:
         self._failed_checks[name] = problem
@@ -61,6 +70,9 @@ class PowerPolicy:
         return self._fleet.set_awaits_doctor(devices, False)
 
     # Decisions
+
+    def status(self, name: str) -> PowerStatus:
+        return self._statuses.get(name, _NEW)
 
     def next_to_cycle(self, now: float) -> str | None:
         """Returns the agent that has waited longest for its cycle, if one is due."""
@@ -75,16 +87,17 @@ class PowerPolicy:
         due = [agent for agent in due if not self._is_capped(agent.name, now)]
         return min(due, key=self._offline_since).name if due else None
 
-    def next_to_check(self, now: float) -> str | None:
-        """Returns an agent that has come back from a cycle. It is returned once each time that it does."""
+    def next_to_check(self, now: float) -> list[str]:
+        """Returns the devices to check of an agent that has come back from a cycle, once each time that it does."""
+        fleet = self._fleet
         for agent in self._switched():
-            statuses = {device: self._fleet.status_of(device) for device in agent.device_names()}
-            devices = [name for name, status in statuses.items() if status.awaits_doctor and not status.is_held(now)]
+            cycled = [name for name in agent.device_names() if fleet.status_of(name).awaits_doctor]
+            devices = [name for name in cycled if not fleet.user_hold(name, now)]
             is_back = agent.present and agent.heard > self._not_before.get(agent.name, 0)
             if devices and is_back and self._checked.get(agent.name) != (agent.session_id, devices):
                 self._checked[agent.name] = agent.session_id, devices
-                return agent.name
-        return None
+                return devices
+        return []
 
     def require_may_cycle(self, name: str, by: str, now: float) -> None:
         """Raises unless an admin may cycle this agent."""
@@ -124,7 +137,7 @@ class PowerPolicy:
             for misspelt in difflib.get_close_matches(name, unknown, 1):
                 yield f"it has no command, and [power] names {misspelt}, which is no agent"
             return
-        if problem := self._status(name).problem:
+        if problem := self.status(name).problem:
             yield problem
         awaits_doctor = any(self._fleet.status_of(device).awaits_doctor for device in agent.device_names())
         if awaits_doctor and name in self._failed_checks:
@@ -132,7 +145,7 @@ class PowerPolicy:
         if self._is_wanted_back(agent, now) and self._is_cut_off(agent, now):
             yield "it is not cycled while no other agent is heard either, since the coordinator may be cut off"
         elif self._is_wanted_back(agent, now) and self._is_capped(name, now):
-            yield f"it was cycled {len(self._recent_cycles(name, now))} times in the last hour, which is the most"
+            yield f"its command was run {len(self._recent_cycles(name, now))} times in the last hour, which is the most"
 
     def _enrolled(self) -> list[str]:
         return [name for name, agent in self._fleet.agents.items() if agent.capabilities.devices and not agent.embedded]
@@ -141,26 +154,26 @@ class PowerPolicy:
         agents = (self._fleet.agents.get(name) for name in self._settings.power)
         return [agent for agent in agents if agent and not agent.embedded]
 
-    def _status(self, name: str) -> PowerStatus:
-        return self._statuses.get(name, _NEW)
+    @staticmethod
+    def _is_remembered(agent: AgentState) -> bool:
+        return not (agent.embedded or agent.capabilities.transient)
 
     def _set(self, name: str, **values: Any) -> list[Change]:
-        self._statuses[name] = replace(self._status(name), **values)
+        self._statuses[name] = replace(self.status(name), **values)
         return [PowerChanged(name, self._statuses[name])]
 
     def _recent_cycles(self, name: str, now: float) -> list[float]:
-        return [began for began in self._status(name).cycles if now - began < HOUR_S]
+        return [began for began in self.status(name).cycles if now - began < HOUR_S]
 
     def _is_capped(self, name: str, now: float) -> bool:
         return len(self._recent_cycles(name, now)) >= self._settings.power_cycles_per_hour
 
     def _is_expected(self, agent: AgentState) -> bool:
         """Tells whether an agent should be running."""
-        host = agent.capabilities
-        return bool(host.devices) and not (agent.embedded or host.transient or self._status(agent.name).stopped)
+        return bool(agent.capabilities.devices) and self._is_remembered(agent) and not self.status(agent.name).stopped
 
     def _is_wanted_back(self, agent: AgentState, now: float) -> bool:
-        is_held = any(self._fleet.status_of(device).is_held(now) for device in agent.device_names())
+        is_held = any(self._fleet.user_hold(device, now) for device in agent.device_names())
         # After our own restart it may be backing off. Otherwise, by now we know whether others fell silent too.
         grace_s = self._settings.lease_s if agent.session_id is None else 4 * self._settings.heartbeat_s
         return self._is_expected(agent) and now - agent.heard > grace_s and not (agent.online or is_held)
@@ -179,9 +192,14 @@ class PowerPolicy:
             for other in self._fleet.agents.values()
             if other is not agent and self._is_expected(other) and (self._is_remote(other) or not is_remote)
         ]
-        heard_last = max((other.heard for other in others), default=-math.inf)
-        is_heard = heard_last > max(agent.heard + 2 * heartbeat_s, now - 3 * heartbeat_s)
-        return not is_heard and heard_last >= agent.heard - self._settings.lease_s
+        ours, theirs = self._last_heard(agent), max(map(self._last_heard, others), default=-math.inf)
+        one_is_heard = theirs > max(ours + 2 * heartbeat_s, now - 3 * heartbeat_s)
+        all_went_earlier = theirs < ours - self._settings.lease_s
+        return not (one_is_heard or all_went_earlier)
+
+    def _last_heard(self, agent: AgentState) -> float:
+        since = self.status(agent.name).silent_since
+        return agent.heard if since is None else since
 
     def _is_remote(self, agent: AgentState) -> bool:
         return agent.capabilities.devices[0].facts.get("hostname") != self._hostname

@@ -299,6 +299,7 @@ class Scheduler:
         silent_s = now - agent.heard
         if silent_s > self._settings.lease_s:
             agent.online = False
+            self._actions += self.power.fell_silent(agent)
             if agent.embedded:
                 self._cancel_attached(now)
             # After our own restart, an agent may only be backing off.

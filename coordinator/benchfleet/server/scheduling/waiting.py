@@ -23,7 +23,11 @@ class Wait:
     is_own: bool = False  # only its own job holds it up
 
     def reasons(self) -> Iterator[str]:
-        """Yields the reason for each of the queue's runs in turn, without end."""
+        """Yields the reason for each of the queue's runs in turn, without end.
+
+        With `in_turn` of [1, 3], three runs come between its first and its third: two of the second job's and one of
+        the first's. So its runs are behind 0, 3, 5, 7, 8, ... others.
+        """
         ahead, rivals, lengths = self.ahead, len(self.in_turn), Counter(self.in_turn)
         for position in itertools.count():
             yield self.cause + (f"; behind {ahead:,} queued run{'s' if ahead > 1 else ''}" if ahead else "")
