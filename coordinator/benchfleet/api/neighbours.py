@@ -5,7 +5,7 @@ import math
 import random
 import time
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from benchfleet_protocol.errors import BadInput, LabError
@@ -40,7 +40,7 @@ def measure(waiter: Waiter, devices: list[Device], model: str | None, config: Co
     for shareable in hosts.values():
         for device in {device.facts["kind"]: device for device in reversed(shareable)}.values():
             if beside := [other for other in shareable if not set(other.resources) & set(device.resources)]:
-                costs.append(_Experiment(waiter, model, device, beside).cost(config))
+                costs.append(_Experiment(replace(waiter, on_progress=None), model, device, beside).cost(config))
     if not costs:
         raise BadInput(
             "`neighbours`: no two of these devices can run ONNX models at once, which takes two GPUs or "
@@ -69,6 +69,8 @@ class _Experiment:
         """Adds pairs, each in random order, until `compare`'s test decides."""
         logs: list[float] = []
         for size in interim_sample_sizes(config.pairs):
+            pairs = f"pairs {len(logs) + 1} to {size}"
+            self.waiter.connection.notify(f"Measuring {self.device.name} with and without neighbours: {pairs}")
             while len(logs) < size:
                 if random.getrandbits(1):
                     alone, beside_others = self._alone(), self._beside_others()
