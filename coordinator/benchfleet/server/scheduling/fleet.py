@@ -41,11 +41,11 @@ class Fleet:
 
     def _same_cores(self, device: str) -> list[str]:
         """Returns the device, and those that are the same hardware by another name: a CPU's sets, or a set's CPU."""
-        id = DeviceId.parse(device)
-        if id.is_cpu_set:
-            return [device, f"{id.agent}/cpu"]
-        agent = self.agents.get(id.agent) if id.name == "cpu" else None
-        return [device, *(name for name in (agent.device_names() if agent else []) if DeviceId.parse(name).is_cpu_set)]
+        host, _, name = device.partition("/")  # not as a DeviceId, since this is asked for every queue all the time
+        if name.startswith("cpu:"):
+            return [device, f"{host}/cpu"]
+        offered = self.agents[host].capabilities.devices if name == "cpu" and host in self.agents else []
+        return [device, *[f"{host}/{other.name}" for other in offered if other.name.startswith("cpu:")]]
 
     def user_hold(self, device: str, now: float, owner: str | None = None) -> tuple[str, StoredHold] | None:
         """Returns the drain or reservation that keeps this owner, or anybody, off the device, with its state."""
@@ -53,8 +53,9 @@ class Fleet:
             status = self.status_of(name)
             state, hold = ("drained", status.drained) if status.drained else ("reserved", status.reserved)
             if hold and (status.drained or (hold.is_active(now) and hold.by != owner)):
-                reason = hold.reason if name == device else ", ".join(filter(None, [f"as {name}", hold.reason]))
-                return state, replace(hold, reason=reason)
+                if name != device:
+                    hold = replace(hold, reason=", ".join(filter(None, [f"as {name}", hold.reason])))
+                return state, hold
         return None
 
     def _hold(self, device: str, now: float, job: OpenJob | None = None) -> tuple[str, StoredHold] | None:

@@ -36,7 +36,7 @@ from .fleet import Fleet
 from .power import PowerPolicy
 from .settings import Settings
 from .state import AgentState, FinishedAttempt, Lease, RunQueue, RunQueues, ScheduledJob, ScheduledRun, Send
-from .waiting import Wait, explain
+from .waiting import Wait, explain, waits_for_own_job
 
 Action = Change | Send
 
@@ -252,8 +252,8 @@ class Scheduler:
         for number, queue in enumerate(self._jobs[job_id].queues.values() if job_id in self._jobs else []):
             if why := self.fleet.blocked_reason(queue.pool, queue.job.info, now):
                 yield why
-            elif number < QUEUES_EXPLAINED and not (wait := explain(queue, self._queues, self.fleet, now)).is_own:
-                yield next(wait.reasons())
+            elif number < QUEUES_EXPLAINED and not waits_for_own_job(queue, self.fleet, now):
+                yield next(explain(queue, self._queues, self.fleet, now).reasons())
         for lease, _ in self.active(job_id):
             if not self.fleet.agents[lease.agent].online:
                 yield f"{lease.device} is out of reach"

@@ -20,7 +20,6 @@ class Wait:
     cause: str
     ahead: int = 0  # the runs of other queues that go before its first
     in_turn: list[int] = field(default_factory=list)  # the further runs of each job that takes turns with it
-    is_own: bool = False  # only its own job holds it up
 
     def reasons(self) -> Iterator[str]:
         """Yields the reason for each of the queue's runs in turn, without end.
@@ -37,8 +36,7 @@ class Wait:
 
 def explain(queue: RunQueue, queues: RunQueues, fleet: Fleet, now: float) -> Wait:
     """Returns why a queue waits. Of several devices that could take it, it describes the first."""
-    usable = (device for device in sorted(queue.pool) if not fleet.unavailable_reason(device, queue.job.info, now))
-    if not (device := next(usable, None)):
+    if not (device := _first_usable(queue, fleet, now)):
         return Wait(str(fleet.blocked_reason(queue.pool, queue.job.info, now)))
     agent = fleet.agents[DeviceId.parse(device).agent]
     if not agent.present:
@@ -60,9 +58,24 @@ def explain(queue: RunQueue, queues: RunQueues, fleet: Fleet, now: float) -> Wai
         cause = f"{device} is about to take it"
     if len(queue.pool) > 1:
         cause += f", and no other of its {len(queue.pool):,} devices is free"
+    return Wait(cause, *_runs_before(queue, list(rivals), set(earlier)))
+
+
+def waits_for_own_job(queue: RunQueue, fleet: Fleet, now: float) -> bool:
+    """Tells whether a queue waits only for runs of its own job, as a sweep on a host of its own does."""
+    if not (device := _first_usable(queue, fleet, now)):
+        return False
+    agent = fleet.agents[DeviceId.parse(device).agent]
+    holders = conflicts(agent.capabilities, queue.runs[0].on(device), agent.busy())
     jobs = {agent.leases[held.attempt].run.job for held in holders if held.attempt in agent.leases}
-    is_own = jobs | {other.job for other in ([] if holders else earlier)} <= {queue.job}
-    return Wait(cause, *_runs_before(queue, list(rivals), set(earlier)), is_own)
+    if not holders and agent.draining_for:
+        jobs.add(agent.draining_for.job)
+    return agent.present and jobs <= {queue.job}
+
+
+def _first_usable(queue: RunQueue, fleet: Fleet, now: float) -> str | None:
+    usable = (device for device in sorted(queue.pool) if not fleet.unavailable_reason(device, queue.job.info, now))
+    return next(usable, None)
 
 
 def _held(agent: AgentState, wanted: AttemptStatus, holders: list[AttemptStatus]) -> str:
