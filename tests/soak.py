@@ -361,12 +361,15 @@ def audit_rebuild(lab, runs, destroyed):
         rebuilt = {run.id: run for job in client.jobs(10**6) for run in client.job(job.id).runs}
     for run in (run for run in runs if run.id in in_files):
         kept = ("job", "state", "device", "params", "repeat", "summary", "metrics", "conditions", "warnings")
+        kept += "started_at", "ended_at"
         assert [getattr(rebuilt[run.id], key) for key in kept] == [getattr(run, key) for key in kept], run
     assert cli_json("store", "check", BENCHFLEET_HOME=copy)["ok"]
     print(f"{len(in_files)} runs were rebuilt with equal results; {len(headless)} journals had lost their first record")
 
 
 def audit_leftovers(lab):
+    for path in (lab.server.home / "incoming").glob("?" * 64):  # a client's upload is given an hour to be resumed
+        os.utime(path, (0, 0))
     assert lab.ask(CollectGarbage(0, 0, True))["problems"] == []
     left = [*(lab.server.home / "journals").iterdir(), *(lab.server.home / "incoming").iterdir()]
     for daemon in lab.daemons:

@@ -61,7 +61,7 @@ def cpus_for(capabilities: Capabilities, device: DeviceCapabilities, shares_host
     if "gpu_pci" not in device.facts:
         return None
     pinned = near = cpus.near(device.facts["gpu_pci"])
-    if shares_host:
+    if shares_host and device.resources:
         in_sets = (cpus.parse(other.facts["cpus"]) for other in capabilities.devices if "cpus" in other.facts)
         gpus = [other for other in capabilities.devices if other.resources and "gpu_pci" in other.facts]
         peers = [gpu.resources for gpu in gpus if cpus.near(gpu.facts["gpu_pci"]) == near]

@@ -5,6 +5,7 @@ import hashlib
 import os
 import re
 import shutil
+import time
 from pathlib import Path
 from typing import Any
 
@@ -35,6 +36,7 @@ class JournalWriter:
 
     def __init__(self, spool: Path, status: AttemptStatus, limit: int) -> None:
         self._attempt = status.attempt
+        self._began: float | None = None  # on the monotonic clock, if that was in this session
         self._folder = spool / f"{status.attempt}.{status.device}"
         self.path, self.work = self._folder / "journal", self._folder / "work"
         self._limit = self._room = limit
@@ -46,6 +48,7 @@ class JournalWriter:
 
     def create(self, **attempt: Any) -> None:
         """Makes the folder, and starts the journal with an `attempt` record of these fields."""
+        self._began = time.monotonic()
         self.work.mkdir(parents=True)
         self.path.touch()
         self.note("attempt", format=journal.FORMAT, attempt=self._attempt, boot=host.boot_id(), **attempt)
@@ -102,8 +105,9 @@ class JournalWriter:
         scratch.remove(self.work)
         error = failure and {"fault": failure.fault, "message": str(failure)}
         blame = {"device_at_fault": False} if failure and not failure.device_at_fault else {}
+        took = {} if self._began is None else {"elapsed_s": round(time.monotonic() - self._began, 6)}
         try:
-            self._write(journal.encode({"kind": "outcome", "error": error, "rebooted": rebooted, **blame}))
+            self._write(journal.encode({"kind": "outcome", "error": error, "rebooted": rebooted, **blame, **took}))
             sync(self.path)
         except OSError as problem:
             return self._commit_message(f"the agent could not write its journal: {problem.strerror}")

@@ -82,6 +82,11 @@ def test_a_gpus_run_gets_the_cores_near_it_and_its_own_part_of_them_if_it_shares
     }
 
 
+def test_another_accelerator_behind_a_gpu_keeps_all_the_cores_near_it(server):
+    behind = DeviceCapabilities("dla:0", {}, {"gpu_uuid": "GPU-0", "gpu_pci": "0"})
+    assert cpus.to_text(resources.cpus_for(offered(), behind, shares_host=True)) == "0-3,8-11"
+
+
 def test_gpus_that_linux_does_not_place_divide_all_the_cores(server):
     assert pinned(offered(gpu_pci="unknown"), False) == {}
     assert pinned(offered(gpu_pci="unknown"), True)["cuda:3"] == "6-7,14-15"

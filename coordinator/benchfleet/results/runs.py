@@ -192,7 +192,7 @@ class Run(Result, RunResult):
     attempt_log: list[Attempt] = field(default_factory=list)
     labels: dict[str, str] = field(default_factory=dict)  # the device's, when the run started
     follows: bool = False  # in a comparison, whether the coin made it the second of its pair
-    # By the coordinator's clock: when its last attempt was given its device, and when the run became final.
+    # By the coordinator's clock: when its last attempt was given its device, and when it ended.
     started_at: str | None = None
     ended_at: str | None = None
     waiting: str | None = None  # why it is still queued

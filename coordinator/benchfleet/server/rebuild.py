@@ -50,4 +50,5 @@ def _read(path: Path, workers: WorkerPool) -> rebuild.UnknownJournal:
         result=parsed.result,
         unread=bool(parsed.unread),
         modified=stat.st_mtime,
+        ended=parsed.ended,
     )

@@ -39,6 +39,7 @@ class UnknownJournal:
     result: dict[str, Any]
     unread: bool
     modified: float
+    ended: float | None = None
 
     @cached_property
     def task(self) -> Task:
@@ -142,7 +143,7 @@ def _add_attempt(store: Store, origin: Origin, journal: UnknownJournal) -> None:
         store.rows(f"UPDATE attempts SET state = {earlier} WHERE run = ? AND state = 'counted'", run)
         update = "UPDATE runs SET state = ?, error = ?, result = ?, attempt = ?, device = ? WHERE id = ?"
         store.rows(update, "failed" if error else "succeeded", error, to_json(journal.result), attempt, device, run)
-        store.rows("UPDATE runs SET started = ?, ended = NULL WHERE id = ?", origin.started or None, run)
+        store.rows("UPDATE runs SET started = ?, ended = ? WHERE id = ?", origin.started or None, journal.ended, run)
     store.rows("DELETE FROM attempts WHERE id = ?", attempt)  # as an older index had it, before its end
     described = attempt, run, device, to_json(origin.labels), "counted" if counts else "superseded", error
     store.rows(

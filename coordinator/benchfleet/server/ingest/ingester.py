@@ -97,6 +97,7 @@ class ResultIngester:
             error=error,
             result=parsed.result,
             rebooted=parsed.rebooted,
+            ended=parsed.ended,
             final=final,
             device_at_fault=parsed.device_at_fault,
         )

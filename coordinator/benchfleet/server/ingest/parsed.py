@@ -15,6 +15,7 @@ class ParsedJournal:
 
     error: RunError | None
     result: dict[str, Any] = field(default_factory=dict)  # the `RunResult` as it is stored, without its error
+    ended: float | None = None  # by the coordinator's clock, if the journal tells
     rebooted: bool = False  # the host rebooted during the attempt
     device_at_fault: bool = True  # whether a lab fault counts against the device
     never_ran: bool = False  # the attempt failed before its runner started, perhaps over a damaged input file

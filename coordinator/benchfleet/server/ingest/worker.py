@@ -23,7 +23,8 @@ from .parsed import ParsedJournal
 def parse_journal(source: Path | bytes, attempt: str) -> ParsedJournal:
     """Turns an attempt's journal into its result. It never raises: a bug in this code leaves the journal `unread`."""
     try:
-        return _parse(Journal.open(source), attempt)
+        journal = Journal.open(source)
+        return replace(_parse(journal, attempt), ended=_ended(journal))
     except DamagedRecord as error:
         return ParsedJournal(RunError("lab", f"the journal is damaged: {error}"), damaged=True)
     except Exception as error:
@@ -63,6 +64,14 @@ def _parse(journal: Journal, attempt: str) -> ParsedJournal:
         result = replace(result, checks=budgets.check(result, settings.analysis.budgets))
     serde.load(RunResult, plain := serde.dump(result))  # what no client could load is refused now
     return ParsedJournal(result.error, _without_error(plain))
+
+
+def _ended(journal: Journal) -> float | None:
+    """Returns the time of the assignment plus what the attempt took, so that an agent's date does not matter."""
+    with contextlib.suppress(LookupError, TypeError):  # an import, or an older agent's journal
+        ended = journal.entries[0].header["origin"]["started"] + journal.entries[-1].header["elapsed_s"]
+        return float(ended) if 0 < ended < 2**33 else None
+    return None
 
 
 def _without_error(result: dict[str, Any]) -> dict[str, Any]:

@@ -167,7 +167,8 @@ class Scheduler:
                 if not (finished.final or (error and run.job.info.health_check)):
                     self._actions += self.fleet.set_faults(lease.device, [])
                 state: State = "failed" if error else "succeeded"
-                self._end(run, RunChanged(run.id, finished.job, state, error, finished.result), now)
+                ended = min(finished.ended or now, now)
+                self._end(run, RunChanged(run.id, finished.job, state, error, finished.result), ended)
         agent = DeviceId.parse(finished.device).agent
         if finished.rebooted and finished.job in self._jobs and agent not in self.power.cycled_while_up:
             self._note_reboot(self._jobs[finished.job], agent, now)

@@ -144,6 +144,7 @@ class FinishedAttempt:
     rebooted: bool = False
     final: bool = False  # the fault is the coordinator's own, and no other attempt would escape it
     device_at_fault: bool = True  # whether any other lab fault counts against the device
+    ended: float | None = None  # if its journal tells
 
 
 @dataclass(frozen=True)
