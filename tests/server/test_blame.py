@@ -82,6 +82,7 @@ def test_a_journal_that_cannot_be_read_is_kept_and_read_again(lab, trouble, orde
     retried = admin.wait(first.job)
     assert retried.ok
     assert retried.runs[0].summary.iterations == 3
+    assert first.started_at < retried.runs[0].ended_at < first.ended_at  # the journal's, and not that of giving it up
     lab.server.stop()
     lab.server.start("serving")
     until(lambda: admin.job(second.job).state == "succeeded")

@@ -9,7 +9,7 @@ from benchfleet_protocol.errors import BadInput
 from benchfleet_protocol.messages import Capabilities
 from benchfleet_protocol.requests import Point
 
-from ..results import RunError
+from ..results import RunError, State
 from . import changes
 from .changes import Change, DeviceStatus, OpenJob, OpenRun, Placed, PowerStatus
 from .database import Store, from_json, to_json
@@ -169,14 +169,17 @@ def unread(store: Store, job: str | None = None) -> list[tuple[str, str]]:
     return [(row[0], row[1]) for row in store.rows(query, job)]
 
 
-def settle_unread(store: Store, attempt: str, error: RunError | None, result: dict[str, Any]) -> bool:
+def settle_unread(
+    store: Store, attempt: str, error: RunError | None, result: dict[str, Any], ended: float | None
+) -> bool:
     """Gives a run the result of its journal, unless it was retried meanwhile. Returns whether it has now succeeded."""
     store.rows("DELETE FROM unread WHERE attempt = ?", attempt)
     query = """SELECT run, job FROM attempts JOIN runs ON runs.id = run
                WHERE attempts.id = ? AND attempts.state = 'counted'"""
     if row := store.row(query, attempt):
         store.rows("UPDATE attempts SET error = ? WHERE id = ?", to_json(error), attempt)
-        apply(store, changes.RunChanged(row["run"], row["job"], "failed" if error else "succeeded", error, result))
+        state: State = "failed" if error else "succeeded"
+        apply(store, changes.RunChanged(row["run"], row["job"], state, error, result, ended))
     return bool(row) and not error
 
 

@@ -123,7 +123,7 @@ class ResultIngester:
             parsed = self.workers.submit(journals.get(self._store, sha256), attempt).result()
             if not parsed.unread:
                 count += self._durable.write(
-                    partial(queue.settle_unread, self._store, attempt, parsed.error, parsed.result)
+                    partial(queue.settle_unread, self._store, attempt, parsed.error, parsed.result, parsed.ended)
                 )
                 self._log.info("journal read again", attempt=attempt)
         return count
