@@ -7,9 +7,11 @@ import json
 import os
 import shutil
 import threading
+import time
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from benchfleet_protocol import __version__, serde
 from benchfleet_protocol.errors import LabError, Unreachable
@@ -20,6 +22,7 @@ from benchfleet_protocol.messages import (
     CommitUpload,
     DeviceCapabilities,
     DeviceId,
+    EnvironmentTask,
     Task,
     choose_environment,
 )
@@ -27,8 +30,8 @@ from benchfleet_protocol.util import scratch
 from benchfleet_protocol.util.retry import retrying
 from benchfleet_runner.faults import Fault, NoRoom
 
-from . import cpus, resources
-from .context import AgentContext, Delivered
+from . import cpus, environments, resources
+from .context import AgentContext, CapabilitiesChanged, Delivered
 from .disk import MIN_FREE_BYTES, format_mebibytes
 from .neighbours import Neighbours
 from .process import RunnerProcess
@@ -36,6 +39,7 @@ from .sensors import host
 from .spool import JournalWriter
 from .supervisor import Supervisor
 from .transfers import Transfers
+from .uv import Uv
 
 RECOVERY_S = 30.0
 
@@ -69,7 +73,7 @@ class AttemptWorker:
 
     def run(self, assignment: Assignment) -> None:
         """Runs the attempt and delivers its journal, whether or not it succeeds."""
-        capabilities, task = self._context.capabilities, assignment.task
+        capabilities, task = self._context.inventory.capabilities, assignment.task
         offered = (device for device in capabilities.devices if device.name == assignment.device)
         device = next(offered, DeviceCapabilities(assignment.device, {}))
         self._cpus = resources.cpus_for(capabilities, device, task.shares_host)
@@ -156,7 +160,7 @@ class AttemptWorker:
         task = assignment.task
         environment = choose_environment(device.engines.get(task.engine, {}), task.environment)
         context.spool.mkdir(parents=True, exist_ok=True)
-        conditions = {
+        conditions: dict[str, Any] = {
             **device.facts,
             **({"cpus": cpus.to_text(self._cpus)} if self._cpus else {}),
             "agent_version": __version__,
@@ -164,16 +168,43 @@ class AttemptWorker:
             "disk_free_mib": self._free_bytes() >> 20,
             "neighbours": 0,
         }
+        if created := context.inventory.created.get(environment or ""):
+            conditions["packages"] = created.packages
         self._journal.create(device=device.name, task=serde.dump(task), conditions=conditions, origin=assignment.origin)
-        if environment is None:
-            raise Fault(f"{device.name} no longer has {task.engine} in the environment asked for", "lab")
+        if task.environment_task:
+            return self._change_environment(task.environment_task, task.timeout_s)
+        if environment is None:  # an admin may have removed it
+            message = f"{device.name} no longer has {task.engine} in the environment asked for"
+            raise Fault(message, "lab", device_at_fault=False)
         self._pin()
         with context.cache.using(set(task.files.values()), functools.partial(self._wait_in, "cache")):
             self._report("fetch", {})
             self._stage(task)
             is_shared = task.shares_host and device.resources
-            self._journal.measure_room(resources.most_at_once(context.capabilities) if is_shared else 1)
+            self._journal.measure_room(resources.most_at_once(context.inventory.capabilities) if is_shared else 1)
             self._run_runner(task, device, environment, neighbours)
+
+    def _change_environment(self, task: EnvironmentTask, timeout_s: float) -> None:
+        """Does an admin's task while the host is locked. It ends only once the coordinator knows what has changed."""
+        context = self._context
+        with context.host_lock.hold(functools.partial(self._wait_in, "lock")) as lock:
+            self._report("environment", {})
+            deadline = time.monotonic() + timeout_s
+
+            def check_stop() -> None:
+                self._check_stop()
+                if time.monotonic() > deadline:
+                    raise Fault(f"uv did not end within {timeout_s:g} s")
+
+            def uv_in(folder: Path) -> Uv:
+                log = functools.partial(self._journal.note, "output")
+                return Uv(context.config.environments["default"], folder, [lock.fileno()], log, check_stop)
+
+            outcome = environments.carry_out(task, context.config, context.inventory, uv_in)
+        context.notify(changed := CapabilitiesChanged(context.inventory.capabilities))
+        self._journal.note("conditions", values=outcome)
+        while not (changed.registered.wait(0.1) or self._stopped.is_set()):
+            pass
 
     def _pin(self) -> None:
         """Pins the attempt's thread. The runner, and every thread that either starts, inherits that."""
@@ -211,7 +242,7 @@ class AttemptWorker:
         with context.host_lock.hold(functools.partial(self._wait_in, "lock")) as lock, self._transfers.share_journal():
             self._check_stop()
             spawn = functools.partial(
-                RunnerProcess, context.config.environments[environment], "run", self._journal.work, [lock.fileno()]
+                RunnerProcess, context.inventory.environments[environment], "run", self._journal.work, [lock.fileno()]
             )
             supervisor = Supervisor(task, self._journal, self._transfers.gate, context.config.output_size, self._report)
             try:

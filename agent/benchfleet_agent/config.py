@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import re
 import shutil
 import sys
 from collections.abc import Callable
@@ -11,6 +12,7 @@ from typing import Any, TypeVar
 
 from benchfleet_protocol import serde
 from benchfleet_protocol.errors import BadInput
+from benchfleet_protocol.requirements import normalised
 from benchfleet_protocol.util.files import read_toml
 from benchfleet_protocol.util.suggest import suggest
 from benchfleet_protocol.util.units import parse_duration, parse_size
@@ -40,6 +42,7 @@ class Config:
     programs: dict[str, str] = field(default_factory=dict)
     datasets: dict[str, str] = field(default_factory=dict)
     allow_code: list[str] = field(default_factory=list)  # engines whose models are programs
+    allow_packages: list[str] = field(default_factory=list)  # what `env create` may ask for
     cpu_sets: list[str] = field(default_factory=list)
     cache_size: int | None = None
     spool_size: int = 32 << 30
@@ -64,6 +67,7 @@ def read_config(home: Path) -> Config:
         _refuse_unknown(table, Config, "")
         config = serde.load(Config, table)
         _check_cpu_sets(config.cpu_sets)
+        packages = [_parsed("allow_packages", name, _package) for name in config.allow_packages]
         for name, environment in table.get("environments", {}).items():
             _refuse_unknown(environment, Environment, f"environments.{name}.")
     except serde.Malformed as error:
@@ -71,10 +75,17 @@ def read_config(home: Path) -> Config:
     return replace(
         config,
         allow_code=[engine.lower() for engine in config.allow_code],
+        allow_packages=packages,
         environments={"default": Environment(), **config.environments},
         programs={name: _program(text, home) for name, text in config.programs.items()},
         datasets={name: _path(text, home) for name, text in config.datasets.items()},
     )
+
+
+def _package(name: str) -> str:
+    if not re.fullmatch(r"[\w.-]+", name.strip()):
+        raise ValueError(f"expected a package's name alone, such as onnxruntime, got {name!r}")
+    return normalised(name)
 
 
 def _check_cpu_sets(texts: list[str]) -> None:

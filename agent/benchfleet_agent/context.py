@@ -12,6 +12,7 @@ from benchfleet_protocol.util.logs import Log
 from .cache import Cache
 from .config import Config
 from .host_lock import HostLock
+from .inventory import Inventory
 from .neighbours import Occupancy
 from .spool import JournalWriter
 
@@ -24,6 +25,17 @@ class Delivered:
 
 
 @dataclass(frozen=True)
+class CapabilitiesChanged:
+    """Tells the agent's loop to offer new capabilities. It sets `registered` once the coordinator has them."""
+
+    capabilities: Capabilities
+    registered: threading.Event = field(default_factory=threading.Event)
+
+
+Event = AttemptStatus | Delivered | CapabilitiesChanged
+
+
+@dataclass(frozen=True)
 class AgentContext:
     """What the attempts of one agent share."""
 
@@ -31,9 +43,9 @@ class AgentContext:
     credential: Credential
     spool: Path
     cache: Cache
-    capabilities: Capabilities
+    inventory: Inventory
     closed: threading.Event  # the agent is exiting: what is undelivered stays in the spool
-    notify: Callable[[AttemptStatus | Delivered], None]  # posts to the agent's loop
+    notify: Callable[[Event], None]  # posts to the agent's loop
     log: Log
     inbox: Path | None = None  # where a coordinator on the same disk receives journals
     host_lock: HostLock = field(default_factory=HostLock)

@@ -23,8 +23,9 @@ from . import orphans, spool
 from .attempt import AttemptWorker
 from .cache import Cache
 from .config import Config
-from .context import AgentContext, Delivered
-from .probe import probe_capabilities, time_limit_s
+from .context import AgentContext, CapabilitiesChanged, Event
+from .inventory import Inventory
+from .probe import time_limit_s
 from .state_machine import Action, AgentStateMachine, Reconnect, Start, Stop
 
 LEAVE_S = 5.0  # how long a shutdown tries to deliver
@@ -52,19 +53,24 @@ class Agent:
         self._log = log
         self._notifier = notifier or Notifier()
         self._idle_s = idle_s
-        self._notifier.starting(time_limit_s(config.probe_timeout) * (len(config.environments) + 1))
-        self._capabilities = replace(probe_capabilities(config, folder, embedded), transient=idle_s < math.inf)
+        self._inventory = inventory = Inventory(config, folder, embedded, transient=idle_s < math.inf)
+        self._notifier.starting(time_limit_s(config.probe_timeout) * (len(inventory.environments) + 1))
+        inventory.probe_all()
         self._machine = AgentStateMachine(
-            new_id(), check_name(config.name or LOCAL), self._capabilities, spool.undelivered_attempts(folder / "spool")
+            new_id(),
+            check_name(config.name or LOCAL),
+            inventory.capabilities,
+            spool.undelivered_attempts(folder / "spool"),
         )
-        self._events: Mailbox[AttemptStatus | Delivered | None] = Mailbox()
+        self._events: Mailbox[Event | None] = Mailbox()
+        self._unregistered: list[CapabilitiesChanged] = []
         cache = Cache(folder / "cache", config.cache_size)
         self._context = AgentContext(
             config=config,
             credential=credential,
             spool=folder / "spool",
             cache=cache,
-            capabilities=self._capabilities,
+            inventory=inventory,
             closed=threading.Event(),
             notify=self._events.put,
             log=log,
@@ -83,7 +89,7 @@ class Agent:
 
     def run(self) -> None:
         """Serves until `stop` or the end of its idle time, reconnecting for ever."""
-        for problem in self._capabilities.problems:
+        for problem in self._inventory.capabilities.problems:
             self._log.info("not offered", reason=problem)
         if self._machine.held:
             orphans.kill_abandoned()
@@ -172,6 +178,8 @@ class Agent:
                 self._log.info("connected", coordinator=self._context.credential.address)
                 self._disconnected_reason = ""
                 self.joined.set()
+            while self._unregistered and self._machine.is_up_to_date:
+                self._unregistered.pop().registered.set()
             return actions
         if isinstance(message, Refused):
             self._machine.not_known(time.monotonic())
@@ -185,6 +193,9 @@ class Agent:
         for event in self._events.drain():
             if isinstance(event, AttemptStatus):
                 actions += self._machine.advanced(event, time.monotonic())
+            elif isinstance(event, CapabilitiesChanged):
+                self._unregistered.append(event)
+                actions += self._machine.capabilities_changed(event.capabilities, time.monotonic())
             elif event:
                 del self._attempts[event.attempt]
                 self._idle_since = time.monotonic()

@@ -1,4 +1,4 @@
-"""Finds what this host can offer, by asking a runner in each environment. Vendor libraries stay out of the agent."""
+"""Finds what an environment can run, by asking a runner in it. Vendor libraries stay out of the agent."""
 
 import contextlib
 import json
@@ -7,41 +7,19 @@ import time
 from pathlib import Path
 from typing import Any
 
-from benchfleet_protocol import __version__
 from benchfleet_protocol.journal import DamagedRecord, Decoder
-from benchfleet_protocol.messages import Capabilities
 from benchfleet_protocol.util.files import replacing
 from benchfleet_runner.exits import describe_exit
 
-from . import cpus
-from .capabilities import from_probes
-from .config import Config, Environment
+from .config import Environment
 from .process import ENTRY_POINT, RunnerProcess
-from .resources import with_resources
-from .sensors import host, rapl
+from .sensors import host
 
 # How long an engine's probe may take, unless the config says. NVIDIA's driver can take a minute to start.
 BUILT_IN_S = 120.0
 PLUG_IN_S = 20.0
 SPARE_S = 10.0
 INHERITED = "PYTHONPATH", "LD_LIBRARY_PATH", "CUDA_VISIBLE_DEVICES", "CUDA_DEVICE_ORDER"
-
-
-def probe_capabilities(config: Config, folder: Path, embedded: bool) -> Capabilities:
-    """Probes every environment, and returns what the agent can run.
-
-    An `embedded` agent belongs to one command: it may run its user's code, and it reuses earlier probes to start
-    sooner.
-    """
-    probes = {
-        name: _cached_probe(environment, folder / f"probe-{number}.json", config.probe_timeout)
-        if embedded
-        else probe(environment, folder, config.probe_timeout)
-        for number, (name, environment) in enumerate(config.environments.items())
-    }
-    capabilities = from_probes(probes, {**host.facts(), "agent_version": __version__}, config, trusting=embedded)
-    capabilities.notes.extend(rapl.access_notes())
-    return with_resources(capabilities, [cpus.parse(text) for text in config.cpu_sets])
 
 
 def time_limit_s(timeout_s: float | None) -> float:
@@ -75,7 +53,7 @@ def probe(
     }
 
 
-def _cached_probe(environment: Environment, path: Path, timeout_s: float | None) -> dict[str, Any]:
+def cached_probe(environment: Environment, path: Path, timeout_s: float | None) -> dict[str, Any]:
     """Returns the probe saved at `path` if nothing has changed since. Otherwise it probes, and saves the result.
 
     What failed is probed again each time, unless it timed out, which every command would then wait for.

@@ -1,4 +1,4 @@
-"""A runner as an operating-system process: how it is started, read and ended."""
+"""The agent's child processes, such as runners: how they are started, read and ended."""
 
 import contextlib
 import fcntl
@@ -8,7 +8,7 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from . import orphans
@@ -32,16 +32,14 @@ def _variables(environment: Environment, folder: Path) -> dict[str, str]:
     }
 
 
-class RunnerProcess:
-    """A running runner, with its pipes. It inherits the descriptors `locks`, and dies with the agent."""
+class ChildProcess:
+    """A running child, with its pipes. It inherits the descriptors `locks`, and dies with the agent.
+
+    `command` is given the descriptor to which the child may write records.
+    """
 
     def __init__(
-        self,
-        environment: Environment,
-        action: str,
-        folder: Path,
-        locks: Sequence[int] = (),
-        arguments: Sequence[str] = (),
+        self, command: Callable[[int], list[str]], environment: Environment, folder: Path, locks: Sequence[int] = ()
     ) -> None:
         self._mark = orphans.new_mark()
         self._older = orphans.pids()
@@ -56,7 +54,7 @@ class RunnerProcess:
             ):
                 stack.callback(os.close, descriptor)
             self._child = subprocess.Popen(
-                [os.path.expanduser(environment.python), str(ENTRY_POINT), action, str(records_end), *arguments],
+                command(records_end),
                 bufsize=0,
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
@@ -142,3 +140,18 @@ class RunnerProcess:
     def close(self) -> None:
         self.kill()
         self._resources.close()
+
+
+class RunnerProcess(ChildProcess):
+    """A runner in an environment's Python. Its `action` is `probe` or `run`."""
+
+    def __init__(
+        self,
+        environment: Environment,
+        action: str,
+        folder: Path,
+        locks: Sequence[int] = (),
+        arguments: Sequence[str] = (),
+    ) -> None:
+        start = [os.path.expanduser(environment.python), str(ENTRY_POINT), action]
+        super().__init__(lambda records: [*start, str(records), *arguments], environment, folder, locks)

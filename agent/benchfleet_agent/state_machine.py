@@ -46,6 +46,7 @@ class AgentStateMachine:
         self._name = name
         self._capabilities = capabilities
         self._seq = 0
+        self._changed_at = 0  # the first status with changed capabilities, until the coordinator has seen one
         self._fence = 0  # assignments made before the coordinator saw this status are out of date
         self._heartbeat_s = 1.0
         self._last_sent = self._last_received = 0.0
@@ -69,6 +70,8 @@ class AgentStateMachine:
         if assignments.seen < self._fence:
             return []
         self.known, self._heartbeat_s = True, assignments.heartbeat_s
+        if assignments.seen >= self._changed_at:
+            self._changed_at = 0
         actions: list[Action] = [Stop(attempt) for attempt in assignments.stop if attempt in self.held]
         for assignment in assignments.start:
             status = AttemptStatus(assignment.attempt, assignment.device, shares_host=assignment.task.shares_host)
@@ -81,6 +84,17 @@ class AgentStateMachine:
         """Handles an attempt's new phase or progress."""
         self.held[status.attempt] = status
         return [self._status(now)]
+
+    def capabilities_changed(self, capabilities: Capabilities, now: float) -> list[Action]:
+        """Offers new capabilities, with every status until the coordinator replies to one."""
+        self._capabilities = capabilities
+        self._changed_at = self._seq + 1
+        return [self._status(now)]
+
+    @property
+    def is_up_to_date(self) -> bool:
+        """Whether the coordinator has the present capabilities."""
+        return self.known and not self._changed_at
 
     def delivered(self, attempt: str, now: float) -> list[Action]:
         """Forgets an attempt whose journal has been delivered."""
@@ -111,5 +125,5 @@ class AgentStateMachine:
     def _status(self, now: float) -> Status:
         self._seq += 1
         self._last_sent = now
-        capabilities = None if self.known else self._capabilities
+        capabilities = None if self.is_up_to_date else self._capabilities
         return Status(self._session_id, self._seq, list(self.held.values()), capabilities, self._name, self.leaving)

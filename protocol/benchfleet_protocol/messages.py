@@ -129,6 +129,15 @@ class Blob:
 
 
 @dataclass(frozen=True)
+class EnvironmentTask:
+    """An admin's task for the agent itself. `releases` lists the versions that fit its one requirement."""
+
+    action: Literal["create", "remove", "releases"]
+    name: Name
+    requirements: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
 class Task:
     """All that an agent needs to run an attempt. `benchfleet.journal.settings` has the types of `settings`."""
 
@@ -147,6 +156,7 @@ class Task:
     spec_keys: list[str] = field(default_factory=list)  # those that the engine's runner side must understand
     plugins: list[str] = field(default_factory=list)  # the libraries that the agent's config must name
     shares_host: bool = False  # whether runs on other resources may overlap it
+    environment_task: EnvironmentTask | None = field(default=None, metadata=serde.key(omit_none=True))  # for no runner
 
 
 @dataclass(frozen=True)
@@ -170,6 +180,14 @@ class DeviceCapabilities:
 
 
 @dataclass(frozen=True)
+class CreatedEnvironment:
+    """What `env create` was asked for, and the version of each package that it installed."""
+
+    requirements: list[str]
+    packages: dict[str, str]
+
+
+@dataclass(frozen=True)
 class Capabilities:
     """All that an agent offers."""
 
@@ -184,6 +202,8 @@ class Capabilities:
     features: list[str] = field(default_factory=list)
     spec_keys: dict[str, dict[str, list[str]]] = field(default_factory=dict)  # engine -> environment -> those it knows
     plugins: list[str] = field(default_factory=list)
+    environments: dict[str, CreatedEnvironment] = field(default_factory=dict)
+    allow_packages: list[str] | None = None  # None from an agent that is too old to create environments
 
 
 @dataclass(frozen=True)
@@ -204,7 +224,7 @@ class Status(Message, wire_name="Status"):
     session_id: Id = field(metadata=serde.key("life"))
     seq: int
     held: list[AttemptStatus]
-    # Sent until the coordinator replies.
+    # Sent at the start and after a change, until the coordinator replies.
     capabilities: Capabilities | None = field(default=None, metadata=serde.key("offer"))
     name: Name = LOCAL  # used only for an embedded agent: any other is named by its key
     leaving: bool = False

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from . import serde
-from .messages import Blob, Id, Message, Name, Role, Sha256, Task
+from .messages import Blob, EnvironmentTask, Id, Message, Name, Role, Sha256, Task
 
 MAX_RUNS = 100_000
 
@@ -91,6 +91,17 @@ class Rerun(Message, wire_name="Again"):
 
 
 @dataclass(frozen=True)
+class ChangeEnvironment(Message, wire_name="ChangeEnvironment"):
+    """Queues a job that gives the task to each agent that has a device in `on`."""
+
+    job: Id
+    task: EnvironmentTask
+    on: list[str]
+    local: bool = False
+    tags: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
 class SaveExplanation(Message, wire_name="SaveExplanation"):
     """Keeps a JSON document, which was uploaded as a blob, with the job of the run that it explains."""
 
@@ -170,9 +181,10 @@ class Cancel(Message, wire_name="Cancel"):
 
 @dataclass(frozen=True)
 class Retry(Message, wire_name="Retry"):
-    """Queues a job's failed runs again."""
+    """Queues a job's failed runs again, and its `cancelled` ones too if asked."""
 
     job: Id
+    cancelled: bool = False
 
 
 @dataclass(frozen=True)

@@ -71,11 +71,12 @@ KNOWN_KEYS = {
     "watched_for": ConditionKey("incidental"),  # the warnings that the run could have given
 }
 _SETTING = ConditionKey("setting")
+_PACKAGE = ConditionKey("setting", optional=True)  # only a created environment lists its packages
 WARNINGS_AS_CONDITIONS = "throttled", "gpu_shared"
 
 
 def lookup(key: str) -> ConditionKey:
-    return KNOWN_KEYS.get(key, _SETTING)
+    return _PACKAGE if key.startswith("packages.") else KNOWN_KEYS.get(key, _SETTING)
 
 
 def flat_conditions(run: Run) -> Conditions:

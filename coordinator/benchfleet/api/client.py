@@ -23,7 +23,7 @@ from benchfleet_protocol.util.files import default_home, new_id
 
 from ..results import Answer, ComparisonConfig, Device, Job, Run, Trace
 from ..results.base import ResultList
-from ..results.fleet import Invitation, Key, Login, PowerCycle, Revocation
+from ..results.fleet import Environment, EnvironmentChange, Invitation, Key, Login, PowerCycle, Revocation
 from ..results.jobs import DryRun, JobList
 from ..transport.connection import SLOW_S, Connection, Need
 from ..transport.home import Home
@@ -645,6 +645,46 @@ class Client:
         with self._using(local=on is None, timeout=timeout) as connection:
             waiter = Waiter(connection, on_progress)
             return doctor(waiter, on, _path(bundle) if bundle else None, sharing, os.fspath(model) if model else None)
+
+    def env_create(
+        self,
+        name: str,
+        *requirements: str | Sequence[str],
+        on: str | Sequence[str] | None = None,
+        timeout: Duration | None = None,
+        on_progress: OnProgress | None = None,
+    ) -> EnvironmentChange:
+        """Has agents build an environment of requirements such as "onnxruntime==1.23.2", for a spec's `environment`.
+
+        It is for admins, and each agent's `allow_packages` must name the packages. A failed build does not raise: see
+        `EnvironmentChange.ok`.
+        """
+        from . import environments
+
+        wanted = [requirement for given in requirements for requirement in listed(given)]
+        with self._using(timeout=timeout) as connection:
+            return environments.create(self._waiter(connection, on_progress), name, wanted, listed(on))
+
+    def env_list(self, on: str | None = None) -> ResultList[Environment]:
+        """Returns a list of the environments of all agents, or of those that `on` selects."""
+        from . import environments
+
+        with self._using() as connection:
+            return environments.list_environments(connection, on or "all")
+
+    def env_remove(
+        self,
+        name: str,
+        *,
+        on: str | Sequence[str] | None = None,
+        timeout: Duration | None = None,
+        on_progress: OnProgress | None = None,
+    ) -> EnvironmentChange:
+        """Deletes an environment that `env_create` made. A run that is using it finishes first."""
+        from . import environments
+
+        with self._using(timeout=timeout) as connection:
+            return environments.remove(self._waiter(connection, on_progress), name, listed(on))
 
     def power_cycle(self, agent: str) -> PowerCycle:
         """Runs an agent's command from `[power]`, and waits for it. The agent gets work again once `doctor` passes."""

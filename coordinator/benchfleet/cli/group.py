@@ -44,6 +44,7 @@ COMMANDS = {
     "reserve": ("fleet", "Borrow devices for your own jobs."),
     "release": ("fleet", "End a reservation."),
     "doctor": ("fleet", "Check that devices can measure, and measure well."),
+    "env": ("environments", "Create, list and remove agents' Python environments."),
     "power-cycle": ("fleet", "Run an agent's power command."),
     "pin": ("fleet", "Give a job an alias."),
     "store": ("store", "Check, back up, clean and rebuild the store."),

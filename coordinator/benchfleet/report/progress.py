@@ -14,6 +14,7 @@ PHASES = {
     "cache": "waiting for room in the cache",
     "lock": "waiting for another process on the host",
     "build_wait": "waiting for another run's build",
+    "environment": "installing or removing packages",
     "upload": "sending results",
 }
 

@@ -1,11 +1,14 @@
-"""A fleet's devices, keys and invitations."""
+"""A fleet's devices, environments, keys and invitations."""
 
 from dataclasses import dataclass, field
 
 from benchfleet_protocol import serde
+from benchfleet_protocol.messages import CreatedEnvironment
 
-from .base import Result, Row
+from .base import Result, Row, flat_rows
 from .jobs import Activity, Job
+from .runs import RunError, State
+from .status import CANCELLED, worst
 
 _OPTIONAL = serde.key(omit_none=True)
 
@@ -39,6 +42,51 @@ class Device:
     plugins: list[str] = field(default_factory=list)  # the libraries that its agent's config names
     resources: list[str] = field(default_factory=list)  # what a run on it holds; none means the whole host
     awaits_doctor: bool = False  # it was power-cycled, and takes no work until `doctor` passes
+    environments: dict[str, CreatedEnvironment] = field(default_factory=dict)  # those that `env create` made
+    allow_packages: list[str] | None = None  # what `env create` may ask for; None if its agent is too old
+
+
+@dataclass(frozen=True)
+class Environment:
+    """A Python on an agent. Only one that `env create` made has `requirements` and `packages`."""
+
+    agent: str
+    name: str
+    engines: dict[str, str]  # their versions
+    requirements: list[str] | None
+    packages: dict[str, str] | None
+
+
+@dataclass(frozen=True)
+class AgentChange:
+    """What `env create` or `env remove` did on one agent. `changed` is false if there was nothing to do."""
+
+    agent: str
+    run: str
+    state: State
+    changed: bool
+    engines: dict[str, str]
+    packages: dict[str, str]
+    error: RunError | None
+
+
+@dataclass(frozen=True, repr=False)
+class EnvironmentChange(Result):
+    """An environment that was created or removed, with a row for each agent. It is ok if all succeeded."""
+
+    name: str
+    job: str
+    agents: list[AgentChange]
+
+    _repr_fields = "name", "ok", "agents"
+
+    @property
+    def exit_status(self) -> int:
+        failed = (agent for agent in self.agents if agent.state != "succeeded")
+        return worst(agent.error.exit_status if agent.error else CANCELLED for agent in failed)
+
+    def _rows(self) -> list[Row]:
+        return flat_rows(self.agents)
 
 
 @dataclass(frozen=True)

@@ -51,6 +51,7 @@ _ADMIN = _OPERATOR | {
     requests.CollectGarbage,
     requests.Rebuild,
     requests.PowerCycle,
+    requests.ChangeEnvironment,
 }
 MAY_SEND: dict[str, set[type[Message]]] = {"agent": _AGENT, "viewer": _VIEWER, "operator": _OPERATOR, "admin": _ADMIN}
 

@@ -71,7 +71,7 @@ class RequestHandler:
         if isinstance(request, requests.Import):
             return import_runs(store, durable, services.ingester, caller, request, services.jobs_lock)
         if isinstance(request, requests.Retry):
-            return submissions.retry(services, request.job)
+            return submissions.retry(services, caller, request)
         with services.jobs_lock:
             return self._handle_locked(caller, request)
 
@@ -83,6 +83,8 @@ class RequestHandler:
                 return durable.write(lambda: garbage.claim(store, job, blobs, time.time()))
             case requests.Submit():
                 return submissions.submit(services, caller, request)
+            case requests.ChangeEnvironment():
+                return submissions.change_environment(services, caller, request)
             case requests.Rerun():
                 return submissions.rerun(services, caller, request)
             case requests.SaveExplanation(id, job, blob):

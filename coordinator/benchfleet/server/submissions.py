@@ -1,11 +1,11 @@
-"""Gives the scheduler work: new jobs, runs to measure again, and retries."""
+"""Gives the scheduler work: new jobs, environment tasks, runs to measure again, and retries."""
 
 import json
 import time
 from dataclasses import replace
 
 from benchfleet_protocol import messages, requests, serde
-from benchfleet_protocol.errors import BadInput, LabError
+from benchfleet_protocol.errors import AccessRefused, BadInput, LabError
 from benchfleet_protocol.messages import Assignment, Assignments
 from benchfleet_protocol.requests import Plan
 from benchfleet_protocol.util.files import new_id
@@ -15,6 +15,7 @@ from ..store.changes import JobSubmitted, OpenJob, OpenRun, Placed
 from ..store.origin import JobOrigin, if_small
 from .access import Caller
 from .replies import PlacedRun, Submitted
+from .scheduling.environments import plan_task
 from .scheduling.paired_runs import place_pairs
 from .scheduling.placement import place
 from .services import Services
@@ -26,11 +27,10 @@ def submit(services: Services, caller: Caller, request: requests.Submit) -> Subm
     """Places a plan on devices and queues its runs. A repeated request does nothing. The caller holds `jobs_lock`."""
     if jobs.exists(services.store, request.job):
         return Submitted([])
-    if request.local and not caller.owner:
-        raise BadInput(
-            "only the owner of the coordinator's home can run on its machine with `local=True`", "unsupported"
-        )
+    _check_local(caller, request.local)
     plan = _read_plan(services, request)
+    if any(point.task.environment_task for point in plan.points):
+        raise AccessRefused("a job cannot change an environment; an admin does that with `benchfleet env`")
     placed, notes = (place_pairs if plan.gate else place)(plan, services.devices(request.local), new_id)
     if request.dry_run:
         return Submitted(notes, [PlacedRun(run.point, sorted(run.pool), run.repeat) for run in placed])
@@ -42,11 +42,27 @@ def submit(services: Services, caller: Caller, request: requests.Submit) -> Subm
     return Submitted(notes)
 
 
+def change_environment(services: Services, caller: Caller, request: requests.ChangeEnvironment) -> None:
+    """Queues an environment task on each chosen agent. The caller holds `jobs_lock`."""
+    if jobs.exists(services.store, request.job):
+        return
+    _check_local(caller, request.local)
+    plan, placed = plan_task(request, services.devices(request.local), new_id)
+    _enqueue(services, OpenJob(request.job, caller.name, plan.priority, attached=request.local), plan, placed)
+
+
+def _check_local(caller: Caller, local: bool) -> None:
+    if local and not caller.owner:
+        raise BadInput(
+            "only the owner of the coordinator's home can run on its machine with `local=True`", "unsupported"
+        )
+
+
 def rerun(services: Services, caller: Caller, request: requests.Rerun) -> None:
     """Queues a new job that repeats runs of another on their devices. The caller holds `jobs_lock`."""
     if jobs.exists(services.store, request.job):
         return
-    _check_repeatable(services, request.source)
+    _check_repeatable(services, caller, request.source)
     places = jobs.points_and_devices(services.store, request.source, request.runs)
     head = jobs.head(services.store, request.source)
     if not 0 < len(places) * request.repeats <= requests.MAX_RUNS:
@@ -61,18 +77,19 @@ def rerun(services: Services, caller: Caller, request: requests.Rerun) -> None:
     _enqueue(services, OpenJob(request.job, caller.name, source.priority, attached=source.attached), plan, placed)
 
 
-def retry(services: Services, job: str) -> int:
+def retry(services: Services, caller: Caller, request: requests.Retry) -> int:
     """Reads a job's unread journals again, and queues the runs that have still failed.
 
     Returns how many runs changed.
     """
+    job, states = request.job, ["failed", "cancelled"] if request.cancelled else ["failed"]
     recovered = services.ingester.read_again(job)
     with services.jobs_lock:
-        if recovered and "failed" not in jobs.counts(services.store, job):
+        if recovered and not jobs.counts(services.store, job).keys() & states:
             return recovered
-        _check_repeatable(services, job)
+        _check_repeatable(services, caller, job)
         failed, (info, runs) = services.durable.write(
-            lambda: (queue.requeue_failed(services.store, job), queue.open_job(services.store, job))
+            lambda: (queue.requeue(services.store, job, states), queue.open_job(services.store, job))
         )
         services.durable.apply(
             lambda scheduler, now: scheduler.add(info, [run for run in runs if run.id in failed], now)
@@ -119,10 +136,12 @@ def _enqueue(services: Services, job: OpenJob, plan: Plan, placed: list[Placed])
     services.durable.apply(lambda scheduler, now: [submitted, *scheduler.add(job, queued, now)]).result()
 
 
-def _check_repeatable(services: Services, job: str) -> None:
+def _check_repeatable(services: Services, caller: Caller, job: str) -> None:
     jobs.require(services.store, job)
     if jobs.is_imported(services.store, job):
         raise BadInput("this job was imported, so there is nothing to run again", "unsupported")
+    if jobs.changes_environment(services.store, job) and caller.role != "admin":
+        raise AccessRefused(f"this job changes an environment, which needs the role admin, and {caller.name} lacks it")
     services.require_scheduler_for(job)
     if jobs.is_attached(services.store, job) and not services.devices(local=True):
         raise BadInput("this job ran on the coordinator's own machine; retry it there with `local=True`", "no_device")

@@ -49,6 +49,11 @@ def is_imported(store: Store, job: str) -> bool:
     return "imported" in from_json(store.row("SELECT spec FROM jobs WHERE id = ?", job)[0])
 
 
+def changes_environment(store: Store, job: str) -> bool:
+    query = "SELECT 1 FROM points WHERE job = ? AND json_extract(point, '$.task.environment_task') IS NOT NULL"
+    return store.row(query, job) is not None
+
+
 def has_attempt(store: Store, attempt: str) -> bool:
     return store.row("SELECT 1 FROM attempts WHERE id = ?", attempt) is not None
 

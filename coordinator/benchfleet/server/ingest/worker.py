@@ -52,6 +52,8 @@ def _parse(journal: Journal, attempt: str) -> ParsedJournal:
         raise DamagedRecord("it is another attempt's")
     if outcome["error"]:
         result = RunResult(error=_job_error(journal, serde.load(RunError, outcome["error"])))
+    elif journal.headers("attempt")[0].get("task", {}).get("environment_task"):
+        result = RunResult()  # its outcome is in its conditions
     elif journal.attempt.imported:
         result = imported.interpret(journal)
     else:

@@ -173,6 +173,8 @@ class Fleet:
                 plugins=host.plugins,
                 resources=offered.resources,
                 awaits_doctor=self.status_of(name).awaits_doctor,
+                environments=host.environments,
+                allow_packages=host.allow_packages,
             )
             devices.append(device)
         return devices

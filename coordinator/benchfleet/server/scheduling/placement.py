@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from benchfleet_protocol.errors import BadInput, LabError
-from benchfleet_protocol.messages import DeviceId, choose_environment
+from benchfleet_protocol.messages import DeviceId, Task, choose_environment
 from benchfleet_protocol.requests import MAX_RUNS, Plan, Point
 
 from ...analysis.selector import attribute, list_some, names_devices, reported_reason, select
@@ -47,13 +47,13 @@ def _unfit_reason(device: Device, point: Point) -> str | None:
     return f"{device.name} has {engine} in the environments {', '.join(offered)}{remedy}"
 
 
-def _in_environment(device: Device, wanted: str | None) -> Device:
-    """Returns the device with its engines' versions as a run that asks for this environment would find them."""
-    environments = {engine: choose_environment(offered, wanted) for engine, offered in device.engines.items()}
+def _in_environment(device: Device, task: Task) -> Device:
+    """Returns the device with the versions of its engines and packages as the task would find them."""
+    environments = {engine: choose_environment(offered, task.environment) for engine, offered in device.engines.items()}
+    created = device.environments.get(environments.get(task.engine) or "")
     facts = {key: value for key, value in device.facts.items() if key not in environments}
-    return replace(
-        device, facts=facts | {engine: device.engines[engine][name] for engine, name in environments.items() if name}
-    )
+    versions = {engine: device.engines[engine][name] for engine, name in environments.items() if name}
+    return replace(device, facts=(created.packages if created else {}) | facts | versions)
 
 
 def _select(selector: str, devices: list[Device], point: Point) -> list[Device]:
@@ -74,7 +74,7 @@ def _pools(point: Point, devices: list[Device], notes: dict[str, None]) -> Pools
     """
     matched: dict[str, Device] = {}
     misses = []
-    devices = [_in_environment(device, point.task.environment) for device in devices]
+    devices = [_in_environment(device, point.task) for device in devices]
     for selector in point.on or ["all"]:
         try:
             matched.update({device.name: device for device in _select(selector, devices, point)})
