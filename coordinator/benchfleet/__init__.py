@@ -14,8 +14,11 @@ from benchfleet_protocol import __version__
 from benchfleet_protocol.errors import BadInput, BenchfleetError, LabError, RunFailed, WaitTimeout
 
 if TYPE_CHECKING:
+    from benchfleet_protocol.messages import CreatedEnvironment
+
     from .api.client import Client, connect
     from .results.base import Result, ResultList
+    from .results.bisection import Bisection, BisectStep
     from .results.comparison import CellComparison, Comparison, LayerChange
     from .results.conditions import Difference
     from .results.details import BestConfig, Export, GroupCell, JobDetails, Pin, RunLog
@@ -23,7 +26,18 @@ if TYPE_CHECKING:
     from .results.doctor import DeviceHealth, Finding, HealthReport, NeighbourCost
     from .results.engines import EngineInfo
     from .results.explanation import Explanation, LayerError, Repair
-    from .results.fleet import Device, Hold, Invitation, Key, Login, PowerCycle, Revocation
+    from .results.fleet import (
+        AgentChange,
+        Device,
+        Environment,
+        EnvironmentChange,
+        Hold,
+        Invitation,
+        Key,
+        Login,
+        PowerCycle,
+        Revocation,
+    )
     from .results.graphs import (
         Cost,
         DevicePeaks,
@@ -42,6 +56,7 @@ if TYPE_CHECKING:
     from .results.jobs import Activity, Cell, ComparisonConfig, DryRun, Job, JobList, PlannedRun, Progress, Spread
     from .results.models import LayerSpec, ModelInfo, TensorSpec
     from .results.outliers import DeviceGroup, Outlier, Outliers, PeerDifference
+    from .results.reduction import Reduction
     from .results.runs import (
         Attempt,
         Check,
@@ -61,12 +76,15 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Activity",
+    "AgentChange",
     "Agreement",
     "Answer",
     "Attempt",
     "BadInput",
     "BenchfleetError",
     "BestConfig",
+    "BisectStep",
+    "Bisection",
     "Cell",
     "CellComparison",
     "Check",
@@ -76,6 +94,7 @@ __all__ = [
     "ComparisonConfig",
     "CoreSummary",
     "Cost",
+    "CreatedEnvironment",
     "Device",
     "DeviceGroup",
     "DeviceHealth",
@@ -84,6 +103,8 @@ __all__ = [
     "Difference",
     "DryRun",
     "EngineInfo",
+    "Environment",
+    "EnvironmentChange",
     "Explanation",
     "Export",
     "Finding",
@@ -124,6 +145,7 @@ __all__ = [
     "PowerCycle",
     "Progress",
     "RecoveredJob",
+    "Reduction",
     "Repair",
     "Result",
     "ResultList",
@@ -175,6 +197,8 @@ _MODULES = [
     "results.graphs",
     "results.store",
     "results.engines",
+    "results.bisection",
+    "results.reduction",
 ]
 
 if not TYPE_CHECKING:

@@ -88,6 +88,7 @@ class Rerun(Message, wire_name="Again"):
     source: Id
     runs: list[Id]
     repeats: int
+    tags: dict[str, str] = field(default_factory=dict)  # besides those of the source
 
 
 @dataclass(frozen=True)
@@ -102,33 +103,35 @@ class ChangeEnvironment(Message, wire_name="ChangeEnvironment"):
 
 
 @dataclass(frozen=True)
-class SaveExplanation(Message, wire_name="SaveExplanation"):
-    """Keeps a JSON document, which was uploaded as a blob, with the job of the run that it explains."""
+class SaveSearch(Message, wire_name="SaveExplanation"):
+    """Keeps a search's result, which was uploaded as a blob of JSON, with one of its jobs. `kind` is its command."""
 
     id: Id
     job: Id
     document: Blob
+    kind: str = "explain"
 
 
 @dataclass(frozen=True)
-class GetExplanation(Message, wire_name="GetExplanation"):
+class GetSearch(Message, wire_name="GetExplanation"):
     id: Id
 
 
 @dataclass(frozen=True)
 class ResolveId(Message, wire_name="Find"):
-    """Asks which job, run or explanation an alias or the start of an id names."""
+    """Asks which job, run or search an alias or the start of an id names."""
 
     id: str
 
 
 @dataclass(frozen=True)
 class ResolvedId:
-    """What an id names: a job, and perhaps one of its runs or explanations."""
+    """What an id names: a job, and perhaps one of its runs, or a search of some `kind` that is kept with it."""
 
     job: str
     run: str | None = None
-    explanation: str | None = None
+    search: str | None = field(default=None, metadata=serde.key("explanation"))
+    kind: str | None = None
 
 
 @dataclass(frozen=True)
@@ -181,10 +184,10 @@ class Cancel(Message, wire_name="Cancel"):
 
 @dataclass(frozen=True)
 class Retry(Message, wire_name="Retry"):
-    """Queues a job's failed runs again, and its `cancelled` ones too if asked."""
+    """Queues a job's failed runs again. To `resume` is to queue those that were cancelled or met a lab fault."""
 
     job: Id
-    cancelled: bool = False
+    resume: bool = False
 
 
 @dataclass(frozen=True)

@@ -84,7 +84,7 @@ def test_each_role_is_refused_what_it_may_not_do(lab):
             [
                 r.ResolveId("a"),
                 r.GetJob(ID),
-                r.GetExplanation(ID),
+                r.GetSearch(ID),
                 r.ListJobs(1),
                 r.QueryRuns("name", 1),
                 r.Watch(ID),
@@ -104,7 +104,7 @@ def test_each_role_is_refused_what_it_may_not_do(lab):
                 r.Retry(ID),
                 r.Pin(ID, "x"),
                 r.Rerun(ID, ID, [], 1),
-                r.SaveExplanation(ID, ID, m.Blob(SHA, 1)),
+                r.SaveSearch(ID, ID, m.Blob(SHA, 1)),
                 r.ChangeHold("x", "drain"),
                 r.DoctorPassed(["x/cpu"]),
             ],

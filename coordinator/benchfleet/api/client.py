@@ -36,6 +36,7 @@ if TYPE_CHECKING:
 
     from numpy.typing import NDArray
 
+    from ..results.bisection import Bisection
     from ..results.comparison import Comparison
     from ..results.details import Export, JobDetails, Pin, RunLog
     from ..results.diff import Diff
@@ -46,6 +47,7 @@ if TYPE_CHECKING:
     from ..results.history import History
     from ..results.models import ModelInfo
     from ..results.outliers import Outliers
+    from ..results.reduction import Reduction
     from ..results.store import GarbageReport, StoreBackup, StoreCheck, StoreRebuild
     from ..spec.document import Source
 
@@ -182,7 +184,7 @@ class Client:
         return paired_verdict(connection, job, check_metric=True)
 
     def cancel(self, id: Id) -> None:
-        """Stops a job's open runs. Those that have finished are kept."""
+        """Stops a job's open runs. Those that have finished are kept. An unfinished search is given up."""
         with self._using(id) as connection:
             jobs.cancel(connection, id_of(id))
 
@@ -356,6 +358,62 @@ class Client:
             sides = _source(a), None if b is None else _source(b)
             return explain.explain(Waiter(connection, on_progress), *sides, values, set_a, set_b, options)
 
+    def bisect(
+        self,
+        spec: Source | None = None,
+        values: Values | None = None,
+        *,
+        over: Sweep | None = None,
+        package: str | None = None,
+        first: str | None = None,
+        last: str | None = None,
+        with_packages: str | Sequence[str] = (),
+        check_outputs: bool = False,
+        metric: str | None = None,
+        margin: Share | None = None,
+        pairs: int | None = None,
+        timeout: Duration | None = None,
+        on_progress: OnProgress | None = None,
+    ) -> Bisection:
+        """Finds the version that made a model or spec slower, or with `check_outputs`, that changed its outputs.
+
+        `over` gives one dotted key its values, the oldest first. Or else an admin names a `package`, whose releases
+        from `first` to `last` (by default the newest) are installed as they are needed, each `with_packages`. The rest
+        is as in `compare`. After Ctrl-C, a timeout or a crash, the same call resumes the search.
+        """
+        from . import bisect, compare
+
+        if check_outputs and (metric or pairs or margin is not None):
+            raise BadInput(
+                "`check_outputs` times nothing, so `metric`, `margin` and `pairs` have no effect", "no_effect"
+            )
+        config = compare.Request({}, metric=metric, margin=margin, pairs=pairs, check_outputs=check_outputs).config()
+        request = bisect.Request(spec, values or {}, over, package, first, last, listed(with_packages), config)
+        with self._using(timeout=timeout) as connection:
+            return bisect.find_version(Waiter(connection, on_progress), request)
+
+    def reduce(
+        self,
+        model: Source,
+        values: Values | None = None,
+        *,
+        output: FilePath,
+        set_a: Values | None = None,
+        set_b: Values | None = None,
+        timeout: Duration | None = None,
+        on_progress: OnProgress | None = None,
+    ) -> Reduction:
+        """Cuts an ONNX model down to the fewest nodes that fail alike, and writes them into the folder `output`.
+
+        The model fails to load, crashes, or gives other values with `set_b` than with `set_a`. After Ctrl-C, a timeout
+        or a crash, the same call resumes the search.
+        """
+        from .reduce import reduce_model
+
+        with self._using(timeout=timeout) as connection:
+            waiter = Waiter(connection, on_progress)
+            return reduce_model(waiter, model, values or {}, set_a or {}, set_b or {}, _path(output))
+
     def history(
         self,
         name: str,
@@ -428,8 +486,8 @@ class Client:
 
     def show(
         self, id: Id, *, group_by: str | None = None, best: str | None = None, where: str | Sequence[str] = ()
-    ) -> JobDetails | Run | Explanation:
-        """Returns the job, run or explanation that an id names. A comparison's job has its verdict.
+    ) -> JobDetails | Run | Bisection | Explanation | Outliers | Reduction:
+        """Returns the job, the run or the search's result that an id names. A comparison's job has its verdict.
 
         `group_by` folds devices by a label or condition. `best` is the metric by which to choose each device's best
         sweep point, among those that meet conditions in `where` such as "latency_ms.p99<=20".
@@ -521,7 +579,7 @@ class Client:
             return import_results(connection, paths, warmup_s, spec_path, name, arguments.tags(tags))
 
     def report(self, id: Id, path: FilePath = "report.html") -> Export:
-        """Writes the report of a job, a run or an explanation: one HTML file, which needs nothing else to be read."""
+        """Writes the report of a job, a run or a search: one HTML file, which needs nothing else to be read."""
         from .report import write_report
 
         with self._using(id) as connection:

@@ -37,6 +37,11 @@ class CommandClient(Client):
         with self._using(id) as connection:
             return jobs.resolve(connection, id).job
 
+    def unfinished_search(self, id: str) -> str | None:
+        """Returns the whole id of the unfinished search that an id names, if it names one."""
+        found = self._connection.home.unfinished.find(id)
+        return found[1].id if found else None
+
     def require_fleet(self, id: str | None = None) -> None:
         """Refuses to leave a job running on this machine, where it would end with the command."""
         if self._connection_for(id).runs_locally:
@@ -46,7 +51,7 @@ class CommandClient(Client):
             )
 
     def show_runs(self, id: str, group_by: str | None) -> "JobDetails | Run":
-        """Does what `show` does, but an explanation's id stands for its job."""
+        """Does what `show` does, but a search's id stands for its job."""
         from .show import show_job_or_run
 
         with self._using(id) as connection:

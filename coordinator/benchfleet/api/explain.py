@@ -1,17 +1,13 @@
 """Finds the layers that cause B's error: gets a dump of B, ranks the layers, and stores the result."""
 
-import json
 import shlex
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from benchfleet_protocol import requests, serde
 from benchfleet_protocol.errors import BadInput
-from benchfleet_protocol.requests import Plan
 from benchfleet_protocol.util import scratch
-from benchfleet_protocol.util.files import new_id
 
 from ..analysis.agreement import Rules
 from ..engines import registry
@@ -20,13 +16,14 @@ from ..formats import onnx_quantised
 from ..journal.readers import Tensors
 from ..results.explanation import Explanation
 from ..spec.document import Source, Spec, Table
-from ..transport.connection import Connection, Need
+from ..transport.connection import Connection
 from . import outputs, pairing, repair
 from .arguments import Values
 from .attribution import DumpAnalysis, Reference, combined
-from .jobs import Waiter, get_explanation, get_job, model_of
+from .jobs import Waiter, get_job, get_search, model_of
 from .journals import run_with_journal
 from .reruns import Feed, Reruns, collecting, untimed
+from .search import searching
 from .tensors import Matches, Side
 
 NOTED_ERROR = 1e-3  # a relative error that is worth a note in any precision
@@ -57,59 +54,27 @@ def explain(
         message = f"{a} is no file, so it is taken for a stored run, and settings would have no effect"
         raise BadInput(message, "no_effect")
     if b is None:
-        if not options.repair and (explanation := get_explanation(connection, str(a))):
-            return explanation
+        if not options.repair and isinstance(stored := get_search(connection, str(a)), Explanation):
+            return stored
         raise BadInput("name a second model or run", "missing_argument")
-    with scratch.folder() as folder:
-        side_a, side_b = (Side(*run_with_journal(connection, str(id))[1:]) for id in (a, b))
-        return _explain(Reruns(waiter, folder), side_a, side_b, options, None)
+    side_a, side_b = (Side(*run_with_journal(connection, str(id))[1:]) for id in (a, b))
+    with searching(waiter, "explain", side_a.run.id, side_b.run.id, options) as search, scratch.folder() as folder:
+        return _explain(Reruns(search, folder), side_a, side_b, options, None)
 
 
 def _explain_specs(waiter: Waiter, a: Spec, b: Spec, options: Options) -> Explanation:
-    with scratch.folder() as folder:
-        reruns, (first, second) = Reruns(waiter, folder), map(_only_point, (a, b))
-        if bool(first.get("data")) != bool(second.get("data")):
-            raise BadInput(f"only {'A' if first.get('data') else 'B'} has [data]; give both the same", "not_comparable")
-        layers = {} if second.get("data") else {"layers": second.get("collect", {}).get("layers") or True}
-        tables = untimed(collecting(first, inputs=True)), untimed(collecting(second, **layers))
-        specs = [replace(spec, table={**_job_keys(spec), **table}) for spec, table in zip((a, b), tables, strict=True)]
-        with pairing.prepared(waiter.connection, *specs) as (plan_a, plan_b, sources):
-            plan = _joined(plan_a, plan_b, named="name" in a.table)
-            points = pairing.with_same_inputs(plan.points[0], plan.points[1], sources)
-            job = reruns.finish(replace(plan, points=list(points)), sources)
+    advice = "Set the swept keys with `values`, or `run` it with `collect.layers` and explain two of its runs."
+    first, second = (pairing.only_point(spec, "explain", advice) for spec in (a, b))
+    if bool(first.get("data")) != bool(second.get("data")):
+        raise BadInput(f"only {'A' if first.get('data') else 'B'} has [data]; give both the same", "not_comparable")
+    layers = {} if second.get("data") else {"layers": second.get("collect", {}).get("layers") or True}
+    specs = a.with_point(untimed(collecting(first, inputs=True))), b.with_point(untimed(collecting(second, **layers)))
+    with searching(waiter, "explain", a, b, options) as search, scratch.folder() as folder:
+        with pairing.as_one_job(waiter.connection, "explain", *specs) as (plan, files):
+            job = search.run(None, plan, files)
+        reruns = Reruns(search, folder)
         side_a, side_b = reruns.sides(job)
         return _explain(reruns, side_a, side_b, options, second.get("timing"))
-
-
-def _job_keys(spec: Spec) -> Table:
-    return {key: spec.table[key] for key in ("spec_version", "name", "tags", "priority") if key in spec.table}
-
-
-def _only_point(spec: Spec) -> Table:
-    (_, _, table), *others = spec.points()
-    if others:
-        raise BadInput(
-            f"{spec.origin or 'the spec'} has {len(others) + 1} cases or sweep points, and explain takes one\n"
-            "Set the swept keys with `values`, or `run` it with `collect.layers` and explain two of its runs.",
-            "ambiguous",
-        )
-    return table
-
-
-def _joined(a: Plan, b: Plan, named: bool) -> Plan:
-    """Joins two plans into one job, with the cases A and B."""
-    plans = {"A": a, "B": b}
-    name = a.name if named else f"explain {' vs '.join(dict.fromkeys([a.name, b.name]))}"[:200]
-    shared = {**_job_keys(Spec(a.spec, Path())), "name": name}
-    cases = [
-        {
-            **{key: value for key, value in plan.spec.items() if key not in _job_keys(Spec(plan.spec, Path()))},
-            "case": case,
-        }
-        for case, plan in plans.items()
-    ]
-    points = [replace(plan.points[0], case=case) for case, plan in plans.items()]
-    return Plan(name, points, {**shared, "case": cases}, a.tags | b.tags, a.priority)
 
 
 def _explain(reruns: Reruns, a: Side, b: Side, options: Options, timing: Table | None) -> Explanation:
@@ -136,7 +101,7 @@ def _explain(reruns: Reruns, a: Side, b: Side, options: Options, timing: Table |
         progress = _progress(connection.notify, number, len(dumps))
         analyses.append(reference.examine(dumped, feed, options.matches, rules, progress))
     explanation = Explanation(
-        id=new_id(),
+        id=reruns.search.id,
         outputs_agree=agreements[0].ok,
         output_error=combined([check.errors[name] for name in samples or [""]]),
         layers=[layer for layer in reference.layers(analyses) if layer.impact],
@@ -148,16 +113,16 @@ def _explain(reruns: Reruns, a: Side, b: Side, options: Options, timing: Table |
     )
     explanation = _with_caveats(explanation, analyses, rules, bool(samples) or b.has_real_inputs)
     explanation = replace(explanation, notes=[*_saturation_notes(reruns, b), *explanation.notes])
-    _store(connection, explanation, b.run.job)  # now, since a repair takes long and may be interrupted
+    reruns.search.save(explanation, b.run.job)  # now, since a repair takes long and may be interrupted
     if options.repair and b_model:
-        search = repair.Search(reruns, reference, a, b, dumps[0][0], analyses[0], samples, options.matches, rules)
+        repairer = repair.Repairer(reruns, reference, a, b, dumps[0][0], analyses[0], samples, options.matches, rules)
         try:
             if explanation.ok is not False:
                 raise repair.NoRepair("the outputs do not differ")
-            explanation = replace(explanation, repair=search.run(explanation.layers, b_model, timing, options.repair))
+            explanation = replace(explanation, repair=repairer.run(explanation.layers, b_model, timing, options.repair))
         except repair.NoRepair as error:
             explanation = replace(explanation, notes=[*explanation.notes, f"No repaired model was written: {error}."])
-        _store(connection, explanation, b.run.job)
+        reruns.search.save(explanation, b.run.job)
     return explanation
 
 
@@ -196,7 +161,7 @@ def _dump_samples(
     reruns: Reruns, a: Side, b: Side, samples: Sequence[str], options: Options
 ) -> list[tuple[Side, Feed]]:
     """Runs B with a dump for each sample, and returns each run with A's inputs for that sample."""
-    table, feeds = reruns.spec_of(b), reruns.samples_of(b, samples)
+    table, feeds = reruns.spec_of(b.run), reruns.samples_of(b, samples)
     table = untimed(collecting(table, layers=table.get("collect", {}).get("layers") or True))
     if model := reruns.fetch_model(b):  # the file that the spec names may have changed since
         table |= {"model": str(model), "engine": b.run.engine}
@@ -263,9 +228,3 @@ def _saturation_notes(reruns: Reruns, b: Side) -> list[str]:
         "without VNNI, where the engine sums their products in 16 bits. Quantise with reduce_range=True, or with "
         "unsigned weights (weight_type=QUInt8)."
     ]
-
-
-def _store(connection: Connection, explanation: Explanation, job: str) -> None:
-    blob = connection.upload_bytes([json.dumps(serde.dump(explanation), allow_nan=False).encode()])
-    connection.call(requests.SaveExplanation(explanation.id, job, blob), Need.MEASURE)
-    connection.home.remember(explanation.id, connection.runs_locally)

@@ -14,7 +14,7 @@ from ..results.jobs import JobList
 from ..transport.connection import SLOW_S, Connection, Need
 
 if TYPE_CHECKING:
-    from ..results.explanation import Explanation
+    from ..results.searches import SearchResult
 
 OnProgress = Callable[[Progress], None]
 
@@ -28,7 +28,13 @@ def resolve(connection: Connection, id: str) -> ResolvedId:
             message = "the last job could not be queued, so submit it again; `benchfleet jobs` lists older ones"
             raise LabError(message, "not_found")
         id = last[0]
-    return connection.fetch(requests.ResolveId(id), ResolvedId)
+    try:
+        return connection.fetch(requests.ResolveId(id), ResolvedId)
+    except BadInput:
+        if not (found := connection.home.unfinished.find(id)):
+            raise
+    rounds = f"`benchfleet jobs --tag search={found[1].id}` lists its rounds"
+    raise BadInput(f"the search {id} has not finished; its command resumes it, and {rounds}", "no_result")
 
 
 def get_job(connection: Connection, id: str) -> Job:
@@ -72,11 +78,14 @@ def no_result(id: str) -> BadInput:
     return BadInput(f"{id} has no complete result; `benchfleet show {id}` gives its state", "no_result")
 
 
-def get_explanation(connection: Connection, id: str) -> "Explanation | None":
-    from ..results.explanation import Explanation
+def get_search(connection: Connection, id: str) -> "SearchResult | None":
+    """Returns the stored result of the search that an id names, or None if it names a job or a run."""
+    resolved = resolve(connection, id)
+    if not resolved.search:
+        return None
+    from ..results.searches import result_type
 
-    explanation = resolve(connection, id).explanation
-    return connection.fetch(requests.GetExplanation(explanation), Explanation) if explanation else None
+    return connection.fetch(requests.GetSearch(resolved.search), result_type(resolved.kind or "explain"))
 
 
 def list_jobs(connection: Connection, request: requests.ListJobs) -> JobList:
@@ -112,6 +121,13 @@ def spec_of(job: Job, run: Run) -> dict[str, Any]:
 
 
 def cancel(connection: Connection, id: str) -> None:
+    """Cancels a job. An unfinished search is given up, and its round is cancelled if that is still running."""
+    if found := connection.home.unfinished.find(id):
+        key, search = found
+        rounds = list_jobs(connection, requests.ListJobs(1, tags={"search": search.id}))
+        for job in (job for job in rounds if job.state in OPEN_STATES):
+            connection.call(requests.Cancel(job.id), Need.CONTROL)
+        return connection.home.unfinished.forget(key)
     connection.call(requests.Cancel(resolve(connection, id).job), Need.CONTROL)
 
 

@@ -2,8 +2,8 @@
 
 from dataclasses import replace
 
+from benchfleet_protocol.errors import LabError
 from benchfleet_protocol.requests import Rerun
-from benchfleet_protocol.util.files import new_id
 
 from ..analysis import outliers
 from ..results.outliers import Outliers
@@ -11,6 +11,7 @@ from ..results.status import worst
 from ..transport.connection import Need
 from .jobs import Waiter, get_job
 from .metrics import check_group_by, choose_metric
+from .search import searching
 
 
 def find_outliers(
@@ -23,10 +24,21 @@ def find_outliers(
     if not (confirm and suspects.outliers):
         return suspects
     runs = [run.id for run in outliers.to_measure_again(suspects, job.runs, metric, group_by)]
-    waiter.connection.call(request := Rerun(new_id(), job.id, runs, outliers.ADVISED_RUNS), Need.MEASURE)
-    rerun = waiter.wait_or_cancel(request.job)
-    return replace(
-        outliers.confirm(suspects, rerun.runs, metric, margin, group_by),
-        confirmation=rerun.id,
-        confirmation_status=worst(run.exit_status for run in rerun.runs if run.state != "succeeded"),
-    )
+
+    def submit(id: str, tags: dict[str, str]) -> None:
+        waiter.connection.call(Rerun(id, job.id, runs, outliers.ADVISED_RUNS, tags), Need.MEASURE)
+
+    with searching(waiter, "outliers", job.id, metric, margin, group_by) as search:
+        rerun = search.round("measuring the suspects' groups again", runs, submit)
+        confirmed = replace(
+            outliers.confirm(suspects, rerun.runs, metric, margin, group_by),
+            confirmation=rerun.id,
+            confirmation_status=worst(run.exit_status for run in rerun.runs if run.state != "succeeded"),
+        )
+        try:
+            search.save(stored := replace(confirmed, id=search.id), as_last=False)
+        except LabError as error:
+            if error.code != "version_mismatch":
+                raise
+            return confirmed  # an older coordinator cannot store it
+        return stored

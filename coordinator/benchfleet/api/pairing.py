@@ -13,7 +13,7 @@ from ..analysis import tensor_pairing
 from ..engines import registry, same_inputs
 from ..engines.sources import FileResolver
 from ..spec import document
-from ..spec.document import Source, Spec
+from ..spec.document import JOB_KEYS, Source, Spec, Table
 from ..transport.connection import Connection
 from . import submission
 from .arguments import Sweep, Values
@@ -68,6 +68,32 @@ def prepared(connection: Connection, a: Spec, b: Spec) -> Iterator[tuple[Plan, P
             plan_b, files_b = stack.enter_context(submission.prepared(connection, renamed))
         files.paths.update(files_b.paths)
         yield plan_a, plan_b, files
+
+
+def only_point(spec: Spec, command: str, advice: str = "Set the swept keys with `values`.") -> Table:
+    """Returns the table of a spec's one point, for a command that takes no more."""
+    (_, _, table), *others = spec.points()
+    if others:
+        count = f"{len(others) + 1} cases or sweep points"
+        raise BadInput(f"{spec.origin or 'the spec'} has {count}, and {command} takes one\n{advice}", "ambiguous")
+    return table
+
+
+@contextlib.contextmanager
+def as_one_job(connection: Connection, command: str, a: Spec, b: Spec) -> Iterator[tuple[Plan, FileResolver]]:
+    """Yields one plan of two specs of one point each. They are its cases A and B, and have the same inputs."""
+    with prepared(connection, a, b) as (plan_a, plan_b, files):
+        plans = {"A": plan_a, "B": plan_b}
+        names = " vs ".join(dict.fromkeys([plan_a.name, plan_b.name]))
+        name = plan_a.name if "name" in a.table else f"{command} {names}"[:200]
+        shared = {key: value for key, value in plan_a.spec.items() if key in JOB_KEYS}
+        cases = [
+            {**{key: value for key, value in plan.spec.items() if key not in JOB_KEYS}, "case": case}
+            for case, plan in plans.items()
+        ]
+        points = with_same_inputs(replace(plan_a.points[0], case="A"), replace(plan_b.points[0], case="B"), files)
+        spec = {**shared, "name": name, "case": cases}
+        yield Plan(name, list(points), spec, plan_a.tags | plan_b.tags, plan_a.priority), files
 
 
 def with_same_inputs(a: Point, b: Point, files: FileResolver) -> tuple[Point, Point]:

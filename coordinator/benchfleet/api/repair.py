@@ -34,7 +34,7 @@ class NoRepair(Exception):
 
 
 @dataclass
-class Search:
+class Repairer:
     """The search for a repair. `dumped` is a run of B with a dump, and `analysis` is what that dump showed."""
 
     reruns: Reruns
@@ -52,7 +52,7 @@ class Search:
         self._segments = {segment.tensor: segment for segment in self.analysis.segments}
 
     def run(self, layers: Sequence[LayerError], b_model: Path, timing: Table | None, path: Path) -> Repair:
-        model, table = self.reference.model, self.reruns.spec_of(self.b)
+        model, table = self.reference.model, self.reruns.spec_of(self.b.run)
         self._table = table if self.b.has_samples else self.reruns.with_inputs(table, self.b.inputs)
         self._surgery = LayerReplacer(model.path, b_model, self._links())
         self._draft = self.reruns.scratch / "repaired" / path.name
@@ -116,7 +116,7 @@ class Search:
 
         If A cannot run there, all layers cost the same.
         """
-        model, table = self.reference.model, untimed(collecting(self.reruns.spec_of(self.b), profile=True))
+        model, table = self.reference.model, untimed(collecting(self.reruns.spec_of(self.b.run), profile=True))
         table["timing"] |= PROFILE
         feed = {name: self.dumped.inputs[key] for name, key in self.reference.input_names(self.dumped.inputs).items()}
         options = {key: value for key, value in table.get("options", {}).items() if key != "precision"}
@@ -163,5 +163,5 @@ class Search:
             plan,
             files,
         ):
-            job = self.reruns.finish(plan, files)
+            job = self.reruns.search.run("the repaired model's latency against B's", plan, files)
         return verdicts.paired_verdict(connection, job).cells[0]

@@ -11,13 +11,14 @@ from ..analysis.compare import valid_pairs
 from ..analysis.downsample import downsample
 from ..journal.readers import read_sensor_readings, read_trace
 from ..report.data import ReportData
-from ..report.html import explanation as explanation_html
 from ..report.html import job as job_html
+from ..report.html import searches as search_html
 from ..results import Job
 from ..results.comparison import Comparison
 from ..results.conditions import Difference
 from ..results.details import Export
 from ..results.diff import Diff
+from ..results.explanation import Explanation
 from ..transport.connection import Connection
 from . import diff, jobs, roofline, verdicts
 from .files import write_file
@@ -29,9 +30,12 @@ TRACE_POINTS = 150_000  # of all the runs' latencies together
 
 
 def write_report(connection: Connection, id: str, path: Path) -> Export:
-    if explanation := jobs.get_explanation(connection, id):
-        differences = _differences(connection, explanation.a, explanation.b)
-        page = explanation_html.page(explanation, jobs.get_job(connection, id), differences)
+    result = jobs.get_search(connection, id)
+    if isinstance(result, Explanation):
+        differences = _differences(connection, result.a, result.b)
+        page = search_html.explanation_page(result, jobs.get_job(connection, id), differences)
+    elif result:
+        page = search_html.page(result, jobs.get_job(connection, id))
     else:
         page = job_html.page(load(connection, jobs.get_selection(connection, id)))
     write_file(path, [page])

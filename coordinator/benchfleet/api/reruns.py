@@ -17,14 +17,15 @@ from benchfleet_protocol.requests import Plan
 from ..engines import data
 from ..engines.onnx_source import MODEL
 from ..engines.setup import Data
-from ..engines.sources import FileResolver
+from ..formats import input_files
 from ..journal.readers import Tensors
 from ..journal.settings import TaskSettings
 from ..results import Job, Run
 from ..spec import document
 from ..spec.document import Table
 from . import submission
-from .jobs import Waiter, get_job, spec_of
+from .jobs import get_job, spec_of
+from .search import Search
 from .tensors import Side, load_side
 
 Feed = Mapping[str, NDArray[Any]]
@@ -44,16 +45,16 @@ def collecting(table: Table, **collect: Any) -> Table:
 
 
 class Reruns:
-    """Submits the further jobs of one explanation. Their files go in `scratch`."""
+    """Runs specs as the rounds of a search. Their files go in `scratch`."""
 
-    def __init__(self, waiter: Waiter, scratch: Path) -> None:
-        self._waiter = waiter
-        self.connection = waiter.connection
+    def __init__(self, search: Search, scratch: Path) -> None:
+        self.search = search
+        self.connection = search.connection
         self.scratch = scratch
 
-    def spec_of(self, side: Side) -> Table:
+    def spec_of(self, run: Run) -> Table:
         """Returns the spec of the run's own sweep point, on its device."""
-        job, run = get_job(self.connection, side.run.id), side.run
+        job = get_job(self.connection, run.id)
         if "imported" in job.spec:
             raise BadInput(
                 f"run {run.id[:8]} was imported, so it cannot be run again; give its model instead", "unsupported"
@@ -67,20 +68,22 @@ class Reruns:
         """Returns the spec with these values as its inputs, and without samples."""
         folder, inputs = Path(tempfile.mkdtemp(dir=self.scratch)), {}
         for number, (name, values) in enumerate(feed.items()):
-            np.save(path := folder / f"{number}.npy", values.astype(str) if values.dtype.kind == "O" else values)
-            inputs[name] = {"file": str(path)}
+            inputs[name] = {"file": str(input_files.write(folder / str(number), name, values))}
         return {**{key: value for key, value in table.items() if key != "data"}, "inputs": inputs}
 
     def run(
         self, name: str, tables: Mapping[str, Table], adjust: Callable[[Plan], Plan] = lambda plan: plan
     ) -> list[Side]:
         """Runs the specs as the cases of one job. Every run must succeed."""
+        return self.sides(self.attempt(name, tables, adjust))
+
+    def attempt(
+        self, name: str, tables: Mapping[str, Table], adjust: Callable[[Plan], Plan] = lambda plan: plan
+    ) -> Job:
+        """Runs the specs as the cases of one job, whose runs may fail."""
         spec = document.read({"name": name[:200], "case": [{**table, "case": case} for case, table in tables.items()]})
         with submission.prepared(self.connection, spec) as (plan, files):
-            return self.sides(self.finish(adjust(plan), files))
-
-    def finish(self, plan: Plan, files: FileResolver) -> Job:
-        return self._waiter.wait_or_cancel(submission.submit(self.connection, plan, files))
+            return self.search.run(name, adjust(plan), files)
 
     def sides(self, job: Job) -> list[Side]:
         for run in job.runs:
@@ -102,7 +105,7 @@ class Reruns:
 
     def samples_of(self, side: Side, names: Sequence[str]) -> dict[str, Feed]:
         """Returns the named samples, each as a whole query with the sample in every row of the batch."""
-        table, data_settings = self.spec_of(side), side.settings["data"]
+        table, data_settings = self.spec_of(side.run), side.settings["data"]
         if data_settings["files"]:
             samples = self._from_dataset(table, names)
         else:

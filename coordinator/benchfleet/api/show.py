@@ -12,8 +12,8 @@ from ..analysis.metrics import SUMMARY_METRICS, select_metric
 from ..results import Cell, Job, Run
 from ..results.base import ResultList
 from ..results.details import BestConfig, GroupCell, JobDetails, RunLog
-from ..results.explanation import Explanation
 from ..results.runs import group_name, lost_attempts
+from ..results.searches import SearchResult
 from ..transport.connection import Connection
 from . import jobs, journals
 from .metrics import check_group_by
@@ -21,9 +21,9 @@ from .metrics import check_group_by
 
 def show(
     connection: Connection, id: str, group_by: str | None, best: str | None, where: Sequence[str]
-) -> JobDetails | Run | Explanation:
-    if not (group_by or best or where) and (explanation := jobs.get_explanation(connection, id)):
-        return explanation
+) -> JobDetails | Run | SearchResult:
+    if not (group_by or best or where) and (result := jobs.get_search(connection, id)):
+        return result
     return show_job_or_run(connection, id, group_by, best, where)
 
 

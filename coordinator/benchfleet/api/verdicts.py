@@ -140,7 +140,7 @@ def _with_outputs(connection: Connection, cell: CellComparison, a: list[Run], b:
     devices, unchecked = sorted(first_a.keys() & first_b.keys(), key=str), None
     for device in devices:
         try:
-            agree, note = _check_outputs(load_side(connection, first_a[device]), load_side(connection, first_b[device]))
+            agree, note = check_outputs(load_side(connection, first_a[device]), load_side(connection, first_b[device]))
         except (BadInput, DamagedJournal, DamagedRecord) as error:
             agree, note = None, str(error).splitlines()[0]
         if agree is False:
@@ -151,7 +151,7 @@ def _with_outputs(connection: Connection, cell: CellComparison, a: list[Run], b:
     return replace(cell, outputs_agree=True) if devices else cell
 
 
-def _check_outputs(a: Side, b: Side) -> tuple[bool | None, str | None]:
+def check_outputs(a: Side, b: Side) -> tuple[bool | None, str | None]:
     """Returns whether the outputs agree, or None if that cannot be told; and why, unless they do."""
     rules = outputs.rules_for(a, b, {})
     agreements = outputs.conclude(outputs.check(a, b, {}, rules), rules, a.has_samples)

@@ -26,15 +26,6 @@ from .flags import option, switch
 
 app = typer.Typer()
 
-Metric = Annotated[
-    str | None,
-    option(
-        "NAME",
-        "median, p99, throughput, a summary's key or a metric. Default: median, or a program's first figure.",
-        "--metric",
-    ),
-]
-Margin = Annotated[str | None, option("5%", "The change that matters. Default: 5%.")]
 GroupBy = Annotated[
     str | None, option("LABEL", "What like devices share. Default: `class`, else their hardware.", "--group-by")
 ]
@@ -48,8 +39,8 @@ def compare(
     b: SideB = None,
     set_a: flags.Side = None,
     set_b: flags.Side = None,
-    margin: Margin = None,
-    metric: Metric = None,
+    margin: flags.Margin = None,
+    metric: flags.Metric = None,
     pairs: Annotated[int | None, option("N", "The most to run. Default: 40.")] = None,
     inconclusive: Annotated[Literal["pass", "fail"] | None, typer.Option(help="Exit 0 or 3 for it, not 5.")] = None,
     rebuild: Annotated[bool, switch("Build the engine anew for each pair.", "--rebuild")] = False,
@@ -111,8 +102,8 @@ def compare(
 def outliers(
     id: Id,
     confirm: Annotated[bool, switch("Measure each suspect's group again.", "--confirm")] = False,
-    margin: Margin = None,
-    metric: Metric = None,
+    margin: flags.Margin = None,
+    metric: flags.Metric = None,
     group_by: GroupBy = None,
     local: Local = False,
     as_json: Json = False,
@@ -128,8 +119,8 @@ def outliers(
 @app.command()
 def history(
     name: Annotated[str, typer.Argument(metavar="NAME", help="The name that the jobs were given.")],
-    margin: Margin = None,
-    metric: Metric = None,
+    margin: flags.Margin = None,
+    metric: flags.Metric = None,
     group_by: GroupBy = None,
     limit: Annotated[int, option("N", "How many of the newest jobs.")] = 500,
     local: Local = False,

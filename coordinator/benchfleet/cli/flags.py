@@ -42,6 +42,15 @@ Sweep = Annotated[list[str] | None, option("KEY=V1,V2", "Run at each value of a 
 Side = Annotated[list[str] | None, option("KEY=VALUE", "A key of the spec, for this side alone.")]
 Maps = Annotated[list[str] | None, option("A=B|FILE", "Match tensors whose names differ.", "--map")]
 AnyInputs = Annotated[bool, typer.Option("--any-inputs", help="Take the inputs to be the same.")]
+Metric = Annotated[
+    str | None,
+    option(
+        "NAME",
+        "median, p99, throughput, a summary's key or a metric. Default: median, or a program's first figure.",
+        "--metric",
+    ),
+]
+Margin = Annotated[str | None, option("5%", "The change that matters. Default: 5%.")]
 Markdown = Annotated[Path | None, option("PATH", "Write the result as Markdown too.")]
 JUnit = Annotated[Path | None, option("PATH", "Write it as JUnit XML too.")]
 DryRun = Annotated[bool, typer.Option("--dry-run", help="Print the runs, their devices and the time.")]
@@ -88,13 +97,13 @@ def _add(table: dict[str, str], flag: str, item: str, pair: tuple[str, str] | No
 def settings(flag: str, items: Items) -> dict[str, Any]:
     from ..api.spec_text import parse_value
 
-    return {key: parse_value(text) for key, text in pairs(flag, items).items()}
+    return {key: parse_value(text, key) for key, text in pairs(flag, items).items()}
 
 
-def sweep(items: Items) -> dict[str, list[Any]]:
+def sweep(items: Items, flag: str = "--sweep") -> dict[str, list[Any]]:
     from ..api.spec_text import parse_values
 
-    return {key: parse_values(text) for key, text in pairs("--sweep", items).items()}
+    return {key: parse_values(text, key) for key, text in pairs(flag, items).items()}
 
 
 def dims(items: Items) -> dict[str, Any]:

@@ -94,8 +94,12 @@ def watch(
 
 @app.command()
 def cancel(id: Id, local: Local = False, as_json: Json = False) -> None:
-    """Stop a job. The runs that have finished are kept."""
+    """Stop a job, or give up an unfinished search. The runs that have finished are kept."""
     with connected(local) as client:
+        if search := client.unfinished_search(id):
+            client.cancel(search)
+            emit(client.jobs(10**6, tags={"search": search}), as_json, f"gave up the search {search[:8]}")
+            return
         client.cancel(id := client.job_id(id))
         job = client.job(id)
     emit(job, as_json, f"job {job.id[:8]}: " + ", ".join(f"{count} {state}" for state, count in job.counts.items()))

@@ -18,6 +18,6 @@ def report(
     local: Local = False,
     as_json: Json = False,
 ) -> int:
-    """Write the report of a job or an explanation: one HTML file, which needs nothing else to be read."""
+    """Write the report of a job or a search: one HTML file, which needs nothing else to be read."""
     with connected(local) as client:
         return emit(client.report(id, path), as_json, f"Wrote {path}")

@@ -41,7 +41,7 @@ def show(
     local: Local = False,
     as_json: Json = False,
 ) -> None:
-    """Show a job's results, one run in full, or an explanation."""
+    """Show a job's results, one run in full, or what a search found."""
     if each_run and (best or where):
         raise BadInput("--best chooses among a job's points, and --runs lists its runs; drop one", "conflict")
     with connected(local) as client:

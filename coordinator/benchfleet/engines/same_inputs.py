@@ -55,8 +55,13 @@ def _types_and_shapes(inputs: dict[str, Any]) -> dict[str, Any]:
     return {name: (tensor["dtype"], tensor["shape"]) for name, tensor in inputs.items()}
 
 
-def _cast(task: Task, settings: TaskSettings, name: str, dtype: str, sources: FileResolver) -> bytes:
-    """Returns the values that the task gives its input `name`, converted to `dtype`."""
+def input_values(task: Task, sources: FileResolver) -> dict[str, Any]:
+    """Returns the values that the task's runner will give to each input that is a single tensor."""
+    settings = TaskSettings.from_wire(task.settings)
+    return {name: _values(task, settings, name, sources) for name in _tensor_inputs(settings)}
+
+
+def _values(task: Task, settings: TaskSettings, name: str, sources: FileResolver) -> Any:
     from benchfleet_runner.inputs import generate
 
     from ..journal import tensors
@@ -66,4 +71,11 @@ def _cast(task: Task, settings: TaskSettings, name: str, dtype: str, sources: Fi
         data = sources.paths[task.files[given["file"]]].read_bytes()
     else:
         data = bytes(generate(name, given["dtype"], given["shape"], settings.seed, given.get("range")).data)
-    return tensors.encode(tensors.decode(given["dtype"], given["shape"], data).astype(tensors.numpy_type(dtype)))
+    return tensors.decode(given["dtype"], given["shape"], data)
+
+
+def _cast(task: Task, settings: TaskSettings, name: str, dtype: str, sources: FileResolver) -> bytes:
+    """Returns the values that the task gives its input `name`, converted to `dtype`."""
+    from ..journal import tensors
+
+    return tensors.encode(_values(task, settings, name, sources).astype(tensors.numpy_type(dtype)))

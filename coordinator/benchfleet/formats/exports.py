@@ -36,17 +36,17 @@ def destination(path: Path) -> contextlib.AbstractContextManager[IO[bytes]]:
 
 
 def write_npz(tensors: Tensors, path: Path) -> None:
-    _write_arrays(tensors.items(), path)
+    write_arrays(tensors.items(), path)
 
 
 def write_sample_outputs(answers: Iterable[Answer], path: Path) -> None:
     """Writes each sample's outputs into one npz file, as SAMPLE/OUTPUT."""
-    _write_arrays(
+    write_arrays(
         ((f"{answer.name}/{name}", array) for answer in answers for name, array in answer.outputs.items()), path
     )
 
 
-def _write_arrays(arrays: Iterable[tuple[str, Any]], path: Path) -> None:
+def write_arrays(arrays: Iterable[tuple[str, Any]], path: Path) -> None:
     """Writes an npz file. Types that .npy cannot name are widened, which loses nothing."""
     with destination(path) as file, zipfile.ZipFile(file, "w") as archive:
         for name, array in arrays:
@@ -58,14 +58,20 @@ def _write_arrays(arrays: Iterable[tuple[str, Any]], path: Path) -> None:
                 np.lib.format.write_array(member, array, allow_pickle=False)
 
 
-@contextlib.contextmanager
-def _filling(folder: Path) -> Iterator[Path]:
-    """Yields a draft folder for the files of a new or empty folder. They move there once all are complete."""
+def require_empty(folder: Path) -> None:
+    """Refuses a path that is neither new nor an empty folder."""
     scratch.sweep(folder)
-    if (existed := folder.exists()) and (not folder.is_dir() or any(folder.iterdir())):
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise BadInput(
             f"{folder} exists and is not an empty folder; choose another, so that runs do not get mixed", "cannot_write"
         )
+
+
+@contextlib.contextmanager
+def filling(folder: Path) -> Iterator[Path]:
+    """Yields a draft folder for the files of a new or empty folder. They move there once all are complete."""
+    require_empty(folder)
+    existed = folder.exists()
     moved = []
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -85,7 +91,7 @@ def _filling(folder: Path) -> Iterator[Path]:
 
 def write_files(files: Files, folder: Path) -> None:
     """Writes the files that a run kept into a new or empty folder."""
-    with _filling(folder) as draft:
+    with filling(folder) as draft:
         for name, pieces in files.items():
             if {"", ".."} & set(name.split("/")) or "\0" in name:  # an agent does not get to choose where this writes
                 raise BadInput(f"the run has a file called {name}, which would lie outside {folder}", "damaged")
@@ -95,7 +101,7 @@ def write_files(files: Files, folder: Path) -> None:
 
 def write_raw(tensors: Tensors, folder: Path) -> None:
     """Writes a numbered file for each tensor. A name is never a path, so `index.json` says which is which."""
-    with _filling(folder) as draft:
+    with filling(folder) as draft:
         index = [_write_tensor(tensors, number, name, draft) for number, name in enumerate(tensors)]
         (draft / "index.json").write_text(json.dumps(index, indent=1) + "\n")
 

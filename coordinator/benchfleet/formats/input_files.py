@@ -15,6 +15,7 @@ from benchfleet_protocol.util.units import format_shape
 from benchfleet_runner.sizes import byte_size
 
 from ..journal import tensors
+from ..journal.dtypes import is_extended
 from ..results.models import TensorSpec
 from .text import refuse_lfs_pointer
 
@@ -49,6 +50,17 @@ def read(path: Path, spec: TensorSpec, inputs: Collection[str] = (), outputs: Co
     ) as error:
         cause = "it is not a numpy file, or holds Python objects" if "pickle" in str(error) else error
         raise BadInput(f"cannot read {path}: {cause}", "invalid_file") from None
+
+
+def write(stem: Path, name: str, values: Any) -> Path:
+    """Writes an array for `read`, and returns its path: as .npy, or as .pb if numpy has no name for its type."""
+    if is_extended(values.dtype.name):
+        import onnx
+
+        (path := stem.with_suffix(".pb")).write_bytes(onnx.numpy_helper.from_array(values, name).SerializeToString())
+    else:
+        np.save(path := stem.with_suffix(".npy"), values.astype(str) if values.dtype.kind == "O" else values)
+    return path
 
 
 def narrowed(value: Any, dtype: str, path: Path) -> Any:

@@ -151,9 +151,13 @@ class Weights:
             self._files[name] = self._find_sibling(name)
         return self._files[name]
 
-    def fill(self, model: Any) -> None:
-        """Reads in the values of each tensor of `model`, which is made of pieces of the outline."""
+    def fill(self, model: Any, external: bool = True) -> None:
+        """Reads in the values of each tensor of `model`, which is made of pieces of the outline.
+
+        Unless `external`, those in files of their own stay there.
+        """
         wanted = [(part, place) for part in parts(model) if (place := place_of(part))]
+        wanted = [(part, place) for part, place in wanted if external or place.location is None]
         if model.ByteSize() + sum(place.length or 0 for _, place in wanted) >= MAX_MESSAGE:
             raise BadInput(
                 "with its weights it is past the limit of 2 GiB for a part that is written or run", "too_large"

@@ -56,9 +56,8 @@ def changed_conditions(comparison: Comparison) -> list[tuple[str, str, str, str]
     ]
 
 
-def layer_table(cell: CellComparison, limit: int = LAYERS_SHOWN) -> tuple[list[str], Sequence[Sequence[str]]]:
+def layer_table(layers: Sequence[LayerChange], limit: int = LAYERS_SHOWN) -> tuple[list[str], Sequence[Sequence[str]]]:
     """Returns the headings and rows of a table of the layers whose times changed most."""
-    layers = cell.layers or []
     rows = [
         (
             layer.name,
@@ -94,7 +93,7 @@ def comparison_view(comparison: Comparison) -> Lines:
         for line in filter(None, [evidence(cell), cell.note]):
             yield t.text(f"  {line}")
         if cell.layers:
-            yield from ("", t.table(*layer_table(cell)), "")
+            yield from ("", t.table(*layer_table(cell.layers)), "")
     for name in comparison.unmatched:
         yield t.text(f"in only one of the jobs: {name}", "yellow")
     ends_with_blank_line = comparison.cells and comparison.cells[-1].layers and not comparison.unmatched

@@ -95,7 +95,7 @@ def _comparison_markdown(comparison: Comparison) -> str:
     rows = [(where(cell), verdict_text(cell), evidence(cell), cell.note) for cell in comparison.cells]
     rows += [(name, "not compared", "", UNMATCHED) for name in comparison.unmatched]
     layer_tables = [
-        f"Layers on {_escape_markdown(where(cell))}:\n\n{_table(*layer_table(cell))}"
+        f"Layers on {_escape_markdown(where(cell))}:\n\n{_table(*layer_table(cell.layers))}"
         for cell in comparison.cells
         if cell.layers
     ]

@@ -28,6 +28,8 @@ def outliers_view(result: Outliers) -> Lines:
         yield f"Some devices have fewer than {ADVISED_RUNS} runs, so noise can hide an outlier or make a suspect."
     if result.outliers and not result.confirmation:
         yield "Pass --confirm to measure their groups again."
+    if result.id:
+        yield f"To see this again: benchfleet show {result.id[:8]}"
 
 
 def _outlier_view(outlier: Outlier) -> Lines:

@@ -47,6 +47,6 @@ def rebuild_view(rebuilt: StoreRebuild) -> Lines:
         yield "There is no journal to add to the index."
         return
     yield (
-        f"Added {t.count(rebuilt.journals, 'journal')} to the index. Pins, keys, explanations and the runs whose "
+        f"Added {t.count(rebuilt.journals, 'journal')} to the index. Pins, keys, searches' results and the runs whose "
         "journals are under 32 KiB live in store.db alone: if it was lost, only a backup has them."
     )

@@ -65,6 +65,7 @@ class Outliers(Result):
     cleared: list[Outlier] = field(default_factory=list)  # suspects that measuring again did not bear out
     confirmation: str | None = None  # the job that measured again
     confirmation_status: int = OK  # the exit status of its failed or cancelled runs
+    id: str | None = None  # under which it is stored, if suspects were measured again
 
     _repr_fields = "ok", "outliers", "groups"
     _columns = "group", "case", "device", "verdict", "ratio", "ratio_again"

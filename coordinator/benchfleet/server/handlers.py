@@ -10,8 +10,8 @@ from benchfleet_protocol.messages import Blob, Message
 
 from ..analysis.selector import select
 from ..results import Device
-from ..results.explanation import Explanation
-from ..store import explanations, garbage, jobs, keys
+from ..results.searches import SearchResult, result_type
+from ..store import garbage, jobs, keys, searches
 from . import progress, queries, submissions
 from .access import Caller
 from .ingest.imports import import_runs
@@ -19,7 +19,7 @@ from .maintenance import Maintenance
 from .replies import PublicAddress
 from .services import Services
 
-MAX_EXPLANATION = 64 << 20
+MAX_RESULT = 64 << 20
 YEAR_S = 365 * 86400
 
 
@@ -87,9 +87,9 @@ class RequestHandler:
                 return submissions.change_environment(services, caller, request)
             case requests.Rerun():
                 return submissions.rerun(services, caller, request)
-            case requests.SaveExplanation(id, job, blob):
-                document = _read_explanation(services, blob)
-                return durable.write(lambda: explanations.save(store, id, job, document))
+            case requests.SaveSearch(id, job, blob, kind):
+                document = _read_result(services, blob, kind)
+                return durable.write(lambda: searches.save(store, id, job, kind, document))
             case requests.Cancel(job):
                 jobs.require(store, job)
                 return durable.apply(lambda scheduler, now: scheduler.cancel(job, now)).result()
@@ -98,14 +98,14 @@ class RequestHandler:
         raise BadInput(f"{type(request).__name__} is not a request", "unsupported")
 
 
-def _read_explanation(services: Services, blob: Blob) -> Explanation:
+def _read_result(services: Services, blob: Blob, kind: str) -> SearchResult:
     path = services.store.blobs / blob.sha256
-    if not path.exists() or path.stat().st_size > MAX_EXPLANATION:
-        raise BadInput("the explanation was not uploaded, or is past the limit of 64 MiB", "too_large")
+    if not path.exists() or path.stat().st_size > MAX_RESULT:
+        raise BadInput("the search's result was not uploaded, or is past the limit of 64 MiB", "too_large")
     try:
-        return serde.load(Explanation, json.loads(path.read_bytes()))
+        return serde.load(result_type(kind), json.loads(path.read_bytes()))
     except (ValueError, RecursionError) as error:
-        raise BadInput(f"the explanation is malformed: {error}", "invalid_value") from None
+        raise BadInput(f"the search's result is malformed: {error}", "invalid_value") from None
 
 
 def _change_hold(services: Services, caller: Caller, request: requests.ChangeHold) -> list[Device]:

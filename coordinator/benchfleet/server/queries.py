@@ -8,14 +8,14 @@ from benchfleet_protocol.errors import BadInput
 from benchfleet_protocol.messages import Get, Message
 from benchfleet_protocol.transfer import DamagedInTransfer
 
-from ..store import explanations, files, jobs, journals, keys, queue
+from ..store import files, jobs, journals, keys, queue, searches
 from ..store.database import Store
 from .replies import JournalIndex
 
 QUERIES = (
     requests.ResolveId,
     requests.GetJob,
-    requests.GetExplanation,
+    requests.GetSearch,
     requests.ListJobs,
     requests.QueryRuns,
     requests.GetJournalIndex,
@@ -30,8 +30,8 @@ def handle(store: Store, request: Message) -> Any:
             return jobs.find(store, wanted)
         case requests.GetJob(job):
             return jobs.whole(store, job)
-        case requests.GetExplanation(id):
-            return explanations.read(store, id)
+        case requests.GetSearch(id):
+            return searches.read(store, id)
         case requests.ListJobs():
             return jobs.recent(store, request)
         case requests.QueryRuns(name, limit):

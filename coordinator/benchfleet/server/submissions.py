@@ -68,7 +68,8 @@ def rerun(services: Services, caller: Caller, request: requests.Rerun) -> None:
     if not 0 < len(places) * request.repeats <= requests.MAX_RUNS:
         raise BadInput(f"expected 1 to {requests.MAX_RUNS:,} runs of the job to measure again", "invalid_value")
     source, points = queue.job_and_points(services.store, request.source)
-    plan = Plan(f"{head['name']}, again", points, head["spec"], {**head["tags"], "repeats_job": source.id})
+    tags = {**head["tags"], "repeats_job": source.id, **request.tags}
+    plan = Plan(f"{head['name']}, again", points, head["spec"], tags)
     placed = [
         Placed(new_id(), point, frozenset([device]), repeat)
         for repeat in range(request.repeats)
@@ -82,14 +83,14 @@ def retry(services: Services, caller: Caller, request: requests.Retry) -> int:
 
     Returns how many runs changed.
     """
-    job, states = request.job, ["failed", "cancelled"] if request.cancelled else ["failed"]
+    job = request.job
     recovered = services.ingester.read_again(job)
     with services.jobs_lock:
-        if recovered and not jobs.counts(services.store, job).keys() & states:
+        if recovered and not request.resume and "failed" not in jobs.counts(services.store, job):
             return recovered
         _check_repeatable(services, caller, job)
         failed, (info, runs) = services.durable.write(
-            lambda: (queue.requeue(services.store, job, states), queue.open_job(services.store, job))
+            lambda: (queue.requeue(services.store, job, request.resume), queue.open_job(services.store, job))
         )
         services.durable.apply(
             lambda scheduler, now: scheduler.add(info, [run for run in runs if run.id in failed], now)

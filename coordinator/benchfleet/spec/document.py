@@ -52,6 +52,13 @@ class Spec:
                 table = assign(case, zip(keys, values, strict=True))
                 yield name, dict(zip(sweep, values, strict=True)), table
 
+    def job_keys(self) -> Table:
+        return {key: self.table[key] for key in JOB_KEYS if key in self.table}
+
+    def with_point(self, table: Table) -> "Spec":
+        """Returns the spec with one point in place of its cases and sweeps."""
+        return replace(self, table={**self.job_keys(), **table})
+
     def resolved(self, pinned: dict[str, str]) -> Table:
         """Returns the table with absolute paths and pinned hub revisions, so that it is the same job anywhere."""
         table = map_paths(self.table, lambda path: pinned.get(path) or _absolute(path, self.base), self.base)

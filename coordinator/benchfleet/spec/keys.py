@@ -20,6 +20,7 @@ _KEYED_BY_NAME: dict[Key, int] = {
     **{("options", f"{role}_shapes"): 0 for role in ("min", "opt", "max", "calibration")},
     **{("options", f"layer_{setting}"): 0 for setting in ("precisions", "output_types", "devices")},
 }
+_NAMED = r"(environment|name|model)$|tags\."  # the keys whose values are names
 _QUOTED = r"\"(?:[^\"\\]|\\.)*\"|'[^']*'"
 _PART = rf"{_QUOTED}|[^.\"']+"
 
@@ -60,17 +61,21 @@ def join_key(key: tuple[object, ...]) -> str:
     )
 
 
-def parse_value(text: str) -> Any:
-    """Returns the text as a TOML value if it is one that a spec can hold, or else the text itself."""
+def parse_value(text: str, key: str = "") -> Any:
+    """Returns the text as a TOML value if it is one that a spec can hold, or else the text itself.
+
+    For a `key` that takes a name, a number stays as it was typed: an environment 1.10 is not 1.1.
+    """
     with contextlib.suppress(BadInput, TypeError, ValueError):
         if "\n" not in text and "#" not in re.sub(rf'{_QUOTED}|\\"', "", text):
             value = parse_toml(f"value = {text}")["value"]
             json.dumps(value, allow_nan=False)
-            return text.strip() if text.strip().startswith("0x") else value  # 0x3 is a shape
+            is_name = re.match(_NAMED, key) and type(value) in (int, float) and str(value) != text.strip()
+            return text.strip() if is_name or text.strip().startswith("0x") else value  # 0x3 is a shape
     return text.strip()
 
 
-def parse_values(text: str) -> list[Any]:
+def parse_values(text: str, key: str = "") -> list[Any]:
     """Parses values that have commas between them. A comma within brackets or quotes belongs to its value."""
     values = []
     depth = start = 0
@@ -80,7 +85,7 @@ def parse_values(text: str) -> list[Any]:
             values.append(text[start : token.start()])
             start = token.end()
     values.append(text[start:])
-    return [parse_value(value) for value in values if value.strip()]
+    return [parse_value(value, key) for value in values if value.strip()]
 
 
 def assign(table: dict[str, Any], changes: Iterable[tuple[Key, Any]]) -> dict[str, Any]:

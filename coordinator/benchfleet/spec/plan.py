@@ -17,7 +17,7 @@ from ..engines.sources import FileResolver
 from ..journal.settings import AnalysisSettings, CollectSettings, TaskSettings, TimingSettings
 from ..results import RunWarning
 from .checks import JobKeys, PointKeys, check
-from .document import JOB_KEYS, Spec
+from .document import Spec
 from .expect import budgets
 from .keys import join_key
 
@@ -38,7 +38,7 @@ def make_plan(spec: Spec, sources: FileResolver) -> Plan:
 
 
 def _plan(spec: Spec, sources: FileResolver) -> Plan:
-    job = check(JobKeys, {key: spec.table[key] for key in JOB_KEYS if key in spec.table})
+    job = check(JobKeys, spec.job_keys())
     points, models = [], []
     runs = 0
     dims_set: set[str] = set()

@@ -24,14 +24,14 @@ def find(store: Store, wanted: str) -> ResolvedId:
     """Resolves an alias, or the start of an id."""
     if pinned := store.row("SELECT job FROM aliases WHERE alias = ?", wanted):
         return ResolvedId(pinned["job"])
-    query = """SELECT id AS job, NULL AS run, NULL AS explanation FROM jobs WHERE id >= ? AND id < ? || 'g'
-               UNION ALL SELECT job, id, NULL FROM runs WHERE id >= ? AND id < ? || 'g'
-               UNION ALL SELECT job, NULL, id FROM explanations WHERE id >= ? AND id < ? || 'g' LIMIT 4"""
+    query = """SELECT id AS job, NULL AS run, NULL AS search, NULL FROM jobs WHERE id >= ? AND id < ? || 'g'
+               UNION ALL SELECT job, id, NULL, NULL FROM runs WHERE id >= ? AND id < ? || 'g'
+               UNION ALL SELECT job, NULL, id, kind FROM searches WHERE id >= ? AND id < ? || 'g' LIMIT 4"""
     matches = store.rows(query, *[wanted.lower()] * 6) if re.fullmatch("[0-9a-f]+", wanted.lower()) else []
     if not matches:
         raise BadInput(f"there is no job, run or alias {wanted}; `benchfleet jobs` lists the jobs", "not_found")
     if len(matches) > 1:
-        ids = ", ".join(row["run"] or row["explanation"] or row["job"] for row in matches)
+        ids = ", ".join(row["run"] or row["search"] or row["job"] for row in matches)
         raise BadInput(f"{wanted} begins several ids ({ids}); give more of it", "ambiguous")
     return ResolvedId(*matches[0])
 
@@ -92,7 +92,7 @@ def head(store: Store, job: str) -> Json:
         "counts": by_state,
         "gate": from_json(row["gate"]),
         "aliases": [alias for (alias,) in store.rows("SELECT alias FROM aliases WHERE job = ?", job)],
-        "explanations": [id for (id,) in store.rows("SELECT id FROM explanations WHERE job = ?", job)],
+        "explanations": [id for (id,) in store.rows("SELECT id FROM searches WHERE job = ? AND kind = 'explain'", job)],
     }
 
 

@@ -146,17 +146,16 @@ def open_job(store: Store, job: str) -> tuple[OpenJob, list[OpenRun]]:
     return info, runs
 
 
-def requeue(store: Store, job: str, states: list[str]) -> set[str]:
-    """Queues again a job's runs that are in one of these states, and returns their ids."""
+def requeue(store: Store, job: str, resume: bool) -> set[str]:
+    """Queues a job's failed runs again, or to `resume` it those that it was not to blame for. Returns their ids."""
+    which = "state = 'cancelled' OR json_extract(error, '$.fault') = 'lab'" if resume else "state = 'failed'"
     # A run that was lost with the index has no devices.
-    chosen = """FROM runs WHERE job = ? AND state IN (SELECT value FROM json_each(?))
-                AND pool NOT IN (SELECT number FROM pools WHERE pools.job = runs.job AND devices = '[]')"""
-    values = job, to_json(states)
-    ids = {row["id"] for row in store.rows(f"SELECT id {chosen}", *values)}
-    retried = f"UPDATE attempts SET state = 'retried' WHERE state = 'counted' AND run IN (SELECT id {chosen})"
-    store.rows(retried, *values)
+    chosen = f"""FROM runs WHERE job = ? AND ({which})
+                 AND pool NOT IN (SELECT number FROM pools WHERE pools.job = runs.job AND devices = '[]')"""
+    ids = {row["id"] for row in store.rows(f"SELECT id {chosen}", job)}
+    store.rows(f"UPDATE attempts SET state = 'retried' WHERE state = 'counted' AND run IN (SELECT id {chosen})", job)
     as_new = "state = 'queued', tries = 0, error = NULL, result = NULL, started = NULL, ended = NULL"
-    store.rows(f"UPDATE runs SET {as_new} WHERE id IN (SELECT id {chosen})", *values)
+    store.rows(f"UPDATE runs SET {as_new} WHERE id IN (SELECT id {chosen})", job)
     return ids
 
 

@@ -63,6 +63,10 @@ MIGRATIONS = [
         "ALTER TABLE runs ADD COLUMN ended REAL",
         "CREATE TABLE power (agent TEXT PRIMARY KEY, status TEXT NOT NULL)",
     ],
+    [
+        "ALTER TABLE explanations RENAME TO searches",
+        "ALTER TABLE searches ADD COLUMN kind TEXT NOT NULL DEFAULT 'explain'",
+    ],
 ]
 
 

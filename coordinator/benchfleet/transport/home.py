@@ -14,6 +14,8 @@ from benchfleet_protocol.keys import LOGIN, Credential
 from benchfleet_protocol.util import scratch
 from benchfleet_protocol.util.files import replacing, try_lock, write_private
 
+from .unfinished import UnfinishedSearches
+
 
 @dataclass(frozen=True)
 class Serving:
@@ -25,6 +27,7 @@ class Home:
     def __init__(self, path: Path) -> None:
         self.path = path
         self.login_file = path / "login"
+        self.unfinished = UnfinishedSearches(path)
         self._serving, self._last = path / "serving.json", path / "last.json"
         try:
             path.mkdir(mode=0o700, parents=True, exist_ok=True)

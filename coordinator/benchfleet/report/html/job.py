@@ -169,7 +169,7 @@ def _comparison_sections(data: ReportData) -> Iterator[Section]:
     if worst.layers:
         chart = charts.layer_changes(worst.layers[:LAYERS_SHOWN])
         note = f"On {comparisons.where(worst)}. A grey bar's interval over the pairs includes 0, so it may be noise."
-        yield Section("Layer time changes", [chart, table(*comparisons.layer_table(worst, LAYERS_SHOWN))], note)
+        yield Section("Layer time changes", [chart, table(*comparisons.layer_table(worst.layers, LAYERS_SHOWN))], note)
     if (diff := data.diff) and len(diff.values) > 1 and diff.first_changed:
         note = (
             f"From one pair on {comparisons.where(worst)}. Red is out of tolerance. Errors add up, so the first such "

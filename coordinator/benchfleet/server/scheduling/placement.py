@@ -15,7 +15,7 @@ from ...store.changes import Placed
 Pools = list[frozenset[str]]
 
 
-def _unfit_reason(device: Device, point: Point) -> str | None:
+def unfit_reason(device: Device, point: Point) -> str | None:
     """Says why the device cannot run the point. Returns None if it can."""
     engine, wanted = point.task.engine, point.task.environment
     offered = device.engines.get(engine, {})
@@ -67,11 +67,8 @@ def _select(selector: str, devices: list[Device], point: Point) -> list[Device]:
     return [device for device in matched if DeviceId.parse(device.name) not in left_out]
 
 
-def _pools(point: Point, devices: list[Device], notes: dict[str, None]) -> Pools:
-    """Groups the point's devices into pools, and adds to `notes`.
-
-    Each pool gets the point's runs, and any device in it may take one.
-    """
+def matching(point: Point, devices: list[Device]) -> tuple[dict[str, Device], list[str]]:
+    """Returns the devices that the point's selectors match, by name, and why any selector matched none."""
     matched: dict[str, Device] = {}
     misses = []
     devices = [_in_environment(device, point.task) for device in devices]
@@ -80,8 +77,17 @@ def _pools(point: Point, devices: list[Device], notes: dict[str, None]) -> Pools
             matched.update({device.name: device for device in _select(selector, devices, point)})
         except LabError as error:
             misses.append(str(error))
-    fit = [device for device in matched.values() if not _unfit_reason(device, point)]
-    unfit = [reason for device in matched.values() if (reason := _unfit_reason(device, point))]
+    return matched, misses
+
+
+def _pools(point: Point, devices: list[Device], notes: dict[str, None]) -> Pools:
+    """Groups the point's devices into pools, and adds to `notes`.
+
+    Each pool gets the point's runs, and any device in it may take one.
+    """
+    matched, misses = matching(point, devices)
+    fit = [device for device in matched.values() if not unfit_reason(device, point)]
+    unfit = [reason for device in matched.values() if (reason := unfit_reason(device, point))]
     if not fit:
         raise LabError(f"no suitable device: {list_some(unfit)}" if unfit else misses[0], "no_device")
     notes.update(
@@ -99,7 +105,7 @@ def _pools(point: Point, devices: list[Device], notes: dict[str, None]) -> Pools
     uncovered = [
         reason
         for device in matched.values()
-        if (reason := _unfit_reason(device, point))
+        if (reason := unfit_reason(device, point))
         and (device.name if rule == "all" else attribute(device, key)) not in pools
     ]
     if point.strict and (uncovered or misses):
