@@ -1,12 +1,13 @@
 """Holds `explain`, the output check and layer times against published models. docs/compare.md has the method.
 
-Runs the parts that are named, or all: faults, repairs, times, speed. Exits 1 if a target is missed.
+Runs the parts that are named, or all: faults, repairs, times, speed, reductions. Exits 1 if a target is missed.
 """
 
 import contextlib
 import json
 import os
 import random
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -17,9 +18,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx
 
 import benchfleet
 import corpus
+import plugins
 from common import BIN, ROOT, Row, in_turns, launch_s, mebibytes, ratio
 from corpus import answers, faults
 from helpers import descendants
@@ -235,7 +238,47 @@ def speed() -> Iterator[Row]:
         yield ratio("explain on ResNet-50, against Polygraphy", pairs, "s", most=3)
 
 
-PARTS = {"faults": planted, "repairs": repairs, "times": times, "speed": speed}
+def reductions() -> Iterator[Row]:
+    """Has a test engine miscompute a random node, or two that are fused, and holds `reduce` against Polygraphy's."""
+    for name, polygraphy_checks in ("resnet50", 14), ("minilm", 15):
+        with in_a_new_home(), benchfleet.connect() as client:
+            os.environ["PYTHONPATH"] = site = plugins.install_standin("planted")
+            sys.path.insert(0, site)
+            sample = min(corpus.samples(name).iterdir())
+            np.savez("sample.npz", **{key: values[None] for key, values in np.load(sample).items()})
+            values = {"engine": "planted", "inputs": {key: {"file": "sample.npz"} for key in np.load(sample)}}
+            for what, tries, faulty in zip(("one node", "two fused nodes"), (20, 3), float_nodes(name), strict=True):
+                found, checks, invisible = [], [], 0
+                while len(found) < tries:
+                    wrong = faulty.pop()
+                    result = client.reduce(corpus.model(name), values, set_b={"options.wrong": wrong}, output="out")
+                    shutil.rmtree("out", ignore_errors=True)
+                    client.store_gc(older_than=0, delete=True)
+                    print(wrong, result.nodes, result.checks, result.reason or "", file=sys.stderr)
+                    if "outputs agree" in (result.reason or ""):  # as when a normalisation undoes it
+                        invisible += 1
+                    else:
+                        found.append(result.nodes == wrong)
+                        checks.append(result.checks)
+                yield share(f"{name}: exactly the {what}", found, least=95)
+                detail = f"{min(checks)} to {max(checks)}; {invisible} more faults did not reach the outputs"
+                yield Row(
+                    f"{name}: checks for {what}", np.mean(checks), detail, polygraphy_checks if tries > 3 else None
+                )
+
+
+def float_nodes(name: str) -> tuple[list[list[str]], list[list[str]]]:
+    """Returns in random order the nodes that compute floats, and the pairs of those that an engine could fuse."""
+    graph = onnx.shape_inference.infer_shapes(onnx.load(corpus.model(name))).graph
+    floats = {port.name for port in [*graph.value_info, *graph.output] if port.type.tensor_type.elem_type == 1}
+    nodes = [node for node in graph.node if node.op_type != "Constant" and node.output[0] in floats]
+    readers = {node.name: [other for other in graph.node if node.output[0] in other.input] for node in nodes}
+    pairs = [[first, after[0].name] for first, after in readers.items() if len(after) == 1 and after[0].name in readers]
+    singles = [[name] for name in readers]
+    return random.Random(0).sample(singles, len(singles)), random.Random(0).sample(pairs, len(pairs))
+
+
+PARTS = {"faults": planted, "repairs": repairs, "times": times, "speed": speed, "reductions": reductions}
 
 
 def main(names: list[str]) -> bool:

@@ -10,10 +10,10 @@ from helpers import ROOT
 EXAMPLE = ROOT / "examples/plugin/benchfleet_reference"
 
 
-def install(name, client="", runner="", site="site", package=None):
-    """Installs a copy of the example engine under this name, with code added to the end of each side."""
+def install(name, client="", runner="", site="site", package=None, source=EXAMPLE):
+    """Installs a copy of the engine in `source` under this name, with code added to the end of each side."""
     package = package or f"plugin_{name}"
-    shutil.copytree(EXAMPLE, folder := Path(site, package).absolute(), ignore=shutil.ignore_patterns("__pycache__"))
+    shutil.copytree(source, folder := Path(site, package).absolute(), ignore=shutil.ignore_patterns("__pycache__"))
     for side, code in ("client", client), ("runner", runner):
         with (folder / f"{side}.py").open("a") as file:
             file.write(f"\n{code}\n")
@@ -24,6 +24,10 @@ def install(name, client="", runner="", site="site", package=None):
     )
     (metadata / "entry_points.txt").write_text(groups)
     return str(folder.parent)
+
+
+def install_standin(name, site="site"):
+    return install(name, site=site, source=ROOT / "tests/standins" / name)
 
 
 def use_site(monkeypatch):

@@ -8,6 +8,7 @@ import gpus
 import models
 from benchfleet.cli import make_app
 from helpers import QUICK, QUICK_FLAGS, cli_json, start, strict_json, until
+from wheels import Index
 
 pytestmark = pytest.mark.extended
 
@@ -50,6 +51,11 @@ MEASURING = {
     ),
     "explain": ("old.onnx new.onnx", lambda client: client.explain("old.onnx", "new.onnx")),
     "retry": ("last", lambda client: client.retry("last") or client.watch("last")),
+    "bisect": (
+        "--over model=old.onnx,new.onnx --check-outputs",
+        lambda client: client.bisect(over={"model": ["old.onnx", "new.onnx"]}, check_outputs=True),
+    ),
+    "reduce": ("old.onnx -o out", lambda client: client.reduce("old.onnx", output="out")),
     "demo": ("", lambda client: client.demo()),
     "trtexec": (TRTEXEC, lambda client: client.trtexec(TRTEXEC)),
     "import": ("times.json --warmup 0", lambda client: client.import_results("times.json", warmup=0)),
@@ -59,6 +65,7 @@ ON_A_FLEET = {
     "drain": ("a --reason fan", lambda client: client.drain("a", "fan")),
     "resume": ("a", lambda client: client.resume("a")),
     "release": ("a", lambda client: client.release("a")),
+    "env list": ("--on a", lambda client: client.env_list("a")),
     "keys": ("", lambda client: client.keys()),
     "power-cycle": ("a", lambda client: client.power_cycle("a")),
     "revoke": ("a", lambda client: client.revoke("a")),
@@ -72,6 +79,8 @@ NEW_EACH_TIME = {
         "--on a --set timing.duration=1ms",
         lambda client: client.ceilings({"on": "a", "timing.duration": "1ms"}),
     ),
+    "env create": ("one tiny --on a", lambda client: client.env_create("two", "tiny", on="a")),
+    "env remove": ("one --on a", lambda client: client.env_remove("two", on="a")),
     "store backup": ("copy", lambda client: client.store_backup("copy")),
 }
 
@@ -101,7 +110,8 @@ def shape_of(value):
 
 def test_no_command_is_left_out():
     commands = typer.main.get_command(make_app()).commands
-    names = {*commands, *(f"store {name}" for name in commands["store"].commands)} - {"store"}
+    groups = {"store", "env"}
+    names = {*commands, *(f"{group} {name}" for group in groups for name in commands[group].commands)} - groups
     without_json = {"serve", "dashboard", "schema"}
     assert names - without_json == {*ON_STORED_JOBS, *MEASURING, *ON_A_FLEET, *NEW_EACH_TIME, "login"}
     methods = {
@@ -130,16 +140,18 @@ def test_commands_that_measure(client):
     models.dense("new.onnx", seed=1)
     for command, (arguments, call) in MEASURING.items():
         printed = run_json(command, arguments.split())
-        assert printed == outcome(client.explain("last") if command == "explain" else client.watch("last")), command
+        again = {"explain": "explain", "bisect": "show", "reduce": "show"}.get(command, "watch")
+        assert printed == outcome(getattr(client, again)("last")), command
         returned = call(client)
-        again = "explain" if command == "explain" else "watch"
-        assert cli_json(again, returned.id, status=returned.exit_status) == outcome(returned)[0], command
+        status = 0 if again == "show" else returned.exit_status
+        assert cli_json(again, returned.id, status=status) == outcome(returned)[0], command
         assert returned.to_dict().keys() == printed[0].keys(), command
 
 
 def test_commands_on_a_fleet(lab):
     admin = lab.serve(settings='power.a = ["true"]')
-    lab.agent("a")
+    (index := Index("index")).add("tiny", "1")
+    lab.agent("a", config='allow_packages = ["tiny"]', **index.variables)
     for command, (arguments, call) in NEW_EACH_TIME.items():
         assert shape_of(run_json(command, arguments.split())) == shape_of(outcome(call(admin))), command
     with benchfleet.connect("ada") as ada:
@@ -152,6 +164,8 @@ def test_commands_on_a_fleet(lab):
     until(lambda: lab.state("a") == "idle")
     for command, (arguments, call) in ON_A_FLEET.items():
         printed, returned = run_json(command, arguments.split()), outcome(call(admin))
-        for device in [*printed[0], *returned[0]] if command not in ("keys", "power-cycle", "revoke") else []:
+        for device in (
+            [*printed[0], *returned[0]] if command not in ("env list", "keys", "power-cycle", "revoke") else []
+        ):
             device.pop("clock_offset_s")  # which each heartbeat renews
         assert printed == returned, command

@@ -60,7 +60,7 @@ def test_every_command_that_is_shown_has_the_flags_that_it_is_given():
     assert len(shown) > 40
     for name, *words in shown:
         command = typer.main.get_command(make_app()).commands[name]
-        command = command.commands[words[0]] if name == "store" else command
+        command = command.commands[words[0]] if name in ("store", "env") else command
         known = {flag for parameter in command.params for flag in parameter.opts}
         assert name == "trtexec" or {each.partition("=")[0] for each in words if each.startswith("-")} <= known, words
 

@@ -121,6 +121,7 @@ def test_each_role_is_refused_what_it_may_not_do(lab):
                 r.CollectGarbage(1, None, False),
                 r.Rebuild(),
                 r.PowerCycle(ID, "x"),
+                r.ChangeEnvironment(ID, m.EnvironmentTask("remove", "x"), []),
             ],
         ),
         ({"admin", "agent"}, [m.Get("blob", SHA, 0, 1)]),

@@ -1,8 +1,11 @@
 """Finds the version at which something got worse, by comparing versions two at a time."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
+
+from ..results.comparison import CellComparison
 
 
 class Unusable(Exception):
@@ -21,6 +24,10 @@ class Change:
 
     worse: bool | None
     size: float
+
+    @staticmethod
+    def of(cell: CellComparison) -> "Change":
+        return Change({"slower": True, "pass": False}.get(cell.verdict), math.log(cell.ratio or 1))
 
 
 @dataclass(frozen=True)

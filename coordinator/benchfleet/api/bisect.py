@@ -1,7 +1,6 @@
 """Finds the version that made a model slower or wrong, by comparing versions on one device."""
 
 import json
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -79,8 +78,8 @@ def _ordered_key(request: Request) -> tuple[str, list[Any]]:
     if isinstance(given, str) or len(given) < 2:
         raise BadInput(f"`over`: {key} needs two values or more, the oldest first", "invalid_value")
     labels = json.loads(json.dumps(list(given), default=lambda value: getattr(value, "tolist", value.__str__)()))
-    if twice := next((label for number, label in enumerate(labels) if label in labels[:number]), None):
-        raise BadInput(f"`over`: {key} lists {twice} twice", "invalid_value")
+    if twice := [label for number, label in enumerate(labels) if label in labels[:number]]:
+        raise BadInput(f"`over`: {key} lists {twice[0]} twice", "invalid_value")
     if key in request.values:
         raise BadInput(f"{key} is both set and searched; drop one", "conflict")
     return key, labels
@@ -174,7 +173,7 @@ class _TimeJudge(_Judge):
         self.layers, self.conditions = cell.layers, cell.conditions
         figures = {"ratio": cell.ratio, "low": cell.low, "high": cell.high, "pairs": cell.pairs, "note": cell.note}
         self._record(a, b, cell.verdict, job, **figures)
-        return Change({"slower": True, "pass": False}.get(cell.verdict), math.log(cell.ratio or 1))
+        return Change.of(cell)
 
 
 class _OutputJudge(_Judge):

@@ -111,16 +111,20 @@ class PartChecker:
 
     def write(self, nodes: Nodes, standalone: bool = False) -> Part:
         """Writes these nodes, with those that compute any tensor whose values cannot be had, such as a sequence."""
-        if missing := self._missing(nodes):
-            upstream = frozenset(reduce.ancestors(self.model.parents, missing)) - nodes
-            if not self._missing(upstream):
-                part = self.write(upstream)
-                self._run("the values at a cut", part, {self._source: self._source})
-                scratch.remove(part.path.parent)
+        can_run = True  # the nodes before the cut
         while missing := self._missing(nodes):
-            nodes |= missing
+            can_run = can_run and self._fetch(frozenset(reduce.ancestors(self.model.parents, missing)), nodes)
+            nodes |= self._missing(nodes)
         path = self._new_path()
         return Part(nodes, path, self.model.write(nodes, self._values, path, standalone))
+
+    def _fetch(self, upstream: Nodes, nodes: Nodes) -> bool:
+        """Runs the nodes before a cut, to learn the values there. Returns whether they ran."""
+        path, wanted = self._new_path(), self.model.cut_tensors(nodes)
+        part = Part(upstream, path, self.model.write(upstream, self._values, path, more_outputs=wanted))
+        trial = self._run("the values at a cut", part, {self._source: self._source})
+        scratch.remove(path.parent)
+        return not trial.faults
 
     def write_trivial(self) -> Part:
         self.model.write_trivial(path := self._new_path())

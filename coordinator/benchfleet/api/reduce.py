@@ -35,8 +35,9 @@ def reduce_model(
 ) -> Reduction:
     with writing(folder):
         require_empty(folder)
-    if not os.access(parent := next(filter(Path.exists, [folder, *folder.absolute().parents])), os.W_OK):
-        raise BadInput(f"cannot write {folder}: {parent} is read-only", "cannot_write")
+    parent = next(filter(Path.exists, [folder, *folder.absolute().parents]))
+    if not (parent.is_dir() and os.access(parent, os.W_OK)):
+        raise BadInput(f"cannot write {folder}: {parent} is no folder, or is read-only", "cannot_write")
     if shared := sorted(
         {key.partition(".")[0] for key in [*set_a, *set_b]} & {"model", "inputs", "dims", "seed", "data"}
     ):

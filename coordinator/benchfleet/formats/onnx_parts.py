@@ -79,7 +79,14 @@ class SplittableModel:
             ]
         return tensors
 
-    def write(self, nodes: Collection[int], values: Values, path: Path, standalone: bool = False) -> dict[str, Any]:
+    def write(
+        self,
+        nodes: Collection[int],
+        values: Values,
+        path: Path,
+        standalone: bool = False,
+        more_outputs: Collection[str] = (),
+    ) -> dict[str, Any]:
         """Writes these nodes as a model, and returns its inputs. `values` has every tensor that enters them.
 
         A weight or shape that was computed enters as a weight, since engines fold those. External weights are linked,
@@ -89,7 +96,9 @@ class SplittableModel:
         entering = {name: self._typed(name, values[name]) for name in read if name in self.inputs or name in cut}
         folded = [name for name in cut if self._is_folded(name, nodes)]
         feed = {name: array for name, array in entering.items() if name not in folded}
-        leaving = self._leaving(nodes)
+        leaving = list(
+            dict.fromkeys([*self._leaving(nodes), *(name for name in more_outputs if self.writers[name] in nodes)])
+        )
         inner = {name for name, number in self.writers.items() if number in nodes}.difference(leaving)
         graph = helper.make_graph(
             [self.nodes[number] for number in sorted(nodes)],
