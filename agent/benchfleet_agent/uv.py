@@ -47,7 +47,8 @@ class Uv:
         """
         versions: list[str] = []
         path = self.folder / "requirements.in"
-        command = "pip", "compile", "--quiet", "--no-deps", "--python", self._base_python(), *WHEELS_ONLY
+        command = ["pip", "compile", "--quiet", "--no-deps", "--python", self._base_python(), *WHEELS_ONLY]
+        command += ["--prerelease", "explicit"]  # or those would follow, out of order, once the releases ran out
         path.write_text(f"{requirement}\n")
         with contextlib.suppress(NoSolution):
             while pins := _pins(self._run(*command, "--output-file", "pins.txt", str(path), read="pins.txt")):

@@ -146,6 +146,7 @@ def test_a_packages_releases_are_listed_installed_and_removed(monkeypatch):
     index = Index("index")
     for name, value in index.variables.items():
         monkeypatch.setenv(name, value)
+    index.add("versioned", "10.5.dev1")
     index.add("helper", "1")
     index.add("helper", "2")
     for version in 1, 2, 9, 10, 11, 13:
