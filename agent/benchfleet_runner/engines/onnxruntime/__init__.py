@@ -11,6 +11,7 @@ os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 os.environ["TIDL_RT_PERFSTATS"] = "1"  # without which TI's provider keeps no time stamps
 
+import numpy as np
 import onnxruntime as ort
 
 from ...cuda import devices
@@ -22,6 +23,8 @@ create_session = OrtSession
 
 
 def probe() -> dict[str, Any]:
+    # A release that was built for NumPy 1 may import beside NumPy 2, and crash only when it gives its first array.
+    ort.OrtValue.ortvalue_from_numpy(np.zeros(1, np.float32)).numpy()
     providers = ort.get_available_providers()
     report = tidl_provider.probe(ort.__version__, providers)
     gpus = devices.usable() if CUDA in providers else {}
