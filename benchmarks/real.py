@@ -245,8 +245,7 @@ def reductions() -> Iterator[Row]:
             os.environ["PYTHONPATH"] = site = plugins.install_standin("planted")
             sys.path.insert(0, site)
             sample = min(corpus.samples(name).iterdir())
-            np.savez("sample.npz", **{key: values[None] for key, values in np.load(sample).items()})
-            values = {"engine": "planted", "inputs": {key: {"file": "sample.npz"} for key in np.load(sample)}}
+            values = {"engine": "planted", "inputs": {key: {"file": sample} for key in np.load(sample)}}
             for what, tries, faulty in zip(("one node", "two fused nodes"), (20, 3), float_nodes(name), strict=True):
                 found, checks, invisible = [], [], 0
                 while len(found) < tries:
