@@ -11,7 +11,9 @@ import numpy as np
 
 import boards
 import composites
+import llama_files
 import models
+import small_decoder
 from benchfleet import BadInput, LabError
 from benchfleet.analysis.best_config import Where
 from benchfleet.api.tensors import read_map
@@ -20,6 +22,7 @@ from benchfleet.engines.litert.health import product_model
 from benchfleet.engines.prepared import METRICS
 from benchfleet.engines.sources import FileResolver
 from benchfleet.formats import (
+    gguf,
     graph_files,
     imported,
     importing,
@@ -124,6 +127,9 @@ _GRAPH = {
 }
 _SIGNATURE = {"input_specs": [{"user_input": {"arg": _X}}], "output_specs": [{"user_output": {"arg": _X}}]}
 TORCH_GRAPH = json.dumps({"graph_module": {"graph": _GRAPH, "signature": _SIGNATURE}})
+DECODER_CONFIG = json.dumps(
+    {"decoder_start_token_id": 5, "forced_decoder_ids": [[1, 7]], "max_target_positions": 48, "num_mel_bins": 6}
+)
 PORTS = {"x": {"dtype": "float32", "shape": [2]}}
 
 
@@ -156,6 +162,14 @@ def plan(source, values=None):
     Path("relu.onnx").exists() or models.relu()
     spec = document.read(source, values)
     return make_plan(spec, FileResolver(spec.base, Path("cache"), Path()))
+
+
+def _generating(config):
+    if not Path("decoder/encoder_model.onnx").exists():
+        text = config.read_bytes()
+        small_decoder.encoder_decoder("decoder", merged=False)
+        config.write_bytes(text)
+    return plan("decoder", {"generate": True})
 
 
 def _import(path):
@@ -252,6 +266,9 @@ PARSERS = {
     "trtexec profile": Parser(PROFILE, saved("file", _import)),
     "trtexec layers": Parser(LAYERS, saved("file", _import)),
     "trtexec outputs": Parser(OUTPUTS, saved("file", _import)),
+    "llama-bench": Parser(llama_files.RESULTS, saved("file", _import)),
+    "gguf": Parser(llama_files.header, saved("m.gguf", gguf.context_length)),
+    "decoder's settings": Parser(DECODER_CONFIG, saved("decoder/config.json", _generating)),
     "cntk log": Parser(CNTK_LOG, saved("file", _import)),
     "ck": Parser(CK, saved("file", _import)),
     "ck record": Parser(CK_RECORD, saved("file", _import)),

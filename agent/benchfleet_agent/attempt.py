@@ -113,6 +113,8 @@ class AttemptWorker:
         if failure.fault == "job" and not task.programs and self._staged:
             if not self._journal.work.is_dir() or context.cache.is_truncated(task.files):
                 return Fault(f"the run's files were deleted or cut short on the agent: {failure}", "lab")
+            if context.cache.has_rotted(task.files):
+                return Fault(f"a model in the agent's cache was damaged: {failure}", "lab")
             if self._free_bytes() < MIN_FREE_BYTES:  # libraries report a full disk in many ways
                 failure = NoRoom(f"the agent's disk filled up: {failure}")
         if isinstance(failure, NoRoom):

@@ -4,6 +4,7 @@ import contextlib
 import os
 import shutil
 import threading
+import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -11,9 +12,11 @@ from pathlib import Path
 from benchfleet_protocol.messages import Blob
 from benchfleet_protocol.transfer import Partial
 from benchfleet_protocol.util.files import hash_file
+from benchfleet_protocol.util.hashes import LARGE, RememberedHash
 from benchfleet_runner.faults import Fault, NoRoom
 
 from .disk import USABLE_SHARE, format_mebibytes
+from .sensors.host import boot_id
 from .waiting import POLL_S, locked
 
 DEFAULT_CAP = 20 << 30
@@ -58,14 +61,37 @@ class Cache:
         for name, blob in files.items():
             cached, placed = self.folder / blob.sha256, work / name
             with locked(self._fetching[blob], pause):
-                if not cached.exists() or hash_file(cached) != blob.sha256:
+                if not self._is_intact(blob):
                     cached.unlink(missing_ok=True)
                     self._fetch(blob, cached, download)
-                os.utime(cached)
+                self._mark_used(blob)
                 placed.parent.mkdir(parents=True, exist_ok=True)
                 placed.unlink(missing_ok=True)  # from before a broken download
                 if copy or not _link(cached, placed):
                     shutil.copyfile(cached, placed)
+
+    def _is_intact(self, blob: Blob) -> bool:
+        cached = self.folder / blob.sha256
+        return cached.exists() and (self._verified(blob).recall(_stamp(cached)) or hash_file(cached)) == blob.sha256
+
+    def _mark_used(self, blob: Blob) -> None:
+        """Dates a file for eviction. A large one is remembered as verified, until it is written or the host reboots."""
+        cached = self.folder / blob.sha256
+        if blob.size < LARGE:
+            return os.utime(cached)
+        os.utime(cached, (before := time.time() - 3, before))  # so that any write gives it another time
+        self._verified(blob).save(_stamp(cached), blob.sha256)
+
+    def _verified(self, blob: Blob) -> RememberedHash:
+        return RememberedHash(self.folder / f"{blob.sha256}.verified")
+
+    def has_rotted(self, files: dict[str, Blob]) -> bool:
+        """Hashes the large files again, after a run has failed. Returns whether any was damaged, and deletes that."""
+        paths = [self.folder / blob.sha256 for blob in set(files.values()) if blob.size >= LARGE]
+        damaged = [path for path in paths if path.exists() and hash_file(path) != path.name]
+        for path in damaged:
+            path.unlink()
+        return bool(damaged)
 
     def is_truncated(self, files: dict[str, Blob]) -> bool:
         """Returns whether any of these files was cut short after it was staged."""
@@ -124,6 +150,12 @@ class Cache:
             self._users.update(needed)
             self._fetching = {blob: threading.Lock() for blob in needed} | self._fetching
             return True
+
+
+def _stamp(cached: Path) -> list[object]:
+    """Returns what a write or a power cut changes. The ctime is of no use, since each run links the file."""
+    stat = cached.stat()
+    return [stat.st_ino, stat.st_size, stat.st_mtime_ns, boot_id()]
 
 
 def _link(cached: Path, placed: Path) -> bool:

@@ -30,9 +30,7 @@ def from_probes(probes: Probes, facts: dict[str, str], config: Config, trusting:
         if "problem" in probe:
             capabilities.problems.append(f"environment {name}: {probe['problem']}")
         engines = probe.get("engines", {})
-        engines = {
-            key: report for key, report in engines.items() if capabilities.programs or not report.get("runs_programs")
-        }
+        engines = {key: report for key, report in engines.items() if _has_its_programs(report, capabilities.programs)}
         has_engine = any("version" in report for report in engines.values())
         for engine, report in engines.items():
             prefix = f"environment {name} has no {engine}"
@@ -50,6 +48,12 @@ def from_probes(probes: Probes, facts: dict[str, str], config: Config, trusting:
     for reason, broken in dict(_missing_kinds(probes, capabilities)).items():
         (capabilities.problems if broken else capabilities.notes).insert(0, reason)
     return capabilities
+
+
+def _has_its_programs(report: dict[str, Any], programs: list[str]) -> bool:
+    if "program" in report:
+        return report["program"] in programs
+    return bool(programs) or not report.get("runs_programs")
 
 
 def _add_engine(

@@ -4,30 +4,42 @@ import contextlib
 import functools
 import time
 import traceback
-from typing import Callable, Dict, Iterator, Set
+from typing import Callable, Dict, Iterator, Set, TypeVar
 
 from .faults import Fault, Unchecked
 from .recorder import Tensor
 from .session import Session
 
+T = TypeVar("T")
 LOADING, INFERENCE = "the model cannot be loaded", "inference failed"
 
 
 def run(session: Session) -> None:
     """Runs the passes that the session's settings ask for, and releases its resources."""
-    recorder = session.recorder
     try:
         with session.resources:
-            with translate_errors(LOADING, session.fault):
-                session.start()
-                started = time.perf_counter()
-                session.load()
-                if session.in_process:
-                    recorder.metric("load_s", time.perf_counter() - started, "s")
-            with translate_errors(INFERENCE, session.fault):
-                _measure(session, session.inputs())
+            if "generate" in session.settings:
+                from .workloads import generate
+
+                generator = _load(session, functools.partial(generate.load, session))
+                with translate_errors(INFERENCE, session.fault):
+                    generate.measure(generator, session)
+            else:
+                _load(session, session.load)
+                with translate_errors(INFERENCE, session.fault):
+                    _measure(session, session.inputs())
     except Unchecked as reason:
-        recorder.warning("unchecked", str(reason))
+        session.recorder.warning("unchecked", str(reason))
+
+
+def _load(session: Session, load: Callable[[], T]) -> T:
+    with translate_errors(LOADING, session.fault):
+        session.start()
+        started = time.perf_counter()
+        loaded = load()
+        if session.in_process:
+            session.recorder.metric("load_s", time.perf_counter() - started, "s")
+    return loaded
 
 
 def _measure(session: Session, inputs: Dict[str, Tensor]) -> None:

@@ -55,6 +55,28 @@ class Data(TypedDict, total=False):
     root: str
 
 
+class Stage(TypedDict):
+    """One graph's part in generating: the encoder, the pass over the prompt, or each later step."""
+
+    file: str
+    computed: dict[str, list[str]]  # the inputs that the loop makes, each with its kind and its type
+    carried: list[str]  # the inputs that are given, or that an earlier step computed
+    feeds: dict[str, str]  # the input that each output goes to
+    kept: list[str]  # of those inputs, the ones that no later step replaces
+    logits: str | None
+
+
+class Generate(TypedDict, total=False):
+    """How to generate tokens. The prompt is one of the run's inputs."""
+
+    stages: dict[str, Stage]  # `prefill`, `decode`, and perhaps `encoder`
+    empty: dict[str, Any]  # the type and shape of each empty cache
+    prompt_tokens: int
+    new_tokens: int
+    logits: bool  # whether to record them
+    forced: dict[str, Any]  # an input's description: the tokens to feed back while the logits are recorded
+
+
 class Settings(TypedDict, total=False):
     """The keys of a task's settings that mean the same for every engine."""
 
@@ -64,6 +86,7 @@ class Settings(TypedDict, total=False):
     profile: bool
     keep_inputs: bool
     data: Data  # only if there is a data pass
+    generate: Generate  # only for that workload
 
 
 class GpuSettings(Settings, total=False):

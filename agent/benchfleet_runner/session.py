@@ -4,7 +4,7 @@ The names in `__all__` are public, for plug-ins.
 """
 
 import contextlib
-from typing import TYPE_CHECKING, Any, Callable, Dict, Iterable, List, Optional, Tuple  # noqa: F401
+from typing import TYPE_CHECKING, Any, Callable, Dict, Iterable, List, Optional, Tuple
 
 from . import profiling
 from .faults import Absent, Fault
@@ -15,9 +15,25 @@ if TYPE_CHECKING:
     from .request import Request
     from .timing import DeviceTimers  # noqa: F401
 
-__all__ = ["Absent", "Fault", "Layer", "Session", "Tensor"]
+__all__ = ["Absent", "Fault", "Graph", "Layer", "Session", "Tensor"]
 
 Tensors = Dict[str, Tensor]
+
+
+class Graph:
+    """One ONNX file of a model that generates tokens, loaded for inputs of any length."""
+
+    def runner(self, carried: List[str], read: Optional[str]) -> Callable[[Dict[str, Any]], Tuple[List[Any], Any]]:
+        """Returns a function that runs one step, and gives the `carried` outputs and the one to `read`.
+
+        The one that is read is a numpy array. The carried ones are the library's own tensors, which stay on the device.
+        They must last through the graph's next step. Each input is a numpy array, or such a tensor.
+        """
+        raise NotImplementedError
+
+    def keep(self, tensor: Any) -> Any:
+        """Returns a carried output in a form that outlasts any number of steps."""
+        return tensor
 
 
 class Session:
@@ -58,6 +74,10 @@ class Session:
 
     def dump(self, inputs: Tensors) -> Iterable[Tuple[str, Tensor]]:
         """Runs one inference, and yields the tensors of `layers()` and then the outputs, each with its name."""
+        raise NotImplementedError
+
+    def load_graphs(self, files: List[str], trial: Callable[[Dict[str, Graph]], None]) -> Dict[str, Graph]:
+        """Loads a model that generates tokens, in place of `load`. `trial` generates two, for checks of the load."""
         raise NotImplementedError
 
     def layers(self) -> List[str]:

@@ -28,11 +28,20 @@ class DeviceTimers(Protocol):
         """Returns each phase's start within the call that has just ended, and its duration, in ns."""
 
 
-def measure(step: Callable[[], object], timing: Timing, recorder: Recorder, timers: DeviceTimers | None = None) -> int:
-    """Calls `step` through the warm-up and the measurement, writes the trace, and returns the iterations measured."""
+def measure(
+    step: Callable[[], object],
+    timing: Timing,
+    recorder: Recorder,
+    timers: DeviceTimers | None = None,
+    in_gap: Callable[[], None] = lambda: None,
+) -> int:
+    """Calls `step` through the warm-up and the measurement, writes the trace, and returns the iterations measured.
+
+    In a back-to-back run, `in_gap` is called whenever the trace is written, which is never timed.
+    """
     if timing.get("rate"):
         return _fixed_rate(step, timing, recorder, timers)
-    loop = _Loop(step, timing["idle_s"], recorder, timers)
+    loop = _Loop(step, timing["idle_s"], recorder, timers, in_gap)
     gc.disable()  # a collection would be charged to whichever iteration it hit
     try:
         loop.run(timing["warmup_s"], 0, warmup=True)
@@ -92,8 +101,14 @@ class _Loop:
     """
 
     def __init__(
-        self, step: Callable[[], object], idle_s: float, recorder: Recorder, timers: DeviceTimers | None
+        self,
+        step: Callable[[], object],
+        idle_s: float,
+        recorder: Recorder,
+        timers: DeviceTimers | None,
+        in_gap: Callable[[], None],
     ) -> None:
+        self._in_gap = in_gap
         self._timers = timers
         self._moved_ns = 0
         self._timer_rows: list[list[int]] = []
@@ -123,6 +138,7 @@ class _Loop:
             body = np.concatenate(columns).astype("<i8").tobytes()
             header = {"phases": phases, "rows": rows, "warmup": warmup, "gap": gap}
             self._recorder.write("trace", body, origin_ns=self._origin, **header)
+            self._in_gap()
             done += rows
             busy_ns += int((ends - starts).sum())
             if not warmup:

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from .results.comparison import CellComparison, Comparison, LayerChange
     from .results.conditions import Difference
     from .results.details import BestConfig, Export, GroupCell, JobDetails, Pin, RunLog
-    from .results.diff import Agreement, Diff, TimeDiff, Tolerance, ValueDiff, WorstSample
+    from .results.diff import Agreement, Diff, TimeDiff, TokenAgreement, Tolerance, ValueDiff, WorstSample
     from .results.doctor import DeviceHealth, Finding, HealthReport, NeighbourCost
     from .results.engines import EngineInfo
     from .results.explanation import Explanation, LayerError, Repair
@@ -61,6 +61,7 @@ if TYPE_CHECKING:
         Attempt,
         Check,
         CoreSummary,
+        Generation,
         Histogram,
         LayerTime,
         Metric,
@@ -109,6 +110,7 @@ __all__ = [
     "Export",
     "Finding",
     "GarbageReport",
+    "Generation",
     "GraphEstimate",
     "GraphMeasurement",
     "GraphReport",
@@ -167,6 +169,7 @@ __all__ = [
     "Summary",
     "TensorSpec",
     "TimeDiff",
+    "TokenAgreement",
     "Tolerance",
     "Trace",
     "UnpricedOp",

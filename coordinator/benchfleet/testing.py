@@ -110,7 +110,7 @@ class EngineConformance:
         assert device, f"no {bench.kind} device has the engine: {devices[0].problems + devices[0].notes}"
         if bench.declared.runner_lists_keys:
             declared = {f"options.{name}" for name in listed.options} | (
-                (PROFILE_KEYS | DUMP_KEYS) & set(listed.spec_keys)
+                (PROFILE_KEYS | DUMP_KEYS | {"generate"}) & set(listed.spec_keys)
             )
             known = set(device.spec_keys.get(self.engine, {}).get("default", []))
             assert known == declared, f"SPEC_KEYS and the client side differ in {sorted(known ^ declared)}"

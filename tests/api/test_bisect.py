@@ -52,6 +52,7 @@ def test_none_and_inconclusive_are_said_when_they_are_true(client):
     for count, options, words in (
         (4, {"creep": 0.03}, "creep"),
         (3, {"broken": [3]}, "after it cannot run"),
+        (3, {"broken": [1], "slow_from": 2}, "before 2 cannot run"),
         (2, {"broken": [1, 2]}, "Fewer than two"),
     ):
         result = over(client, count, options)
@@ -86,6 +87,8 @@ def test_over_models_on_onnx_runtime(client):
         ("missing_argument", {"package": "x"}),
         ("invalid_value", {"package": "x==1", "first": "1"}),
         ("invalid_value", {"package": "x", "first": "1 --pre"}),
+        ("invalid_value", {"package": "x", "first": "1", "last": "2.*.1"}),
+        ("not_found", {"over": {"environment": ["default", "defualt"]}}),
         ("invalid_value", {"over": {"seed": [1]}}),
         ("invalid_value", {"over": {"seed": [0, 1, 0]}}),
         ("invalid_value", {"over": {"options.threads": [1, "two"]}}),
@@ -165,3 +168,35 @@ def test_a_packages_releases_are_listed_installed_and_removed(monkeypatch):
     assert "--with" in cli(*words, "--package", "helper", "--from", "1", status=2).stderr
     assert "allow_packages" in cli(*words, "--package", "numpy", "--from", "1", status=2).stderr
     assert len(cli_json("env", "list")) == 3
+
+
+@pytest.mark.extended
+def test_a_search_resumes_with_the_environments_as_they_are_now(monkeypatch):
+    index = Index("index")
+    for name, value in index.variables.items():
+        monkeypatch.setenv(name, value)
+    for version in 1, 2, 3, 4:
+        index.add_engine(version)
+    gpus.configure('allow_packages = ["versioned"]')
+
+    def search(client, stop_after=None, **where):
+        def on_progress(_):
+            if stop_after and any(stop_after in job.name for job in client.jobs()[1:]):
+                raise KeyboardInterrupt
+
+        values = BRIEF | {"options.slow_from": 3}
+        return client.bisect("relu.onnx", values, metric="cost", pairs=2, on_progress=on_progress, **where)
+
+    with benchfleet.connect() as client:
+        for name, version in zip("abc", (1, 2, 4), strict=True):
+            client.env_create(name, [f"versioned=={version}"])
+        with pytest.raises(KeyboardInterrupt):
+            search(client, "b against a", over={"environment": list("abc")})
+        client.env_remove("b")
+        client.env_create("b", ["versioned==3"])
+        assert search(client, over={"environment": list("abc")}).first_bad == "b"
+
+        with pytest.raises(KeyboardInterrupt):
+            search(client, "4.0 against 1.0", package="versioned", first="1.x", last="4")
+        client.env_remove(next(each.name for each in client.env_list() if each.name.startswith("versioned-1.0")))
+        assert search(client, package="versioned", first="1.x", last="4").first_bad == "3.0"

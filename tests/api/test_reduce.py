@@ -140,3 +140,40 @@ def test_what_is_refused_before_anything_runs(client):
         with raises(code, benchfleet.BadInput):
             client.reduce(attention(), **{"output": "out", **arguments})
     assert client.jobs() == []
+
+
+def chain(*ops, first="x", last="y"):
+    names = [first, *(f"{last}{at}" for at in range(len(ops) - 1)), last]
+    return [node(op, [names[at]], [names[at + 1]], names[at + 1]) for at, op in enumerate(ops)]
+
+
+@pytest.mark.extended
+def test_an_error_that_depends_on_an_open_size_is_cut_down(client):
+    nodes = [*chain(*["Tanh"] * 4, last="t"), node("Reshape", ["t", "size"], ["y"], "reshape")]
+    models.save(graph(nodes, [port("x", shape=["N", 4])], [port("y")], size=np.array([3, -1])))
+    assert client.reduce("model.onnx", {"dims.N": 2}, output="out").nodes == ["reshape"]
+
+
+@pytest.mark.extended
+def test_rounding_that_does_no_harm_is_not_blamed(client):
+    nodes = [node("Sigmoid", ["x"], ["a"], "rounded"), node("Mul", ["a", "large"], ["b"]), node("Floor", ["b"], ["c"])]
+    nodes += [node("Sub", ["b", "c"], ["d"]), node("Add", ["c", "d"], ["e"])]
+    nodes += chain("Abs", "Sqrt", "Abs", "Abs", first="e")
+    model = models.save(graph(nodes, [port("x", shape=[256])], [port("y")], large=np.float32(500)))
+    result = reduced(client, {"inexact": "rounded", "wrong": ["y1"]}, model)
+    assert (result.nodes, result.notes) == (["y1"], [])
+    assert "the rest of the model" in " ".join(job.name for job in client.jobs()[3:])  # it had found the Sub first
+
+
+@pytest.mark.extended
+def test_sequences_are_not_cut_and_unused_functions_are_left_out(client):
+    nodes = [*chain("Tanh", "Neg", last="a"), node("SplitToSequence", ["a"], ["parts"], "split")]
+    nodes += [node("ConcatFromSequence", ["parts"], ["b"], "join", axis=0), *chain("Exp", first="b", last="c")]
+    nodes += [node("Secret", ["c"], ["y"], "call", domain="own")]
+    model = onnx.load(models.save(graph(nodes, [port("x", shape=[8])], [port("y")])))
+    model.functions.append(onnx.helper.make_function("own", "Secret", ["x"], ["y"], chain("Neg"), model.opset_import))
+    model.opset_import.add(domain="own", version=1)
+    onnx.save(model, "model.onnx")
+    for wrong, nodes, functions in ("join", ["split", "join"], 0), ("call", ["call"], 1):
+        assert reduced(client, {"wrong": [wrong]}, "model.onnx", output=wrong).nodes == nodes
+        assert len(onnx.load(f"{wrong}/model.onnx").functions) == functions

@@ -62,7 +62,7 @@ def gguf(name="smollm2"):
 
 
 def expected(name):
-    """Returns a folder with the `prompt` and greedy `tokens` of transformers, and for Whisper real speech's features."""
+    """Returns a folder with the `prompt` and greedy `tokens` of transformers, and Whisper's features of speech."""
     folder = _cached(
         CACHE / name / "expected", lambda out: _step("optimum", "greedy", REPOSITORIES[name], PROMPT, NEW_TOKENS, out)
     )

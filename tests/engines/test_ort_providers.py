@@ -13,6 +13,7 @@ import pytest
 import benchfleet
 import gpus
 import models
+import small_decoder
 from benchfleet.engines import onnxruntime as engine
 from benchfleet.engines.sources import FileResolver
 from benchfleet.spec import document, plan
@@ -207,3 +208,12 @@ def test_a_gpu_package_that_the_cpus_has_overwritten_is_noticed(monkeypatch):
     Path("onnxruntime_gpu-1.32.0.dist-info").mkdir()
     monkeypatch.setattr(onnxruntime, "__file__", str(Path("onnxruntime/__init__.py").absolute()))
     assert "pip uninstall -y onnxruntime onnxruntime-gpu" in runner.probe()["note"]
+
+
+def test_generating_on_a_gpu_checks_where_nodes_run_and_binds_the_cache_there():
+    with gpu() as client:
+        values = CUDA | {"generate": {"prompt": [3, 1], "new_tokens": 6}}
+        run = succeeded(client.run(small_decoder.decoder(layout="two files"), values))
+    assert (run.device, run.generation.tokens) == ("local/cuda:0", small_decoder.greedy([3, 1], 6))
+    assert run.generation.ttft_ms.max < 300 <= run.metrics["load_s"].value * 1000  # the stand-in's first call
+    assert set(Path("events").read_text().split()) == {"present:cuda:0"}

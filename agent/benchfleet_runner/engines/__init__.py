@@ -4,7 +4,8 @@ A runner side is a module with these members:
 
 - `create_session(request, recorder)`, which returns a `Session`;
 - `probe()`, which gives the engine's `version` and its `devices` with their facts. It may add a `note`, `features`,
-  `runs_code` if its models are programs, and `runs_programs` if it is of no use without those of the agent's config;
+  `runs_code` if its models are programs, and `runs_programs` if it is of no use without those of the agent's config,
+  or without the one that it names as `program`;
 - `SPEC_KEYS`, the options and `collect` keys that it understands, unless it is one of the first release's engines;
 - `recover(request)` if it writes a `recover` record. That is called in a new process if the run fails.
 """
@@ -28,6 +29,7 @@ OLDEST_PYTHON = OrderedDict(
         ("command", (3, 5)),
         ("openvino", (3, 8)),
         ("litert", (3, 8)),
+        ("llamacpp", (3, 8)),
     ]
 )
 

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 from ..results import Cell, Run, Spread
 from .best_config import pareto_group
 from .budgets import worst_checks
-from .metrics import rate
+from .metrics import TOKEN_RATES, TOKEN_TIMES, rate, select_metric
 
 
 def spread(values: list[float | None]) -> Spread | None:
@@ -50,7 +50,9 @@ def _mark_pareto_optimal(cells: list[Cell]) -> list[Cell]:
     rated = [
         (cell.latency_ms.median, rate.median, at)
         for at, cell in enumerate(cells)
-        if cell.latency_ms and (rate := cell.samples_per_s if by_samples else cell.throughput_qps)
+        if cell.latency_ms
+        and not cell.generation
+        and (rate := cell.samples_per_s if by_samples else cell.throughput_qps)
     ]
     highest: dict[object, float] = {}  # each group's throughput so far
     for _, throughput, at in sorted(rated):
@@ -80,4 +82,10 @@ def _cell(runs: list[Run], device: str | None) -> Cell:
         samples_per_s=spread([rate(run, "samples_per_s") for run in succeeded]),
         metrics={name: metric for name, metric in metrics.items() if metric},
         checks=worst_checks(succeeded),
+        generation=_token_figures([run for run in succeeded if run.generation]),
     )
+
+
+def _token_figures(runs: list[Run]) -> dict[str, Spread]:
+    figures = {name: select_metric(name, []).read for name in (*TOKEN_TIMES, *TOKEN_RATES) if runs}
+    return {name: found for name, read in figures.items() if (found := spread(list(map(read, runs))))}

@@ -72,6 +72,7 @@ KNOWN_KEYS = {
 }
 _SETTING = ConditionKey("setting")
 _PACKAGE = ConditionKey("setting", optional=True)  # only a created environment lists its packages
+_REQUEST_SIZES = "generate.prompt_tokens", "generate.new_tokens", "generate.batch"
 WARNINGS_AS_CONDITIONS = "throttled", "gpu_shared"
 
 
@@ -140,7 +141,7 @@ def not_comparable(a: Conditions, b: Conditions, shapes: bool = True) -> list[Di
     def matters(difference: Difference) -> bool:
         if difference.key in ("timing.idle_s", "timing.rate"):
             return bool(difference.a or difference.b)
-        is_shape = shapes and difference.key.startswith("shapes.")
+        is_shape = shapes and (difference.key.startswith("shapes.") or difference.key in _REQUEST_SIZES)
         return (is_shape or difference.key in ("timing.transfers", "timing.streams")) and None not in (
             difference.a,
             difference.b,

@@ -12,6 +12,15 @@ BINS = 40
 
 
 @dataclass(frozen=True)
+class TokenTimes:
+    """The time of each decoding step, or of each stretch of them, over all requests. Steps count from 0."""
+
+    steps: list[int]
+    median_ms: list[float]
+    max_ms: list[float]
+
+
+@dataclass(frozen=True)
 class DownsampledTrace:
     """A run's latencies, their histogram and its sensor readings, for charts.
 
@@ -27,6 +36,7 @@ class DownsampledTrace:
     counts: list[int]
     above: int
     readings: dict[str, tuple[list[float], list[float]]]
+    by_token: TokenTimes | None = None
 
 
 def downsample(trace: Trace, samples: list[dict[str, Any]], p99_ms: float, stretches: int) -> DownsampledTrace:
@@ -66,4 +76,13 @@ def downsample(trace: Trace, samples: list[dict[str, Any]], p99_ms: float, stret
         counts=counts.tolist(),
         above=len(values) - int(counts.sum()),
         readings=readings,
+        by_token=None if trace.token_ns is None else _by_token(trace.token_ns[trace.warmup :, 1:] / 1e6, stretches),
     )
+
+
+def _by_token(gaps_ms: Any, stretches: int) -> TokenTimes | None:
+    if not gaps_ms.size:
+        return None
+    steps = range(0, gaps_ms.shape[1], -(-gaps_ms.shape[1] // stretches))
+    parts = [gaps_ms[:, first : first + steps.step] for first in steps]
+    return TokenTimes(list(steps), [float(np.median(part)) for part in parts], [float(part.max()) for part in parts])

@@ -21,6 +21,9 @@ SUMMARY_METRICS = [
     *TOTALS,
     *(f"{phase}.{field.name}" for phase in PHASES for field in fields(Stats)),
 ]
+TOKEN_TIMES = ["ttft_ms", "itl_ms", "tpot_ms"]  # alone, each stands for its median
+TOKEN_RATES = ["prefill_tokens_per_s", "decode_tokens_per_s"]
+GENERATION_METRICS = [*TOKEN_RATES, *(f"{time}.{field.name}" for time in TOKEN_TIMES for field in fields(Stats))]
 
 
 @dataclass(frozen=True)
@@ -75,10 +78,14 @@ def select_metric(metric: str, runs: Sequence[RunResult]) -> MetricSelector:
         return MetricSelector(lambda run: rate(run, path), "samples/s" if path == "samples_per_s" else "qps", True)
     if path in TOTALS:
         return MetricSelector(lambda run: getattr(run.summary, path, None), TOTALS[path], path.endswith("iterations"))
-    if path in SUMMARY_METRICS:
-        phase, _, name = path.partition(".")
-        unit = "%" if name == "cv_percent" else "ms"
-        return MetricSelector(lambda run: getattr(getattr(run.summary, phase, None), name, None), unit, False)
+    if path in TOKEN_RATES:
+        return MetricSelector(lambda run: getattr(run.generation, path, None), "tokens/s", True)
+    if path in (*SUMMARY_METRICS, *GENERATION_METRICS, *TOKEN_TIMES):
+        time, _, name = path.partition(".")
+        part, unit = "generation" if time in TOKEN_TIMES else "summary", "%" if name == "cv_percent" else "ms"
+        return MetricSelector(
+            lambda run: getattr(getattr(getattr(run, part), time, None), name or "median", None), unit, False
+        )
     return MetricSelector(
         lambda run: run.metrics[metric].value if metric in run.metrics else None,
         reported.unit if reported else "",

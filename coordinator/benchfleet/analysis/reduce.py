@@ -3,7 +3,7 @@
 import functools
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from .diff_values import INFINITE
 
@@ -11,6 +11,7 @@ MOST_PRUNED = 60  # nodes, since doing without each one costs a check
 # A part's error is the model's if it is at least this share of that, or at least this large.
 LEAST_SHARE = 0.05
 LARGE_ERROR = 0.005
+MOST_CANDIDATES = 3
 
 Nodes = frozenset[int]
 Parents = Sequence[Collection[int]]  # of each node. Nodes are numbered so that each comes after its parents
@@ -23,16 +24,39 @@ Check = Callable[[Nodes], Nodes | None]
 class Reduced:
     nodes: Nodes
     is_minimal: bool  # the failure goes if any one node does
+    is_the_cause: bool = True  # most of the model's error goes if these nodes give the right values
 
 
-def reduce(parents: Parents, wrong: Nodes, check: Check) -> Reduced:
-    """Reduces a graph that is known to fail, with `wrong` as its check would give it.
+def find_cause(
+    parents: Parents, errors: Mapping[int, float], check: Check, errors_of: Callable[[Nodes], Mapping[int, float]]
+) -> Reduced:
+    """Reduces a graph whose outputs have `errors`, by node, to the nodes that cause most of that.
+
+    An inner tensor may be far off and do no harm, as when rounding flips a Floor. So the rest of the model is run
+    without the nodes that were found, which `errors_of` does. If that is nearly as wrong, the search goes on in it.
+    """
+    whole, outputs, candidates = max(errors.values()), set(errors), []
+    rest = frozenset(range(len(parents)))
+    for _ in range(MOST_CANDIDATES):
+        before = max(errors.values())
+        found = reduce(parents, frozenset(node for node in errors if errors[node] >= whole / 2), check, rest)
+        parents = [set(of_node) - found.nodes for of_node in parents]
+        rest = frozenset(ancestors(parents, outputs := outputs - found.nodes))
+        errors = errors_of(rest) if rest else {}
+        if (after := max(errors.values(), default=0)) < whole / 2:
+            return found
+        candidates.append((before - after, found))
+    return replace(max(candidates, key=lambda candidate: candidate[0])[1], is_the_cause=False)
+
+
+def reduce(parents: Parents, wrong: Nodes, check: Check, among: Nodes | None = None) -> Reduced:
+    """Reduces a graph, or the nodes `among` it, that is known to fail, with `wrong` as its check would give it.
 
     It finds the last node that the failure needs, then how far back from that it must reach, and then drops the nodes
     between that it can do without.
     """
     cached = functools.cache(check)
-    last, failing = _last_needed(parents, wrong, cached)
+    last, failing = _last_needed(parents, wrong, cached, among or frozenset(range(len(parents))))
     nearest = [node for node in ancestors(parents, [last]) if node in failing]
     order = nearest + sorted(failing.difference(nearest), reverse=True)
     needed = order[: _shortest_start(order, lambda nodes: cached(frozenset(nodes)) is not None)]
@@ -56,7 +80,7 @@ def ancestors(parents: Parents, nodes: Iterable[int]) -> list[int]:
     return found
 
 
-def _last_needed(parents: Parents, wrong: Nodes, check: Check) -> tuple[int, Nodes]:
+def _last_needed(parents: Parents, wrong: Nodes, check: Check, failing: Nodes) -> tuple[int, Nodes]:
     """Bisects for the first node with which the failure appears. Returns it with the last set that was seen to fail.
 
     Every tensor that leaves a part is one of its outputs, so a fault in a branch shows wherever the part ends. Each
@@ -64,9 +88,10 @@ def _last_needed(parents: Parents, wrong: Nodes, check: Check) -> tuple[int, Nod
     """
 
     def suspects_in(part: Sequence[int], wrong: Nodes) -> list[int]:
+        wrong = wrong.intersection(part)  # a check may have had to add nodes
         return sorted(ancestors(parents, [min(wrong)])) if wrong else list(part)
 
-    failing, cleared = frozenset(range(len(parents))), set[int]()
+    cleared: set[int] = set()
     suspects = suspects_in(sorted(failing), wrong)
     while len(left := [node for node in suspects if node not in cleared]) > 1:
         part = suspects[: suspects.index(left[len(left) // 2 - 1]) + 1]

@@ -1,11 +1,12 @@
 """Finds the version that made a model slower or wrong, by comparing versions on one device."""
 
 import json
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from benchfleet_protocol.errors import BadInput
+from benchfleet_protocol.errors import BadInput, RunFailed
 from benchfleet_protocol.requests import Plan
 from benchfleet_protocol.requirements import normalised, package_of
 
@@ -58,7 +59,7 @@ def find_version(waiter: Waiter, request: Request) -> Bisection:
         judge = _OutputJudge(search, versions) if config.check_outputs else _TimeJudge(search, versions, config)
         try:
             outcome = bisect(len(versions.labels), judge.compare, judge.confirm)
-        except BadInput:
+        except (BadInput, RunFailed):  # which end the search for good
             versions.finish()
             raise
         result, job = _result(search.id, outcome, versions, judge, config), search.last_job
@@ -94,12 +95,15 @@ def _requirements(request: Request) -> tuple[str, list[str]]:
         raise BadInput("`package` needs `first`, the release that was good", "missing_argument")
     if "environment" in request.values:
         raise BadInput("environment would have no effect, since each release gets one of its own", "no_effect")
-    bounds = {"first": f">={request.first}"}
-    if request.last and str(request.last).lower() != "latest":
-        bounds["last"] = f"<={request.last}"
+    first, last = (re.sub(r"\.[*x]$", "", str(version or "").strip()) for version in (request.first, request.last))
+    bounds = {"first": f">={first}"}
+    if series := re.fullmatch(r"(v?(?:\d+\.)?)(\d{1,18})", last):  # 1.23 stands for every 1.23.x
+        bounds["last"] = f"<{series[1]}{int(series[2]) + 1}"
+    elif last.lower() not in ("", "latest"):
+        bounds["last"] = f"<={last}"
     for name, bound in bounds.items():
         try:
-            package_of(package + bound)
+            package_of(package + bound.replace("*", "?"))  # a range has no wildcard
         except BadInput:
             raise BadInput(f"`{name}`: expected a version such as 1.23.2, got {bound[2:]!r}", "invalid_value") from None
     (requirement,) = checked_requirements([package + ",".join(bounds.values())])
@@ -154,7 +158,8 @@ class _TimeJudge(_Judge):
 
     def _can_profile(self, spec: Spec) -> bool:
         with submission.prepared(self._search.connection, spec) as (plan, _):
-            return "collect.profile" in registry.load(plan.points[0].task.engine).spec_keys
+            task = plan.points[0].task
+            return "collect.profile" in registry.load(task.engine).spec_keys and "generate" not in task.settings
 
     def _measure(self, a: int, b: int, again: bool, profile: bool = False) -> Job:
         spec_a, spec_b = (
@@ -200,7 +205,8 @@ class _OutputJudge(_Judge):
             job = self._search.run(title, _named(plan, spec_a, title), files)
         self._skip_failed(job.runs, {"A": a, "B": b})
         run_a, run_b = job.runs
-        agree, note = verdicts.check_outputs(load_side(connection, run_a), load_side(connection, run_b))
+        sides = load_side(connection, run_a), load_side(connection, run_b)
+        agree, note, _ = verdicts.check_outputs(connection, self._search.waiter, *sides)
         self.conditions = conditions.run_differences(run_a, run_b)
         self._record(a, b, {True: "agree", False: "differ", None: "inconclusive"}[agree], job, note=note)
         return Change(None if agree is None else not agree, float(agree is False))
@@ -213,8 +219,8 @@ def _named(plan: Plan, spec: Spec, title: str) -> Plan:
 
 def _result(id: str, outcome: Outcome, versions: Versions, judge: _Judge, config: ComparisonConfig) -> Bisection:
     labels, skipped, found = versions.labels, sorted(versions.skipped), outcome.reason == "confirmed"
-    # A last version that cannot run has not been shown to be as good as the first.
-    is_none = outcome.reason == "ends_alike" and outcome.bad == len(labels) - 1
+    # If an end cannot run, the change may lie between it and the nearest version that can.
+    is_none = outcome.reason == "ends_alike" and (outcome.good, outcome.bad) == (0, len(labels) - 1)
     verdict: BisectVerdict = "found" if found else "none" if is_none else "inconclusive"
     step = judge.steps[-1 if found else 0] if judge.steps else None
     return Bisection(
@@ -250,6 +256,8 @@ def _notes(outcome: Outcome, labels: list[Any], steps: list[BisectStep], config:
         notes.append(f"It is not clear that {bad} is worse than {good}: {last.note}.")
     elif outcome.reason == "ends_alike" and outcome.bad < len(labels) - 1:
         notes.append(f"{bad} is no worse than {good}, but the versions after it cannot run.")
+    elif outcome.reason == "ends_alike" and outcome.good:
+        notes.append(f"{bad} is no worse than {good}, but the versions before {good} cannot run.")
     elif outcome.reason == "unconfirmed" and last.verdict == "inconclusive":
         notes.append(f"The likeliest step is from {good} to {bad}, but it was not confirmed: {last.note}.")
     elif outcome.reason == "unconfirmed" and last.a != last.b:

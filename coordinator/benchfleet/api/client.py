@@ -181,7 +181,7 @@ class Client:
             return job
         from .verdicts import paired_verdict
 
-        return paired_verdict(connection, job, check_metric=True)
+        return paired_verdict(connection, job, check_metric=True, waiter=Waiter(connection))
 
     def cancel(self, id: Id) -> None:
         """Stops a job's open runs. Those that have finished are kept. An unfinished search is given up."""
@@ -323,7 +323,8 @@ class Client:
 
         tolerances = diff.checked_tolerances(atol, rtol, cosine, samples, top1)
         with self._using(a, b) as connection:
-            return diff.diff(connection, id_of(a), id_of(b), tensors.read_map(maps), tolerances, times, any_inputs)
+            matches, waiter = tensors.read_map(maps), Waiter(connection)
+            return diff.diff(connection, id_of(a), id_of(b), matches, tolerances, times, any_inputs, waiter)
 
     def explain(
         self,
@@ -567,7 +568,7 @@ class Client:
         name: str | None = None,
         tags: Mapping[str, str] | None = None,
     ) -> Job:
-        """Stores as a job the files or folders that trtexec, CNTK or Collective Knowledge wrote.
+        """Stores as a job the files or folders that trtexec, llama-bench, CNTK or Collective Knowledge wrote.
 
         `warmup` is how much of trtexec's times to leave out. `spec` reads the files by that spec's parser instead.
         """

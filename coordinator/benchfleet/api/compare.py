@@ -13,7 +13,7 @@ from benchfleet_protocol.util.suggest import suggest
 
 from ..analysis.cells import point_key
 from ..analysis.compare import SIDE
-from ..analysis.metrics import SUMMARY_METRICS
+from ..analysis.metrics import SUMMARY_METRICS, TOKEN_TIMES
 from ..engines import registry
 from ..engines.prepared import METRICS
 from ..engines.sources import FileResolver
@@ -49,6 +49,10 @@ class Request:
     allow_unlike: bool = False
     allow_missing: bool = False
 
+    @property
+    def is_of_stored_jobs(self) -> bool:
+        return pairing.are_stored(self.a, self.b, bool(self.values or self.set_a or self.set_b or self.sweep))
+
     def config(self) -> ComparisonConfig:
         """Returns the checked settings. The metric is empty if it is left to the engine."""
         if self.inconclusive not in (None, "pass", "fail"):
@@ -66,9 +70,10 @@ class Request:
 
 def compare(waiter: Waiter, request: Request) -> Comparison:
     connection = waiter.connection
-    if pairing.are_stored(request.a, request.b):
-        return _compare_stored(connection, request)
-    return verdicts.paired_verdict(connection, waiter.wait_or_cancel(submit(connection, request)), check_metric=True)
+    if request.is_of_stored_jobs:
+        return _compare_stored(waiter, request)
+    job = waiter.wait_or_cancel(submit(connection, request))
+    return verdicts.paired_verdict(connection, job, check_metric=True, waiter=waiter)
 
 
 def submit(connection: Connection, request: Request) -> str:
@@ -88,8 +93,8 @@ def _nothing_to_measure(request: Request) -> BadInput:
     return BadInput(message, "no_effect")
 
 
-def _compare_stored(connection: Connection, request: Request) -> Comparison:
-    config = request.config()
+def _compare_stored(waiter: Waiter, request: Request) -> Comparison:
+    connection, config = waiter.connection, request.config()
     if request.values or request.sweep or request.set_a or request.set_b or request.pairs or request.rebuild:
         raise _nothing_to_measure(request)
     if request.b is None:
@@ -98,11 +103,11 @@ def _compare_stored(connection: Connection, request: Request) -> Comparison:
         if not job.gate or has_settings or request.margin is not None:
             message = "name two jobs; one alone must be a comparison, and keeps the settings that it ran with"
             raise BadInput(message, "missing_argument")
-        return verdicts.paired_verdict(connection, job, check_metric=True)
+        return verdicts.paired_verdict(connection, job, check_metric=True, waiter=waiter)
     a, b = (get_selection(connection, str(id)).runs for id in (request.a, request.b))
     config = replace(config, metric=choose_metric(request.metric, a + b))
     return verdicts.unpaired_verdict(
-        connection, a, b, config, request.controls, request.allow_unlike, request.allow_missing
+        waiter, a, b, config, request.controls, request.allow_unlike, request.allow_missing
     )
 
 
@@ -110,7 +115,7 @@ def _prepared_request(
     connection: Connection, request: Request
 ) -> contextlib.AbstractContextManager[tuple[Plan, FileResolver]]:
     config = request.config()
-    if pairing.are_stored(request.a, request.b):
+    if request.is_of_stored_jobs:
         raise _nothing_to_measure(request)
     if request.controls or request.allow_missing:
         raise BadInput("`controls` and `allow_missing` are for stored jobs", "no_effect")
@@ -131,6 +136,7 @@ def prepared(
     with pairing.prepared(connection, a, b) as (plan_a, plan_b, files):
         analyses = [_settings(point).analysis for point in plan_a.points]
         names = [*SUMMARY_METRICS, *(name for analysis in analyses for name in analysis.metrics or METRICS)]
+        names += [time for time in TOKEN_TIMES if f"{time}.median" in names]
         if config.metric and not any(fnmatchcase(config.metric, name) for name in names):
             hint = suggest(config.metric, dict.fromkeys(names))
             raise BadInput(f"`metric`: there is no {config.metric}; {hint}", "unknown_name")

@@ -11,8 +11,9 @@ from ..analysis.agreement import Rules
 from ..results import Run
 from ..results.diff import Diff, Tolerance, ValueDiff
 from ..transport.connection import Connection
-from . import arguments, jobs, outputs
+from . import arguments, jobs, outputs, token_check
 from .arguments import Share
+from .jobs import Waiter
 from .tensors import Match, Matches, Side, check_inputs, check_map, load_side
 
 
@@ -36,7 +37,9 @@ def diff(
     tolerances: Mapping[str, float],
     only_times: bool = False,
     any_inputs: bool = False,
+    waiter: Waiter | None = None,
 ) -> Diff:
+    """Compares two runs. With a `waiter`, it runs what a check of generated tokens still needs."""
     if only_times and (tolerances or matches or any_inputs):
         message = "`times` leaves values out, so tolerances, `maps` and `any_inputs` would have no effect"
         raise BadInput(message, "no_effect")
@@ -49,6 +52,15 @@ def diff(
         return result
 
     a, b = load_side(connection, run_a), load_side(connection, run_b)
+    if token_check.generates(a, b):
+        if tolerances or matches or any_inputs:
+            message = "generated tokens are judged by their spec's tolerance.kl, so these settings would have no effect"
+            raise BadInput(message, "no_effect")
+        tokens = token_check.check(connection, waiter, a, b)
+        left = ["tokens"] if tokens.ok is None else []
+        return replace(
+            result, generation=tokens, first_diverging="tokens" if tokens.ok is False else None, outputs_left=left
+        )
     check_map(a.tensors, b.tensors, matches)
     rules, with_samples = outputs.rules_for(a, b, tolerances), outputs.have_samples(a, b)
     if not with_samples and tolerances.keys() & {"samples", "top1"}:

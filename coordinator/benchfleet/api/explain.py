@@ -78,6 +78,8 @@ def _explain_specs(waiter: Waiter, a: Spec, b: Spec, options: Options) -> Explan
 
 
 def _explain(reruns: Reruns, a: Side, b: Side, options: Options, timing: Table | None) -> Explanation:
+    if a.run.generation or b.run.generation:
+        raise BadInput("explain takes one step of a model; for generated tokens, see `benchfleet diff`", "unsupported")
     connection, rules = reruns.connection, outputs.rules_for(a, b, {})
     if not (b.layers or b.has_samples or Tensors(b.journal, ("dump_output",))) or b.journal.find("trimmed"):
         raise BadInput(_without_dumps(connection, a, b), "no_result")

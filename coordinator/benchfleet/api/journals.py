@@ -72,7 +72,7 @@ def run_with_journal(connection: Connection, id: str, may_have_failed: bool = Fa
 def timeline_journal(connection: Connection, run: str) -> tuple[Journal, str | None]:
     """Fetches only a run's trace and sensor readings, with any damage. Views of many runs then go on past a bad one."""
     journal, _, problem = _fetch(connection, run)
-    wanted = [entry for entry in journal.entries if entry.header["kind"] in ("trace", "samples", "program")]
+    wanted = [entry for entry in journal.entries if entry.header["kind"] in ("trace", "tokens", "samples", "program")]
     try:
         return Journal.open(b"".join(record.raw for record in journal.records(wanted))), problem
     except (DamagedRecord, DamagedInTransfer) as error:

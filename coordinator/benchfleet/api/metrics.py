@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from benchfleet_protocol.errors import BadInput
 from benchfleet_protocol.util.suggest import suggest
 
-from ..analysis.metrics import primary_metric, select_metric
+from ..analysis.metrics import TOKEN_RATES, TOKEN_TIMES, primary_metric, select_metric
 from ..results import Run
 
 
@@ -14,7 +14,16 @@ def choose_metric(metric: str | None, runs: Sequence[Run]) -> str:
     metric = metric or primary_metric(runs)
     succeeded = [run for run in runs if run.state == "succeeded"]
     if succeeded and not select_metric(metric, runs).log_costs(runs):
-        names = dict.fromkeys(["median", "p99", "throughput", *(name for run in succeeded for name in run.metrics)])
+        names = dict.fromkeys(
+            [
+                "median",
+                "p99",
+                "throughput",
+                *TOKEN_TIMES,
+                *TOKEN_RATES,
+                *(name for run in succeeded for name in run.metrics),
+            ]
+        )
         usable = [name for name in names if select_metric(name, runs).log_costs(runs)]
         raise BadInput(f"`metric`: no run has a {metric} above 0; {suggest(metric, usable)}", "unknown_name")
     return metric

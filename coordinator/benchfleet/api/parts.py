@@ -89,6 +89,7 @@ class PartChecker:
         if self._words is None:
             self.rules = outputs.rules_for(whole.sides["A"], whole.sides["B"], {})
             wrong = wrong_outputs(whole.sides["A"], whole.sides["B"], self.rules)
+            self._wrong = set(wrong)
             self._error = max((output.error for output in wrong.values()), default=0.0)
 
     def check(self, nodes: Nodes) -> Nodes | None:
@@ -97,6 +98,19 @@ class PartChecker:
         scratch.remove(part.path.parent)
         self._reruns.connection.notify(f"  {'does not show' if wrong is None else 'shows'} the failure")
         return wrong
+
+    def errors_of(self, nodes: Nodes) -> dict[int, float]:
+        """Runs some nodes, and returns the errors of the whole model's outputs among them."""
+        part = self.write(nodes)
+        trial = self.run("the rest of the model", part)
+        scratch.remove(part.path.parent)
+        return {} if trial.faults else self.output_errors(trial)
+
+    def output_errors(self, trial: Trial) -> dict[int, float]:
+        """Returns the error of each node that gives a wrong output of the whole model."""
+        wrong = wrong_outputs(trial.sides["A"], trial.sides["B"], self.rules)
+        names = sorted(wrong.keys() & self._wrong & self.model.writers.keys(), key=lambda name: wrong[name].error)
+        return {self.model.writers[name]: wrong[name].error for name in names}
 
     def judge(self, trial: Trial) -> Nodes | None:
         """Returns None if a trial does not show the failure, and else the nodes whose outputs are wrong."""
@@ -110,9 +124,9 @@ class PartChecker:
         return frozenset(self.model.writers[name] for name in names if name in self.model.writers) if names else None
 
     def write(self, nodes: Nodes, standalone: bool = False) -> Part:
-        """Writes these nodes, with those that compute any tensor whose values cannot be had, such as a sequence."""
+        """Writes these nodes, with those that compute any tensor whose values cannot be had."""
         can_run = True  # the nodes before the cut
-        while missing := self._missing(nodes):
+        while missing := self._missing(nodes := self.model.with_containers_inside(nodes)):
             can_run = can_run and self._fetch(frozenset(reduce.ancestors(self.model.parents, missing)), nodes)
             nodes |= self._missing(nodes)
         path = self._new_path()
@@ -121,7 +135,7 @@ class PartChecker:
     def _fetch(self, upstream: Nodes, nodes: Nodes) -> bool:
         """Runs the nodes before a cut, to learn the values there. Returns whether they ran."""
         path, wanted = self._new_path(), self.model.cut_tensors(nodes)
-        part = Part(upstream, path, self.model.write(upstream, self._values, path, more_outputs=wanted))
+        part = Part(upstream, path, self.model.write(upstream, self._values, path, outputs=wanted))
         trial = self._run("the values at a cut", part, {self._source: self._source})
         scratch.remove(path.parent)
         return not trial.faults

@@ -11,7 +11,7 @@ from benchfleet_protocol.messages import Task
 from benchfleet_protocol.requests import Plan
 from benchfleet_protocol.util import scratch
 
-from ..analysis.reduce import reduce
+from ..analysis.reduce import Reduced, find_cause, reduce
 from ..engines import same_inputs
 from ..engines.onnx_source import MODEL
 from ..engines.sources import FileResolver
@@ -78,6 +78,8 @@ def _prepared(connection: Connection, specs: list[Spec]) -> Iterator[tuple[Plan,
 
 
 def _model_of(task: Task, files: FileResolver) -> SplittableModel:
+    if "generate" in task.settings:
+        raise BadInput("reduce runs one step of a model, so leave out [generate]", "unsupported")
     if MODEL not in task.files:
         raise BadInput(f"reduce cuts ONNX models, and this is another kind, for {task.engine}", "unsupported")
     model = SplittableModel(files.paths[task.files[MODEL]], lambda name: files.paths[task.files[f"model/{name}"]])
@@ -108,7 +110,10 @@ def _reduce(reruns: Reruns, model: SplittableModel, whole: Trial, feed: Feed, fo
         reason = "one Identity node fails alike, so the cause is a setting, or the model's IR or opset version"
         return replace(nothing, checks=checker.checks, reason=reason)
 
-    reduced = reduce(model.parents, wrong, checker.check)
+    if errors := {} if "B" in whole.faults else checker.output_errors(whole):
+        reduced = find_cause(model.parents, errors, checker.check, checker.errors_of)
+    else:
+        reduced = reduce(model.parents, wrong, checker.check)
     part = checker.write(reduced.nodes, standalone=True)
     trial = checker.run("confirming the result", part, a_twice="B" not in whole.faults)
     if reason := _why_unconfirmed(checker, trial):
@@ -121,10 +126,20 @@ def _reduce(reruns: Reruns, model: SplittableModel, whole: Trial, feed: Feed, fo
         checks=checker.checks,
         folder=str(folder),
         failure=_failure(checker, trial),
-        notes=[] if reduced.is_minimal else ["The search stopped early. Reduce this folder's spec to go on."],
+        notes=_notes(reduced),
     )
     reproducer.write(folder, result, part, {side: checker.table_of(side, part) for side in tables}, trial)
     return result
+
+
+def _notes(reduced: Reduced) -> list[str]:
+    notes = {
+        "The search stopped early. Reduce this folder's spec to go on.": not reduced.is_minimal,
+        "The model stays wrong when these nodes give A's values, so they are not its only fault.": (
+            not reduced.is_the_cause
+        ),
+    }
+    return [note for note, applies in notes.items() if applies]
 
 
 def _why_no_failure(whole: Trial) -> str | None:

@@ -16,23 +16,39 @@ from typing import Any
 
 from benchfleet_protocol import requests, serde
 from benchfleet_protocol.errors import BadInput, LabError, RunFailed
+from benchfleet_protocol.messages import choose_environment
 from benchfleet_protocol.requests import Plan
 from benchfleet_protocol.util.files import new_id
 from benchfleet_protocol.util.units import timestamp
 
 from ..engines.sources import FileResolver
-from ..results import Job, Progress, Run
+from ..results import Device, Job, Progress, Run
 from ..results.searches import SearchResult
+from ..server.scheduling.placement import matching
 from ..transport.connection import SLOW_S, Need
 from ..transport.unfinished import Unfinished
 from . import jobs, submission
+from .fleet import list_devices
 from .jobs import Waiter
 
 Submit = Callable[[str, dict[str, str]], object]  # queues a job under an id, with tags; again, it does nothing
+_UPGRADED = "nvidia_driver", "kernel"  # of a device's facts
 
 
 def _digest(*parts: Any) -> str:
     return hashlib.sha256(json.dumps(serde.dump(parts), default=str).encode()).hexdigest()[:16]
+
+
+def _software(plan: Plan, devices: list[Device]) -> list[str]:
+    """Returns the versions that a plan would run with, so that a round from before an upgrade is not reused."""
+    versions = set()
+    for point in plan.points:
+        for device in matching(point, devices)[0].values():
+            offered = device.engines.get(point.task.engine, {})
+            name = choose_environment(offered, point.task.environment) or ""
+            facts = [device.facts.get(key) for key in _UPGRADED]
+            versions.add(_digest(point.task.environment, offered.get(name), device.environments.get(name), facts))
+    return sorted(versions)
 
 
 class Search:
@@ -40,7 +56,7 @@ class Search:
 
     def __init__(self, waiter: Waiter, kind: str, key: str) -> None:
         self.connection = waiter.connection
-        self._waiter = replace(waiter, keeps_partial=False)
+        self.waiter = replace(waiter, keeps_partial=False)
         self._kind, self._key = kind, key
         earlier = self.connection.home.unfinished.read(key)
         self._state = earlier or Unfinished(new_id(), timestamp(time.time()))
@@ -65,7 +81,8 @@ class Search:
             submission.send(self.connection, job, replace(plan, tags=plan.tags | tags), files)
             self.connection.home.remember(job, self.connection.runs_locally)
 
-        return self.round(title, [plan.points, plan.gate], submit, until_failure)
+        software = _software(plan, list_devices(self.connection, "all"))
+        return self.round(title, [plan.points, plan.gate, software], submit, until_failure)
 
     def round(self, title: str | None, content: Any, submit: Submit, until_failure: bool = False) -> Job:
         """Returns the next round's job once it has ended. `content` is all that decides what the job does."""
@@ -84,7 +101,7 @@ class Search:
             connection.try_once(requests.Cancel(id))
             raise
         self.last_job = id
-        job = self._until_failure(id) if until_failure else self._waiter.wait_or_cancel(id)
+        job = self._until_failure(id) if until_failure else self.waiter.wait_or_cancel(id)
         if job.counts.get("cancelled") and not (until_failure and job.counts.get("failed")):
             raise LabError(f"job {id[:8]}, a round of this search, was cancelled")
         return job
@@ -99,12 +116,12 @@ class Search:
 
     def _until_failure(self, id: str) -> Job:
         def on_progress(progress: Progress) -> None:
-            if self._waiter.on_progress:
-                self._waiter.on_progress(progress)
+            if self.waiter.on_progress:
+                self.waiter.on_progress(progress)
             if progress.counts.get("failed") and progress.state == "running":
                 jobs.cancel(self.connection, id)
 
-        return replace(self._waiter, on_progress=on_progress).wait_or_cancel(id)
+        return replace(self.waiter, on_progress=on_progress).wait_or_cancel(id)
 
     def save(self, result: SearchResult, job: str | None = None, as_last: bool = True) -> None:
         """Stores the result with a job, by default the last round's. `as_last` makes it what "last" means."""

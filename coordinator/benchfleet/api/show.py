@@ -8,7 +8,7 @@ from benchfleet_protocol.util.suggest import suggest
 
 from ..analysis import best_config
 from ..analysis.cells import cells
-from ..analysis.metrics import SUMMARY_METRICS, select_metric
+from ..analysis.metrics import GENERATION_METRICS, SUMMARY_METRICS, TOKEN_TIMES, select_metric
 from ..results import Cell, Job, Run
 from ..results.base import ResultList
 from ..results.details import BestConfig, GroupCell, JobDetails, RunLog
@@ -56,7 +56,12 @@ def _best_configs(job: Job, candidates: list[Cell], metric: str, where: Sequence
         conditions = [best_config.Where.parse(text) for text in where]
     except ValueError as error:
         raise BadInput(f"`where`: {error}", "invalid_value") from None
-    names = [*SUMMARY_METRICS, *dict.fromkeys(name for run in job.runs for name in run.metrics)]
+    names = [
+        *SUMMARY_METRICS,
+        *GENERATION_METRICS,
+        *TOKEN_TIMES,
+        *dict.fromkeys(name for run in job.runs for name in run.metrics),
+    ]
     measured = [
         name for name in names if any(value is not None for value in map(select_metric(name, job.runs).read, job.runs))
     ]

@@ -57,7 +57,7 @@ def send(connection: Connection, job: str, plan: Plan, files: FileResolver, dry_
     for first in range(0, len(blobs), BLOBS_PER_CLAIM):
         hashes = [blob.sha256 for blob in blobs[first : first + BLOBS_PER_CLAIM]]
         connection.call(ClaimBlobs(job, hashes), Need.MEASURE)
-    for blob in blobs:
+    for blob in filter(files.paths.__contains__, blobs):  # any other is a stored job's
         connection.upload(blob, files.paths[blob])
     request = Submit(job, plan_blob, connection.runs_locally, dry_run)
     submitted = connection.fetch(request, Submitted, Need.MEASURE, timeout_s=300)

@@ -13,24 +13,34 @@ from ..analysis.agreement import UNMATCHED
 from ..analysis.selector import select
 from ..results import ComparisonConfig, Device, Job, Run
 from ..results.comparison import CellComparison, Comparison
+from ..results.diff import TokenAgreement
 from ..transport.connection import Connection
-from . import outputs
+from . import outputs, token_check
+from .jobs import Waiter
 from .journals import DamagedJournal
 from .metrics import choose_metric
 from .tensors import Side, load_side
 
 
-def paired_verdict(connection: Connection, job: Job, check_metric: bool = False) -> Comparison:
-    """Judges a job that was submitted as a comparison, by the pairs that it has so far."""
+def paired_verdict(
+    connection: Connection, job: Job, check_metric: bool = False, waiter: Waiter | None = None
+) -> Comparison:
+    """Judges a job that was submitted as a comparison, by the pairs that it has so far.
+
+    With a `waiter`, it runs what a check of generated tokens still needs.
+    """
     assert job.gate
     if check_metric:
         choose_metric(job.gate.metric, job.runs)
     comparison = compare.compare_paired(job.id, job.runs, job.gate)
-    return _with_details(connection, comparison, job.gate, job.runs, lambda run: run.params[compare.SIDE] == "A")
+    waiter = waiter if job.state != "cancelled" else None
+    return _with_details(
+        connection, waiter, comparison, job.gate, job.runs, lambda run: run.params[compare.SIDE] == "A"
+    )
 
 
 def unpaired_verdict(
-    connection: Connection,
+    waiter: Waiter,
     a: list[Run],
     b: list[Run],
     config: ComparisonConfig,
@@ -51,7 +61,7 @@ def unpaired_verdict(
     control_devices = _control_devices(controls, [runs_b[0] for _, runs_b in cells]) if controls else ()
     comparison = unpaired.compare_unpaired(a, b, config, control_devices, allow_missing)
     ids_a = {run.id for run in a}
-    return _with_details(connection, comparison, config, a + b, lambda run: run.id in ids_a)
+    return _with_details(waiter.connection, waiter, comparison, config, a + b, lambda run: run.id in ids_a)
 
 
 def require_comparable(a: dict[str, Any], b: dict[str, Any]) -> None:
@@ -97,6 +107,7 @@ def _control_devices(selector: str, runs: list[Run]) -> set[str]:
 
 def _with_details(
     connection: Connection,
+    waiter: Waiter | None,
     comparison: Comparison,
     config: ComparisonConfig,
     runs: list[Run],
@@ -115,7 +126,7 @@ def _with_details(
         a, b = [run for run in succeeded if is_a(run)], [run for run in succeeded if not is_a(run)]
         cell = _with_layers(cell, a, b, config, is_paired)
         if config.check_outputs:
-            cell = _with_outputs(connection, cell, a, b)
+            cell = _with_outputs(connection, waiter, cell, a, b)
         notes = filter(None, [cell.note, conditions.sharing_note(a, b)])
         cells.append(replace(cell, note="; ".join(notes) or None))
     return replace(compare.build_comparison(comparison.id, config, cells), unmatched=comparison.unmatched)
@@ -134,13 +145,17 @@ def _with_layers(
     return replace(cell, layers=diff_times.changes(*profiles, is_paired, compare.interim_confidence(config)))
 
 
-def _with_outputs(connection: Connection, cell: CellComparison, a: list[Run], b: list[Run]) -> CellComparison:
+def _with_outputs(
+    connection: Connection, waiter: Waiter | None, cell: CellComparison, a: list[Run], b: list[Run]
+) -> CellComparison:
     """Adds whether the outputs agree, by each side's first run on each device."""
     first_a, first_b = ({run.device: run for run in reversed(runs)} for runs in (a, b))
     devices, unchecked = sorted(first_a.keys() & first_b.keys(), key=str), None
     for device in devices:
         try:
-            agree, note = check_outputs(load_side(connection, first_a[device]), load_side(connection, first_b[device]))
+            sides = load_side(connection, first_a[device]), load_side(connection, first_b[device])
+            agree, note, tokens = check_outputs(connection, waiter, *sides)
+            cell = replace(cell, generation=tokens)
         except (BadInput, DamagedJournal, DamagedRecord) as error:
             agree, note = None, str(error).splitlines()[0]
         if agree is False:
@@ -151,8 +166,18 @@ def _with_outputs(connection: Connection, cell: CellComparison, a: list[Run], b:
     return replace(cell, outputs_agree=True) if devices else cell
 
 
-def check_outputs(a: Side, b: Side) -> tuple[bool | None, str | None]:
-    """Returns whether the outputs agree, or None if that cannot be told; and why, unless they do."""
+def check_outputs(
+    connection: Connection, waiter: Waiter | None, a: Side, b: Side
+) -> tuple[bool | None, str | None, TokenAgreement | None]:
+    """Returns whether the outputs agree, or None if that cannot be told; why, unless they do; and how tokens agree."""
+    if not token_check.generates(a, b):
+        return *_check_tensors(a, b), None
+    tokens = token_check.check(connection, waiter, a, b)
+    hint = ". The prompt was random; give text in generate.prompt" * a.run.conditions["generate"]["random_prompt"]
+    return tokens.ok, f"the tokens differ: {tokens.reason}{hint}" if tokens.ok is False else tokens.reason, tokens
+
+
+def _check_tensors(a: Side, b: Side) -> tuple[bool | None, str | None]:
     rules = outputs.rules_for(a, b, {})
     agreements = outputs.conclude(outputs.check(a, b, {}, rules), rules, a.has_samples)
     is_real = a.has_samples or a.has_real_inputs

@@ -8,6 +8,8 @@ from benchfleet_protocol.errors import BadInput, LabError, RunFailed
 from benchfleet_protocol.messages import DeviceId, EnvironmentTask
 from benchfleet_protocol.requests import ChangeEnvironment, Point
 from benchfleet_protocol.requirements import not_allowed, package_of
+from benchfleet_protocol.util.files import new_id
+from benchfleet_protocol.util.suggest import suggest
 
 from ..analysis.bisect import Unusable
 from ..results import Device, Run
@@ -73,6 +75,15 @@ def _choose(connection: Connection, devices: Mapping[str, Device], merit: Mappin
     return name
 
 
+def _refuse_unknown_environments(names: Sequence[Any], devices: Sequence[Device]) -> None:
+    known = {name for device in devices for found in device.engines.values() for name in found}
+    known.update(name for device in devices for name in device.environments)
+    broken = (re.match(r"environment ([\w.-]+)", line) for device in devices for line in device.problems + device.notes)
+    known.update(match[1] for match in broken if match)
+    if unknown := [name for name in names if name not in known]:
+        raise BadInput(f"no agent has the environment {unknown[0]}; {suggest(unknown[0], sorted(known))}", "not_found")
+
+
 class KeyValues(Versions):
     """The values of one key of the spec. All are checked at once, so that a misspelt one costs no measurement."""
 
@@ -88,6 +99,8 @@ class KeyValues(Versions):
                     raise error.within(f"with {key}={label}") from None
                 self.skip(version, str(error))
         devices = list_devices(search.connection, "all")
+        if key == "environment":
+            _refuse_unknown_environments(labels, devices)
         matches = {version: matching(point, devices) for version, point in points.items()}
 
         def unfit(version: int, name: str) -> str | None:
@@ -153,7 +166,8 @@ class Releases(Versions):
         def submit(job: str, tags: dict[str, str]) -> None:
             connection.call(ChangeEnvironment(job, task, [self.device], connection.runs_locally, tags), Need.MEASURE)
 
-        return self._search.round(title, task, submit).runs[0]
+        # A change is made again when the search resumes, since someone may have undone it. If not, it does nothing.
+        return self._search.round(title, task if task.action == "releases" else new_id(), submit).runs[0]
 
     def _prepare(self, version: int) -> Values:
         if version not in self._environments:

@@ -3,12 +3,13 @@
 The names in `__all__` are public, for plug-ins. docs/engines.md is their guide.
 """
 
-from .base import DUMP_KEYS, INFERENCE_KEYS, PROFILE_KEYS, Engine, HealthCheck
+from .base import DUMP_KEYS, GENERATE_KEYS, INFERENCE_KEYS, PROFILE_KEYS, Engine, HealthCheck
 from .onnx_source import OnnxEngine
 from .setup import LocalPath, SpecModel
 
 __all__ = [
     "DUMP_KEYS",
+    "GENERATE_KEYS",
     "INFERENCE_KEYS",
     "PROFILE_KEYS",
     "Engine",

@@ -25,6 +25,9 @@ INFERENCE_KEYS = PROCESS_KEYS | {
 }
 PROFILE_KEYS = frozenset({"collect.profile"})
 DUMP_KEYS = frozenset({"collect.layers"})
+GENERATE_KEYS = frozenset({"generate", "collect.logits"})  # for an `OnnxEngine`
+
+GENERATE_HINT = "To time that, give it [generate], as with --set generate.new_tokens=32."
 
 HealthCheck = tuple[dict[str, Any], dict[str, list[float]]]  # a short spec, and its outputs' right values
 

@@ -9,10 +9,11 @@ from benchfleet_protocol.errors import BadInput
 from benchfleet_protocol.messages import Blob
 from benchfleet_protocol.util import scratch
 
-from ..formats import composite, model_kinds, onnx_file, onnx_model
+from ..formats import composite, decoder, model_kinds, onnx_file, onnx_model
 from ..formats.onnx_model import Declared
+from ..results import RunWarning
 from ..results.models import ModelInfo, TensorSpec
-from .base import Engine, HealthCheck, add_options
+from .base import GENERATE_HINT, Engine, HealthCheck, add_options
 from .binding import Binding
 from .dumps import choose_layers, outputs_before
 from .prepared import Prepared
@@ -69,6 +70,9 @@ class Model:
     ) -> Prepared:
         """Returns a `Prepared` of these arguments, with the model's inputs and outputs added."""
         prepared = self.binding.prepared(files, settings, conditions, kinds)
+        if any(decoder.is_cache(tensor.name) for tensor in self.declared.inputs):
+            message = "This is a decoder, so the figures are of one step with made-up inputs, not of generating tokens."
+            prepared.warnings.insert(0, RunWarning("not_generating", f"{message} {GENERATE_HINT}"))
         outputs = self.declared.outputs
         prepared.outputs = (
             [tensor.name for tensor in outputs] if all(tensor.container == "tensor" for tensor in outputs) else None
@@ -94,6 +98,10 @@ class OnnxEngine(Engine):
         return inspect(model)
 
     def prepare(self, setup: Setup, options: Any, sources: FileResolver) -> Prepared:
+        if setup.generate:
+            from . import generation
+
+            return add_options(generation.prepare(setup, sources, list(self.kinds)), options, sources)
         model_kinds.refuse_others(sources.locate(setup.model), model_kinds.ONNX)
         declared = declared_by(setup.model, sources)
         for tensor in declared.inputs + declared.outputs:

@@ -15,11 +15,11 @@ from benchfleet_protocol.util.suggest import suggest
 from benchfleet_runner import entry_points
 from benchfleet_runner.exits import describe_exit
 
-from .base import Engine
+from .base import GENERATE_HINT, Engine
 
 GROUP = "benchfleet.engines"
 # These have entry points too, but reading those would add a twentieth of a second to every run.
-BUILT_IN = "onnxruntime", "tensorrt", "torch", "tidl", "command", "openvino", "litert"
+BUILT_IN = "onnxruntime", "tensorrt", "torch", "tidl", "command", "openvino", "litert", "llamacpp"
 NOT_TELLING = ".json", ".txt", ".bin"  # the suffixes of some models, and of many other files
 IMPORT_S = 20.0  # for a plug-in's trial import
 
@@ -130,8 +130,14 @@ def _for_model(model: Path, reference: str) -> str:
     raise BadInput("\n".join([message, *problems.values()]), "invalid_file")
 
 
-def choose(name: str | None, model: Path, reference: str) -> tuple[str, Engine]:
-    """Returns the engine that is named, or else the model's default one, with its name."""
+def choose(name: str | None, model: Path, reference: str, generates: bool = False) -> tuple[str, Engine]:
+    """Returns the engine that is named, or else the model's default one, with its name.
+
+    A model that `generates` tokens may be a folder of ONNX files.
+    """
+    if generates and model.is_dir():
+        name = name or built_in_for(model) or "onnxruntime"
+        return name, load(name)
     name = name or _for_model(model, reference)
     engine = load(name)
     if model.is_dir() and not engine.takes_folders:
@@ -145,4 +151,6 @@ def _not_a_file(folder: Path, reference: str) -> BadInput:
     inside = (path for path in sorted(folder.glob("*")) + sorted(folder.glob("*/*")) if path.suffix not in NOT_TELLING)
     example = next((path.relative_to(folder) for path in inside if path.is_file() and built_in_for(path)), None)
     hint = f"name the model in it, such as {PurePath(reference, example)}" if example else "name the model's file"
+    if any(folder.glob("gen*_config.json")) or any(folder.glob("decoder_model*.onnx")):
+        return BadInput(f"{reference} is the folder of a model that generates tokens. {GENERATE_HINT}", "invalid_file")
     return BadInput(f"{reference} is a folder; {hint}, or an engine that takes folders", "invalid_file")

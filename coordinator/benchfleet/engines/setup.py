@@ -174,6 +174,7 @@ class Input(SpecModel):
 class Collect(SpecModel):
     profile: bool = False
     inputs: bool = False
+    logits: bool = False
     layers: Annotated[
         list[str],
         BeforeValidator(lambda value: _as_names({True: "*", False: []}[value] if isinstance(value, bool) else value)),
@@ -186,6 +187,32 @@ class ToleranceSpec(SpecModel):
     cosine: Annotated[FiniteFloat, Field(ge=-1, le=1)] | None = None
     samples: Percent | None = None
     top1: Percent | None = None
+    kl: Annotated[FiniteFloat, Field(ge=0)] | None = None
+
+
+def _prompt(value: object) -> object:
+    if type(value) in (int, float):
+        raise ValueError(f'write [{value}] for a token id, "{value}" for text, or set prompt_tokens for a length')
+    if value in ("", []):
+        raise ValueError("it is empty, and a prompt needs a token")
+    return value
+
+
+class Generate(SpecModel):
+    prompt: Annotated[str | list[int], BeforeValidator(_prompt)] | None = None
+    prompt_tokens: Annotated[int, Field(ge=1, le=10**7)] | None = None
+    new_tokens: Annotated[int, Field(ge=1, le=100_000)] = 32
+    batch: Annotated[int, Field(ge=1, le=65536)] | None = None
+
+    @model_validator(mode="after")
+    def _consistent(self) -> "Generate":
+        if self.prompt and self.prompt_tokens:
+            raise ValueError("give prompt or prompt_tokens, not both")
+        return self
+
+
+def _as_table(value: object) -> object:
+    return {True: {}, False: None}[value] if isinstance(value, bool) else value
 
 
 class Data(SpecModel):
@@ -217,6 +244,7 @@ class Setup(SpecModel):
     collect: Collect = Field(default_factory=Collect)
     tolerance: ToleranceSpec = Field(default_factory=ToleranceSpec)
     data: Annotated[Data | None, BeforeValidator(lambda value: None if value is False else value)] = None
+    generate: Annotated[Generate | None, BeforeValidator(_as_table)] = None
 
     def asked_keys(self) -> list[str]:
         """Returns the keys that ask something of an engine. A key of the CUDA loop at its default asks nothing."""
@@ -226,4 +254,5 @@ class Setup(SpecModel):
             *(f"collect.{key}" for key, value in self.collect if value),
             *sorted(self.model_fields_set & {"inputs", "tolerance"}),
             *(["data"] if self.data else []),
+            *(["generate"] if self.generate else []),
         ]

@@ -5,6 +5,7 @@ import hashlib
 import json
 import os
 import posixpath
+import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar, cast
@@ -13,6 +14,7 @@ from benchfleet_protocol import __version__, serde
 from benchfleet_protocol.errors import BadInput
 from benchfleet_protocol.messages import Blob
 from benchfleet_protocol.util.files import hash_file, replacing
+from benchfleet_protocol.util.hashes import LARGE, RememberedHash
 from benchfleet_protocol.util.text import escape_control_chars
 
 from ..formats import hub
@@ -70,6 +72,11 @@ def beside(pinned: str) -> Callable[[str], Path]:
     return lambda name: locate(posixpath.join(posixpath.dirname(pinned), name), Path.cwd())[0]
 
 
+def _stamp(stat: os.stat_result) -> list[object]:
+    """Returns what any change to a file changes. Its ctime does even where a tool puts the mtime back."""
+    return [stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns]
+
+
 class FileResolver:
     """The files of one submission. `paths` has each blob's file, and `pinned` each reference's lasting form."""
 
@@ -115,14 +122,25 @@ class FileResolver:
     def blob(self, path: Path) -> Blob:
         """Hashes a file, and registers it for upload."""
 
-        def hashed() -> Blob:
-            if (size := path.stat().st_size) > SLOW_TO_HASH:
-                self._admit(size)
-            return Blob(hash_file(path), size)
-
-        blob = self.memoize(path, hashed)
+        blob = self.memoize(path, lambda: self._hashed(path))
         self.paths[blob] = path
         return blob
+
+    def _hashed(self, path: Path) -> Blob:
+        """Hashes a file, unless it is large and has not changed since it was last hashed."""
+        stat, began_ns = path.stat(), time.time_ns()
+        if stat.st_size < LARGE:
+            return Blob(hash_file(path), stat.st_size)
+        remembered = RememberedHash(self._cache / "hashes" / f"{stat.st_dev}-{stat.st_ino}")
+        if not (sha256 := remembered.recall(_stamp(stat))):
+            if stat.st_size > SLOW_TO_HASH:
+                self._admit(stat.st_size)
+            sha256 = hash_file(path)
+            # A write within one tick of the file system's clock would leave the times as they are.
+            tick_ns = 20_000_000 if stat.st_ctime_ns % 10**9 else 2 * 10**9
+            if _stamp(path.stat()) == _stamp(stat) and began_ns - stat.st_ctime_ns > tick_ns:
+                remembered.save(_stamp(stat), sha256)
+        return Blob(sha256, stat.st_size)
 
     def blob_of(self, data: bytes) -> Blob:
         """Writes the bytes to a scratch file, and registers that for upload."""

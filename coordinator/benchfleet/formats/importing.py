@@ -7,7 +7,7 @@ from pathlib import Path
 from benchfleet_protocol.errors import BadInput
 from benchfleet_protocol.util.files import UTF_16
 
-from . import ck, ck_records, import_cases, text
+from . import ck, ck_records, import_cases, llama_bench, text
 from .cntk import log as cntk
 from .cntk import log_runs as cntk_runs
 from .folders import is_litter
@@ -21,10 +21,17 @@ CK_RESULT = "Collective Knowledge's result"
 CK_SETTINGS = "Collective Knowledge's settings"
 CNTK = "CNTK's log"
 TRTEXEC = "trtexec's"
-_MARKS = {CK_RECORD: ck_records.MARK, CK_RESULT: ck.MARK, CK_SETTINGS: ck_records.SETTINGS_MARK, CNTK: cntk.MARK}
+LLAMA_BENCH = "llama-bench's JSON"
+_MARKS = {
+    LLAMA_BENCH: llama_bench.MARK,
+    CK_RECORD: ck_records.MARK,
+    CK_RESULT: ck.MARK,
+    CK_SETTINGS: ck_records.SETTINGS_MARK,
+    CNTK: cntk.MARK,
+}
 # Scripts and notes may quote a log.
 _NO_RESULTS = {".md", ".rst", ".html", ".ipynb", ".py", ".sh", ".bat", ".ps1", ".toml", ".yml", ".yaml"}
-_MODELS = {".onnx", ".data", ".plan", ".engine", ".trt"}
+_MODELS = {".onnx", ".data", ".plan", ".engine", ".trt", ".gguf"}
 
 File = tuple[Path, str | None, str]  # with its kind and its text
 
@@ -70,8 +77,14 @@ def _read_named(paths: list[Path]) -> list[File]:
                 raise BadInput(
                     f"{path} is not valid JSON, as it starts with a comment; remove that line", "invalid_file"
                 )
+            if re.search(llama_bench.TABLE, content):
+                raise BadInput(
+                    f"{path} is llama-bench's table, which lacks the times; run it with -o json", "invalid_file"
+                )
             fix = "if it is text, save it as UTF-8" if "\0" in content else "name its figures with `spec`"
-            raise BadInput(f"{path} was not written by trtexec, CNTK or Collective Knowledge; {fix}", "invalid_file")
+            raise BadInput(
+                f"{path} was not written by trtexec, llama-bench, CNTK or Collective Knowledge; {fix}", "invalid_file"
+            )
         if content in seen and kind != CK_SETTINGS and trtexec.kind_of(content) in (None, "log"):
             raise BadInput(f"{seen[content]} and {path} are the same, and a run has one; give it once", "conflict")
         seen[content] = path
@@ -98,7 +111,9 @@ def _read_folder(folder: Path) -> list[File]:
             results.setdefault(content if trtexec.kind_of(content) in (None, "log") else path, (path, kind, content))
     if not results:
         raise BadInput(
-            f"{folder} has no result of trtexec, CNTK or Collective Knowledge; its subfolders are not read", "not_found"
+            f"{folder} has no result of trtexec, llama-bench, CNTK or Collective Knowledge; "
+            "its subfolders are not read",
+            "not_found",
         )
     return list(results.values())
 
@@ -118,7 +133,7 @@ def _runs(files: list[File], warmup_s: float | None) -> Iterator[Imported]:
     names = {path for path, _, _ in files}
     profiles: dict[str, Path] = {}
     # CK keeps a run in several forms. The fullest is read first.
-    for kind in CK_RECORD, CK_RESULT, CNTK:
+    for kind in CK_RECORD, CK_RESULT, CNTK, LLAMA_BENCH:
         of_kind = [(path, content) for path, file_kind, content in files if file_kind == kind]
         for path, content in sorted(of_kind, key=lambda file: kind == CK_RESULT and "time_fw_ms" not in file[1]):
             if path.name.endswith(".flat.json") and path.with_name(path.name[:-9] + "0001.json") in names:
@@ -132,6 +147,8 @@ def _runs(files: list[File], warmup_s: float | None) -> Iterator[Imported]:
 def _whole_runs(path: Path, kind: str, content: str) -> list[Imported]:
     """Reads a file that holds complete runs by itself, as those of CK and CNTK do."""
     try:
+        if kind == LLAMA_BENCH:
+            return llama_bench.imported_runs(content)
         if kind == CK_RECORD:
             return ck_records.parse(content)
         if kind == CK_RESULT:

@@ -12,6 +12,7 @@ TENSORRT = "a TensorRT engine"
 TFLITE = "a TensorFlow Lite model"
 TORCH = "a PyTorch file"
 OPENVINO = "an OpenVINO IR model"
+GGUF = "a GGUF model"
 ZIP = "a zip archive"
 
 _EXPORT = "export the model to ONNX"
@@ -30,7 +31,7 @@ _KINDS = {
     ZIP: (rb"PK\x03\x04", "unpack the model from it"),
     "a gzip file": (rb"\x1f\x8b\x08", "unpack the model from it"),
     TFLITE: (rb".{4}TFL3", 'only the litert engine takes it: name it .tflite, or give `engine="litert"`'),
-    "a GGUF model": (rb"GGUF", _EXPORT),
+    GGUF: (rb"GGUF", 'name it .gguf, and run it with `engine="llamacpp"`'),
     "an HDF5 file": (rb"\x89HDF", _EXPORT),
     "a safetensors file": (rb'.{4}\0{4}\{"', f"it holds only weights, so {_EXPORT}"),
     "a web page": (rb"\s*<(?i:!doctype html|html)", "download the file itself, not the page about it"),

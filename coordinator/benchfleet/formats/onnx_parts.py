@@ -47,6 +47,9 @@ class SplittableModel:
                 self._readers[name].add(number)
         self._varying = onnx_dependence.varying(self.nodes, self.inputs)
         self._inferred = _inferred_types(model)
+        types = {name: tensor.type.WhichOneof("value") for name, tensor in self._inferred.items()}
+        self._containers = {name for name in self.writers if types.get(name) not in (None, "tensor_type")}
+        self._is_dynamic = any(None in _fixed_sizes(tensor) for tensor in self.inputs.values())
 
     def _take_as_weight(self, node: onnx.NodeProto) -> bool:
         is_weight = (node.op_type, [attribute.name for attribute in node.attribute]) == ("Constant", ["value"])
@@ -62,6 +65,13 @@ class SplittableModel:
     def cut_tensors(self, nodes: Collection[int]) -> list[str]:
         """Returns the tensors that these nodes read from other nodes."""
         return [name for name in self._read_by(nodes) if name in self.writers and self.writers[name] not in nodes]
+
+    def with_containers_inside(self, nodes: frozenset[int]) -> frozenset[int]:
+        """Adds the nodes that are needed for no sequence or map to be cut, since most engines take only tensors."""
+        groups = [{self.writers[name], *self._readers[name]} for name in self._containers]
+        while cut := [group for group in groups if group & nodes and group - nodes]:
+            nodes = nodes.union(*cut)
+        return nodes
 
     def _read_by(self, nodes: Collection[int]) -> list[str]:
         return list(dict.fromkeys(name for number in sorted(nodes) for name in self._reads[number]))
@@ -85,32 +95,31 @@ class SplittableModel:
         values: Values,
         path: Path,
         standalone: bool = False,
-        more_outputs: Collection[str] = (),
+        outputs: Collection[str] = (),
     ) -> dict[str, Any]:
         """Writes these nodes as a model, and returns its inputs. `values` has every tensor that enters them.
 
         A weight or shape that was computed enters as a weight, since engines fold those. External weights are linked,
-        unless the model is to be `standalone`.
+        unless the model is to be `standalone`. Those of `outputs` that the nodes give are added to its outputs.
         """
         read, cut = self._read_by(nodes), self.cut_tensors(nodes)
         entering = {name: self._typed(name, values[name]) for name in read if name in self.inputs or name in cut}
         folded = [name for name in cut if self._is_folded(name, nodes)]
         feed = {name: array for name, array in entering.items() if name not in folded}
-        leaving = list(
-            dict.fromkeys([*self._leaving(nodes), *(name for name in more_outputs if self.writers[name] in nodes)])
-        )
+        tensors = (name for name in self._leaving(nodes) if not (outputs and name in self._containers))
+        leaving = list(dict.fromkeys([*tensors, *(name for name in outputs if self.writers[name] in nodes)]))
         inner = {name for name, number in self.writers.items() if number in nodes}.difference(leaving)
         graph = helper.make_graph(
             [self.nodes[number] for number in sorted(nodes)],
             "part",
-            [self.inputs.get(name) or _described(name, array, array.shape) for name, array in feed.items()],
+            [self.inputs.get(name) or self._input(name, array) for name, array in feed.items()],
             [self._output(name, values) for name in leaving],
             [self._weights[name] for name in read if name in self._weights]
             + [numpy_helper.from_array(entering[name], name) for name in folded],
             value_info=[tensor for tensor in self._model.graph.value_info if tensor.name in inner],
             sparse_initializer=[self._sparse[name] for name in read if name in self._sparse],
         )
-        self._save(model_like(self._model, graph), path, standalone)
+        self._save(_without_unused_functions(model_like(self._model, graph)), path, standalone)
         return feed
 
     def write_trivial(self, path: Path) -> None:
@@ -128,6 +137,14 @@ class SplittableModel:
         """Returns a tensor's values in the model's type for it, which an engine may have narrowed."""
         declared = self._inferred[name].type.tensor_type.elem_type if name in self._inferred else 0
         return array.astype(helper.tensor_dtype_to_np_dtype(declared), copy=False) if declared else array
+
+    def _input(self, name: str, array: Any) -> onnx.ValueInfoProto:
+        """Describes a tensor at a cut. A size that is open in the model stays so, or an engine would go another way."""
+        sizes = _fixed_sizes(self._inferred[name]) if name in self._inferred else []
+        if not self._is_dynamic:
+            return _described(name, array, array.shape)
+        known = sizes if len(sizes) == array.ndim else [None] * array.ndim
+        return _described(name, array, [size and real for size, real in zip(known, array.shape, strict=True)])
 
     def _output(self, name: str, values: Values) -> onnx.ValueInfoProto:
         declared = self._outputs.get(name) or self._inferred.get(name) or onnx.ValueInfoProto(name=name)
@@ -153,6 +170,22 @@ class SplittableModel:
 
 def _described(name: str, array: Any, shape: Any) -> onnx.ValueInfoProto:
     return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(array.dtype), shape)
+
+
+def _fixed_sizes(tensor: onnx.ValueInfoProto) -> list[int | None]:
+    return [dim.dim_value if dim.dim_value > 0 else None for dim in tensor.type.tensor_type.shape.dim]
+
+
+def _without_unused_functions(model: onnx.ModelProto) -> onnx.ModelProto:
+    """Drops the functions that nothing calls. They may hold weights, and the model is to be sent to others."""
+    unused = {(function.domain, function.name, function.overload): function for function in model.functions}
+    callers: list[Any] = [model.graph]
+    for caller in callers:
+        calls = (part for part in onnx_file.parts(caller) if isinstance(part, onnx.NodeProto))
+        callers += [unused.pop(key) for call in calls if (key := (call.domain, call.op_type, call.overload)) in unused]
+    for function in unused.values():
+        model.functions.remove(function)
+    return model
 
 
 def _inferred_types(model: onnx.ModelProto) -> dict[str, onnx.ValueInfoProto]:

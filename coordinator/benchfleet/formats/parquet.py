@@ -12,13 +12,13 @@ import pyarrow.parquet as pq
 
 from benchfleet_protocol.journal import Journal
 
-from ..analysis.metrics import PHASES, RATES
+from ..analysis.metrics import GENERATION_METRICS, PHASES, RATES
 from ..journal.readers import read_sensor_readings, read_trace
 from ..results import Job, Run, Stats, Trace
 from ..results.base import Row
 from ..results.runs import run_row
 from ..results.tables import TABLES
-from ..results.traces import trace_columns
+from ..results.traces import token_columns, trace_columns
 from .exports import destination
 
 TEXT = pa.string()
@@ -34,6 +34,8 @@ COLUMNS: dict[str, dict[str, Any]] = {
         **dict.fromkeys(("repeat", "iterations", "warmup_iterations", "missed_deadlines"), WHOLE),
         **dict.fromkeys(("walltime_s", "total_compute_s", *RATES), REAL),
         **{f"{phase}_{statistic.name}": REAL for phase in PHASES for statistic in fields(Stats)},
+        **dict.fromkeys(("prompt_tokens", "new_tokens", "batch"), WHOLE),
+        **{name.replace(".", "_"): REAL for name in GENERATION_METRICS},
     },
     "traces": {
         "iteration": WHOLE,
@@ -41,6 +43,7 @@ COLUMNS: dict[str, dict[str, Any]] = {
         "lane": TEXT,
         **dict.fromkeys(("start_s", "latency_ms", *(f"{phase}_ms" for phase in TIMED)), REAL),
     },
+    "tokens": {"iteration": WHOLE, "warmup": FLAG, "token": WHOLE, "time_ms": REAL},
     "attributes": {"kind": TEXT, "name": TEXT, "value": TEXT, "number": REAL},
     "metrics": {"name": TEXT, "value": REAL, "unit": TEXT, "better": TEXT},
     "checks": {"metric": TEXT, "bound": TEXT, "threshold": REAL, "value": REAL, "ok": FLAG},
@@ -60,6 +63,9 @@ def write(job: Job, journal_of: Callable[[Run], Journal], folder: Path) -> None:
             journal = journal_of(run) if run.state == "succeeded" else None
             if journal and (trace := read_trace(journal)):
                 writers["traces"].write_table(_trace(run, trace, schemas["traces"]))
+                if trace.token_ns is not None:
+                    tokens = {"run": pa.repeat(run.id, trace.token_ns.size), **token_columns(trace)}
+                    writers["tokens"].write_table(pa.table(tokens, schemas["tokens"]))
             for name, row in _rows(job, run, read_sensor_readings(journal) if journal else []):
                 rows[name].append({"run": run.id, **{key: _encodable(value) for key, value in row.items()}})
             for name, buffered in rows.items():

@@ -8,7 +8,7 @@ from benchfleet_protocol.journal import Journal
 from benchfleet_protocol.messages import DeviceId
 from benchfleet_protocol.util.units import shared_batch
 
-from ..analysis import drift, telemetry
+from ..analysis import drift, generation, telemetry
 from ..analysis.samples import accuracy, shifted_labels
 from ..analysis.summary import histogram, layer_times, summarise
 from ..analysis.warnings import (
@@ -99,6 +99,13 @@ def interpret(journal: Journal) -> RunResult:
             return RunResult(error=RunError("job", str(error), bad_input=True))
         run_warnings += shifted_labels(read_answers(journal), data["output"])
 
+    generated = None
+    if trace.token_ns is not None:
+        prompt_tokens = settings.engine["generate"]["prompt_tokens"]
+        generated = generation.summarise(trace.token_ns[trace.warmup :], prompt_tokens, outputs["tokens"])
+        if energy := sensed.metrics.get("energy_per_inference_mj"):
+            sensed.metrics["energy_per_token_mj"] = Metric(energy.value / outputs["tokens"].size, "mJ", "lower")
+
     profile = None
     if settings.collect.profile:
         measured = read_profile(journal)
@@ -116,6 +123,7 @@ def interpret(journal: Journal) -> RunResult:
         warnings=run_warnings,
         profile=profile,
         course=over_time,
+        generation=generated,
     )
 
 

@@ -55,7 +55,15 @@ def read_trace(journal: Journal) -> Trace | None:
         cores=np.array(cores)[columns[-1]] if cores else None,
         streams=columns[-1] if streams else None,
         pace=serde.load(Pace, first["pace"]) if "pace" in first else None,
+        token_ns=_read_token_times(journal),
     )
+
+
+def _read_token_times(journal: Journal) -> NDArray[np.int64] | None:
+    """Returns how long each token of each request took. The journal has each request's start and its tokens' stamps."""
+    records = journal.records(journal.find("tokens"))
+    rows = [np.frombuffer(body, "<i8").reshape(-1, header["columns"]) for header, body, _ in records]
+    return np.diff(np.concatenate(rows)) if rows else None
 
 
 def read_sensor_readings(journal: Journal) -> list[dict[str, Any]]:

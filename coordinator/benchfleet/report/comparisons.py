@@ -8,6 +8,7 @@ from ..results.comparison import CellComparison, Comparison, LayerChange
 from . import text as t
 from .conditions import difference_row
 from .text import Lines
+from .tokens import agreement_lines
 from .tones import TERMINAL_COLOURS, cell_tone
 
 LAYERS_SHOWN = 8
@@ -41,7 +42,8 @@ def evidence(cell: CellComparison) -> str:
     """Returns what a verdict rests on: each side's value, the number of pairs and the check of the outputs."""
     values = f"{t.number(cell.a)} to {t.number(cell.b)} {cell.unit}" if cell.a and cell.b else ""
     pairs = "" if cell.pairs is None else t.count(cell.pairs, "pair")
-    return t.join(", ", values, pairs, "outputs agree" if cell.outputs_agree else "")
+    tokens = agreement_lines(cell.generation) if cell.generation else []
+    return t.join("; ", t.join(", ", values, pairs, "outputs agree" if cell.outputs_agree else ""), *tokens)
 
 
 def changed_conditions(comparison: Comparison) -> list[tuple[str, str, str, str]]:

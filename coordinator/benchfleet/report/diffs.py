@@ -2,10 +2,11 @@
 
 from ..analysis.agreement import UNMATCHED
 from ..analysis.diff_values import UNKNOWN_SCALE
-from ..results.diff import Agreement, Diff, ValueDiff
+from ..results.diff import Agreement, Diff, TokenAgreement, ValueDiff
 from . import text as t
 from .conditions import changes_table
 from .text import Lines
+from .tokens import agreement_lines
 
 ROWS_SHOWN = 10
 SAMPLES_SHOWN = 5
@@ -15,6 +16,8 @@ MAX_ERROR = "{:.3g}"
 
 def diff_view(diff: Diff, everything: bool) -> Lines:
     """Shows the verdict, then how the samples, tensors, layer times and conditions differ."""
+    if diff.generation:
+        yield from _tokens_view(diff.generation)
     if diff.outputs:
         yield from _verdict_view(diff)
     if diff.samples:
@@ -24,10 +27,21 @@ def diff_view(diff: Diff, everything: bool) -> Lines:
         yield from _tensors_view(diff, everything)
     if diff.times:
         yield from _times_view(diff, everything)
-    else:
+    elif not diff.generation:
         yield "For times per layer, make both runs with --profile."
     yield ""
     yield changes_table(diff.conditions) if diff.conditions else "No recorded condition differs."
+
+
+def _tokens_view(found: TokenAgreement) -> Lines:
+    verdicts = {
+        True: ("the tokens agree", "green"),
+        False: ("the tokens differ", "red"),
+        None: ("inconclusive", "yellow"),
+    }
+    verdict, colour = verdicts[found.ok]
+    yield t.text(t.join(": ", verdict, found.reason), f"bold {colour}")
+    yield from agreement_lines(found)
 
 
 def _verdict_view(diff: Diff) -> Lines:

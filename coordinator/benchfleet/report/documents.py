@@ -15,7 +15,7 @@ from ..results.status import OK
 from . import budgets
 from . import text as t
 from .comparisons import changed_conditions, evidence, headline, layer_table, verdict_text, where
-from .jobs import median_columns, metric_columns
+from .jobs import TOKEN_HEADINGS, median_columns, metric_columns, token_columns
 
 UNMATCHED = "in only one of the jobs"
 
@@ -78,12 +78,13 @@ def _results_table(job: Job) -> str:
             t.point(cell.case, cell.params),
             cell.device,
             f"{cell.succeeded} of {len(cell.runs)}",
+            *token_columns(cell),
             *median_columns(cell, metrics),
             " ".join(dict.fromkeys(warning.code for id in cell.runs for warning in runs[id].warnings)),
         )
         for cell in job.cells
     ]
-    headings = ["Point", "Device", ">Succeeded", ">Median ms", ">p99 ms", ">Queries/s", ">Samples/s"]
+    headings = ["Point", "Device", ">Succeeded", *TOKEN_HEADINGS, ">Median ms", ">p99 ms", ">Queries/s", ">Samples/s"]
     return _table([*headings, *(f">{_escape_markdown(name)}" for name in metrics), "Warnings"], rows)
 
 
@@ -161,6 +162,7 @@ def _job_case(job: Job, cell: Cell, runs: list[Run]) -> _TestCase:
         unfinished_state,
         *checks[len(broken) :],
         f"median {t.number(cell.latency_ms.median)} ms" if cell.latency_ms else "",
+        *(f"{name} {t.number(figure.median)}" for name, figure in cell.generation.items()),
         *{warning.code: warning.message for run in runs for warning in run.warnings}.values(),
     )
     return _TestCase(

@@ -17,6 +17,12 @@ from .text import Lines
 PROBLEMS_SHOWN = 12
 # The messages of these warnings name a dimension or a tensor. Those of the others differ only in a run's own numbers.
 WARNINGS_BY_MESSAGE = "dim_defaulted", "dim_ignored", "non_finite_output"
+TOKEN_HEADINGS = {
+    ">TTFT ms": "ttft_ms",
+    ">TPOT ms": "tpot_ms",
+    ">prefill tok/s": "prefill_tokens_per_s",
+    ">decode tok/s": "decode_tokens_per_s",
+}
 
 
 def job_view(job: Job, by: str | None = None, each_run: bool = False, brief: bool = False) -> Lines:
@@ -58,6 +64,12 @@ def _tables(job: Job, cells: list[Cell], device_heading: str, with_device: bool,
     """Shows a table of the cells that have a latency, and another of those that have only other metrics."""
     states = {run.id: run.state for run in job.runs}
     headings = ["point", device_heading, "run"]
+    if generating := [cell for cell in cells if cell.generation]:
+        rows = [[*_name_columns(cell, with_device), *token_columns(cell)] for cell in generating]
+        yield t.table([*headings, *TOKEN_HEADINGS], rows)
+        if not (cells := [cell for cell in cells if not cell.generation]):
+            return
+        yield ""
     metrics = metric_columns(cells)
     timed = [cell for cell in cells if cell.latency_ms or not (metrics or cell.metrics)]
     if timed:
@@ -82,7 +94,7 @@ def _tables(job: Job, cells: list[Cell], device_heading: str, with_device: bool,
 
 def metric_columns(cells: list[Cell]) -> list[str]:
     """Returns the metrics to show for the cells that have no latency: the primary one of each, and the wall time."""
-    untimed = [cell for cell in cells if cell.metrics and not cell.latency_ms]
+    untimed = [cell for cell in cells if cell.metrics and not (cell.latency_ms or cell.generation)]
     names = [next(iter(cell.metrics)) for cell in untimed]
     if any("wall_s" in cell.metrics for cell in untimed):
         names.append("wall_s")
@@ -101,6 +113,11 @@ def median_columns(cell: Cell, metrics: list[str]) -> list[str]:
     """Returns the medians of a cell's latency, p99, queries a second, samples a second, and then of `metrics`."""
     spreads = cell.latency_ms, cell.p99_ms, cell.throughput_qps, cell.samples_per_s, *map(cell.metrics.get, metrics)
     return [_median_text(spread) for spread in spreads]
+
+
+def token_columns(cell: Cell) -> list[str]:
+    """Returns a cell's columns of `TOKEN_HEADINGS`, which are empty unless it generated tokens."""
+    return [_median_text(cell.generation.get(name)) for name in TOKEN_HEADINGS.values()]
 
 
 def throughputs(cells: Sequence[Cell]) -> tuple[str, list[tuple[Cell, float]]]:

@@ -5,7 +5,7 @@ import math
 from rich.console import RenderableType
 from rich.text import Text
 
-from ..results import CoreSummary, Histogram, LayerTime, Metric, Run, Summary, Window
+from ..results import CoreSummary, Histogram, LayerTime, Metric, Run, Stats, Summary, Window
 from . import text as t
 from .conditions import condition_rows
 from .text import Lines
@@ -19,10 +19,10 @@ def run_view(run: Run) -> Lines:
     """Shows all that a run measured: its times, metrics, cores, histogram, time windows and slowest layers."""
     details = t.join("  ", t.point(run.case, run.params), run.device, _engine_text(run))
     yield Text.assemble(t.text(f"run {run.id[:8]}  ", "bold"), t.state(run.state), t.text(f"  {details}"))
-    if summary := run.summary:
-        yield ""
-        yield t.table(["", *STATS_HEADINGS], [[f"{phase} ms", *stats] for phase, *stats in phase_rows(summary)])
-        yield totals(summary)
+    summary = run.summary
+    if rows := time_rows(run):
+        yield from ("", t.table(["", *STATS_HEADINGS], [[f"{name} ms", *stats] for name, *stats in rows]))
+    yield from total_lines(run)
     metrics = {name: metric for name, metric in run.metrics.items() if not name.startswith("profile_")}
     if metrics and summary:
         yield t.text(", ".join(_metric_text(name, metric) for name, metric in metrics.items()))
@@ -50,21 +50,36 @@ def conditions_view(run: Run) -> Lines:
         yield from ("", t.table(["conditions", ""], rows))
 
 
-def phase_rows(summary: Summary) -> list[list[str]]:
-    """Returns a row for each phase that was timed: its name, and then the columns of `STATS_HEADINGS`."""
-    phases = {
-        "latency": summary.latency_ms,
-        "response": summary.response_ms,
-        "enqueue": summary.enqueue_ms,
-        "h2d": summary.h2d_ms,
-        "d2h": summary.d2h_ms,
-        "compute": summary.compute_ms if summary.compute_ms != summary.latency_ms else None,
-    }
+def time_rows(run: Run) -> list[list[str]]:
+    """Returns a row for each time that was measured: its name, and then the columns of `STATS_HEADINGS`."""
+    times: dict[str, Stats | None] = {}
+    if generation := run.generation:
+        times |= {"TTFT": generation.ttft_ms, "ITL": generation.itl_ms, "TPOT": generation.tpot_ms}
+    if summary := run.summary:
+        times |= {
+            "request" if generation else "latency": summary.latency_ms,
+            "response": summary.response_ms,
+            "enqueue": summary.enqueue_ms,
+            "h2d": summary.h2d_ms,
+            "d2h": summary.d2h_ms,
+            "compute": summary.compute_ms if summary.compute_ms != summary.latency_ms else None,
+        }
     return [
-        [phase, *map(t.number, (stats.min, stats.median, stats.mean, stats.p90, stats.p95, stats.p99, stats.max))]
-        for phase, stats in phases.items()
+        [name, *map(t.number, (stats.min, stats.median, stats.mean, stats.p90, stats.p95, stats.p99, stats.max))]
+        for name, stats in times.items()
         if stats
     ]
+
+
+def total_lines(run: Run) -> list[str]:
+    """Returns the line of a run's totals; or for one that generated tokens, its sizes and its rates."""
+    if not (generation := run.generation):
+        return [totals(run.summary)] if run.summary else []
+    requests = f"{t.count(run.summary.iterations or 0, 'request')} of " if run.summary else ""
+    sizes = f"{generation.prompt_tokens:,} prompt and {generation.new_tokens:,} new tokens, at batch {generation.batch}"
+    rates = {"prefill": generation.prefill_tokens_per_s, "decode": generation.decode_tokens_per_s}
+    speeds = ", ".join(f"{phase} {t.number(rate)} tokens/s" for phase, rate in rates.items() if rate)
+    return [requests + sizes, *filter(None, [speeds])]
 
 
 def totals(summary: Summary) -> str:

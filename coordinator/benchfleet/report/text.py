@@ -126,7 +126,7 @@ def labels(pairs: dict[str, str]) -> str:
 def point(case: str | None, params: dict[str, Any]) -> str:
     """Names a sweep point by its case and its swept keys, such as "small batch=8"."""
     short_params = {
-        re.sub(r"^(dims|options(\.vars|\.template\.set)?|timing|inputs)\.", "", key): item
+        re.sub(r"^(dims|options(\.vars|\.template\.set)?|timing|inputs|generate)\.", "", key): item
         for key, item in params.items()
     }
     return join(" ", case, *(f"{key}={value(item, key)}" for key, item in short_params.items()))

@@ -7,6 +7,7 @@ from benchfleet_protocol.serde import OPEN
 
 from .base import Result, Row, point_columns
 from .conditions import Difference
+from .diff import TokenAgreement
 from .runs import RunError
 from .status import CANCELLED, DIFFERENT, INCONCLUSIVE, OK, SLOWER, worst
 
@@ -63,6 +64,7 @@ class CellComparison:
     layers: list[LayerChange] | None = None
     errors: list[RunError] = field(default_factory=list)  # of the failed runs, each once
     cancelled: bool = False  # some of its pairs were
+    generation: TokenAgreement | None = None  # the check of outputs, where the runs generated tokens
 
 
 @dataclass(frozen=True, repr=False)

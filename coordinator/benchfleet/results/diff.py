@@ -60,6 +60,26 @@ class Agreement:
 
 
 @dataclass(frozen=True)
+class TokenAgreement:
+    """How B's next-token distributions agree with A's, when both are fed A's tokens. KL divergence is in nats.
+
+    `first_diverging` is the first token, from 0, at which they part when each generates freely. `margin` is by how
+    much A preferred its token there, in logits. `reason` says why `ok` is not True, or what was not measured.
+    """
+
+    ok: bool | None
+    reason: str | None = None
+    positions: int = 0
+    kl_mean: float | None = None
+    kl_max: float | None = None
+    kl_limit: float | None = None  # of the mean
+    top1_percent: float | None = None
+    first_diverging: int | None = None
+    margin: float | None = None
+    near_tie: bool | None = None
+
+
+@dataclass(frozen=True)
 class TimeDiff:
     """The times of the smallest sets of layers that cover the same nodes on both sides.
 
@@ -102,6 +122,7 @@ class Diff(Result):
     first_jump: str | None = None  # where the error leaps, in a reduced precision
     outputs: list[Agreement] = field(default_factory=list)
     by_value: bool | None = None  # whether any value out of tolerance diverges, or only one that spoils an output
+    generation: TokenAgreement | None = None  # in place of the values, where both runs generated tokens
 
     _repr_fields = "a", "b", "ok", "first_diverging"
 
@@ -110,4 +131,4 @@ class Diff(Result):
         return DIFFERENT if self.first_diverging else INCONCLUSIVE if self.outputs_left else OK
 
     def _rows(self) -> list[Row]:
-        return flat_rows(self.values or self.outputs or self.times)
+        return flat_rows([self.generation] if self.generation else self.values or self.outputs or self.times)

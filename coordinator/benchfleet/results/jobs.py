@@ -15,7 +15,9 @@ from .status import CANCELLED, INCONCLUSIVE, JOB_FAULT, OK, worst
 from .tables import COLUMNS, TABLES, TableName
 
 # The columns that Jupyter leaves out of a job.
-_DETAIL = r"job$|environment$|warmup_iterations$|total_compute_s$|cores\.|(?!latency_ms\.(median|p99)$)\w+_ms\."
+_DETAIL = (
+    r"job$|environment$|warmup_iterations$|total_compute_s$|cores\.|(?!(latency|ttft|itl)_ms\.(median|p99)$)\w+_ms\."
+)
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,7 @@ class Cell:
     metrics: dict[str, Spread] = field(default_factory=dict)
     checks: list[Check] = field(default_factory=list)  # each as its worst run had it
     unbeaten: bool | None = None
+    generation: dict[str, Spread] = field(default_factory=dict)  # its runs' median times and their token rates
 
     @property
     def pareto_optimal(self) -> bool | None:

@@ -20,7 +20,7 @@ WARNING_CODES = """
     no_gpu_profile nodes_on_cpu nodes_on_cuda non_finite_output not_cooled one_cold_inference only_startup
     partial_round precision_narrowed precision_unused precision_widened profile_truncated scale_unknown size_ignored
     speed_only throttled timing_cache_ignored unchecked unlike_cores unstable warming_up input_clipped signatures_left
-    xnnpack_unused
+    xnnpack_unused not_generating
 """.split()  # noqa: SIM905
 
 
@@ -67,6 +67,25 @@ class Summary:
     compute_ms: Stats | None
     d2h_ms: Stats | None
     cores: dict[str, CoreSummary] | None = None
+
+
+@dataclass(frozen=True)
+class Generation:
+    """The figures of a run that generated tokens. What was not measured is None.
+
+    `ttft_ms` is the time to a request's first token, `itl_ms` each gap between two tokens, and `tpot_ms` a request's
+    mean gap. The rates count the whole batch. `tokens` are those of the first sequence of the last request.
+    """
+
+    prompt_tokens: int
+    new_tokens: int
+    batch: int
+    ttft_ms: Stats | None = None
+    itl_ms: Stats | None = None
+    tpot_ms: Stats | None = None
+    prefill_tokens_per_s: float | None = None
+    decode_tokens_per_s: float | None = None
+    tokens: list[int] | None = None
 
 
 @dataclass(frozen=True)
@@ -158,6 +177,7 @@ class RunResult:
     checks: list[Check] = field(default_factory=list)
     course: list[Window] | None = None
     profile: list[LayerTime] | None = None
+    generation: Generation | None = None
 
     @property
     def time_windows(self) -> list[Window] | None:
@@ -223,8 +243,8 @@ def run_row(run: Run, fixed_columns: bool = False) -> Row:
         row[f"params.{key}" if key in row else key] = scalar(value)
     if "isolation" in run.conditions and not fixed_columns:
         row["neighbours"] = run.conditions.get("neighbours", 0)
-    summary = serde.dump(run.summary) or {}
-    row.update(flatten({key: value for key, value in summary.items() if value is not None}))
+    figures = (serde.dump(run.summary) or {}) | (serde.dump(run.generation) or {})
+    row.update(flatten({key: value for key, value in figures.items() if value is not None and key != "tokens"}))
     taken = {*row, "failed_checks", "warnings", "error"}
     row.update({f"metrics.{name}" if name in taken else name: metric.value for name, metric in metrics.items()})
     if run.checks:

@@ -50,6 +50,7 @@ class Trace:
     cores: "NDArray[np.str_] | None" = None
     pace: Pace | None = None
     streams: "NDArray[np.int64] | None" = None  # each iteration's, where a GPU had several
+    token_ns: "NDArray[np.int64] | None" = None  # a row for each request: how long each of its tokens took
 
     def __repr__(self) -> str:
         return f"Trace(iterations={len(self.latency_ms)}, warmup={self.warmup}, phases={list(self.duration_ns)})"
@@ -100,4 +101,18 @@ def trace_columns(trace: Trace) -> "dict[str, NDArray[Any]]":
         "start_s": starts / 1e9,
         "latency_ms": Trace(trace.start_ns, trace.duration_ns).latency_ms,
         **{f"{phase}_ms": durations / 1e6 for phase, durations in trace.duration_ns.items()},
+    }
+
+
+def token_columns(trace: Trace) -> "dict[str, NDArray[Any]]":
+    """Returns the `tokens` table of one run, by column. Token 0 is a request's first."""
+    import numpy as np
+
+    assert trace.token_ns is not None
+    iterations, tokens = (indices.ravel() for indices in np.indices(trace.token_ns.shape))
+    return {
+        "iteration": iterations,
+        "warmup": iterations < trace.warmup,
+        "token": tokens,
+        "time_ms": trace.token_ns.ravel() / 1e6,
     }

@@ -84,9 +84,9 @@ def read(
         spec = Spec({"model": os.fspath(source)}, here)
     try:
         overrides: Table = {"sweep": dict(sweep)} if sweep else {}
-        overrides = assign(
-            overrides, ((with_whole_name(split_key(key)), value) for key, value in (values or {}).items())
-        )
+        given: Table = {"generate": {}} if (values or {}).get("generate") is True else {}  # other keys may fill it
+        given |= {key: value for key, value in (values or {}).items() if key not in given}
+        overrides = assign(overrides, ((with_whole_name(split_key(key)), value) for key, value in given.items()))
         overrides = _normalise(_plain(overrides))
         if both := {join_key(key) for key, _ in leaves(overrides)} & set(map(_spelling, overrides.get("sweep", {}))):
             raise BadInput(f"{both.pop()} is both set and swept; drop one", "conflict")
@@ -143,7 +143,7 @@ def _nest(table: Table) -> Table:
 
 def _normalise(table: Table) -> Table:
     """Flattens the sweep, which TOML gives as nested tables unless its keys are quoted."""
-    table = _nest(table)
+    table = _nest({**table, "generate": {}} if table.get("generate") is True else table)
     if "sweep" not in table:
         return table
     if not isinstance(table["sweep"], dict):
@@ -188,6 +188,8 @@ def _checked_cases(cases: Any) -> list[Table]:
 def _overlay(under: Table, over: Table) -> Table:
     """Merges two tables. `over` wins key by key, and a key that it sets is no longer swept."""
     table = assign(under, leaves(over))
+    if over.get("generate") == {}:  # which chooses the workload, even without a key
+        table["generate"] = table.get("generate") or {}
     overridden = {_spelling(key[1]) if key[0] == "sweep" else join_key(key) for key, _ in leaves(over)}
     if overridden and "sweep" in under:
         no_longer_swept = {

@@ -19,6 +19,7 @@ def budgets(table: dict[str, Any], metrics: Sequence[str], warnings: Sequence[st
     `false` drops an inherited budget.
     """
     limits: dict[tuple[str, str], float] = {}
+    names = [*SUMMARY_METRICS, *metrics]
     for path, value in leaves(table, keep_empty=True):
         key = ".".join(path)
         if value == {}:
@@ -26,13 +27,13 @@ def budgets(table: dict[str, Any], metrics: Sequence[str], warnings: Sequence[st
         if key == "no_warnings":
             limits |= {(f"warnings.{code}", "max"): 0 for code in _codes(value, [*WARNING_CODES, *warnings])}
             continue
-        bounded = key.endswith((".min", ".max")) and not (value is False and key in SUMMARY_METRICS)
+        bounded = key.endswith((".min", ".max")) and not (value is False and key in names)
         metric, _, bound = key.rpartition(".") if bounded else (key, "", "")
         if metric not in SUMMARY_METRICS and not any(fnmatchcase(metric, pattern) for pattern in metrics):
-            if f"{metric}.max" in SUMMARY_METRICS:  # latency_ms = { max = 1 } could mean two things
+            if f"{metric}.max" in names:  # latency_ms = { max = 1 } could mean two things
                 raise BadInput(f'expect.{metric}: say which figure, as in "{metric}.p99" = {{ max = 33 }}', "ambiguous")
             raise BadInput(
-                f"expect: there is no figure {metric}; {suggest(metric, [*SUMMARY_METRICS, *metrics, 'no_warnings'])}",
+                f"expect: there is no figure {metric}; {suggest(metric, [*names, 'no_warnings'])}",
                 "unknown_name",
             )
         if value is False:

@@ -23,6 +23,10 @@ from .keys import join_key
 
 BUILD_TIMEOUT_S = 1800.0
 SPARE_TIME_S = 600.0  # added to a run's planned time, to give its default timeout
+_NOT_FOR_GENERATING = {
+    *("data", "timing.rate", "collect.profile", "collect.layers"),
+    *("tolerance.atol", "tolerance.rtol", "tolerance.cosine", "tolerance.samples"),
+}
 
 
 def make_plan(spec: Spec, sources: FileResolver) -> Plan:
@@ -83,6 +87,7 @@ def _refuse_unknown_dims(given: set[str], declared: set[str]) -> None:
 def _point(case: str | None, params: dict[str, Any], keys: PointKeys, sources: FileResolver) -> tuple[Point, Prepared]:
     name, engine = _engine(keys, sources)
     _refuse_undeclared(name, engine, keys)
+    _check_workload(keys)
     options = check(engine.options_type, keys.options, ("options",))
     prepared = _prepare(name, engine, options, keys, sources)
     settings = _settings(engine, keys, prepared)
@@ -106,7 +111,7 @@ def _point(case: str | None, params: dict[str, Any], keys: PointKeys, sources: F
 def _engine(keys: PointKeys, sources: FileResolver) -> tuple[str, Engine]:
     """Returns the engine that the spec names, or else the model's default one. Raises if the model is missing."""
     if keys.model:
-        return registry.choose(keys.engine, sources.locate_model(keys.model), keys.model)
+        return registry.choose(keys.engine, sources.locate_model(keys.model), keys.model, bool(keys.generate))
     if not keys.engine or registry.load(keys.engine).needs_model:
         raise BadInput("the key model is missing", "missing_argument")
     return keys.engine, registry.load(keys.engine)
@@ -116,15 +121,25 @@ def _refuse_undeclared(name: str, engine: Engine, keys: PointKeys) -> None:
     for key in keys.asked_keys():
         if key not in engine.spec_keys:
             table = key.partition(".")[0]
-            hint = engine.hints.get(key) or engine.hints.get(table) or "remove it"
-            if table == "collect":
+            default = "use onnxruntime or openvino" if key == "generate" else "remove it"
+            hint = engine.hints.get(key) or engine.hints.get(table) or default
+            if table in ("collect", "generate"):
                 raise BadInput(f"`{key}` is not supported by the {name} engine; {hint}", "unsupported")
             raise BadInput(f"{key} would have no effect on the {name} engine; {hint}", "no_effect")
 
 
+def _check_workload(keys: PointKeys) -> None:
+    """Refuses the keys that belong to the other workload."""
+    asked = {*keys.asked_keys(), *(f"tolerance.{key}" for key in keys.tolerance.model_fields_set)}
+    if keys.generate and (unsupported := sorted(asked & _NOT_FOR_GENERATING)):
+        raise BadInput(f"`{unsupported[0]}` does not go with [generate]; remove one of them", "unsupported")
+    if not keys.generate and (ineffective := sorted(asked & {"collect.logits", "tolerance.kl"})):
+        raise BadInput(f"{ineffective[0]} would have no effect without [generate]", "no_effect")
+
+
 def _runner_keys(options: SpecModel, keys: PointKeys) -> list[str]:
     """Returns the keys that the engine's runner side must understand, or it would measure something else."""
-    passes = [key for key in keys.asked_keys() if key in PROFILE_KEYS | DUMP_KEYS]
+    passes = [key for key in keys.asked_keys() if key in PROFILE_KEYS | DUMP_KEYS | {"generate"}]
     return passes + [f"options.{key}" for key in sorted(options.model_fields_set)]
 
 

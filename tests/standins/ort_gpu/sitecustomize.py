@@ -2,7 +2,7 @@
 
 The CPU computes. As in the real providers, a node's time in a profile is that of its launch, the GPU's own times are
 there only in a build with CUPTI (STANDIN_CUPTI), and the first call does what loading left undone. The file
-STANDIN_EVENTS has a line for each engine that is built.
+STANDIN_EVENTS has a line for each engine that is built, and for each output that is bound on the GPU.
 """
 
 import importlib.util
@@ -45,6 +45,19 @@ class Session(ort.InferenceSession):
 
     def get_providers(self):
         return list(dict.fromkeys([*self._given, CPU]))
+
+    def io_binding(self):
+        binding = super().io_binding()
+        bind = binding.bind_output
+
+        def bind_output(name, device_type="cpu", device_id=0):
+            if device_type != "cpu":
+                with open(os.environ.get("STANDIN_EVENTS", os.devnull), "a") as file:
+                    print(f"{name.partition('.')[0]}:{device_type}:{device_id}", file=file)
+            bind(name)
+
+        binding.bind_output = bind_output
+        return binding
 
     def run_with_iobinding(self, binding):
         if self._cold and not self._has_cached_engine():

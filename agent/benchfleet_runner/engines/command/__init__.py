@@ -10,7 +10,7 @@ import shutil
 import signal
 import subprocess
 import time
-from typing import TYPE_CHECKING, Any, Dict, List
+from typing import TYPE_CHECKING, Any, Dict, List, NamedTuple
 
 from ...exits import describe_exit, exit_status
 from ...faults import Fault
@@ -23,6 +23,10 @@ if TYPE_CHECKING:
 
 PR_SET_CHILD_SUBREAPER = 36
 
+Ending = NamedTuple(
+    "Ending", [("start_ns", int), ("duration_ns", int), ("failure", str), ("cpu_s", float), ("peak_kib", int)]
+)
+
 
 def probe() -> Dict[str, Any]:
     offered = {"cpu": {}}  # type: Dict[str, Any]
@@ -33,49 +37,69 @@ def probe() -> Dict[str, Any]:
     return {"version": "1", "devices": offered, "runs_programs": True}
 
 
-class CommandSession(Session):
-    """One start of a program, in place of a model and a timing loop."""
+class ProgramSession(Session):
+    """A run in which one of the agent's programs does the work, in place of a model and a timing loop."""
 
     in_process = False
+
+    def find_program(self, name: str) -> str:
+        program = self.request["programs"].get(name)
+        if not program or not os.access(program, os.X_OK):
+            raise Fault("the program {} is not, or no longer, on this agent".format(name), "lab")
+        self.recorder.conditions(program_sha256=_sha256(program))
+        return program
+
+    def variables(self, own: Dict[str, str]) -> Dict[str, str]:
+        """Returns the program's environment, in which it sees only the run's GPU."""
+        gpus = "" if self.device.partition(":")[0] == "cpu" else _claim_gpu(self.request, self.recorder)
+        return dict(dict(os.environ, **own), CUDA_VISIBLE_DEVICES=gpus)
+
+    def inputs(self) -> Tensors:
+        return {}
+
+    def outputs(self) -> Tensors:
+        return {}
+
+
+class CommandSession(ProgramSession):
+    """One start of any program."""
 
     def load(self) -> None:
         request, recorder = self.request, self.recorder
         settings = self.settings  # type: CommandSettings
-        program = request["programs"].get(settings["program"])
-        if not program or not os.access(program, os.X_OK):
-            raise Fault("the program {} is not, or no longer, on this agent".format(settings["program"]), "lab")
-        recorder.conditions(program_sha256=_sha256(program))
+        program = self.find_program(settings["program"])
 
         kind = self.device.partition(":")[0]
         values = {"datasets." + name: path for name, path in request["datasets"].items()}
         values.update({"folder": os.getcwd(), "device.name": self.device, "device.kind": kind})
         values["device.index"] = "-1" if kind == "cpu" else "0"  # among the GPUs that it sees
-        self._variables = dict(os.environ, **{name: _fill(pieces, values) for name, pieces in settings["env"].items()})
-        self._variables["CUDA_VISIBLE_DEVICES"] = "" if kind == "cpu" else _claim_gpu(request, recorder)
+        self._variables = self.variables({name: _fill(pieces, values) for name, pieces in settings["env"].items()})
         unshare_hardlinks()
         if "template" in settings:
             _render(settings["template"], values, recorder)
         self._command = [program] + [_fill(argument, values) for argument in settings["args"]]
-
-    def inputs(self) -> Tensors:
-        return {}
 
     def measure(self, inputs: Tensors) -> int:
         """Runs the program, and records the files that it wrote."""
         settings, recorder = self.settings, self.recorder
         before = {path: _stamp(path) for path in _files()}
         with recorder.quiet("timing"):
-            ended = _run_program(self._command, self._variables, recorder)
+            ended = run_program(self._command, self._variables)
+        recorder.metric("cpu_s", ended.cpu_s, "s")
+        recorder.metric("peak_memory_mib", ended.peak_kib / 1024, "MiB")
+        if ended.peak_kib <= (peak_kibibytes() or 0) + 1024:  # the kernel's count starts at this process's own size
+            recorder.warning(
+                "memory_floor", "The program is smaller than its runner, so peak_memory_mib is only a bound."
+            )
         written = {pattern: _written(pattern, before) for pattern in settings["outputs"]}
         template = settings.get("template", {}).get("name")
         for name in sorted({name for names in written.values() for name in names}):
             _record_file(name, name + ".after" if name == template else name, recorder)
         missing = [pattern for pattern in settings["outputs"] if not written[pattern]]
-        recorder.write("program", missing=missing, **ended)
+        recorder.write(
+            "program", missing=missing, start_ns=ended.start_ns, duration_ns=ended.duration_ns, failure=ended.failure
+        )
         return 1
-
-    def outputs(self) -> Tensors:
-        return {}
 
 
 create_session = CommandSession
@@ -142,12 +166,12 @@ def _render(template: Dict[str, str], values: Dict[str, str], recorder: Recorder
     _record_file(template["name"], template["name"], recorder)
 
 
-def _run_program(command: List[str], variables: Dict[str, str], recorder: Recorder) -> Dict[str, Any]:
-    """Runs the program to its end, and returns the fields of the `program` record."""
+def run_program(command: List[str], variables: Dict[str, str], stdout: Any = None) -> Ending:
+    """Runs the program to its end, and kills whatever it leaves running."""
     _adopt_orphans()
     started = time.monotonic()
     try:  # it inherits the host's lock, and prints to the agent
-        child = subprocess.Popen(command, stdin=subprocess.DEVNULL, env=variables, close_fds=False)
+        child = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=stdout, env=variables, close_fds=False)
     except OSError as error:
         raise Fault("{} cannot be started: {}".format(command[0], error.strerror)) from None
     ended = 0
@@ -156,16 +180,10 @@ def _run_program(command: List[str], variables: Dict[str, str], recorder: Record
     duration = time.monotonic() - started
     child.returncode = status
     _kill_children()
-
-    recorder.metric("cpu_s", usage.ru_utime + usage.ru_stime, "s")
-    recorder.metric("peak_memory_mib", usage.ru_maxrss / 1024, "MiB")
-    if usage.ru_maxrss <= (peak_kibibytes() or 0) + 1024:  # the kernel's count starts at this process's own size
-        recorder.warning("memory_floor", "The program is smaller than its runner, so peak_memory_mib is only a bound.")
-    return {
-        "start_ns": round(started * 1e9),
-        "duration_ns": round(duration * 1e9),
-        "failure": describe_exit(exit_status(status)) if status else "",
-    }
+    failure = describe_exit(exit_status(status)) if status else ""
+    return Ending(
+        round(started * 1e9), round(duration * 1e9), failure, usage.ru_utime + usage.ru_stime, usage.ru_maxrss
+    )
 
 
 def _adopt_orphans() -> None:

@@ -35,4 +35,4 @@ def probe() -> dict[str, Any]:
             "pip uninstall -y onnxruntime onnxruntime-gpu && pip install onnxruntime-gpu"
         )
     offered = {"cpu": {}, **gpus, **report["devices"]}
-    return {**report, "version": ort.__version__, "devices": offered, "features": ["ort_format"]}
+    return {**report, "version": ort.__version__, "devices": offered, "features": ["ort_format", "generate"]}

@@ -31,6 +31,8 @@ def open_session(model: str, settings: OrtSettings, profile: bool = False, keep_
     options.intra_op_num_threads = settings["threads"]  # always set: the default pool ignores CPU affinity
     options.graph_optimization_level = getattr(ort.GraphOptimizationLevel, LEVELS[settings["optimization"]])
     options.enable_profiling = profile
+    if profile and "generate" in settings:  # the default name has only the second in it, and there are several graphs
+        options.profile_file_prefix = model
     if keep_graph:  # which a provider that compiles its nodes would refuse
         profiler.keep_optimised_graph(options)
     providers = {provider: settings["provider_options"]}

@@ -14,9 +14,10 @@ from ... import inputs, onnx_nodes, passes, profiling
 from ...cuda import devices
 from ...faults import Fault
 from ...recorder import Recorder, Tensor
-from ...session import Session, Tensors
+from ...session import Graph, Session, Tensors
 from . import conversion, profiler, tidl_provider, tidl_traces
 from .calls import Call, fault, open_session, output_names
+from .graph import OrtGraph
 from .profiler import CPU, CUDA, TENSORRT
 
 if TYPE_CHECKING:
@@ -55,6 +56,26 @@ class OrtSession(Session):
         if self._needs_trial:
             with passes.translate_errors(passes.INFERENCE, fault):
                 Call(self._session, self._feed, self.settings).step()
+
+    def load_graphs(self, files: list[str], trial: Callable[[dict[str, Graph]], None]) -> dict[str, Graph]:
+        """Opens each graph. On an accelerator it first checks where their nodes run, and lets it choose its kernels."""
+        settings = self.settings
+        on_gpu = self.device.startswith("cuda")
+        device = ("cuda", int(settings["provider_options"]["device_id"])) if on_gpu else ("cpu", 0)
+
+        def opened(profile: bool) -> dict[str, Any]:
+            graphs: dict[str, Any] = {file: OrtGraph(open_session(file, settings, profile), device) for file in files}
+            if self._needs_trial:
+                with passes.translate_errors(passes.INFERENCE, fault):
+                    trial(graphs)
+            return graphs
+
+        if self._needs_trial:
+            paths = [graph.session.end_profiling() for graph in opened(profile=True).values()]
+            for path in paths if settings["generate"]["new_tokens"] > 1 else paths[:1]:  # the last may not have run
+                profiler.check_placement(path, settings["provider"], self.recorder)
+            gc.collect()
+        return opened(profile=False)
 
     def _unload(self) -> None:
         """Frees the last pass's session, for which a device may have no room beside the next."""

@@ -22,7 +22,7 @@ import openvino as ov  # noqa: E402
 from .compiling import accelerators  # noqa: E402
 from .session import VERSION, OpenVinoSession  # noqa: E402
 
-SPEC_KEYS = "collect.profile", "collect.layers", "options.precision", "options.threads", "options.pinning"
+SPEC_KEYS = "generate", "collect.profile", "collect.layers", "options.precision", "options.threads", "options.pinning"
 create_session = OpenVinoSession
 
 

@@ -10,10 +10,11 @@ from typing import Any, Callable, Iterator, Sequence
 import numpy as np
 import openvino as ov
 
-from ... import onnx_nodes
+from ... import onnx_nodes, session
 from ...kernel_nodes import Graph
 from ...session import Fault, Session, Tensor, Tensors
 from . import compiling, narrowing, profiler
+from .graph import MergedGraph, OpenVinoGraph, branches
 
 VERSION = ov.__version__.partition("-")[0]
 
@@ -33,6 +34,16 @@ class OpenVinoSession(Session):
     def load(self) -> None:
         self._model = self._read(self._shapes)
         self._timed = self._compile(self._model)
+
+    def load_graphs(self, files: list[str], trial: object) -> dict[str, session.Graph]:
+        """Compiles each graph for inputs of any length."""
+        graphs: dict[str, session.Graph] = {}
+        for file in files:
+            compiled = [self._compile(model) for model in branches(self._core.read_model(file))]
+            parts = list(map(OpenVinoGraph, compiled))
+            graphs[file], self._timed = MergedGraph(*parts) if parts[1:] else parts[0], compiled[-1]
+        self._record_what_ran()
+        return graphs
 
     def _read(self, shapes: dict[str, list[int]]) -> Any:
         """Reads the model, and gives its inputs these shapes. A size of -1 is left open."""

@@ -16,7 +16,7 @@ from ...formats import model_kinds, onnx_model
 from ...formats.tidl import artifacts
 from ...results import RunError, RunResult, RunWarning
 from .. import onnx_source
-from ..base import DUMP_KEYS, INFERENCE_KEYS, PROFILE_KEYS, HealthCheck
+from ..base import DUMP_KEYS, GENERATE_KEYS, INFERENCE_KEYS, PROFILE_KEYS, HealthCheck
 from ..onnx_source import OnnxEngine
 from ..prepared import Prepared
 from ..setup import LocalPath, Setup, SpecModel, Text, Threads
@@ -45,22 +45,24 @@ class OnnxRuntime(OnnxEngine):
     models = "an ONNX model or a composite kernel"
     suffixes = ".onnx", ".ort", ".info", ".json"
     kinds = "cpu", "cuda"
-    spec_keys = INFERENCE_KEYS | PROFILE_KEYS | DUMP_KEYS
+    spec_keys = INFERENCE_KEYS | PROFILE_KEYS | DUMP_KEYS | GENERATE_KEYS
     runner_lists_keys = False
 
     def prepare(self, setup: Setup, options: Options, sources: FileResolver) -> Prepared:
         if options.artifacts and options.provider is None:
             options = options.model_copy(update={"provider": TIDL})
         _check_provider(options)
+        session_options: dict[str, Any] = {
+            **options.model_dump(exclude={"artifacts"}),
+            "provider_options": {key: str(value) for key, value in options.provider_options.items()},
+        }
+        if setup.generate:
+            return _prepare_to_generate(setup, options, session_options, sources)
         is_ort = model_kinds.detect_kind(sources.locate(setup.model)) == model_kinds.ORT
         if is_ort:
             _refuse_for_ort_format(setup, options)
         model = onnx_source.Model(setup, sources)
         declared, files = model.declared, dict(model.files)
-        session_options: dict[str, Any] = {
-            **options.model_dump(exclude={"artifacts"}),
-            "provider_options": {key: str(value) for key, value in options.provider_options.items()},
-        }
         settings = {**session_options, **model.settings, "nodes": declared.nodes, "random": declared.random}
         settings |= {"repeats_nodes": True} if declared.repeats_nodes else {}
         conditions = {**session_options, **model.conditions}
@@ -119,6 +121,20 @@ class OnnxRuntime(OnnxEngine):
 
 
 ENGINE = OnnxRuntime()
+
+
+def _prepare_to_generate(
+    setup: Setup, options: Options, session_options: dict[str, Any], sources: FileResolver
+) -> Prepared:
+    from .. import generation
+
+    if options.artifacts:
+        raise BadInput("TI's artifacts are for fixed shapes, so they do not go with [generate]", "unsupported")
+    prepared = generation.prepare(setup, sources, _kinds(options.provider))
+    prepared.settings |= session_options
+    prepared.conditions |= session_options
+    prepared.features.append("generate")
+    return prepared
 
 
 def _refuse_for_ort_format(setup: Setup, options: Options) -> None:

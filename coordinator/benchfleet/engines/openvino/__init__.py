@@ -13,7 +13,7 @@ from ...formats import onnx_file, openvino_ir
 from ...formats.openvino_ir import Network
 from ...results.models import ModelInfo, TensorSpec
 from .. import onnx_source
-from ..base import DUMP_KEYS, INFERENCE_KEYS, PROFILE_KEYS, HealthCheck
+from ..base import DUMP_KEYS, GENERATE_KEYS, INFERENCE_KEYS, PROFILE_KEYS, HealthCheck
 from ..onnx_source import OnnxEngine
 from ..prepared import Prepared
 from ..setup import Setup, SpecModel, Threads
@@ -40,7 +40,7 @@ class OpenVino(OnnxEngine):
     suffixes = (".xml",)
     takes_folders = True
     kinds = "cpu", "gpu", "npu"
-    spec_keys = INFERENCE_KEYS | PROFILE_KEYS | DUMP_KEYS
+    spec_keys = INFERENCE_KEYS | PROFILE_KEYS | DUMP_KEYS | GENERATE_KEYS
     half_options: ClassVar = {"precision": "fp16"}
 
     def recognises(self, model: PurePath) -> bool:
@@ -51,7 +51,11 @@ class OpenVino(OnnxEngine):
         return openvino_ir.read(ir).model if ir else super().inspect(model)
 
     def prepare(self, setup: Setup, options: Options, sources: FileResolver) -> Prepared:
-        if ir := _ir_file(sources.locate_model(setup.model)):
+        if setup.generate:
+            if self.recognises(sources.locate_model(setup.model)):
+                raise BadInput(f"{setup.model} is an IR model, and [generate] takes its ONNX export", "unsupported")
+            prepared = super().prepare(setup, options, sources)
+        elif ir := _ir_file(sources.locate_model(setup.model)):
             prepared = self._prepare_ir(ir, setup, options, sources)
         else:
             declared = onnx_source.declared_by(setup.model, sources)

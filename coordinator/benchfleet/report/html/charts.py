@@ -10,7 +10,7 @@ from typing import Any
 from benchfleet_protocol.util.text import escape_control_chars
 
 from ...analysis.diff_values import INFINITE
-from ...analysis.downsample import DownsampledTrace
+from ...analysis.downsample import DownsampledTrace, TokenTimes
 from ...results import Cell, LayerTime, Spread, Stats
 from ...results.comparison import Comparison, LayerChange
 from ...results.diff import ValueDiff
@@ -222,6 +222,20 @@ def over_time(run: DownsampledTrace) -> Chart:
         yaxes[f"yaxis{number}"] = _axis(sensor, domain=[bottom / height, (bottom + 80) / height])
     xaxis = _axis("seconds", anchor=f"y{len(yaxes)}" if run.readings else "y")  # under the lowest panel
     return _chart("Over time", traces, **yaxes, xaxis=xaxis, height=height + 70, showlegend=True)
+
+
+def by_depth(times: TokenTimes, first_depth: int) -> Chart:
+    """Draws the time for each token against the number of tokens before it."""
+    depths = [first_depth + step for step in times.steps]
+    lines = ("slowest", times.max_ms, ORANGE), ("median", times.median_ms, BLUE)
+    mode = "lines+markers" if len(depths) < 40 else "lines"
+    return _chart(
+        "Time for each token",
+        [_line(depths, _rounded(values), name, colour, mode=mode) for name, values, colour in lines],
+        xaxis=_axis("depth, tokens"),
+        yaxis=_axis("ms", [*times.max_ms, *times.median_ms], rangemode="tozero"),
+        showlegend=True,
+    )
 
 
 def _bar_chart(

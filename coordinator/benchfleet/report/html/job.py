@@ -17,7 +17,7 @@ from .. import text as t
 from ..conditions import condition_rows
 from ..data import ReportData
 from ..problems import and_others, group_failures, group_warnings
-from ..runs import STATS_HEADINGS, metric_rows, phase_rows, slowest_layers, totals
+from ..runs import STATS_HEADINGS, metric_rows, slowest_layers, time_rows, total_lines
 from ..tones import cell_tone, comparison_tone, job_tone
 from . import charts
 from .parts import Badge, Code, HtmlTable, Section, compress, render, table
@@ -85,12 +85,18 @@ def _verdict(data: ReportData) -> Badge:
 def _primary_values(job: Job) -> tuple[str, list[tuple[Cell, Spread]]]:
     """Returns the name of the job's primary metric, and each cell that has it, with its value."""
     name = primary_metric(job.runs)
-    values = ((cell, cell.latency_ms if name == "median" else cell.metrics.get(name)) for cell in job.cells)
+    values = (
+        (cell, cell.latency_ms if name == "median" else (cell.metrics | cell.generation).get(name))
+        for cell in job.cells
+    )
     return name, [(cell, value) for cell, value in values if value]
 
 
 def _highlights(job: Job) -> Iterator[Highlight]:
     """Yields the best value of the primary metric, that cell's p99, and the greatest throughput."""
+    if generating := [cell for cell in job.cells if cell.generation]:
+        yield from _token_highlights(generating)
+        return
     name, values = _primary_values(job)
     if not values:
         return
@@ -108,6 +114,17 @@ def _highlights(job: Job) -> Iterator[Highlight]:
     if rates and name == "median":
         rate, where = max((rate, _where(cell)) for cell, rate in rates)
         yield Highlight("Most throughput" if has_several else "Throughput", t.number(rate), f"{counted}/s", where)
+
+
+def _token_highlights(cells: list[Cell]) -> Iterator[Highlight]:
+    for name, title, unit, best in (
+        ("ttft_ms", "Time to first token", "ms", min),
+        ("prefill_tokens_per_s", "Prefill", "tokens/s", max),
+        ("decode_tokens_per_s", "Decode", "tokens/s", max),
+    ):
+        if values := [(cell.generation[name].median, _where(cell)) for cell in cells if name in cell.generation]:
+            value, where = best(values)
+            yield Highlight(f"{title}, at best" if values[1:] else title, t.number(value), unit, where)
 
 
 def _failure_sections(data: ReportData) -> Iterator[Section]:
@@ -223,20 +240,23 @@ def _results_table(job: Job) -> HtmlTable | None:
             t.point(cell.case, cell.params),
             cell.device,
             "" if is_one_success_each else run_count(cell),
+            *jobs.token_columns(cell),
             *jobs.median_columns(cell, metrics),
             jobs.spread_text(cell.latency_ms),
         )
         for cell in job.cells[:TABLE_ROWS]
     ]
-    numeric = "Runs", "Median ms", "p99 ms", "Queries/s", "Samples/s", *metrics, "Spread"
-    return table(["Point", "Device", *(f">{heading}" for heading in numeric)], rows)
+    numeric = "Median ms", "p99 ms", "Queries/s", "Samples/s", *metrics, "Spread"
+    return table(["Point", "Device", ">Runs", *jobs.TOKEN_HEADINGS, *(f">{heading}" for heading in numeric)], rows)
 
 
 def _run_sections(data: ReportData, run: Run) -> Iterator[Section]:
     """Yields the sections that show one run in detail."""
-    if summary := run.summary:
-        yield Section("Summary", [table(["ms", *STATS_HEADINGS], phase_rows(summary))], totals(summary))
+    yield Section("Summary", [table(["ms", *STATS_HEADINGS], time_rows(run))], "; ".join(total_lines(run)))
     if trace := data.traces.get(run.id):
+        if trace.by_token:
+            note = "Over all requests. Depth is the number of tokens in the cache. The first token is left out."
+            yield Section("Time for each token", [charts.by_depth(trace.by_token, _first_depth(run))], note)
         note = f"{t.count(trace.above, 'iteration')} beyond p99 left out." if trace.above else ""
         yield Section("Distribution", [charts.histogram(trace)], note)
         note = "Each stretch of the run shows its median and its slowest iteration."
@@ -258,6 +278,11 @@ def _run_sections(data: ReportData, run: Run) -> Iterator[Section]:
     yield Section("Metrics", [table(["", ">", ""], metric_rows(run.metrics))])
     if len(data.detailed) > 1:
         yield Section("This run's conditions", [_shared_conditions_table([run])], folded=True)
+
+
+def _first_depth(run: Run) -> int:
+    """Returns the length of the decoder's prompt, which for a text encoder's is not the request's."""
+    return int(run.conditions["shapes"]["prompt"][1])
 
 
 def _shared_conditions_table(runs: list[Run]) -> HtmlTable | None:
