@@ -35,7 +35,7 @@ bench: install
 	PYTHONPATH=$(CURDIR)/tests $(BIN)/python benchmarks/run.py $(ONLY)
 
 real: install
-	$(BIN)/python -m pip install --quiet torch==2.13.0 transformers scikit-image polygraphy
+	$(BIN)/python -m pip install --quiet torch==2.13.0 transformers scikit-image polygraphy onnx-ir --editable '.[openvino]'
 	PYTHONPATH=$(CURDIR)/tests $(BIN)/python benchmarks/real.py $(ONLY)
 
 verdicts: install

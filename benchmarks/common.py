@@ -1,10 +1,13 @@
 """What the benchmarks share: how two things take turns, and how a result is told."""
 
+import contextlib
+import os
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -31,6 +34,17 @@ class Row:
     def __str__(self) -> str:
         target = f"<= {self.most:g}" if self.most is not None else "" if self.least is None else f">= {self.least:g}"
         return f"{self.name:54} {self.value:8.4g} {target:8} {'MISSED' * self.missed:6} {self.detail}"
+
+
+@contextlib.contextmanager
+def in_a_new_home() -> Iterator[None]:
+    with tempfile.TemporaryDirectory(prefix="benchfleet-") as folder:
+        os.chdir(folder)
+        os.environ.update(BENCHFLEET_HOME=f"{folder}/home", BENCHFLEET_LOCK_DIR=folder)
+        try:
+            yield
+        finally:
+            os.chdir(ROOT)
 
 
 def in_turns(

@@ -10,7 +10,6 @@ import random
 import shutil
 import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -23,7 +22,8 @@ import onnx
 import benchfleet
 import corpus
 import plugins
-from common import BIN, ROOT, Row, in_turns, launch_s, mebibytes, ratio
+import real_tokens
+from common import BIN, Row, in_a_new_home, in_turns, launch_s, mebibytes, ratio
 from corpus import answers, faults
 from helpers import descendants
 
@@ -31,17 +31,6 @@ ONCE = {"timing.warmup": "0", "timing.iterations": 1}
 FAULTS = {"resnet18": 45, "resnet50": 30, "minilm": 45, "vit": 15, "detr": 15, "whisper": 15}
 RESNETS = "resnet18", "resnet50"
 DAMAGED = "coarse weights", "/layer3/layer3.0/conv2/Conv"
-
-
-@contextlib.contextmanager
-def in_a_new_home() -> Iterator[None]:
-    with tempfile.TemporaryDirectory(prefix="benchfleet-") as folder:
-        os.chdir(folder)
-        os.environ.update(BENCHFLEET_HOME=f"{folder}/home", BENCHFLEET_LOCK_DIR=folder)
-        try:
-            yield
-        finally:
-            os.chdir(ROOT)
 
 
 def command(*words: object) -> Any:
@@ -278,6 +267,7 @@ def float_nodes(name: str) -> tuple[list[list[str]], list[list[str]]]:
 
 
 PARTS = {"faults": planted, "repairs": repairs, "times": times, "speed": speed, "reductions": reductions}
+PARTS |= {"tokens": real_tokens.tokens, "token_faults": real_tokens.token_faults}
 
 
 def main(names: list[str]) -> bool:

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import numpy as np
+import onnx
 from onnx import helper, numpy_helper
 
 import models
@@ -200,6 +201,19 @@ def int8(folder):
     from onnxruntime.quantization import quantize_dynamic
 
     quantize_dynamic(path := Path(folder, "model.onnx"), path, op_types_to_quantize=["MatMul"], reduce_range=True)
+    return folder
+
+
+def int4(folder):
+    """Rounds a plain decoder's matrices to four bits in place, each with a DequantizeLinear."""
+    model = onnx.load(path := Path(folder, "model.onnx"))
+    for tensor in [each for each in model.graph.initializer if "." in each.name]:
+        values, name = numpy_helper.to_array(tensor), tensor.name
+        scale = np.abs(values).max(axis=0) / 7
+        tensor.CopyFrom(helper.make_tensor(f"{name}.q", T.INT4, values.shape, np.round(values / scale).astype(int)))
+        model.graph.initializer.append(numpy_helper.from_array(scale, f"{name}.scale"))
+        model.graph.node.insert(0, node("DequantizeLinear", [f"{name}.q", f"{name}.scale"], [name]))
+    models.save(model.graph, path, opset=21)
     return folder
 
 

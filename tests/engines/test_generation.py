@@ -180,6 +180,15 @@ def test_a_faulty_decoder_fails_it(client, fault):
 
 
 @pytest.mark.extended
+def test_coarse_weights_do_not_hide_a_stale_cache(client):
+    models = {"a": decoder("a"), "b": small.int4(decoder("b")), "c": small.int4(decoder("c", fault="stale cache"))}
+    a, sound, stale = succeeded(client.run(cases(**models), GENERATE | {"tolerance.kl": 100}))
+    assert (sound.conditions["model_precision"], sound.conditions["quantised"]) == ("int4", "weights")
+    assert client.diff(a, sound).ok
+    assert "its own pass without a cache" in client.diff(a, stale).generation.reason
+
+
+@pytest.mark.extended
 def test_a_near_tie_is_no_fault(client):
     """B's head makes a second token a hair likelier than A's first, which it otherwise equals."""
     first = greedy(PROMPT, 1)[0]

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from ..request import Generate, Stage
 
 PROMPT = "prompt"  # the input that has the prompt's token ids
+UNCACHED_STEPS = 32
 # The value of each kind of input, from a step's token ids and the number of tokens before them.
 _INPUTS: dict[str, Callable[[Any, int, str], Any]] = {
     "tokens": lambda ids, past, dtype: ids.astype(dtype, copy=False),
@@ -41,7 +42,7 @@ class _Stage:
         self._run = graph.runner(list(stage["feeds"]), stage["logits"])
 
     def __call__(self, state: dict[str, Any], ids: Any, past: int) -> Any:
-        """Runs one step, updates the state, and returns the logits of each sequence's last position."""
+        """Runs one step, updates the state, and returns the logits by sequence and position."""
         feed = {name: state[name] for name in self._carried}
         for name, make, dtype in self._computed:
             feed[name] = make(ids, past, dtype)
@@ -49,7 +50,7 @@ class _Stage:
         state.update(zip(self._feeds, outputs))
         for name in self._kept:
             state[name] = self._graph.keep(state[name])
-        return logits if logits is None or logits.ndim < 3 else logits[:, -1]
+        return logits if logits is None or logits.ndim > 2 else logits[:, None]
 
 
 class Generator:
@@ -73,13 +74,24 @@ class Generator:
         if "encoder" in self._stages:
             self._stages["encoder"](state, ids, 0)
         for step in range(steps or self._new_tokens):
-            logits = stage(state, ids, past)
+            logits = stage(state, ids, past)[:, -1]
             past += ids.shape[1]
             ids = (choose(step, logits) if choose else logits.argmax(-1))[:, None]
             stamp(clock())
             self.tokens.append(ids)
             stage = decode
         self.logits = logits.copy()
+
+    def uncached_logits(self, steps: int) -> Any:
+        """Returns the logits of the last request's first steps, from one pass over its prompt and its tokens.
+
+        A graph may give only those of the last of them.
+        """
+        state = dict(self._empty)
+        ids = np.concatenate([state[PROMPT], *self.tokens[: steps - 1]], 1)
+        if "encoder" in self._stages:
+            self._stages["encoder"](state, ids, 0)
+        return self._stages["prefill"](state, ids, 0)[:, -steps:]
 
     def write_stamps(self, recorder: Recorder) -> None:
         """Records the stamps so far and forgets them, so that memory does not grow with the requests."""
@@ -116,7 +128,10 @@ def measure(generator: Generator, session: Session) -> None:
 
 
 def _dump_logits(generator: Generator, forced_file: dict[str, Any] | None, recorder: Recorder) -> None:
-    """Records each step's logits. With forced tokens, those are fed back, through the same cached steps."""
+    """Records each step's logits. With forced tokens, those are fed back, through the same cached steps.
+
+    The first steps are then computed without the cache too, which shows a fault that coarse weights would hide.
+    """
     forced = inputs.make("forced", forced_file, 0).numpy() if forced_file else None
 
     def choose(step: int, logits: Any) -> Any:
@@ -125,3 +140,7 @@ def _dump_logits(generator: Generator, forced_file: dict[str, Any] | None, recor
 
     recorder.begin("dump")
     generator.request(choose=choose)
+    steps = min(len(generator.tokens), UNCACHED_STEPS)
+    uncached = generator.uncached_logits(steps)
+    for back in range(uncached.shape[1], 0, -1):
+        recorder.tensor("layer", f"uncached_logits.{steps - back}", Tensor.from_numpy(uncached[:, -back]))

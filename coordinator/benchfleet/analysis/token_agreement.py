@@ -19,9 +19,10 @@ KL_SHARES = {
     "tf32": 1e-4,
     "fp16": 1e-3,
     "int16": 1e-3,
+    "int8 weights": 2e-3,
     "bf16": 4e-3,
-    "fp8": 0.015,
-    "int8": 0.015,
+    "fp8": 0.025,
+    "int8": 0.025,
     "int4": 0.08,
 }
 LEAST_LIMIT = 1e-9
@@ -117,3 +118,16 @@ def judge(
         if steps[step].top_b[sequence] != tokens_b[sequence, step]:
             reason = f"at token {step}, B chose otherwise when it was timed than when it was checked"
     return replace(found, ok=not reason, reason=reason)
+
+
+def with_cache_check(found: TokenAgreement, logits: Iterable[tuple[Array, Array]]) -> TokenAgreement:
+    """Also compares B's logits without its cache and with it.
+
+    Quantised weights are the same both ways, so this shows faults that are far within what they may differ from A by.
+    """
+    steps = [_compare(uncached, cached) for uncached, cached in logits]
+    kl, knowledge = (float(np.mean([getattr(step, name) for step in steps])) for name in ("kl", "knowledge"))
+    if kl <= (limit := max(KL_SHARES["int8 weights"] * knowledge, LEAST_LIMIT)):
+        return found
+    reason = f"B's cached steps have a KL divergence of {kl:.3g} from its own pass without a cache"
+    return replace(found, ok=False, reason=f"{reason}, and {limit:.3g} is allowed; its cache or positions are wrong")

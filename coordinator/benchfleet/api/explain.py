@@ -11,7 +11,7 @@ from benchfleet_protocol.util import scratch
 
 from ..analysis.agreement import Rules
 from ..engines import registry
-from ..engines.onnx_source import ORT_MODEL
+from ..engines.onnx_files import ORT_MODEL
 from ..formats import onnx_quantised
 from ..journal.readers import Tensors
 from ..results.explanation import Explanation

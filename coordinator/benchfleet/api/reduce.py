@@ -13,7 +13,7 @@ from benchfleet_protocol.util import scratch
 
 from ..analysis.reduce import Reduced, find_cause, reduce
 from ..engines import same_inputs
-from ..engines.onnx_source import MODEL
+from ..engines.onnx_files import MODEL
 from ..engines.sources import FileResolver
 from ..formats.exports import require_empty
 from ..formats.onnx_parts import SplittableModel

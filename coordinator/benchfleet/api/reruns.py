@@ -15,7 +15,7 @@ from benchfleet_protocol.messages import Get
 from benchfleet_protocol.requests import Plan
 
 from ..engines import data
-from ..engines.onnx_source import MODEL
+from ..engines.onnx_files import MODEL
 from ..engines.setup import Data
 from ..formats import input_files
 from ..journal.readers import Tensors

@@ -9,7 +9,7 @@ from benchfleet_protocol.messages import Blob
 from benchfleet_protocol.util.files import hash_file
 
 from ..engines import OnnxEngine, registry
-from ..engines.onnx_source import MODEL
+from ..engines.onnx_files import MODEL
 from ..engines.sources import beside, locate
 from ..formats import composite, graph_files
 from ..graph.model import Graph

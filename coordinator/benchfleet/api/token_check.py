@@ -22,7 +22,7 @@ from ..analysis import conditions, diff_values, token_agreement
 from ..engines.generation import tokens_input
 from ..engines.sources import FileResolver
 from ..journal.settings import TaskSettings, TimingSettings
-from ..results import OPEN_STATES, Job
+from ..results import OPEN_STATES, Job, Run
 from ..results.diff import TokenAgreement
 from ..transport.connection import SLOW_S, Connection, Need
 from . import jobs, submission
@@ -60,12 +60,24 @@ def check(connection: Connection, waiter: Waiter | None, a: Side, b: Side) -> To
     names = [f"logits.{step}" for step in range(tokens_a.shape[1])]
     given = {**a.run.conditions.get("tolerance", {}), **b.run.conditions.get("tolerance", {})}
     logits = ((logits_a.layers[name], logits_b.layers[name]) for name in names)
-    return token_agreement.judge(logits, tokens_a, tokens_b, _precision(a, b), given.get("kl"), given.get("top1"))
+    found = token_agreement.judge(logits, tokens_a, tokens_b, _precision(a, b), given.get("kl"), given.get("top1"))
+    if not (found.ok and b.run.conditions.get("quantised") == "weights"):
+        return found
+    layers = logits_b.layers
+    both_ways = ((layers[f"uncached_{name}"], layers[name]) for name in names if f"uncached_{name}" in layers)
+    return token_agreement.with_cache_check(found, both_ways)
 
 
 def _precision(a: Side, b: Side) -> str:
-    has_4_bits = any("4" in str(side.run.conditions.get("model_precision")) for side in (a, b))
-    return "int4" if has_4_bits else diff_values.precision(a.run, b.run)
+    """Returns the coarser of the two runs' precisions."""
+
+    def of(run: Run) -> str:
+        if "4" in run.conditions["model_precision"]:
+            return "int4"
+        precision = diff_values.precision(run)
+        return "int8 weights" if (precision, run.conditions.get("quantised")) == ("int8", "weights") else precision
+
+    return max(of(a.run), of(b.run), key=token_agreement.KL_SHARES.__getitem__)
 
 
 def _same_inputs(a: Side, b: Side) -> bool:

@@ -12,7 +12,7 @@ from benchfleet_protocol.errors import BadInput
 
 from ..formats import decoder, text
 from ..formats.folders import is_litter
-from .onnx_source import declared_by
+from .onnx_files import declared_by
 from .sources import FileResolver
 
 # Optimum's names, in the order in which they are preferred. A quantised set has a suffix, such as _int8.

@@ -16,7 +16,7 @@ from ..results import RunWarning
 from ..results.models import TensorSpec
 from . import decoder_files, prompts
 from .binding import Binding, input_file_name
-from .onnx_source import declared_by, files_of
+from .onnx_files import declared_by, files_of
 from .prepared import METRICS, Prepared
 from .prompts import Rows
 from .setup import Generate, Setup
@@ -76,12 +76,14 @@ class _Model:
         if ignored := sorted(self._setup.dims.keys() - set(self._dims)):
             message = f"dims.{ignored[0]} would have no effect; set generate.prompt_tokens and generate.new_tokens"
             raise BadInput(message, "no_effect")
-        conditions = {
+        conditions: dict[str, Any] = {
             "model_sha256": model_sha256,
-            "model_precision": self._precision(),
+            "model_precision": (precision := self._precision()),
             "generate": {**sizes, "batch": self._batch, "random_prompt": self._is_random},
             "shapes": {name: given["shape"] for name, given in self._inputs.items()},
         }
+        if re.search("int|fp[48]", precision):
+            conditions["quantised"] = "weights and activations" if self._limits.quantises_activations else "weights"
         return Prepared(
             files=self._files,
             settings={"generate": loop, "inputs": self._inputs},

@@ -1,6 +1,5 @@
-"""An ONNX model as the engines that take one need it: its files, its inputs and the layers to dump."""
+"""An ONNX model as the engines that take one need it: its inputs and the layers to dump."""
 
-import posixpath
 from pathlib import Path
 from typing import Any
 
@@ -9,32 +8,16 @@ from benchfleet_protocol.errors import BadInput
 from benchfleet_protocol.messages import Blob
 from benchfleet_protocol.util import scratch
 
-from ..formats import composite, decoder, model_kinds, onnx_file, onnx_model
-from ..formats.onnx_model import Declared
+from ..formats import composite, decoder, model_kinds, onnx_model
 from ..results import RunWarning
 from ..results.models import ModelInfo, TensorSpec
 from .base import GENERATE_HINT, Engine, HealthCheck, add_options
 from .binding import Binding
 from .dumps import choose_layers, outputs_before
+from .onnx_files import MODEL, ORT_MODEL, declared_by, files_of, lower, path_of
 from .prepared import Prepared
 from .setup import Setup
 from .sources import FileResolver, identity
-
-MODEL = "model/benchfleet-model.onnx"
-ORT_MODEL = "model/benchfleet-model.ort"  # ONNX Runtime goes by the suffix
-
-
-def _path_of(model: str, sources: FileResolver) -> Path:
-    """Returns the model's ONNX or ORT file. A composite kernel is first converted to ONNX."""
-    path = sources.locate(model)
-    if not composite.recognises(path):
-        return path
-    return sources.memoize((path, "lowered"), lambda: sources.paths[sources.blob_of(_lowered(path))])
-
-
-def declared_by(model: str, sources: FileResolver) -> Declared:
-    """Returns what a model declares. It is cached on disk by the file's hash."""
-    return sources.cached_metadata(_path_of(model, sources), Declared, onnx_model.declare)
 
 
 class Model:
@@ -43,7 +26,7 @@ class Model:
     def __init__(self, setup: Setup, sources: FileResolver, inputs: list[TensorSpec] | None = None) -> None:
         """Reads the model. `inputs` replace those that it declares, where an engine changes their types."""
         self._setup = setup
-        path = _path_of(setup.model, sources)
+        path = path_of(setup.model, sources)
         self.declared = declared = declared_by(setup.model, sources)
         self.files = files_of(setup.model, path, sources)
         self.sha256 = identity(self.files)
@@ -121,35 +104,12 @@ class OnnxEngine(Engine):
         return health_check(folder)
 
 
-def _lowered(path: Path) -> bytes:
-    """Returns a composite kernel as the bytes of an ONNX model."""
-    kernel = composite.read(path)
-    try:
-        return bytes(kernel.to_onnx(kernel.graph.whole).SerializeToString())
-    except BadInput as error:
-        raise error.within(path) from None
-
-
 def inspect(model: Path) -> ModelInfo:
     if not composite.recognises(model):
         return onnx_model.inspect(model)
     with scratch.folder() as folder:
-        (lowered := folder / "lowered.onnx").write_bytes(_lowered(model))
+        (lowered := folder / "lowered.onnx").write_bytes(lower(model))
         return onnx_model.inspect(lowered)
-
-
-def files_of(reference: str, model: Path, sources: FileResolver) -> dict[str, Blob]:
-    """Returns the model's file and its external weights, by their names in a task."""
-    declared = sources.cached_metadata(model, Declared, onnx_model.declare)
-    return sources.memoize((reference, "files"), lambda: _model_files(reference, model, declared, sources))
-
-
-def _model_files(reference: str, model: Path, declared: Declared, sources: FileResolver) -> dict[str, Blob]:
-    files = {ORT_MODEL if model_kinds.detect_kind(model) == model_kinds.ORT else MODEL: sources.blob(model)}
-    for location, size in declared.weights.items():
-        path = onnx_file.weight_file(reference, location, size, lambda name: sources.sibling(reference, name))
-        files[f"model/{posixpath.normpath(location)}"] = sources.blob(path)
-    return files
 
 
 def health_check(folder: Path, for_dla: bool = False) -> HealthCheck:

@@ -44,6 +44,7 @@ class Limits:
     vocabulary: int | None
     context: int | None
     bits: int | None  # of the narrowest weights that are packed in blocks
+    quantises_activations: bool
 
 
 def read_limits(path: Path) -> Limits:
@@ -68,4 +69,5 @@ def read_limits(path: Path) -> Limits:
         vocabulary=min(filter(None, rows_indexed_by(*TOKENS)), default=None),
         context=min(filter(None, rows_indexed_by("position_ids", "cache_position") + rotary), default=None),
         bits=min((field.i for field in packed if field.name == "bits"), default=None),
+        quantises_activations=any(re.match("(Dynamic)?Quantize|QLinear|QGemm", node.op_type) for node in nodes),
     )

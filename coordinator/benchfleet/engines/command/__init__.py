@@ -19,7 +19,7 @@ from ...formats import ck, model_kinds, templates, text
 from ...formats.templates import Late, Pieces
 from ...results import Metric, RunError, RunResult
 from ...results.models import ModelInfo as ModelInfo
-from .. import onnx_source
+from .. import onnx_files
 from ..base import PROCESS_KEYS, Engine
 from ..prepared import Prepared
 from ..setup import Setup
@@ -218,7 +218,7 @@ def _model(reference: str, sources: FileResolver) -> tuple[str, dict[str, Blob]]
     path = sources.locate_model(reference)
     if path.suffix.lower() == ".onnx" and path.is_file():
         model_kinds.refuse_others(path, model_kinds.ONNX)
-        return onnx_source.MODEL, onnx_source.files_of(reference, path, sources)
+        return onnx_files.MODEL, onnx_files.files_of(reference, path, sources)
     return f"model/{path.name}", sources.blobs(path, f"model/{path.name}")
 
 

@@ -12,7 +12,7 @@ from benchfleet_protocol.errors import BadInput
 from ...formats import onnx_file, openvino_ir
 from ...formats.openvino_ir import Network
 from ...results.models import ModelInfo, TensorSpec
-from .. import onnx_source
+from .. import onnx_files, onnx_source
 from ..base import DUMP_KEYS, GENERATE_KEYS, INFERENCE_KEYS, PROFILE_KEYS, HealthCheck
 from ..onnx_source import OnnxEngine
 from ..prepared import Prepared
@@ -58,7 +58,7 @@ class OpenVino(OnnxEngine):
         elif ir := _ir_file(sources.locate_model(setup.model)):
             prepared = self._prepare_ir(ir, setup, options, sources)
         else:
-            declared = onnx_source.declared_by(setup.model, sources)
+            declared = onnx_files.declared_by(setup.model, sources)
             prepared = super().prepare(setup, options, sources)
             _check_types(setup.model, declared.inputs + declared.outputs)
         if options.threads or options.pinning is not None:

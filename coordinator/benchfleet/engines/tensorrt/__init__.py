@@ -15,7 +15,7 @@ from ...formats.onnx_model import Declared
 from ...formats.text import refuse_lfs_pointer
 from ...results import RunResult, RunWarning
 from ...results.models import ModelInfo, TensorSpec
-from .. import onnx_source
+from .. import onnx_files, onnx_source
 from ..base import DUMP_KEYS, INFERENCE_KEYS, PROFILE_KEYS, HealthCheck
 from ..binding import input_file_name, is_raw
 from ..onnx_source import OnnxEngine
@@ -100,7 +100,7 @@ def _prepare_onnx(
         raise BadInput(
             "options.optimization_profile is for a built engine, or for one of options.profiles", "invalid_value"
         )
-    declared = onnx_source.declared_by(setup.model, sources)
+    declared = onnx_files.declared_by(setup.model, sources)
     for tensor in declared.inputs:
         if tensor.container != "tensor" or tensor.dtype == "string":
             raise BadInput(
