@@ -1,14 +1,26 @@
 #!/bin/sh
-# A CI gate: fails if the candidate is over 5% slower than the release on any class of device, or gives other outputs.
-# It needs BENCHFLEET_LOGIN, from `benchfleet login TOKEN --name ci --print`.
+# A pull request's gate: fails if the candidate is over 5% slower than the baseline, or gives other outputs.
 #
-#   examples/gate.sh release.onnx candidate.onnx [more flags]
+#   examples/gate.sh BASELINE candidate.onnx [more flags of benchfleet compare]
+#
+# BASELINE is the alias of a stored job, a bundle, or the released model. A job's or bundle's own spec and kinds of
+# device are used. A model is measured in pairs with the candidate, on one device of each class, which is more exact.
+# For a fleet, set BENCHFLEET_LOGIN, from `benchfleet login TOKEN --name ci --print`.
 set -u
-release=$1 candidate=$2
+baseline=$1 candidate=$2
 shift 2
 rm -f verdict.md verdict.xml # an earlier run's
 
-benchfleet compare "$release" "$candidate" --on all --pick one-per:class --check-outputs \
+case $baseline in
+  *.bundle)
+    benchfleet import "$baseline" > /dev/null || exit
+    baseline=last
+    ;;
+  hf://*) set -- --on all --pick one-per:class "$@" ;;
+  *) [ -e "$baseline" ] && set -- --on all --pick one-per:class "$@" ;;
+esac
+
+benchfleet compare "$baseline" "$candidate" --check-outputs \
   --tag "commit=$(git rev-parse --short HEAD 2> /dev/null || echo unknown)" \
   --markdown verdict.md --junit verdict.xml "$@"
 status=$?

@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from .results.explanation import Explanation, LayerError, Repair
     from .results.fleet import (
         AgentChange,
+        AuditEntry,
         Device,
         Environment,
         EnvironmentChange,
@@ -53,7 +54,18 @@ if TYPE_CHECKING:
         UnpricedOp,
     )
     from .results.history import History, HistoryEntry, Series, Step
-    from .results.jobs import Activity, Cell, ComparisonConfig, DryRun, Job, JobList, PlannedRun, Progress, Spread
+    from .results.jobs import (
+        Activity,
+        BundleSource,
+        Cell,
+        ComparisonConfig,
+        DryRun,
+        Job,
+        JobList,
+        PlannedRun,
+        Progress,
+        Spread,
+    )
     from .results.models import LayerSpec, ModelInfo, TensorSpec
     from .results.outliers import DeviceGroup, Outlier, Outliers, PeerDifference
     from .results.reduction import Reduction
@@ -81,11 +93,13 @@ __all__ = [
     "Agreement",
     "Answer",
     "Attempt",
+    "AuditEntry",
     "BadInput",
     "BenchfleetError",
     "BestConfig",
     "BisectStep",
     "Bisection",
+    "BundleSource",
     "Cell",
     "CellComparison",
     "Check",

@@ -81,6 +81,21 @@ class Import(Message, wire_name="Import"):
 
 
 @dataclass(frozen=True)
+class GetJobRecord(Message, wire_name="GetJobRecord"):
+    """Asks for all that the index has of a finished job, for a bundle."""
+
+    job: Id
+
+
+@dataclass(frozen=True)
+class ImportBundle(Message, wire_name="ImportBundle"):
+    """Adds a job from another store, unless it is here. Its record, journals and files were uploaded as blobs."""
+
+    record: Blob
+    file: str  # the bundle's name
+
+
+@dataclass(frozen=True)
 class Rerun(Message, wire_name="Again"):
     """Queues a new job that repeats some runs of the job `source`, on the same devices and from the same files."""
 
@@ -151,6 +166,38 @@ class ListJobs(Message, wire_name="ListJobs"):
 
 
 @dataclass(frozen=True)
+class SearchJobs(Message, wire_name="SearchJobs"):
+    """Asks for a page of jobs, the newest first. It starts after the job `before`.
+
+    Each word of `text` must begin a word of a job's name, tags, owner or id, unless one of its aliases has the text.
+    """
+
+    limit: int
+    text: str = ""
+    only_open: bool = False
+    before: Id | None = None
+
+
+@dataclass(frozen=True)
+class ListEndedJobs(Message, wire_name="ListEndedJobs"):
+    """Asks for the jobs that ended last, however long ago they were submitted."""
+
+    limit: int
+
+
+@dataclass(frozen=True)
+class ListAudit(Message, wire_name="ListAudit"):
+    """Asks for the newest entries of the audit log. `action` and `subject` are globs."""
+
+    limit: int
+    by: str | None = None
+    action: str | None = None
+    subject: str | None = None
+    since: float | None = None  # Unix time
+    until: float | None = None
+
+
+@dataclass(frozen=True)
 class QueryRuns(Message, wire_name="QueryRuns"):
     """Asks for the newest jobs of one name, with their runs. Profiles, histograms and time windows are left out."""
 
@@ -192,7 +239,10 @@ class Retry(Message, wire_name="Retry"):
 
 @dataclass(frozen=True)
 class Pin(Message, wire_name="Pin"):
-    """Gives a job an alias, which keeps it from being collected, or takes the alias away."""
+    """Gives a job an alias, which keeps it from being collected, or takes the alias away.
+
+    The reply is the other job that had the alias, or null.
+    """
 
     job: Id
     alias: Name

@@ -193,6 +193,7 @@ def test_a_search_resumes_with_the_environments_as_they_are_now(monkeypatch):
         with pytest.raises(KeyboardInterrupt):
             search(client, "b against a", over={"environment": list("abc")})
         client.env_remove("b")
+        assert [entry.action for entry in client.audit(subject="b")] == ["env remove", "env create"]
         client.env_create("b", ["versioned==3"])
         assert search(client, over={"environment": list("abc")}).first_bad == "b"
 

@@ -12,6 +12,8 @@ import benchfleet
 import models
 import small_decoder as small
 from benchfleet.analysis.generation import summarise
+from benchfleet.analysis.token_agreement import judge
+from benchfleet.spec import document, keys
 from gpus import codes, succeeded
 from helpers import QUICK, cli, cli_json, needed_package, raises
 from small_decoder import decoder, encoder_decoder, greedy
@@ -147,6 +149,8 @@ def test_a_decoder_without_generate_gets_a_hint(client):
     sizes = {"dims": {"past": 0, "sequence_length": 1, "past_sequence_length + sequence_length": 1}}
     run = succeeded(client.run("decoder/model.onnx", QUICK | sizes))
     assert "not_generating" in codes(run) and run.generation is None
+    with raises("not_comparable"):
+        client.compare("decoder/model.onnx", set_a=sizes, set_b=GENERATE)
 
 
 def compare(client, a, b, values=(), **others):
@@ -202,6 +206,35 @@ def test_a_near_tie_is_no_fault(client):
     found = comparison.cells[0].generation
     assert (comparison.exit_status, found.first_diverging, found.near_tie) == (0, 0, True)
     assert found.top1_percent < 100
+
+
+def test_logits_that_do_not_give_as_own_tokens_decide_nothing():
+    logits = np.array([[5.0, 0, 0]])
+    found = judge([(logits, logits)], tokens_a=np.array([[1]]), tokens_b=np.array([[0]]), precision="fp32")
+    assert (found.ok, "A chooses otherwise" in found.reason) == (None, True)
+
+
+@pytest.mark.extended
+def test_the_check_works_on_a_batch_and_after_its_logits_were_collected(client, engine):
+    models = cases(a=decoder("a"), b=small.int8(decoder("b")))
+    a, b = succeeded(client.run(models, GENERATE | engine | {"generate.batch": 2}))
+    assert (first := client.diff(a, b).generation).ok
+    client.store_gc(dumps_older_than=0, delete=True)
+    assert client.diff(a, b).generation == first
+    assert client.diff(client.jobs(tags={"logits_of": b.id})[0], b).ok
+
+
+@pytest.mark.parametrize(
+    ("text", "prompts"),
+    [("the cat's sat,it's, the", ["the cat's sat", "it's", "the"]), ('"a, b",[1,2]', ["a, b", [1, 2]])],
+)
+def test_prompts_are_read_as_they_are_typed(text, prompts):
+    assert keys.parse_values(text, "generate.prompt") == prompts
+    assert keys.parse_value(" the\n", "generate.prompt") == " the\n"
+    with raises("ambiguous"):
+        keys.parse_value("1,2", "generate.prompt")
+    table = document.read({"generate": {"prompt_tokens": 4}}, {"generate.prompt": "a"}).table
+    assert table == {"generate": {"prompt": "a"}}
 
 
 @pytest.mark.extended

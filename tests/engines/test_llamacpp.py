@@ -8,6 +8,7 @@ import pytest
 import benchfleet
 import gpus
 import llama_files
+import small_decoder
 from gpus import failure, succeeded
 from helpers import journal_of, needed, raises
 from llama_files import RESULTS, TESTS, gguf
@@ -27,8 +28,10 @@ def test_a_gguf_model_runs_through_llama_bench():
         assert found.tpot_ms.max == pytest.approx(max(decode["samples_ns"]) / 8e6)
         assert (found.ttft_ms, found.itl_ms, found.tokens, run.summary) == (None,) * 4
         assert run.checks[0].ok and run.metrics["peak_memory_mib"].value > 0
-        comparison = client.compare("tiny.gguf", values=SIZES, set_b={"options.flash_attention": True}, pairs=2)
+        comparison = client.compare("tiny.gguf", values=SIZES, set_b={"options.cache_type": "q8_0"}, pairs=2)
         assert comparison.metric == "decode_tokens_per_s" and comparison.cells[0].ratio > 0
+        both = client.compare(small_decoder.decoder(), "tiny.gguf", SIZES, pairs=2)
+        assert (both.metric, both.cells[0].pairs) == ("decode_tokens_per_s", 2)
         Path("tiny.gguf").write_bytes(Path("tiny.gguf").read_bytes()[:-5000])
         assert "in its prefill test" in failure(client.run("tiny.gguf", SIZES))
 
@@ -76,3 +79,8 @@ def test_what_cannot_be_imported_says_why(client, text, words):
     Path("results.txt").write_text(text)
     with pytest.raises(benchfleet.BadInput, match=words):
         client.import_results("results.txt")
+
+
+def test_two_models_are_not_taken_for_repeats(client):
+    Path("results.json").write_text(json.dumps([TESTS[0], {**TESTS[0], "model_filename": "other.gguf"}]))
+    assert len(client.import_results("results.json").cells) == 2

@@ -136,7 +136,7 @@ def _dump_logits(generator: Generator, forced_file: dict[str, Any] | None, recor
 
     def choose(step: int, logits: Any) -> Any:
         recorder.tensor("layer", f"logits.{step}", Tensor.from_numpy(logits))
-        return logits.argmax(-1) if forced is None else forced[:, step]
+        return logits.argmax(-1) if forced is None else forced[:, step].copy()  # an engine may need it contiguous
 
     recorder.begin("dump")
     generator.request(choose=choose)

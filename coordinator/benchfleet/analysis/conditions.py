@@ -141,7 +141,9 @@ def not_comparable(a: Conditions, b: Conditions, shapes: bool = True) -> list[Di
     def matters(difference: Difference) -> bool:
         if difference.key in ("timing.idle_s", "timing.rate"):
             return bool(difference.a or difference.b)
-        is_shape = shapes and (difference.key.startswith("shapes.") or difference.key in _REQUEST_SIZES)
+        if difference.key in _REQUEST_SIZES:  # which a run of one step lacks
+            return shapes or None in (difference.a, difference.b)
+        is_shape = shapes and difference.key.startswith("shapes.")
         return (is_shape or difference.key in ("timing.transfers", "timing.streams")) and None not in (
             difference.a,
             difference.b,
@@ -174,9 +176,19 @@ def device_class(run: Run, by: str | None = None) -> str:
 
     Runs that shared their host are a class of their own.
     """
-    value = run.labels.get(by or "class", run.conditions.get(by) if by else None)
-    name = hardware(run) if value is None else f"{value} {_kind(run)}".rstrip()
+    name = labelled_hardware(run, by)
     return f"{name}, with neighbours" if had_neighbours(run) else name
+
+
+def labelled_hardware(run: Run, by: str | None = None) -> str:
+    """Returns the same as `device_class`, whether or not the run shared its host."""
+    value = run.labels.get(by or "class", run.conditions.get(by) if by else None)
+    return hardware(run) if value is None else f"{value} {_kind(run)}".rstrip()
+
+
+def unit(run: Run) -> tuple[object, ...]:
+    """Returns what tells one physical device from another. A name alone does not, since every home has local/cpu."""
+    return run.device, run.conditions.get("hostname")
 
 
 def sharing_note(a: Sequence[Run], b: Sequence[Run]) -> str | None:

@@ -57,6 +57,8 @@ def primary_metric(runs: Sequence[Run]) -> str:
 
     That is the median latency. For a program without a summary it is the metric that it names as `lead`, or its first.
     """
+    if any(run.generation and not run.summary and "lead" in run.conditions for run in runs):
+        return "decode_tokens_per_s"  # llama.cpp has no time for a whole request
     succeeded = [run for run in runs if run.state == "succeeded"]
     if any(run.summary for run in succeeded):
         return "median"

@@ -21,8 +21,8 @@ KL_SHARES = {
     "int16": 1e-3,
     "int8 weights": 2e-3,
     "bf16": 4e-3,
-    "fp8": 0.025,
-    "int8": 0.025,
+    "fp8": 0.018,
+    "int8": 0.018,
     "int4": 0.08,
 }
 LEAST_LIMIT = 1e-9
@@ -81,6 +81,9 @@ def judge(
             return TokenAgreement(False, f"A has a vocabulary of {a.shape[-1]:,} tokens, and B of {b.shape[-1]:,}")
         if not np.isfinite(a.max(axis=-1)).all():
             return TokenAgreement(None, f"A's own logits are NaN or infinite at token {number}")
+        if (a.max(axis=-1) - a[np.arange(len(a)), tokens_a[:, number]]).max() > NEAR_TIE:
+            why = f"run again, A chooses otherwise at token {number}, so its engine has changed or is erratic"
+            return TokenAgreement(None, why, first_diverging=parting and parting[0])
         with np.errstate(all="ignore"):
             steps.append(_compare(a, b))
         if not np.isfinite(steps[-1].kl).all():

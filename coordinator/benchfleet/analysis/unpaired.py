@@ -2,17 +2,20 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
-from statistics import stdev
+from statistics import fmean, stdev, variance
+
+from benchfleet_protocol.messages import LOCAL, DeviceId
 
 from ..results import ComparisonConfig, Run
 from ..results.comparison import CellComparison, Comparison, Verdict
 from .cells import point_key
 from .compare import build_comparison, with_values_and_conditions, with_verdict
-from .conditions import device_class
+from .conditions import device_class, unit
 from .intervals import Estimate, t_quantile
 from .metrics import MetricSelector, select_metric
+from .selector import list_some
 
 CONFIDENCE = 0.95  # there are no interim analyses to share it among
 # Of each side.
@@ -20,16 +23,45 @@ MIN_RUNS = 3
 ADVISED_RUNS = 5
 MAX_RUNS = 1000
 
-Sides = tuple[list[Run], list[Run]]  # A's and B's runs of one sweep point on one device
+CAVEAT = "A and B were measured at different times, not in pairs, so a change in the lab counts as B's."
+
+Sides = tuple[list[Run], list[Run]]  # A's and B's runs of one sweep point, on one device or class of device
+ClassOf = Callable[[Run], str]
 
 
-def sides_by_cell(a: Sequence[Run], b: Sequence[Run]) -> dict[tuple[str, str], Sides]:
-    """Groups the runs of both sides by sweep point and device."""
+def _grouped(a: Sequence[Run], b: Sequence[Run], where: ClassOf) -> dict[tuple[str, str], Sides]:
     cells: dict[tuple[str, str], Sides] = defaultdict(lambda: ([], []))
     for side, runs in enumerate((a, b)):
         for run in runs:
-            cells[point_key(run), run.device or "(any)"][side].append(run)
+            cells[point_key(run), where(run)][side].append(run)
     return cells
+
+
+def sides_by_cell(a: Sequence[Run], b: Sequence[Run], class_of: ClassOf | None = None) -> dict[tuple[str, str], Sides]:
+    """Groups the runs of both sides by sweep point and device; with `class_of`, by class where the units differ."""
+
+    def by_device(a: Sequence[Run], b: Sequence[Run]) -> dict[tuple[str, str], Sides]:
+        return _grouped(a, b, lambda run: run.device or "(any)")
+
+    if class_of is None:
+        return by_device(a, b)
+    # A run that failed may have no conditions to tell its class by.
+    classes = [{run.device: class_of(run) for run in sorted(side, key=_has_conditions)} for side in (a, b)]
+    ids_b = {run.id for run in b}
+    cells: dict[tuple[str, str], Sides] = {}
+    for (point, name), sides in _grouped(a, b, lambda run: classes[run.id in ids_b][run.device]).items():
+        cells |= {(point, f"class {name}"): sides} if all(sides) and _units_differ(sides) else by_device(*sides)
+    return cells
+
+
+def _has_conditions(run: Run) -> bool:
+    return bool(run.conditions)
+
+
+def _units_differ(sides: Sides) -> bool:
+    devices_a, devices_b = ({run.device for run in side} for side in sides)
+    units_a, units_b = ({unit(run) for run in side if run.conditions} for side in sides)
+    return devices_a != devices_b or not (units_a <= units_b or units_b <= units_a)
 
 
 def compare_unpaired(
@@ -38,18 +70,19 @@ def compare_unpaired(
     config: ComparisonConfig,
     controls: Collection[str] = (),
     allow_missing: bool = False,
+    class_of: ClassOf | None = None,
 ) -> Comparison:
-    """Compares each sweep point and device that both sides have.
+    """Compares each sweep point and device that both sides have, or with `class_of` each class.
 
     `controls` are the devices that were left as they were: their change is the lab's drift, and is taken out.
     """
     selector = select_metric(config.metric, [*a, *b])
-    cells = sides_by_cell(a, b)
+    cells = sides_by_cell(a, b, class_of)
     both = {key: sides for key, sides in cells.items() if all(sides)}
     compared = list(
         _against_controls(both, controls, selector, config)
         if controls
-        else (_compare_device(sides, selector, config) for sides in both.values())
+        else (_compare_cell(where, sides, selector, config) for (_, where), sides in both.items())
     )
     lone = []
     for (_, device), sides in cells.items():
@@ -61,7 +94,7 @@ def compare_unpaired(
         elif not all(sides):
             lone.append((sides[0] or sides[1])[0])
     names = [" ".join(str(word) for word in (run.device, run.case, run.params or None) if word) for run in lone]
-    return replace(build_comparison(None, config, compared), unmatched=names)
+    return replace(build_comparison(None, config, compared), unmatched=names, caveat=None if controls else CAVEAT)
 
 
 def _change(sides: Sides, selector: MetricSelector) -> Estimate | None:
@@ -91,6 +124,42 @@ def _with_faults(cell: CellComparison, devices: Sequence[Sides]) -> CellComparis
 
 def _compare_device(sides: Sides, selector: MetricSelector, config: ComparisonConfig) -> CellComparison:
     return _with_faults(_compare_runs(sides, selector, config), [sides])
+
+
+def _compare_cell(where: str, sides: Sides, selector: MetricSelector, config: ComparisonConfig) -> CellComparison:
+    if not _units_differ(sides):
+        return _compare_device(sides, selector, config)
+    cell = _with_faults(_compare_units(sides, selector, config), [sides])
+    names = [list_some(sorted({_unit_name(run) for run in side})) for side in sides]
+    note = f"A ran on {names[0]} and B on {names[1]}"
+    return replace(cell, device=where, note="; ".join(filter(None, [cell.note, note])))
+
+
+def _unit_name(run: Run) -> str:
+    agent, host = DeviceId.parse(run.device or "").agent, run.conditions.get("hostname")
+    return f"{run.device} of {host}" if host and agent == LOCAL else str(run.device)
+
+
+def _compare_units(sides: Sides, selector: MetricSelector, config: ComparisonConfig) -> CellComparison:
+    """Compares different units of one class. Units differ by more than launches do, so they are the samples."""
+    means = []
+    for side in sides:
+        by_device = (selector.log_costs(runs) for runs, _ in sides_by_cell(side, []).values())
+        means.append([fmean(values) for values in by_device if values])
+    if not all(means):
+        return _compare_runs(sides, selector, config)
+    if not (varying := [values for values in means if values[1:]]):
+        cell, doubt = _compare_runs(sides, selector, config), "the interval leaves out how units differ"
+        return replace(cell, note="; ".join(filter(None, [cell.note, doubt])))
+    # A side with one unit is taken to vary as the other side's units do.
+    spread = ((variance(varying[0]), len(varying[0]) - 1),)
+    before, after = (Estimate.of(values) if values[1:] else Estimate(values[0], spread) for values in means)
+    change = after - before
+    if not varying[1:]:  # the two errors are then one estimate, and have its degrees of freedom
+        change = Estimate(change.value, ((sum(error for error, _ in change.errors), spread[0][1]),))
+    cell = with_verdict(_unjudged_cell([sides], selector), change, CONFIDENCE, config.margin)
+    advice = "units are the samples, so more of them would narrow this" if cell.verdict == "inconclusive" else None
+    return replace(cell, complete=True, note=advice)
 
 
 def _compare_runs(sides: Sides, selector: MetricSelector, config: ComparisonConfig) -> CellComparison:

@@ -23,7 +23,7 @@ class HasId(Protocol):
 Id = str | HasId
 FilePath = str | os.PathLike[str]
 Values = Mapping[str, Any]
-Sweep = Mapping[str, Sequence[Any]]
+Sweep = Mapping[Any, Sequence[Any]]  # by a dotted key, or by a tuple of those that move together
 Maps = Mapping[str, Any] | FilePath | Sequence[FilePath]
 Duration = str | float | timedelta
 Share = str | float
@@ -34,6 +34,7 @@ ExportFormat = Literal[
     "files",
     "answers",
     "parquet",
+    "bundle",
     "csv",
     "ck",
     "perfetto",

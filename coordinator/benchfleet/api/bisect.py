@@ -21,7 +21,7 @@ from ..results.comparison import LayerChange
 from ..results.conditions import Difference
 from ..spec import document
 from ..spec.document import JOB_KEYS, Source, Spec
-from ..spec.keys import split_key
+from ..spec.keys import split_key, swept_keys
 from . import compare, pairing, submission, verdicts
 from .arguments import Sweep, Values
 from .environments import checked_requirements
@@ -72,7 +72,7 @@ def _ordered_key(request: Request) -> tuple[str, list[Any]]:
     if request.first or request.last or request.with_packages:
         raise BadInput("`first`, `last` and `with_packages` go with `package`, not with `over`", "no_effect")
     (key, given), *others = (request.over or {}).items()
-    if others:
+    if others or not isinstance(key, str) or swept_keys(key)[1:]:
         raise BadInput("`over` takes one key; give the others a value with `values`", "conflict")
     if split_key(key)[0] in (*JOB_KEYS, "on", "pick", "repeats", "wait", "expect"):
         raise BadInput(f"`over`: {key} does not change what is measured on one device", "no_effect")

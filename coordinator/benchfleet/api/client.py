@@ -23,11 +23,11 @@ from benchfleet_protocol.util.files import default_home, new_id
 
 from ..results import Answer, ComparisonConfig, Device, Job, Run, Trace
 from ..results.base import ResultList
-from ..results.fleet import Environment, EnvironmentChange, Invitation, Key, Login, PowerCycle, Revocation
+from ..results.fleet import AuditEntry, Environment, EnvironmentChange, Invitation, Key, Login, PowerCycle, Revocation
 from ..results.jobs import DryRun, JobList
 from ..transport.connection import SLOW_S, Connection, Need
 from ..transport.home import Home
-from . import arguments, fleet, jobs, journals
+from . import arguments, fleet, jobs, journals, outcomes
 from .arguments import Duration, ExportFormat, FilePath, Id, Maps, Share, Sweep, Values, id_of, listed
 from .jobs import OnProgress, Waiter
 
@@ -247,6 +247,7 @@ class Client:
         controls: str | None = None,
         allow_unlike: bool = False,
         allow_missing: bool = False,
+        match: str | None = None,
         timeout: Duration | None = None,
         on_progress: OnProgress | None = None,
     ) -> Comparison:
@@ -257,7 +258,9 @@ class Client:
         makes such a verdict pass or fail. `check_outputs` also requires the outputs to agree, and `rebuild` builds
         the engine anew for each pair. For stored jobs, `controls` selects the devices that were left unchanged, and
         `allow_missing` lets B lack some of A's. `allow_unlike` compares runs that measure different things. A stored
-        comparison, alone, gives its verdict again.
+        comparison, alone, gives its verdict again. `match` names the label by which different units count as alike.
+
+        If A is a stored job and B a model, B is measured with A's spec, on A's devices or their like.
         """
         from . import compare
 
@@ -277,6 +280,7 @@ class Client:
             controls=controls,
             allow_unlike=allow_unlike,
             allow_missing=allow_missing,
+            match=match,
         )
         with self._using(a, b, timeout=timeout) as connection:
             return compare.compare(self._waiter(connection, on_progress), request)
@@ -483,7 +487,7 @@ class Client:
             until=arguments.moment("until", until, end_of_day=True),
         )
         with self._using() as connection:
-            return jobs.list_jobs(connection, request)
+            return outcomes.with_outcomes(connection, jobs.list_jobs(connection, request))
 
     def show(
         self, id: Id, *, group_by: str | None = None, best: str | None = None, where: str | Sequence[str] = ()
@@ -544,21 +548,24 @@ class Client:
 
         with self._using(id) as connection:
             job = jobs.resolve(connection, id_of(id)).job
-            connection.call(requests.Pin(job, check_name(alias), bool(remove)), Need.CONTROL)
-        return Pin(job, alias)
+            previous = connection.call(requests.Pin(job, check_name(alias), bool(remove)), Need.CONTROL)
+        return Pin(job, alias, previous)
 
     # Files
 
-    def export(self, id: Id, format: ExportFormat, path: FilePath | TextIO, *, inputs: bool = False) -> Export:
+    def export(
+        self, id: Id, format: ExportFormat, path: FilePath | TextIO, *, inputs: bool = False, models: bool = False
+    ) -> Export:
         """Writes a job or a run in another format. A text format can also go to an open file.
 
         With "npz" or "raw", `inputs` writes the inputs instead of the outputs and dumps. "markdown" and "junit" also
-        take a `Comparison`.
+        take a `Comparison`. A "bundle" is for `import_results` elsewhere, and with `models` has the job's files too.
         """
         from .export import export
 
         with self._using(id) as connection:
-            return export(connection, id, format, _path(path) if isinstance(path, str | os.PathLike) else path, inputs)
+            target = _path(path) if isinstance(path, str | os.PathLike) else path
+            return export(connection, id, format, target, inputs, models)
 
     def import_results(
         self,
@@ -571,6 +578,7 @@ class Client:
         """Stores as a job the files or folders that trtexec, llama-bench, CNTK or Collective Knowledge wrote.
 
         `warmup` is how much of trtexec's times to leave out. `spec` reads the files by that spec's parser instead.
+        A bundle from `export` gives its own job, unchanged. Of several bundles, the last one's job is returned.
         """
         from .importing import import_results
 
@@ -793,6 +801,22 @@ class Client:
         """
         with self._using() as connection:
             return fleet.login(connection, token, _path(token_file) if token_file else None, name, save)
+
+    def audit(
+        self,
+        limit: int = 50,
+        *,
+        by: str | None = None,
+        action: str | None = None,
+        subject: str | None = None,
+        since: Duration | date | None = None,
+        until: Duration | date | None = None,
+    ) -> ResultList[AuditEntry]:
+        """Returns who did what, the newest first. `action` and `subject` are globs, and times are as for `jobs`."""
+        period = arguments.moment("since", since), arguments.moment("until", until, end_of_day=True)
+        request = requests.ListAudit(operator.index(limit), by, action, subject, *period)
+        with self._using() as connection:
+            return ResultList(connection.fetch(request, list[AuditEntry], timeout_s=SLOW_S))
 
     def keys(self) -> ResultList[Key]:
         """Returns a list of the enrolled keys and the open invitations."""

@@ -1,4 +1,4 @@
-"""Compares A with B: measures two specs in pairs, or judges two stored jobs."""
+"""Compares A with B: measures two specs in pairs, judges two stored jobs, or measures B as the stored A was."""
 
 import contextlib
 from collections.abc import Iterator
@@ -23,9 +23,9 @@ from ..results.comparison import Comparison
 from ..results.jobs import DryRun
 from ..spec.document import Source, Spec
 from ..transport.connection import Connection
-from . import arguments, pairing, submission, verdicts
+from . import arguments, baseline, pairing, submission, verdicts
 from .arguments import Share, Sweep, Values
-from .jobs import Waiter, get_job, get_selection
+from .jobs import Waiter, get_job, get_selection, resolve
 from .metrics import choose_metric
 
 
@@ -48,10 +48,24 @@ class Request:
     controls: str | None = None
     allow_unlike: bool = False
     allow_missing: bool = False
+    match: str | None = None
+
+    @property
+    def _has_settings(self) -> bool:
+        return bool(self.values or self.set_a or self.set_b or self.sweep)
 
     @property
     def is_of_stored_jobs(self) -> bool:
-        return pairing.are_stored(self.a, self.b, bool(self.values or self.set_a or self.set_b or self.sweep))
+        return not self.has_baseline and pairing.are_stored(self.a, self.b, self._has_settings)
+
+    @property
+    def has_baseline(self) -> bool:
+        """Whether A is a stored job, and B is to be measured."""
+        sides = [pairing.is_stored(side, self._has_settings) for side in (self.a, self.b) if side is not None]
+        return sides == [True, False]
+
+    def matching(self) -> verdicts.Matching:
+        return verdicts.Matching(self.match, self.controls, self.allow_unlike, self.allow_missing)
 
     def config(self) -> ComparisonConfig:
         """Returns the checked settings. The metric is empty if it is left to the engine."""
@@ -72,7 +86,11 @@ def compare(waiter: Waiter, request: Request) -> Comparison:
     connection = waiter.connection
     if request.is_of_stored_jobs:
         return _compare_stored(waiter, request)
+    baseline_id = resolve(connection, str(request.a)) if request.has_baseline else None  # "last" is about to change
     job = waiter.wait_or_cancel(submit(connection, request))
+    if baseline_id:
+        stored = get_selection(connection, baseline_id.run or baseline_id.job)
+        return verdicts.unpaired_verdict(connection, waiter, stored, job, request.config(), request.matching())
     return verdicts.paired_verdict(connection, job, check_metric=True, waiter=waiter)
 
 
@@ -100,15 +118,13 @@ def _compare_stored(waiter: Waiter, request: Request) -> Comparison:
     if request.b is None:
         job = get_job(connection, str(request.a))
         has_settings = request.metric or request.inconclusive or request.check_outputs or request.controls
+        has_settings = has_settings or request.match
         if not job.gate or has_settings or request.margin is not None:
             message = "name two jobs; one alone must be a comparison, and keeps the settings that it ran with"
             raise BadInput(message, "missing_argument")
         return verdicts.paired_verdict(connection, job, check_metric=True, waiter=waiter)
-    a, b = (get_selection(connection, str(id)).runs for id in (request.a, request.b))
-    config = replace(config, metric=choose_metric(request.metric, a + b))
-    return verdicts.unpaired_verdict(
-        waiter, a, b, config, request.controls, request.allow_unlike, request.allow_missing
-    )
+    a, b = (get_selection(connection, str(id)) for id in (request.a, request.b))
+    return verdicts.unpaired_verdict(connection, waiter, a, b, config, request.matching())
 
 
 def _prepared_request(
@@ -117,10 +133,25 @@ def _prepared_request(
     config = request.config()
     if request.is_of_stored_jobs:
         raise _nothing_to_measure(request)
-    if request.controls or request.allow_missing:
-        raise BadInput("`controls` and `allow_missing` are for stored jobs", "no_effect")
+    if request.has_baseline:
+        return _against_baseline(connection, request)
+    if request.controls or request.allow_missing or request.match:
+        raise BadInput("`controls`, `allow_missing` and `match` are for stored jobs", "no_effect")
     a, b = pairing.read_sides(request.a, request.b, request.values, request.set_a, request.set_b, request.sweep)
     return prepared(connection, a, b, config, request.rebuild, request.allow_unlike)
+
+
+def _against_baseline(
+    connection: Connection, request: Request
+) -> contextlib.AbstractContextManager[tuple[Plan, FileResolver]]:
+    """Prepares B's job. What would keep it from getting a verdict is refused first."""
+    if request.set_a or request.sweep or request.pairs or request.rebuild or request.controls or request.match:
+        message = "A is a stored job, and B is measured as that was"
+        raise BadInput(f"{message}, without `set_a`, `sweep`, `pairs`, `rebuild`, `controls` or `match`", "no_effect")
+    stored = get_selection(connection, str(request.a))
+    choose_metric(request.metric, stored.runs)
+    values = {**(request.values or {}), **(request.set_b or {})}
+    return baseline.prepared(connection, stored, request.b or {}, values, request.allow_unlike)
 
 
 @contextlib.contextmanager
@@ -142,7 +173,9 @@ def prepared(
             raise BadInput(f"`metric`: there is no {config.metric}; {hint}", "unknown_name")
         if config.check_outputs and any(point.task.programs for point in plan_a.points + plan_b.points):
             raise BadInput("`check_outputs` compares tensors, and a program gives none", "unsupported")
-        config = replace(config, metric=config.metric or analyses[0].primary_metric or "median")
+        first_b = plan_b.points[0]  # llama.cpp has no time for a whole request
+        primary = analyses[0].primary_metric or (_generates(first_b) and _settings(first_b).analysis.primary_metric)
+        config = replace(config, metric=config.metric or primary or "median")
         pairs = _pair_up(plan_a, plan_b)
         if config.check_outputs:
             pairs = [pairing.with_same_inputs(*pair, files) for pair in pairs]
@@ -186,6 +219,10 @@ def _timing_conditions(point: Point) -> dict[str, Any]:
     return {f"timing.{key}": value for key, value in timing.items()}
 
 
+def _generates(point: Point) -> bool:
+    return "generate" in _settings(point).analysis.conditions
+
+
 def _as_sides(a: Point, b: Point, rebuild: bool, allow_unlike: bool) -> Iterator[Point]:
     """Marks two points as A and B, to run on one kind of device. Pairs take the place of a spec's `repeats`."""
     kinds = [kind for kind in a.kinds if kind in b.kinds]
@@ -193,6 +230,9 @@ def _as_sides(a: Point, b: Point, rebuild: bool, allow_unlike: bool) -> Iterator
         message = f"A needs a {a.kind} device and B a {b.kind} one, and a pair runs on one device"
         raise BadInput(f"{message}; `run` each, then `diff` the two runs", "not_comparable")
     if not allow_unlike:
+        if _generates(a) != _generates(b):
+            message = f"only {'A' if _generates(a) else 'B'} generates tokens, and the other would time one step"
+            raise BadInput(f"{message}\nPass `allow_unlike=True` to compare them all the same.", "not_comparable")
         verdicts.require_comparable(_timing_conditions(a), _timing_conditions(b))
     for side, point in ("A", a), ("B", b):
         task, settings = point.task, _settings(point)

@@ -18,19 +18,25 @@ from ..results import OPEN_STATES, Job
 from ..results.comparison import Comparison
 from ..results.details import Export
 from ..transport.connection import Connection
-from . import jobs, journals, run_data
+from . import job_bundles, jobs, journals, run_data
 from .arguments import Id, id_of
 from .files import write_file, writing
 
 
-def export(connection: Connection, source: Id, format: str, target: Path | TextIO | None, inputs: bool) -> Export:
+def export(
+    connection: Connection, source: Id, format: str, target: Path | TextIO | None, inputs: bool, models: bool = False
+) -> Export:
     """Writes a job or run to a path; or, in a text format, to an open file. `inputs` is for the formats of tensors."""
     formats = [*BINARY_FORMATS, *TEXT_FORMATS]
     if format not in formats:
         raise BadInput(f"`format`: there is no format called {format}; {suggest(format, formats)}", "unknown_name")
     if inputs and format not in ("npz", "raw"):
         raise BadInput("`inputs` goes with the formats npz and raw", "no_effect")
-    if isinstance(target, Path) and format in BINARY_FORMATS:
+    if models and format != "bundle":
+        raise BadInput("`models` goes with the format bundle", "no_effect")
+    if isinstance(target, Path) and models:
+        job_bundles.export(connection, id_of(source), target, models=True)
+    elif isinstance(target, Path) and format in BINARY_FORMATS:
         write = partial(_write_tensors, format, inputs=True) if inputs else BINARY_FORMATS[format]
         write(connection, id_of(source), target)
     elif isinstance(target, Path):
@@ -162,6 +168,7 @@ BINARY_FORMATS: dict[str, Callable[[Connection, str, Path], None]] = {
     "files": _write_files,
     "answers": _write_answers,
     "parquet": _write_parquet,
+    "bundle": job_bundles.export,
 }
 TEXT_FORMATS: dict[str, Callable[[Connection, str], Iterable[str]]] = {
     "csv": _csv,

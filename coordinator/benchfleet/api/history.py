@@ -25,6 +25,7 @@ def history(
         names = dict.fromkeys(job.name for job in list_jobs(connection, ListJobs(500)))
         raise BadInput(f"no job is called {name}; {suggest(name, names)}", "not_found")
     jobs = [job for job in reversed(newest_first) if not job.gate]
+    jobs.sort(key=lambda job: job.created_at)  # a bundle may bring an old one
     runs = [run for job in jobs for run in job.runs]
     metric = choose_metric(metric, runs)
     check_group_by(group_by, runs)

@@ -1,4 +1,4 @@
-"""Stores other tools' results as a job."""
+"""Stores other tools' results, or a bundle, as a job."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,6 +11,7 @@ from ..formats import imported, importing
 from ..formats.imported import Imported
 from ..results import Job
 from ..transport.connection import SLOW_S, Connection, Need
+from . import job_bundles
 from .jobs import get_job
 
 
@@ -24,6 +25,12 @@ def import_results(
 ) -> Job:
     if not paths:
         raise BadInput("name a file or a folder to import", "missing_argument")
+    if bundles := list(filter(job_bundles.is_bundle, paths)):
+        if len(bundles) < len(paths):
+            raise BadInput(f"{bundles[0]} is a bundle, which is imported without other tools' files", "conflict")
+        if spec or name or tags or warmup_s is not None:
+            raise BadInput("a bundle's job is kept as it is, without `name`, `tags`, `spec` or `warmup`", "no_effect")
+        return job_bundles.import_bundles(connection, bundles)
     if spec and warmup_s is not None:
         raise BadInput("`warmup` would have no effect with `spec`", "no_effect")
     if name is not None and not 0 < len(name) <= 200:

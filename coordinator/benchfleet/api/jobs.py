@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from benchfleet_protocol import requests
 from benchfleet_protocol.errors import BadInput, BenchfleetError, LabError, WaitTimeout
+from benchfleet_protocol.messages import Blob
 from benchfleet_protocol.requests import ResolvedId
 
 from ..analysis.cells import cells
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from ..results.searches import SearchResult
 
 OnProgress = Callable[[Progress], None]
+BLOBS_PER_CLAIM = 10_000
 
 
 def resolve(connection: Connection, id: str) -> ResolvedId:
@@ -51,7 +53,11 @@ def get_job_and_run(connection: Connection, id: str) -> tuple[Job, Run | None]:
 
 def get_selection(connection: Connection, id: str) -> Job:
     """Returns the job that an id names. For a run's id, it is a job of that run alone."""
-    job, run = get_job_and_run(connection, id)
+    return only(*get_job_and_run(connection, id))
+
+
+def only(job: Job, run: Run | None) -> Job:
+    """Returns a job of one of its runs alone, or without a run the whole job."""
     if run is None:
         return job
     return replace(job, state=run.state, counts={run.state: 1}, runs=[run], cells=cells([run]), gate=None)
@@ -96,6 +102,17 @@ def list_jobs(connection: Connection, request: requests.ListJobs) -> JobList:
     return jobs
 
 
+def search_jobs(connection: Connection, request: requests.SearchJobs | requests.ListEndedJobs) -> list[Job]:
+    """Returns a page of jobs. A coordinator that cannot search gives its newest, where those are what is asked for."""
+    try:
+        return connection.fetch(request, list[Job])
+    except LabError as error:
+        asks_for_more = isinstance(request, requests.SearchJobs) and request != requests.SearchJobs(request.limit)
+        if error.code != "version_mismatch" or asks_for_more:
+            raise
+    return list_jobs(connection, requests.ListJobs(request.limit))
+
+
 def jobs_named(connection: Connection, name: str, limit: int) -> list[Job]:
     """Returns the newest jobs of a name, with their runs but without profiles or cells, in one request."""
     try:
@@ -118,6 +135,13 @@ def spec_of(job: Job, run: Run) -> dict[str, Any]:
     """Returns the job's spec; in a comparison, that of the run's side."""
     spec: dict[str, Any] = job.spec.get(str(run.params.get("side")).lower(), job.spec)
     return spec
+
+
+def claim(connection: Connection, job: str, blobs: list[Blob]) -> None:
+    """Keeps blobs from being collected until the job that needs them is stored."""
+    for first in range(0, len(blobs), BLOBS_PER_CLAIM):
+        hashes = [blob.sha256 for blob in blobs[first : first + BLOBS_PER_CLAIM]]
+        connection.call(requests.ClaimBlobs(job, hashes), Need.MEASURE)
 
 
 def cancel(connection: Connection, id: str) -> None:

@@ -20,7 +20,7 @@ from .arguments import Sweep, Values
 from .inspection import inspect_model
 
 
-def _is_stored(source: Source, has_settings: bool) -> bool:
+def is_stored(source: Source, has_settings: bool) -> bool:
     """Tells an id or alias from a file. It has no folder, and no suffix of a model or spec.
 
     A folder may share its name with an alias, and is a model only where there are settings to run it with.
@@ -37,8 +37,8 @@ def _is_stored(source: Source, has_settings: bool) -> bool:
 
 def are_stored(a: Source, b: Source | None, has_settings: bool = False) -> bool:
     """Tells whether both sides are ids, rather than models or specs. One of each is refused."""
-    stored = _is_stored(a, has_settings)
-    if b is not None and _is_stored(b, has_settings) != stored:
+    stored = is_stored(a, has_settings)
+    if b is not None and is_stored(b, has_settings) != stored:
         file, id = (b, a) if stored else (a, b)
         message = f"{id}: no such file; and {file} is a model or spec, which cannot be paired with a stored job"
         raise BadInput(message, "not_found")

@@ -1,6 +1,7 @@
 """Fetches what an HTML report shows, and writes the report."""
 
 import contextlib
+from dataclasses import replace
 from pathlib import Path
 
 from benchfleet_protocol.errors import BadInput, BenchfleetError
@@ -13,7 +14,8 @@ from ..journal.readers import read_sensor_readings, read_trace
 from ..report.data import ReportData
 from ..report.html import job as job_html
 from ..report.html import searches as search_html
-from ..results import Job
+from ..report.problems import group_failures
+from ..results import Job, Run
 from ..results.comparison import Comparison
 from ..results.conditions import Difference
 from ..results.details import Export
@@ -22,29 +24,44 @@ from ..results.explanation import Explanation
 from ..transport.connection import Connection
 from . import diff, jobs, roofline, verdicts
 from .files import write_file
-from .journals import DamagedJournal, timeline_journal
+from .journals import DamagedJournal, runner_output, timeline_journal
 
 RUNS_IN_DETAIL = 2000
 ROOFLINES = 6
+LOGS = 20  # one for each distinct error
+LOG_LENGTH = 8000
 TRACE_POINTS = 150_000  # of all the runs' latencies together
 
 
 def write_report(connection: Connection, id: str, path: Path) -> Export:
-    result = jobs.get_search(connection, id)
-    if isinstance(result, Explanation):
-        differences = _differences(connection, result.a, result.b)
-        page = search_html.explanation_page(result, jobs.get_job(connection, id), differences)
-    elif result:
-        page = search_html.page(result, jobs.get_job(connection, id))
-    else:
-        page = job_html.page(load(connection, jobs.get_selection(connection, id)))
+    page = search_page(connection, id)
+    if not page:
+        job, run = jobs.get_job_and_run(connection, id)
+        is_part = run is not None and len(job.runs) > 1
+        data = load(connection, jobs.only(job, run))
+        page = job_html.page(replace(data, part_of=job if is_part else None))
     write_file(path, [page])
     return Export("html", str(path))
 
 
-def load(connection: Connection, job: Job) -> ReportData:
-    """Fetches the traces, rooflines and verdict of a job."""
+def search_page(connection: Connection, id: str, root: str | None = None) -> str | None:
+    """Returns the report of the search that an id names, or None if it names a job or a run."""
+    result = jobs.get_search(connection, id)
+    if isinstance(result, Explanation):
+        differences = _differences(connection, result.a, result.b)
+        return search_html.explanation_page(result, jobs.get_job(connection, id), differences, root)
+    return search_html.page(result, jobs.get_job(connection, id), root) if result else None
+
+
+def load(connection: Connection, job: Job, chosen: Run | None = None) -> ReportData:
+    """Fetches the traces, logs, rooflines and verdict of a job. A `chosen` run is shown in detail, whatever it is."""
     data = ReportData(job, [run for run in job.runs if run.state == "succeeded"][:RUNS_IN_DETAIL])
+    logged = [runs[0] for runs in group_failures(job.runs).values()][:LOGS]
+    if chosen:
+        data.chosen = chosen.id
+        data.detailed += [] if any(run.id == chosen.id for run in data.detailed) else [chosen]
+        logged += [] if chosen.state == "succeeded" else [chosen]
+    data.logs = {run.id: runner_output(connection, run.id)[-LOG_LENGTH:] for run in logged if run.attempts}
     points = min(TRACE_POINTS // max(len(data.detailed), 1), 500)
     for run in data.detailed:
         if not run.summary:

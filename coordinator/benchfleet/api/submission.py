@@ -10,7 +10,7 @@ from dataclasses import replace
 from benchfleet_protocol import serde
 from benchfleet_protocol.errors import BadInput, LabError, WaitTimeout
 from benchfleet_protocol.messages import DeviceId
-from benchfleet_protocol.requests import Cancel, ClaimBlobs, Plan, Point, Submit
+from benchfleet_protocol.requests import Cancel, Plan, Point, Submit
 from benchfleet_protocol.util import scratch
 from benchfleet_protocol.util.files import new_id
 
@@ -23,9 +23,9 @@ from ..spec.document import Source, Spec
 from ..spec.plan import make_plan
 from ..transport.connection import Connection, Need
 from .arguments import Sweep, Values
+from .jobs import claim
 
 STARTUP_S = 0.5  # to start a runner and load a small model
-BLOBS_PER_CLAIM = 10_000
 
 
 def within_host(selector: str) -> str:
@@ -54,9 +54,7 @@ def send(connection: Connection, job: str, plan: Plan, files: FileResolver, dry_
     plan_blob = files.blob_of(json.dumps(serde.dump(plan)).encode())
     inputs = {} if dry_run else {blob: None for point in plan.points for blob in point.task.files.values()}
     blobs = [*inputs, plan_blob]
-    for first in range(0, len(blobs), BLOBS_PER_CLAIM):
-        hashes = [blob.sha256 for blob in blobs[first : first + BLOBS_PER_CLAIM]]
-        connection.call(ClaimBlobs(job, hashes), Need.MEASURE)
+    claim(connection, job, blobs)
     for blob in filter(files.paths.__contains__, blobs):  # any other is a stored job's
         connection.upload(blob, files.paths[blob])
     request = Submit(job, plan_blob, connection.runs_locally, dry_run)

@@ -71,13 +71,19 @@ def check(connection: Connection, waiter: Waiter | None, a: Side, b: Side) -> To
 def _precision(a: Side, b: Side) -> str:
     """Returns the coarser of the two runs' precisions."""
 
+    def coarsest(*precisions: str) -> str:
+        return max(precisions, key=token_agreement.KL_SHARES.__getitem__)
+
     def of(run: Run) -> str:
         if "4" in run.conditions["model_precision"]:
             return "int4"
-        precision = diff_values.precision(run)
-        return "int8 weights" if (precision, run.conditions.get("quantised")) == ("int8", "weights") else precision
+        if (precision := diff_values.precision(run)) != "int8" or run.conditions.get("quantised") != "weights":
+            return precision
+        floats = run.conditions["model_precision"].replace("int8", "")
+        computed = diff_values.precision(replace(run, conditions={**run.conditions, "model_precision": floats}))
+        return coarsest("int8 weights", computed)
 
-    return max(of(a.run), of(b.run), key=token_agreement.KL_SHARES.__getitem__)
+    return coarsest(of(a.run), of(b.run))
 
 
 def _same_inputs(a: Side, b: Side) -> bool:
@@ -96,19 +102,39 @@ def _same_inputs(a: Side, b: Side) -> bool:
 
 def _with_logits(connection: Connection, waiter: Waiter | None, side: Side, forced: Any, label: str) -> Side:
     """Returns the run, or a repeat of it, that has its logits for the forced tokens."""
-    if side.layers and np.array_equal(side.outputs["tokens"], forced):
+    is_free = "forced" not in side.journal.attempt.settings["generate"]
+    if side.layers and is_free and np.array_equal(side.outputs["tokens"], forced):
         return side
-    id = hashlib.sha256(side.run.id.encode() + forced.tobytes()).hexdigest()[:16]
-    job = None
-    with contextlib.suppress(BadInput):
-        job = jobs.get_job(connection, id)
-    if waiter and not (job and job.state == "succeeded"):
+    id, job = _newest_repeat(connection, side, forced)
+    if waiter and job and job.state == "succeeded":
+        with contextlib.suppress(NoLogits):  # as when they were collected, which another repeat mends
+            return _logits_of(connection, side, job, label)
+        id, job = _next_id(id), None
+    if waiter:
         try:
             job = _repeat(waiter, id, side, forced, job)
         except Unreachable:
             raise
         except LabError as error:
             raise NoLogits(f"{label} cannot be run again for its logits: {str(error).splitlines()[0]}") from None
+    return _logits_of(connection, side, job, label)
+
+
+def _next_id(before: str) -> str:
+    return hashlib.sha256(before.encode()).hexdigest()[:16]
+
+
+def _newest_repeat(connection: Connection, side: Side, forced: Any) -> tuple[str, Job | None]:
+    """Returns the id and job of the run's last repeat with these tokens; or the id for its first, and None."""
+    id, job = _next_id(side.run.id + forced.tobytes().hex()), None
+    with contextlib.suppress(BadInput):
+        job = jobs.get_job(connection, id)
+        while True:
+            job = jobs.get_job(connection, _next_id(job.id))
+    return job.id if job else id, job
+
+
+def _logits_of(connection: Connection, side: Side, job: Job | None, label: str) -> Side:
     if not job or job.state in OPEN_STATES:
         raise NoLogits("the logits have not been compared yet; `benchfleet compare` or `diff` does that")
     (run,) = job.runs

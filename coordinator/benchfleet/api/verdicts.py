@@ -2,11 +2,13 @@
 
 import json
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from benchfleet_protocol.errors import BadInput, LabError
 from benchfleet_protocol.journal import DamagedRecord
+from benchfleet_protocol.util.suggest import suggest
 
 from ..analysis import compare, conditions, diff_times, unpaired
 from ..analysis.agreement import UNMATCHED
@@ -15,11 +17,13 @@ from ..results import ComparisonConfig, Device, Job, Run
 from ..results.comparison import CellComparison, Comparison
 from ..results.diff import TokenAgreement
 from ..transport.connection import Connection
-from . import outputs, token_check
+from . import outcome_cache, outputs, token_check
 from .jobs import Waiter
 from .journals import DamagedJournal
 from .metrics import choose_metric
 from .tensors import Side, load_side
+
+BASELINE_TAG = "baseline"  # of a job that was measured to be held against another
 
 
 def paired_verdict(
@@ -34,34 +38,82 @@ def paired_verdict(
         choose_metric(job.gate.metric, job.runs)
     comparison = compare.compare_paired(job.id, job.runs, job.gate)
     waiter = waiter if job.state != "cancelled" else None
-    return _with_details(
+    comparison = _with_details(
         connection, waiter, comparison, job.gate, job.runs, lambda run: run.params[compare.SIDE] == "A"
     )
+    comparison = replace(comparison, state=job.state)
+    if job.state in ("succeeded", "failed"):
+        outcome_cache.write(connection.home, job, comparison)
+    return comparison
+
+
+@dataclass(frozen=True)
+class Matching:
+    """Which runs of two stored jobs are held against each other. The fields are `Client.compare`'s arguments."""
+
+    match: str | None = None
+    controls: str | None = None
+    allow_unlike: bool = False
+    allow_missing: bool = False
 
 
 def unpaired_verdict(
-    waiter: Waiter,
-    a: list[Run],
-    b: list[Run],
-    config: ComparisonConfig,
-    controls: str | None,
-    allow_unlike: bool,
-    allow_missing: bool,
+    connection: Connection, waiter: Waiter | None, job_a: Job, job_b: Job, config: ComparisonConfig, how: Matching
 ) -> Comparison:
-    """Judges the runs of two stored jobs. `controls` selects the devices that were left as they were."""
-    cells = [sides for sides in unpaired.sides_by_cell(a, b).values() if all(sides)]
+    """Judges the runs of two stored jobs. Without a metric, it takes their primary one."""
+    a, b = job_a.runs, job_b.runs
+    config = replace(config, metric=choose_metric(config.metric or None, a + b))
+    class_of = _class_of(job_a, job_b, how)
+    cells = [sides for sides in unpaired.sides_by_cell(a, b, class_of).values() if all(sides)]
     if not cells:
-        message = "the jobs have no device and sweep point in common; `benchfleet show` lists those of each"
+        advice = "" if class_of else ", and `match=LABEL` compares other units of one class"
+        message = f"the jobs have no device and sweep point in common; `benchfleet show` lists those of each{advice}"
         raise BadInput(message, "not_comparable")
-    if not allow_unlike:
-        for runs_a, runs_b in cells:
-            if (before := conditions.typical_conditions(runs_a)) and (after := conditions.typical_conditions(runs_b)):
-                require_comparable(before, after)
-                _require_like_sharing(before, after, runs_b[0].device)
-    control_devices = _control_devices(controls, [runs_b[0] for _, runs_b in cells]) if controls else ()
-    comparison = unpaired.compare_unpaired(a, b, config, control_devices, allow_missing)
+    for runs_a, runs_b in [] if how.allow_unlike else cells:
+        if (before := conditions.typical_conditions(runs_a)) and (after := conditions.typical_conditions(runs_b)):
+            require_comparable(before, after)
+            _require_like_sharing(before, after, runs_b[0].device)
+            if not class_of and (job_a.imported_from or job_b.imported_from):
+                _require_like_hardware(runs_a, runs_b)
+    controls = _control_devices(how.controls, [runs_b[0] for _, runs_b in cells]) if how.controls else ()
+    comparison = unpaired.compare_unpaired(a, b, config, controls, how.allow_missing, class_of)
     ids_a = {run.id for run in a}
-    return _with_details(waiter.connection, waiter, comparison, config, a + b, lambda run: run.id in ids_a)
+    comparison = _with_details(connection, waiter, comparison, config, a + b, lambda run: run.id in ids_a)
+    return replace(comparison, jobs=[job_a.id, job_b.id])
+
+
+def _class_of(a: Job, b: Job, how: Matching) -> unpaired.ClassOf | None:
+    """Returns what like units share, if they are to stand for each other: by `match`, or since A is B's baseline."""
+    if how.match and how.controls:
+        raise BadInput("`controls` needs the same units in both jobs, so it does not go with `match`", "conflict")
+    if how.match:
+        for side, job in ("A", a), ("B", b):
+            keys = dict.fromkeys(key for run in job.runs for key in [*run.labels, *run.conditions])
+            if how.match not in keys:
+                message = f"no run of {side} has a label or condition called {how.match}"
+                raise BadInput(f"`match`: {message}; {suggest(how.match, keys)}", "unknown_name")
+        return partial(conditions.labelled_hardware, by=how.match)
+    if b.tags.get(BASELINE_TAG) != a.id or how.controls:
+        return None
+    class_of = like_by(a.runs + b.runs)
+    is_alike = {class_of(run) for run in a.runs} & {class_of(run) for run in b.runs}
+    return (lambda run: "any") if how.allow_unlike and not is_alike else class_of
+
+
+def like_by(runs: list[Run]) -> unpaired.ClassOf:
+    """Returns what makes these runs' devices alike: the label `class` if all have it, and else their hardware."""
+    return conditions.labelled_hardware if all("class" in run.labels for run in runs) else conditions.hardware
+
+
+def _require_like_hardware(a: list[Run], b: list[Run]) -> None:
+    """Refuses two kinds of device that merely share a name, as every home's local/cpu does."""
+    before, after = ({conditions.hardware(run) for run in runs if run.conditions} for runs in (a, b))
+    if before != after:
+        raise BadInput(
+            f"{b[0].device} was {min(before)} for A, and {min(after)} for B\n"
+            "Pass `allow_unlike=True` to compare them all the same.",
+            "not_comparable",
+        )
 
 
 def require_comparable(a: dict[str, Any], b: dict[str, Any]) -> None:
@@ -129,7 +181,8 @@ def _with_details(
             cell = _with_outputs(connection, waiter, cell, a, b)
         notes = filter(None, [cell.note, conditions.sharing_note(a, b)])
         cells.append(replace(cell, note="; ".join(notes) or None))
-    return replace(compare.build_comparison(comparison.id, config, cells), unmatched=comparison.unmatched)
+    ranked = compare.build_comparison(comparison.id, config, cells)
+    return replace(ranked, unmatched=comparison.unmatched, caveat=comparison.caveat)
 
 
 def _with_layers(
@@ -148,12 +201,12 @@ def _with_layers(
 def _with_outputs(
     connection: Connection, waiter: Waiter | None, cell: CellComparison, a: list[Run], b: list[Run]
 ) -> CellComparison:
-    """Adds whether the outputs agree, by each side's first run on each device."""
+    """Adds whether the outputs agree, by B's first run on each device, and A's on that or another."""
     first_a, first_b = ({run.device: run for run in reversed(runs)} for runs in (a, b))
-    devices, unchecked = sorted(first_a.keys() & first_b.keys(), key=str), None
+    devices, unchecked = sorted(first_b if a else [], key=str), None
     for device in devices:
         try:
-            sides = load_side(connection, first_a[device]), load_side(connection, first_b[device])
+            sides = load_side(connection, first_a.get(device, a[0])), load_side(connection, first_b[device])
             agree, note, tokens = check_outputs(connection, waiter, *sides)
             cell = replace(cell, generation=tokens)
         except (BadInput, DamagedJournal, DamagedRecord) as error:

@@ -50,6 +50,7 @@ def compare(
     allow_missing: Annotated[
         bool, switch("Of stored jobs: B need not have all of A's devices and points.", "--allow-missing")
     ] = False,
+    match: Annotated[str | None, option("LABEL", "Of stored jobs: compare other units of one class.")] = None,
     markdown: flags.Markdown = None,
     junit: flags.JUnit = None,
     engine: flags.Engine = None,
@@ -87,6 +88,7 @@ def compare(
         "controls": controls,
         "allow_unlike": allow_unlike,
         "allow_missing": allow_missing,
+        "match": match,
     }
     refuse_documents(detach or dry_run, markdown, junit)
     with connected(local) as client, progress_display() as on_progress:

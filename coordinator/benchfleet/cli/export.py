@@ -9,6 +9,7 @@ import typer
 from benchfleet_protocol.errors import BadInput
 
 from ..api.arguments import ExportFormat
+from ..api.job_bundles import is_bundle
 from . import flags
 from .common import Id, Json, Local, connected, emit, emit_measured
 from .flags import option, switch
@@ -30,10 +31,11 @@ def import_results(
     local: Local = False,
     as_json: Json = False,
 ) -> int:
-    """Store as a job the files of trtexec, a CNTK log, or Collective Knowledge's results."""
+    """Store as a job a bundle, or the results of trtexec, llama-bench, CNTK or Collective Knowledge."""
     with connected(local) as client:
         job = client.import_results(*files, warmup=warmup, spec=spec, name=name, tags=flags.pairs("--tag", tags))
-        return emit_measured(client, job, as_json)
+        status = emit_measured(client, job, as_json)
+    return 0 if any(map(is_bundle, files)) else status  # whatever became of a bundle's job, it was moved
 
 
 @app.command()
@@ -42,6 +44,7 @@ def export(
     format: Annotated[str, option("F", f"One of {', '.join(FORMATS)}.", "--format")],
     path: Annotated[Path | None, option("PATH", "Text can go to stdout.", "-o", "--output")] = None,
     inputs: Annotated[bool, switch("With npz or raw: the inputs, not the outputs and dumps.", "--inputs")] = False,
+    models: Annotated[bool, switch("With bundle: the job's models and inputs too.", "--models")] = False,
     local: Local = False,
     as_json: Json = False,
 ) -> None:
@@ -50,6 +53,6 @@ def export(
     if as_json and path is None:
         raise BadInput(f"say where to write the {format} export, with `path=PATH`", "missing_argument")
     with connected(local) as client:
-        written = client.export(id, cast(ExportFormat, format), path or sys.stdout, inputs=inputs)
+        written = client.export(id, cast(ExportFormat, format), path or sys.stdout, inputs=inputs, models=models)
     if path:
         emit(written, as_json, f"Wrote {path}")

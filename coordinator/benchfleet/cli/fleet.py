@@ -150,4 +150,5 @@ def pin(
     """Give a job an alias. `store gc` spares jobs that have one."""
     with connected(local) as client:
         pinned = client.pin(id, alias, remove=remove)
-    return emit(pinned, as_json, f"Job {pinned.job[:8]} is {'no longer ' if remove else ''}pinned as {alias}.")
+    moved = f" Until now that was job {pinned.previous[:8]}." if pinned.previous else ""
+    return emit(pinned, as_json, f"Job {pinned.job[:8]} is {'no longer ' if remove else ''}pinned as {alias}.{moved}")

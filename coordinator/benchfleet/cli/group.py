@@ -31,7 +31,7 @@ COMMANDS = {
     "inspect": ("models", "List a model's inputs, outputs and layers."),
     "engines": ("models", "List the engines, with their options."),
     "schema": ("models", "Print a JSON Schema of specs, for an editor."),
-    "import": ("export", "Store other tools' results as a job."),
+    "import": ("export", "Store a bundle, or other tools' results, as a job."),
     "export": ("export", "Write results in another format."),
     "report": ("report", "Write a report as one HTML file."),
     "dashboard": ("dashboard", "Serve a read-only web page of the fleet."),
@@ -49,6 +49,7 @@ COMMANDS = {
     "env": ("environments", "Create, list and remove agents' Python environments."),
     "power-cycle": ("fleet", "Run an agent's power command."),
     "pin": ("fleet", "Give a job an alias."),
+    "audit": ("show", "List who pinned, cancelled, drained or revoked what."),
     "store": ("store", "Check, back up, clean and rebuild the store."),
 }
 

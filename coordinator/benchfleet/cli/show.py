@@ -6,7 +6,7 @@ import typer
 
 from benchfleet_protocol.errors import BadInput
 
-from ..report.listings import jobs_view, logs_text
+from ..report.listings import audit_view, jobs_view, logs_text
 from ..report.show import show_view
 from .common import Id, Json, Local, connected, emit
 from .flags import option, pairs, switch
@@ -29,6 +29,23 @@ def jobs(
     with connected(local) as client:
         listed = client.jobs(limit, name=name, tags=pairs("--tag", tags), owner=owner, since=since, until=until)
     emit(listed, as_json, lambda: jobs_view(listed, is_filtered=any([name, tags, owner, since, until])))
+
+
+@app.command()
+def audit(
+    limit: Annotated[int, typer.Option(metavar="N", min=1, max=10**9, help="How many of the newest.")] = 50,
+    by: Annotated[str | None, option("NAME", "Only what this person did.")] = None,
+    action: Annotated[str | None, option("GLOB", "Only this command.")] = None,
+    subject: Annotated[str | None, option("GLOB", "Only what was done to this job, device, alias or key.")] = None,
+    since: Annotated[str | None, option("WHEN", "From this date in UTC, or this age, such as 7d.")] = None,
+    until: Annotated[str | None, option("WHEN", "Up to and including it.")] = None,
+    local: Local = False,
+    as_json: Json = False,
+) -> None:
+    """List who did what, the newest first."""
+    with connected(local) as client:
+        entries = client.audit(limit, by=by, action=action, subject=subject, since=since, until=until)
+    emit(entries, as_json, lambda: audit_view(entries))
 
 
 @app.command()

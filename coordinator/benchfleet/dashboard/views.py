@@ -1,14 +1,20 @@
 """Builds the sections of the dashboard's pages."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from urllib.parse import urlencode
+
+from benchfleet_protocol.requests import SearchJobs
 
 from ..report import text as t
 from ..report.conditions import difference_row
+from ..report.data import ReportData
 from ..report.history import UNCONFIRMED, series_summary, step_text, step_tone
 from ..report.html import charts
-from ..report.html.parts import Badge, HtmlTable, Section, state_badge, table
+from ..report.html import job as job_report
+from ..report.html.parts import Badge, Field, Form, HtmlTable, Section, state_badge, table
+from ..report.listings import owner_text
 from ..report.progress import activity_row, finished_runs
 from ..results import OPEN_STATES, Device, Job, Overview
 from ..results.history import Series, Step
@@ -19,22 +25,27 @@ DEVICE_STATES = ["quarantined", "offline", "busy", "drained", "reserved", "idle"
 
 
 def fleet_sections(overview: Overview, recent: Sequence[Job]) -> list[Section]:
-    """Returns the front page: the devices, the queue, and those of the recent jobs that have finished."""
+    """Returns the front page: the devices, the queue, and the jobs that ended last."""
     finished = [job for job in recent if job.state not in OPEN_STATES]
-    return [_devices_section(overview), _queue_section(overview), Section("Finished", [jobs_table(finished)])]
+    return [devices_section(overview, DEVICES_SHOWN), _queue_section(overview), finished_section(finished)]
 
 
-def _devices_section(overview: Overview) -> Section:
+def finished_section(jobs: Sequence[Job]) -> Section:
+    parts = [jobs_table(jobs), Badge("All jobs", href="/jobs")] if jobs else []
+    return Section("Finished", parts, f"The {t.count(len(jobs), 'job')} that ended last.")
+
+
+def devices_section(overview: Overview, most: int) -> Section:
     jobs = {job.id: job for job in overview.queue}
     active = {run.device: run for run in overview.active}
     devices = sorted(overview.devices, key=_urgency) if len(overview.devices) > SMALL_FLEET else overview.devices
     rows = []
-    for device in devices[:DEVICES_SHOWN]:
+    for device in devices[:most]:
         link = None
         activity = ""
         if run := active.get(device.name):
             job = jobs.get(run.job)
-            link = _job_link(job.id) if job else None
+            link = _job_link(run.job) if run.job else None
             activity = t.join(" · ", job.name if job else "", *activity_row(run)[1:])
         elif hold := device.hold:
             activity = t.join(": ", f"by {hold.by}", hold.reason)
@@ -42,10 +53,9 @@ def _devices_section(overview: Overview) -> Section:
         rows.append([device.name, state_badge(device.state), link, activity, t.labels(device.labels), engines])
     states = Counter(device.state for device in overview.devices)
     note = ", ".join(f"{count:,} {state}" for state, count in states.items())
-    if len(devices) > DEVICES_SHOWN:
-        note += f"; the first {DEVICES_SHOWN} are shown"
+    more = [Badge(f"These are the first {most}. All devices", href="/devices")] if devices[most:] else []
     headings = ["Device", "State", "Job", "Now", "Labels", "Engines"]
-    return Section("Devices", [table(headings, rows) or "No agent has joined yet."], note)
+    return Section("Devices", [table(headings, rows, wraps=True) or "No agent has joined yet.", *more], note)
 
 
 def _urgency(device: Device) -> int:
@@ -67,7 +77,9 @@ def _queue_section(overview: Overview) -> Section:
     ]
     headings = ["Job", "Name", "State", "Runs done", "Owner", "Waiting"]
     note = f"{t.count(overview.queued_runs, 'run')} waiting" if rows else ""
-    return Section("Queue", [table(headings, rows) or "Nothing is queued."], note)
+    more = Badge(f"These are the first {len(rows)} of {overview.open_jobs:,}. All open jobs", href="/jobs?open=on")
+    listed = table(headings, rows, wraps=True) or "Nothing is queued."
+    return Section("Queue", [listed, more if overview.open_jobs > len(rows) else None], note)
 
 
 def _job_link(id: str) -> Badge:
@@ -80,20 +92,63 @@ def _progress_badge(job: Job) -> Badge:
     return Badge(f"{done:,} of {total:,}{failed}", share=done / total)
 
 
-def jobs_table(jobs: Sequence[Job]) -> HtmlTable | None:
+def jobs_table(jobs: Sequence[Job], to_choose: bool = False) -> HtmlTable | None:
+    """Returns a row for each job. With `to_choose`, each has a checkbox."""
     rows = [
         (
-            _job_link(job.id),
-            job.name,
-            state_badge(job.state),
+            replace(_job_link(job.id), checkbox=job.id if to_choose else ""),
+            t.join(" ", job.name, *(f"[{alias}]" for alias in job.aliases)),
+            state_badge(job.outcome or job.state),
             f"{job.counts.get('succeeded', 0):,} of {sum(job.counts.values()):,}",
-            job.owner,
+            owner_text(job),
             t.timestamp(job.created_at),
-            None if job.gate else Badge("history", href="/history?" + urlencode({"name": job.name})),
+            next((Badge(kind, href=f"/jobs/{id}") for id, kind in job.searches.items()), None),
+            Badge("history", href="/history?" + urlencode({"name": job.name})) if _has_history(job) else None,
         )
         for job in jobs
     ]
-    return table(["Report", "Name", "State", ">Succeeded", "Owner", "Created, UTC", ""], rows)
+    headings = ["Report", "Name", "Outcome", ">Succeeded", "Owner", "Created, UTC", "Search", ""]
+    return table(headings, rows, wraps=True)
+
+
+def _has_history(job: Job) -> bool:
+    is_measurement = not job.gate and "requirements" not in job.spec  # which a change of environment has
+    return is_measurement and bool(job.counts.get("succeeded"))
+
+
+def job_list_sections(request: SearchJobs, jobs: Sequence[Job], has_more: bool) -> list[Section]:
+    """Returns a page of the list of jobs, with its search and the links to other pages."""
+    query = {key: value for key, value in {"q": request.text, "open": "on" * request.only_open}.items() if value}
+    fields = Field("q", "Name, tag, alias or owner", request.text), Field("open", "Only open jobs", request.only_open)
+    parts = [
+        jobs_table(jobs, to_choose=True) or ("No job matches, by the start of its words." if query else "No jobs yet."),
+        Badge("Older jobs", href="/jobs?" + urlencode({**query, "before": jobs[-1].id})) if has_more else None,
+        Badge("The newest jobs", href="/jobs?" + urlencode(query)) if request.before else None,
+        Form("/compare", "Compare the two that are ticked") if jobs else None,
+    ]
+    title = f"Before job {request.before[:8]}" if request.before else "The newest"
+    return [Section("Search", [Form("/jobs", "Search", fields)]), Section(title, parts)]
+
+
+def comparison_form(given: Mapping[str, str]) -> Section:
+    labels = {"a": "A, the older job", "b": "B", "metric": "Metric", "margin": "Margin", "match": "Match by label"}
+    fields = [Field(name, label, given.get(name, "")) for name, label in labels.items()]
+    fields.append(Field("check_outputs", "Check the outputs", "check_outputs" in given))
+    return Section("Two stored jobs", [Form("/compare", "Compare", fields)], "Give ids or aliases.")
+
+
+def open_job_sections(data: ReportData, overview: Overview | None) -> list[Section]:
+    """Returns what an unfinished job is doing, why it waits, and what it has so far."""
+    job = data.job
+    active = [activity_row(run) for run in overview.active if run.job == job.id] if overview else []
+    so_far = job_report.results_table(job) if job.counts.get("succeeded") else None
+    return [
+        Section("Progress", [_progress_badge(job), table(["Device", "Point", "Phase", "Now"], active, wraps=True)]),
+        *job_report.waiting_sections(job),
+        *job_report.failure_sections(data, "/"),
+        *job_report.budget_sections(job),
+        Section("So far", [so_far, so_far and Badge("The report so far", href=f"/jobs/{job.id}?report=1")]),
+    ]
 
 
 def history_sections(all_series: Sequence[Series]) -> Iterator[Section]:

@@ -193,6 +193,8 @@ class ToleranceSpec(SpecModel):
 def _prompt(value: object) -> object:
     if type(value) in (int, float):
         raise ValueError(f'write [{value}] for a token id, "{value}" for text, or set prompt_tokens for a length')
+    if isinstance(value, list) and any(type(token) is not int for token in value):
+        raise ValueError("expected text, or one list of token ids; several prompts are a sweep")
     if value in ("", []):
         raise ValueError("it is empty, and a prompt needs a token")
     return value

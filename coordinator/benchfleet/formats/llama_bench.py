@@ -96,7 +96,7 @@ def imported_runs(text: str) -> list[Imported]:
             metrics={"tokens_per_s": Metric(test.tokens_per_s, "tokens/s", "higher")},
             conditions={**conditions, "generate": sizes},
         )
-        settings = {**conditions["llama_bench"], "threads": conditions.get("threads")}
+        settings = {**conditions["llama_bench"], **{key: conditions.get(key) for key in ("threads", "model_file")}}
         words = [f"{key}={value}" for key, value in settings.items() if key not in ("model_size", "model_n_params")]
         runs.append(Imported(ENGINE, result, settings=words, case=test.name))
     return runs

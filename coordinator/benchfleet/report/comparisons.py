@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from rich.text import Text
 
+from ..results import OPEN_STATES
 from ..results.comparison import CellComparison, Comparison, LayerChange
 from . import text as t
 from .conditions import difference_row
@@ -12,19 +13,27 @@ from .tokens import agreement_lines
 from .tones import TERMINAL_COLOURS, cell_tone
 
 LAYERS_SHOWN = 8
+_NO_VERDICT = "queued", "running", "cancelled", "failed"
 
 
 def headline(comparison: Comparison) -> str:
     """Returns the overall verdict, followed by the question that it answers."""
     question = f"B's {comparison.metric} against A's, with a margin of {100 * comparison.margin:g}%"
-    return f"{t.join(', but ', comparison.verdict, _output_problem(comparison.cells))}: {question}"
+    verdict = comparison.outcome if comparison.outcome in _NO_VERDICT else comparison.verdict
+    return f"{t.join(', but ', verdict, _output_problem(comparison.cells))}: {question}"
 
 
-def verdict_text(cell: CellComparison) -> str:
-    """Returns a cell's change, interval and verdict, such as "+7.0% (+6.1% to +7.9%): slower"."""
+def verdict_text(cell: CellComparison, state: str | None = None) -> str:
+    """Returns a cell's change, interval and verdict, such as "+7.0% (+6.1% to +7.9%): slower".
+
+    `state` is that of its job. A cell that has not been measured to its end says why, in place of "inconclusive".
+    """
+    unfinished = state if state in OPEN_STATES and not cell.complete else None
+    why = "failed" if cell.errors else "cancelled" if cell.cancelled else unfinished
+    verdict = why if why and cell.verdict == "inconclusive" else cell.verdict
     interval = "" if cell.low is None or cell.high is None else f" ({t.change(cell.low)} to {t.change(cell.high)})"
     change = f"{t.change(cell.ratio)}{interval}: " if cell.ratio else ""
-    return change + t.join(", ", cell.verdict, _output_problem([cell]))
+    return change + t.join(", ", verdict, _output_problem([cell]))
 
 
 def _output_problem(cells: Sequence[CellComparison]) -> str:
@@ -91,7 +100,7 @@ def comparison_view(comparison: Comparison) -> Lines:
         yield from ("No recorded condition differs.", "")
     for cell in comparison.cells:
         colour = TERMINAL_COLOURS[cell_tone(comparison, cell)]
-        yield Text.assemble(t.text(verdict_text(cell), f"bold {colour}"), t.text(f"  {where(cell)}"))
+        yield Text.assemble(t.text(verdict_text(cell, comparison.state), f"bold {colour}"), t.text(f"  {where(cell)}"))
         for line in filter(None, [evidence(cell), cell.note]):
             yield t.text(f"  {line}")
         if cell.layers:
@@ -101,4 +110,11 @@ def comparison_view(comparison: Comparison) -> Lines:
     ends_with_blank_line = comparison.cells and comparison.cells[-1].layers and not comparison.unmatched
     if not ends_with_blank_line:
         yield ""
-    yield t.text(headline(comparison) + (f" (job {comparison.id[:8]})" if comparison.id else ""), "bold")
+    if comparison.caveat:
+        yield t.text(comparison.caveat)
+    yield t.text(t.join(" ", headline(comparison), jobs_text(comparison) and f"({jobs_text(comparison)})"), "bold")
+
+
+def jobs_text(comparison: Comparison) -> str:
+    """Names the job of a comparison, or its two."""
+    return " against ".join(f"job {id[:8]}" for id in ([comparison.id] if comparison.id else comparison.jobs[::-1]))

@@ -20,3 +20,6 @@ class ReportData:
     damaged: dict[str, str] = field(default_factory=dict)  # what is wrong with a run's journal
     comparison: Comparison | None = None
     diff: Diff | None = None  # of a pair in the comparison's worst cell
+    part_of: Job | None = None  # if `job` has only one of that job's runs
+    chosen: str | None = None  # the run to show first
+    logs: dict[str, str] = field(default_factory=dict)  # of the first failed runs, the end of each

@@ -14,7 +14,7 @@ from ..results.runs import lost_attempts
 from ..results.status import OK
 from . import budgets
 from . import text as t
-from .comparisons import changed_conditions, evidence, headline, layer_table, verdict_text, where
+from .comparisons import changed_conditions, evidence, headline, jobs_text, layer_table, verdict_text, where
 from .jobs import TOKEN_HEADINGS, median_columns, metric_columns, token_columns
 
 UNMATCHED = "in only one of the jobs"
@@ -93,7 +93,7 @@ def _lost_attempt_lines(run: Run) -> list[str]:
 
 
 def _comparison_markdown(comparison: Comparison) -> str:
-    rows = [(where(cell), verdict_text(cell), evidence(cell), cell.note) for cell in comparison.cells]
+    rows = [(where(cell), verdict_text(cell, comparison.state), evidence(cell), cell.note) for cell in comparison.cells]
     rows += [(name, "not compared", "", UNMATCHED) for name in comparison.unmatched]
     layer_tables = [
         f"Layers on {_escape_markdown(where(cell))}:\n\n{_table(*layer_table(cell.layers))}"
@@ -103,6 +103,7 @@ def _comparison_markdown(comparison: Comparison) -> str:
     return (
         f"### {_escape_markdown(headline(comparison))}\n\n"
         + (f"Job `{comparison.id[:8]}`\n\n" if comparison.id else "")
+        + (f"B is {jobs_text(comparison)}. {comparison.caveat}\n\n" if comparison.caveat else "")
         + _table(["Where", "Change", "Evidence", "Note"], rows)
         + "".join(layer_tables)
         + _table(["What differs", "A", "B", "On"], changed_conditions(comparison))
@@ -181,7 +182,7 @@ def _comparison_cases(comparison: Comparison) -> list[_TestCase]:
             classname=str(cell.device),
             name=f"{comparison.metric} {t.point(cell.case, cell.params)}".rstrip(),
             outcome="error" if cell.failed else None if comparison.cell_status(cell) == OK else "failure",
-            text=t.join("\n", verdict_text(cell), evidence(cell), cell.note),
+            text=t.join("\n", verdict_text(cell, comparison.state), evidence(cell), cell.note),
         )
         for cell in comparison.cells
     ]

@@ -7,6 +7,7 @@ from rich.text import Text
 
 from ..analysis.cells import cells as fold_into_cells
 from ..results import Cell, Job, Run, Spread
+from ..results.jobs import BundleSource
 from ..results.runs import group_name, lost_attempts
 from . import text as t
 from .budgets import checks_view
@@ -34,6 +35,8 @@ def job_view(job: Job, by: str | None = None, each_run: bool = False, brief: boo
     yield _title(job, devices)
     if recovered := job.tags.get("recovered"):
         yield t.text(f"Rebuilt from its journals: {recovered}.", "yellow")
+    if job.imported_from:
+        yield t.text(source_text(job.imported_from))
     yield ""
     if each_run:
         cells = [cell for run in job.runs for cell in fold_into_cells([run])]
@@ -113,6 +116,11 @@ def median_columns(cell: Cell, metrics: list[str]) -> list[str]:
     """Returns the medians of a cell's latency, p99, queries a second, samples a second, and then of `metrics`."""
     spreads = cell.latency_ms, cell.p99_ms, cell.throughput_qps, cell.samples_per_s, *map(cell.metrics.get, metrics)
     return [_median_text(spread) for spread in spreads]
+
+
+def source_text(source: BundleSource) -> str:
+    exported = f"which {source.exported_by} exported on {source.host} at {t.timestamp(source.exported_at)} UTC"
+    return f"Imported by {source.imported_by} from {source.file}, {exported}."
 
 
 def token_columns(cell: Cell) -> list[str]:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from benchfleet_protocol.util.units import format_shape
 
 from ..results import Device, Job
+from ..results.fleet import AuditEntry
 from . import text as t
 from .text import Lines
 
@@ -25,13 +26,17 @@ EDITS_SHOWN = 3
 LEVEL_STYLES = {"ok": "green", "note": "dim", "warning": "yellow", "failure": "red"}
 
 
+def owner_text(job: Job) -> str:
+    return f"{job.owner}, from {job.imported_from.host}" if job.imported_from else job.owner
+
+
 def jobs_view(jobs: list[Job], is_filtered: bool) -> Lines:
     def row(job: Job) -> list[object]:
         name = job.name + "".join(f" [{alias}]" for alias in job.aliases)
         runs = f"{job.counts.get('succeeded', 0)}/{sum(job.counts.values())}"
-        return [job.id[:8], name, t.state(job.state), runs, job.owner, t.timestamp(job.created_at)]
+        return [job.id[:8], name, t.state(job.outcome or job.state), runs, owner_text(job), t.timestamp(job.created_at)]
 
-    headings = ["job", "name", "state", ">succeeded", "owner", ">created (UTC)"]
+    headings = ["job", "name", "outcome", ">succeeded", "owner", ">created (UTC)"]
     if jobs:
         yield t.table(headings, map(row, jobs))
     else:
@@ -75,6 +80,11 @@ def keys_view(keys: list[Key]) -> Lines:
         yield t.table(["name", "role", "state", ""], [(key.name, key.role, key.state, validity(key)) for key in keys])
     else:
         yield "No keys yet. `benchfleet invite` makes an invitation."
+
+
+def audit_view(entries: list[AuditEntry]) -> Lines:
+    rows = [(t.timestamp(entry.at), entry.by, entry.action, entry.subject, entry.detail) for entry in entries]
+    yield t.table(["UTC", "by", "action", "subject", ""], rows) if rows else "Nothing is recorded."
 
 
 def logs_text(logs: list[RunLog]) -> str:

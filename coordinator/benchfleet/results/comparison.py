@@ -78,12 +78,28 @@ class Comparison(Result):
     cells: list[CellComparison]  # the worst first
     unmatched: list[str] = field(default_factory=list)
     inconclusive: str | None = None  # pass or fail, if such a verdict is to count as one of those
+    state: str | None = None  # of its job, if it was measured in pairs
+    jobs: list[str] = field(default_factory=list)  # A's and B's, if it was not
+    caveat: str | None = None
 
     _repr_fields = "verdict", "ok", "metric", "cells"
 
     @property
     def exit_status(self) -> int:
         return worst(map(self.cell_status, self.cells)) if self.cells else INCONCLUSIVE
+
+    @property
+    def outcome(self) -> str:
+        """The one word for it: `outputs differ`, else its verdict; or in place of `inconclusive`, why there is none."""
+        if any(cell.outputs_agree is False for cell in self.cells):
+            return "outputs differ"
+        if self.verdict == "slower":
+            return self.verdict
+        if self.state in ("queued", "running", "cancelled"):
+            return self.state
+        if any(cell.errors for cell in self.cells):
+            return "failed"
+        return "inconclusive" if any(cell.outputs_inconclusive for cell in self.cells) else self.verdict
 
     def cell_status(self, cell: CellComparison) -> int:
         """Returns the exit status that this cell would give alone."""

@@ -66,6 +66,7 @@ class Pin(Result):
 
     job: str
     alias: str
+    previous: str | None = None  # the job that the alias was moved from
 
     _repr_fields = "job", "alias"
 

@@ -100,6 +100,18 @@ class Overview:
     queued_runs: int
     faults: dict[str, int]
     moved_bytes: dict[str, int]
+    open_jobs: int = 0
+
+
+@dataclass(frozen=True)
+class AuditEntry:
+    """Something that somebody did. `action` is the command's name, and `subject` the job, device, alias or key."""
+
+    at: str
+    by: str
+    action: str
+    subject: str
+    detail: str
 
 
 @dataclass(frozen=True)

@@ -65,6 +65,18 @@ class ComparisonConfig:
     check_outputs: bool = False
 
 
+@dataclass(frozen=True)
+class BundleSource:
+    """Where a job that was imported from a bundle came from: who exported it first, on which host, and when."""
+
+    host: str
+    exported_by: str
+    exported_at: str
+    file: str = ""
+    imported_by: str = ""
+    imported_at: str = ""
+
+
 @dataclass(frozen=True, repr=False)
 class Job(Result):
     """A submitted spec with its runs. It is ok if every run succeeded and kept its budgets.
@@ -87,6 +99,10 @@ class Job(Result):
     explanations: list[str] = field(default_factory=list)  # the ids of those whose B is one of its runs
     # A list of jobs has no runs, and has their distinct exit statuses instead.
     run_statuses: list[int] | None = field(default=None, metadata=serde.key(omit_none=True))
+    searches: dict[str, str] = field(default_factory=dict)  # the command of each search that is kept with it, by id
+    imported_from: BundleSource | None = None
+    # In a list of jobs: the state; or `over budget`; or a comparison's `pass`, `slower`, `outputs differ` and so on.
+    outcome: str | None = field(default=None, metadata=serde.key(omit_none=True))
 
     _repr_fields = "id", "name", "state", "counts"
 
@@ -132,7 +148,7 @@ class Job(Result):
 class JobList(ResultList[Job]):
     """Jobs without their runs, the newest first."""
 
-    _columns = "id", "name", "state", "ok", "owner", "created_at", "aliases"
+    _columns = "id", "name", "state", "outcome", "ok", "owner", "created_at", "aliases"
 
     def to_dict(self) -> Any:
         return [job.to_dict() for job in self]

@@ -12,7 +12,7 @@ from benchfleet_protocol.requests import CollectGarbage
 from benchfleet_protocol.util import scratch
 
 from ..results.store import CollectedJob, GarbageReport
-from ..store import disk, garbage
+from ..store import audit, disk, garbage
 from ..store.database import Store, explain
 from .scheduling.durable import STALL_S, DurableScheduler, Stalled
 
@@ -29,8 +29,9 @@ def _names(store: Store, files: list[Path]) -> list[str]:
 class Collector:
     """One run of `store gc`. `jobs_lock` is held by whatever adds to or revives jobs."""
 
-    def __init__(self, store: Store, durable: DurableScheduler, jobs_lock: threading.Lock) -> None:
-        self._store, self._durable, self._jobs_lock = store, durable, jobs_lock
+    def __init__(self, store: Store, durable: DurableScheduler, jobs_lock: threading.Lock, by: str) -> None:
+        self._store, self._durable, self._jobs_lock, self._by = store, durable, jobs_lock, by
+        self._audited: set[str] = set()  # the jobs that have an entry
         self._now = time.time()
         self._freed = 0
         self._files: list[Path] = []  # those that the report lists
@@ -84,6 +85,9 @@ class Collector:
             problems = {job.id: problem for job in left if (problem := self._collect_job(job))}
             left = [job for job in left if job.id in problems]
         with contextlib.suppress(sqlite3.OperationalError):
+            if not self._audited:
+                detail = f"no job; unused files deleted: {len(self._files)}"
+                self._durable.write(lambda: audit.record(store, self._by, "store gc", "files", detail))
             while self._durable.write(lambda: garbage.shrink_index(store), transaction=False):
                 pass
         freed = max(self._freed + index_before - garbage.index_size(store), 0)
@@ -114,16 +118,16 @@ class Collector:
         try:
             if job.what == "job":
                 return self._change(
-                    job.id, lambda: garbage.forget_job(store, job.id, self._now, self._keep_blobs, self._uncommitted)
+                    job, lambda: garbage.forget_job(store, job.id, self._now, self._keep_blobs, self._uncommitted)
                 )
             problems = [
-                self._drop_dumps(job.id, attempt, journal) for attempt, journal in garbage.with_dumps(store, job.id)
+                self._drop_dumps(job, attempt, journal) for attempt, journal in garbage.with_dumps(store, job.id)
             ]
             return next(filter(None, problems), None)
         except (OSError, sqlite3.OperationalError) as error:
             return explain(error).partition(";")[0]
 
-    def _drop_dumps(self, job: str, attempt: str, journal: str) -> str | None:
+    def _drop_dumps(self, job: CollectedJob, attempt: str, journal: str) -> str | None:
         """Replaces a journal by a copy without its layer dumps. Returns why it could not, or None."""
         store = self._store
         try:
@@ -133,12 +137,20 @@ class Collector:
         self._freed -= new.size
         return self._change(job, lambda: garbage.replace_journal(store, attempt, journal, new))
 
-    def _change(self, job: str, change: Callable[[], None]) -> str | None:
+    def _change(self, job: CollectedJob, change: Callable[[], None]) -> str | None:
         """Commits a change to a job and deletes the files that it frees. Returns why it could not, or None."""
+
+        def write() -> None:
+            change()
+            if job.id not in self._audited:
+                what = "the job" if job.what == "job" else "the layer dumps of"
+                audit.record(self._store, self._by, "store gc", job.id, f"deleted {what} {job.name}")
+
         with self._locked():
-            if garbage.is_spared(self._store, job):
+            if garbage.is_spared(self._store, job.id):
                 return "it was pinned or retried meanwhile"
-            self._durable.write(change)
+            self._durable.write(write)
+            self._audited.add(job.id)
             self._empty_trash()
         self._durable.write(lambda: garbage.checkpoint(self._store), transaction=False)
         return None

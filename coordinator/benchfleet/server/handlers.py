@@ -9,11 +9,13 @@ from benchfleet_protocol.errors import BadInput, LabError
 from benchfleet_protocol.messages import Blob, Message
 
 from ..analysis.selector import select
-from ..results import Device
+from ..results import OPEN_STATES, Device
 from ..results.searches import SearchResult, result_type
 from ..store import garbage, jobs, keys, searches
+from ..store.changes import Audited
 from . import progress, queries, submissions
 from .access import Caller
+from .ingest.bundles import import_bundle
 from .ingest.imports import import_runs
 from .maintenance import Maintenance
 from .replies import PublicAddress
@@ -60,7 +62,7 @@ class RequestHandler:
             case requests.Invite():
                 return _invite(services, caller, request)
             case requests.Revoke(name):
-                durable.write(lambda: keys.revoke(store, name, time.time()))
+                durable.write(lambda: keys.revoke(store, name, caller.name, time.time()))
                 return durable.apply(lambda scheduler, now: scheduler.remove(name, now)).result()
             case requests.CheckStore() | requests.Backup() | requests.CollectGarbage() | requests.Rebuild():
                 return self.maintenance.handle(caller, request)
@@ -91,10 +93,13 @@ class RequestHandler:
                 document = _read_result(services, blob, kind)
                 return durable.write(lambda: searches.save(store, id, job, kind, document))
             case requests.Cancel(job):
-                jobs.require(store, job)
-                return durable.apply(lambda scheduler, now: scheduler.cancel(job, now)).result()
+                left = sum(count for state, count in jobs.counts(store, job).items() if state in OPEN_STATES)
+                entry = [Audited(caller.name, "cancel", job, f"runs left: {left}")] if left else []
+                return durable.apply(lambda scheduler, now: [*entry, *scheduler.cancel(job, now)]).result()
             case requests.Pin(job, alias, remove):
-                return durable.write(lambda: jobs.pin(store, job, alias, remove))
+                return durable.write(lambda: jobs.pin(store, job, alias, remove, caller.name))
+            case requests.ImportBundle():
+                return import_bundle(store, durable, caller, request)
         raise BadInput(f"{type(request).__name__} is not a request", "unsupported")
 
 

@@ -55,7 +55,7 @@ class Maintenance:
                 case CheckStore():
                     return maintenance.check(self._store).to_dict()
                 case CollectGarbage():
-                    return self._collect(request).to_dict()
+                    return self._collect(caller, request).to_dict()
                 case Rebuild():
                     workers = self._services.ingester.workers
                     return rebuild_index(self._store, self._services.durable, workers, caller.name).to_dict()
@@ -100,7 +100,7 @@ class Maintenance:
         if backup := self._backups.pop(id, None):
             self._transfers.large_replies.drop(backup.spool_id)
 
-    def _collect(self, request: CollectGarbage) -> GarbageReport:
+    def _collect(self, caller: Caller, request: CollectGarbage) -> GarbageReport:
         backing_up = [
             name
             for name, _ in self._backups.values()
@@ -108,4 +108,4 @@ class Maintenance:
         ]
         if request.delete and backing_up:
             raise LabError(f"{backing_up[0]} is making a backup; collect when it has ended", "conflict")
-        return Collector(self._store, self._services.durable, self._services.jobs_lock).collect(request)
+        return Collector(self._store, self._services.durable, self._services.jobs_lock, caller.name).collect(request)

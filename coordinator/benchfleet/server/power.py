@@ -17,6 +17,7 @@ from benchfleet_protocol.requests import PowerCycle
 from benchfleet_protocol.util.logs import Log
 from benchfleet_protocol.util.units import timestamp
 
+from ..store.changes import Audited
 from .scheduling.durable import DurableScheduler
 from .scheduling.settings import Settings
 
@@ -80,7 +81,7 @@ class PowerControl:
                     raise LabError("the coordinator is shutting down")
                 ask(lambda scheduler, now: scheduler.power.require_may_cycle(agent, by, now))
                 self._log.info("power cycle requested", agent=agent, by=by)
-                self._cycle(agent, request.id)
+                self._cycle(agent, request.id, by)
             if problem := ask(lambda scheduler, now: scheduler.power.status(agent).problem):
                 raise LabError(f"{agent} was not power-cycled: {problem}")
 
@@ -94,8 +95,9 @@ class PowerControl:
     def _next_to_cycle(self) -> str | None:
         return self._durable.query(lambda scheduler, now: scheduler.power.next_to_cycle(now))
 
-    def _cycle(self, agent: str, request: str | None = None) -> None:
-        self._durable.apply(lambda scheduler, now: scheduler.power.cycle_began(agent, now, request)).result()
+    def _cycle(self, agent: str, request: str | None = None, by: str = "benchfleet") -> None:
+        entry = Audited(by, "power-cycle", agent, "" if request else "it had been offline for too long")
+        self._durable.apply(lambda scheduler, now: [entry, *scheduler.power.cycle_began(agent, now, request)]).result()
         self._log.warning("power cycle", agent=agent)
         command, began = self._settings.power[agent], timestamp(time.time())
         failure = run_command(command, self._home, self._settings.power_timeout_s)

@@ -67,6 +67,7 @@ def overview(services: Services) -> Overview:
         devices=services.devices(),
         waiting=waiting,
         queued_runs=queued,
+        open_jobs=durable.query(lambda scheduler, now: len(scheduler.open_jobs())),
         faults=dict(durable.faults),
         moved_bytes=services.transfers.moved(),
     )

@@ -8,7 +8,7 @@ from benchfleet_protocol.errors import BadInput
 from benchfleet_protocol.messages import Get, Message
 from benchfleet_protocol.transfer import DamagedInTransfer
 
-from ..store import files, jobs, journals, keys, queue, searches
+from ..store import audit, files, job_lists, job_records, jobs, journals, keys, queue, searches
 from ..store.database import Store
 from .replies import JournalIndex
 
@@ -17,6 +17,10 @@ QUERIES = (
     requests.GetJob,
     requests.GetSearch,
     requests.ListJobs,
+    requests.SearchJobs,
+    requests.ListEndedJobs,
+    requests.GetJobRecord,
+    requests.ListAudit,
     requests.QueryRuns,
     requests.GetJournalIndex,
     requests.ListKeys,
@@ -33,7 +37,15 @@ def handle(store: Store, request: Message) -> Any:
         case requests.GetSearch(id):
             return searches.read(store, id)
         case requests.ListJobs():
-            return jobs.recent(store, request)
+            return job_lists.recent(store, request)
+        case requests.SearchJobs():
+            return job_lists.search(store, request)
+        case requests.ListEndedJobs(limit):
+            return job_lists.ended_last(store, limit)
+        case requests.GetJobRecord(job):
+            return job_records.read(store, job)
+        case requests.ListAudit():
+            return audit.newest(store, request)
         case requests.QueryRuns(name, limit):
             return jobs.named(store, name, limit)
         case requests.GetJournalIndex(run):

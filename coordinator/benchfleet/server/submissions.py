@@ -2,16 +2,17 @@
 
 import json
 import time
+from collections.abc import Collection
 from dataclasses import replace
 
 from benchfleet_protocol import messages, requests, serde
 from benchfleet_protocol.errors import AccessRefused, BadInput, LabError
-from benchfleet_protocol.messages import Assignment, Assignments
+from benchfleet_protocol.messages import Assignment, Assignments, DeviceId
 from benchfleet_protocol.requests import Plan
 from benchfleet_protocol.util.files import new_id
 
-from ..store import files, jobs, queue
-from ..store.changes import JobSubmitted, OpenJob, OpenRun, Placed
+from ..store import audit, files, jobs, queue
+from ..store.changes import Audited, JobSubmitted, OpenJob, OpenRun, Placed
 from ..store.origin import JobOrigin, if_small
 from .access import Caller
 from .replies import PlacedRun, Submitted
@@ -48,7 +49,10 @@ def change_environment(services: Services, caller: Caller, request: requests.Cha
         return
     _check_local(caller, request.local)
     plan, placed = plan_task(request, services.devices(request.local), new_id)
-    _enqueue(services, OpenJob(request.job, caller.name, plan.priority, attached=request.local), plan, placed)
+    task, agents = request.task, ", ".join(DeviceId.parse(min(run.pool)).agent for run in placed)
+    detail = " ".join([*task.requirements, f"on {agents}, as job {request.job}"])
+    entries = [] if task.action == "releases" else [Audited(caller.name, f"env {task.action}", task.name, detail)]
+    _enqueue(services, OpenJob(request.job, caller.name, plan.priority, attached=request.local), plan, placed, *entries)
 
 
 def _check_local(caller: Caller, local: bool) -> None:
@@ -84,14 +88,18 @@ def retry(services: Services, caller: Caller, request: requests.Retry) -> int:
     Returns how many runs changed.
     """
     job = request.job
+
+    def requeue() -> Collection[str]:
+        if queued := queue.requeue(services.store, job, request.resume):
+            audit.record(services.store, caller.name, "retry", job, f"runs queued again: {len(queued)}")
+        return queued
+
     recovered = services.ingester.read_again(job)
     with services.jobs_lock:
         if recovered and not request.resume and "failed" not in jobs.counts(services.store, job):
             return recovered
         _check_repeatable(services, caller, job)
-        failed, (info, runs) = services.durable.write(
-            lambda: (queue.requeue(services.store, job, request.resume), queue.open_job(services.store, job))
-        )
+        failed, (info, runs) = services.durable.write(lambda: (requeue(), queue.open_job(services.store, job)))
         services.durable.apply(
             lambda scheduler, now: scheduler.add(info, [run for run in runs if run.id in failed], now)
         ).result()
@@ -119,7 +127,7 @@ def _read_plan(services: Services, request: requests.Submit) -> Plan:
     return plan
 
 
-def _enqueue(services: Services, job: OpenJob, plan: Plan, placed: list[Placed]) -> None:
+def _enqueue(services: Services, job: OpenJob, plan: Plan, placed: list[Placed], *entries: Audited) -> None:
     queued = [OpenRun.new(run, plan.points[run.point]) for run in placed]
     origin = JobOrigin(
         id=job.id,
@@ -134,7 +142,7 @@ def _enqueue(services: Services, job: OpenJob, plan: Plan, placed: list[Placed])
     )
     job = replace(job, origin=origin)
     submitted = JobSubmitted(job, plan, placed, origin.created)
-    services.durable.apply(lambda scheduler, now: [submitted, *scheduler.add(job, queued, now)]).result()
+    services.durable.apply(lambda scheduler, now: [submitted, *entries, *scheduler.add(job, queued, now)]).result()
 
 
 def _check_repeatable(services: Services, caller: Caller, job: str) -> None:

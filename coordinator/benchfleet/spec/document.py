@@ -15,6 +15,7 @@ from benchfleet_protocol.util.files import read_toml
 from benchfleet_protocol.util.nested import leaves
 
 from ..formats import hub
+from . import sweeps
 from .keys import Key, assign, join_key, nested, split_key, with_whole_name
 from .paths import map_paths
 
@@ -47,10 +48,9 @@ class Spec:
             )
         for case in cases:
             name, sweep = case.pop("case", None), case.pop("sweep", {})
-            keys = [nested(split_key(key)) for key in sweep]
-            for values in itertools.product(*sweep.values()):
-                table = assign(case, zip(keys, values, strict=True))
-                yield name, dict(zip(sweep, values, strict=True)), table
+            keys = [nested(split_key(key)) for key in sweeps.keys_of(sweep)]
+            for params in sweeps.points(sweep):
+                yield name, params, assign(case, zip(keys, params.values(), strict=True))
 
     def job_keys(self) -> Table:
         return {key: self.table[key] for key in JOB_KEYS if key in self.table}
@@ -69,7 +69,7 @@ class Spec:
 
 
 def read(
-    source: Source, values: Mapping[str, Any] | None = None, sweep: Mapping[str, Sequence[Any]] | None = None
+    source: Source, values: Mapping[str, Any] | None = None, sweep: Mapping[Any, Sequence[Any]] | None = None
 ) -> Spec:
     """Reads a spec from a TOML file, a model's name or a table.
 
@@ -83,12 +83,12 @@ def read(
     else:
         spec = Spec({"model": os.fspath(source)}, here)
     try:
-        overrides: Table = {"sweep": dict(sweep)} if sweep else {}
+        overrides: Table = {"sweep": {_sweep_name(key): sweep[key] for key in sweep}} if sweep else {}
         given: Table = {"generate": {}} if (values or {}).get("generate") is True else {}  # other keys may fill it
         given |= {key: value for key, value in (values or {}).items() if key not in given}
         overrides = assign(overrides, ((with_whole_name(split_key(key)), value) for key, value in given.items()))
         overrides = _normalise(_plain(overrides))
-        if both := {join_key(key) for key, _ in leaves(overrides)} & set(map(_spelling, overrides.get("sweep", {}))):
+        if both := {join_key(key) for key, _ in leaves(overrides)} & _swept(overrides):
             raise BadInput(f"{both.pop()} is both set and swept; drop one", "conflict")
         if spec.base != here:
             overrides = map_paths(
@@ -126,9 +126,13 @@ def _plain(table: Table) -> Table:
         raise BadInput("a value is nan, infinite or nested too deeply", "invalid_value") from None
 
 
-def _spelling(swept: str) -> str:
-    """Returns the one spelling of a swept key, however it was quoted."""
-    return join_key(nested(split_key(swept)))
+def _sweep_name(key: str | tuple[str, ...]) -> str:
+    return ",".join(key) if isinstance(key, tuple) else key
+
+
+def _swept(table: Table) -> set[str]:
+    """Returns the keys that a table sweeps, each in its one spelling."""
+    return set(map(sweeps.spelling, sweeps.keys_of(table.get("sweep", {}))))
 
 
 def _nest(table: Table) -> Table:
@@ -142,28 +146,11 @@ def _nest(table: Table) -> Table:
 
 
 def _normalise(table: Table) -> Table:
-    """Flattens the sweep, which TOML gives as nested tables unless its keys are quoted."""
+    """Returns the table with each key in its one form, and with its sweep checked."""
     table = _nest({**table, "generate": {}} if table.get("generate") is True else table)
     if "sweep" not in table:
         return table
-    if not isinstance(table["sweep"], dict):
-        raise BadInput("sweep: expected a table of keys and their lists of values", "invalid_value")
-    sweep: Table = {}
-    spellings = set()
-    for path, values in leaves(table["sweep"]):
-        key = with_whole_name(split_key(path[0]) + path[1:])
-        name = join_key(key)
-        if key[0] in (*JOB_KEYS, "case", "sweep"):
-            raise BadInput(f"sweep: {name} belongs to the whole job and cannot be swept", "invalid_value")
-        if not isinstance(values, list) or not values:
-            raise BadInput(f"sweep: {name} needs a list of one value or more", "invalid_value")
-        if len({json.dumps(value) for value in values}) < len(values):
-            raise BadInput(f"sweep: {name} lists a value twice; use repeats to measure it again", "invalid_value")
-        if _spelling(name) in spellings:
-            raise BadInput(f"sweep: {name} is there twice", "conflict")
-        spellings.add(_spelling(name))
-        sweep[name] = values
-    return {**table, "sweep": sweep}
+    return {**table, "sweep": sweeps.normalised(table["sweep"], (*JOB_KEYS, "case", "sweep"))}
 
 
 def _checked_cases(cases: Any) -> list[Table]:
@@ -190,18 +177,22 @@ def _overlay(under: Table, over: Table) -> Table:
     table = assign(under, leaves(over))
     if over.get("generate") == {}:  # which chooses the workload, even without a key
         table["generate"] = table.get("generate") or {}
-    overridden = {_spelling(key[1]) if key[0] == "sweep" else join_key(key) for key, _ in leaves(over)}
-    if overridden and "sweep" in under:
-        no_longer_swept = {
-            name for name in under["sweep"] if name not in over.get("sweep", {}) and _spelling(name) in overridden
-        }
-        table["sweep"] = {name: values for name, values in table["sweep"].items() if name not in no_longer_swept}
+    overridden = {join_key(key) for key, _ in leaves(over)} | _swept(over)
+    for given, other in itertools.permutations(("prompt", "prompt_tokens")):  # either takes the place of the other
+        if f"generate.{given}" in overridden and f"generate.{other}" not in overridden:
+            overridden.add(f"generate.{other}")
+            if isinstance(generate := table.get("generate"), dict):
+                table["generate"] = {key: value for key, value in generate.items() if key != other}
+    if "sweep" in under and overridden:
+        swept_again = over.get("sweep", {})  # those that were swept before keep their places
+        ended = overridden - _swept({"sweep": under["sweep"].keys() & swept_again.keys()})
+        table["sweep"] = sweeps.without(under["sweep"], ended) | swept_again
     return table
 
 
 def _ships_from_base(case: Table) -> bool:
     """Tells whether a case has patterns in `options.files`, and nothing but the spec's place says where they lie."""
-    keys = [*(key for key, _ in leaves(case)), *map(split_key, case.get("sweep", {}))]
+    keys = [*(key for key, _ in leaves(case)), *map(split_key, _swept(case))]
     options = {key[1] for key in keys if key[0] == "options" and key[1:]}
     return "files" in options and not options & {"template", "folder"}
 

@@ -1,6 +1,7 @@
 """Dotted keys, and values as they are typed on a command line."""
 
 import contextlib
+import itertools
 import json
 import re
 from collections.abc import Iterable
@@ -22,6 +23,11 @@ _KEYED_BY_NAME: dict[Key, int] = {
 }
 _NAMED = r"(environment|name|model)$|tags\."  # the keys whose values are names
 _QUOTED = r"\"(?:[^\"\\]|\\.)*\"|'[^']*'"
+# How a key that can be swept begins.
+_NEXT_KEY = re.compile(
+    r"\s*((dims|inputs|options|timing|generate|collect|data|tolerance|expect)\s*($|[.,])"
+    r"|(model|engine|environment|on|pick|isolation|wait|repeats|seed)\s*($|,))"
+)
 _PART = rf"{_QUOTED}|[^.\"']+"
 
 
@@ -33,6 +39,16 @@ def split_key(text: str) -> Key:
     if not re.fullmatch(rf"(?:{_PART})(?:\.(?:{_PART}))*", text):
         raise BadInput(f'{text!r} is not a key such as timing.duration or inputs."input.1".shape', "invalid_value")
     return tuple(str(parse_value(part)) if part[0] in "\"'" else part.strip() for part in re.findall(_PART, text))
+
+
+def swept_keys(name: str) -> list[str]:
+    """Splits a sweep's name into the keys that move together in it, as in `dims.height,dims.width`.
+
+    A tensor's name may have a comma, so one parts two keys only where a key of a spec follows it.
+    """
+    commas = [token.start() for token in re.finditer(f"{_QUOTED}|,", name) if token[0] == ","]
+    cuts = [at for at in commas if _NEXT_KEY.match(name, at + 1)]
+    return [name[start + 1 : end].strip() for start, end in itertools.pairwise([-1, *cuts, len(name)])]
 
 
 def with_whole_name(key: Key) -> Key:
@@ -72,20 +88,34 @@ def parse_value(text: str, key: str = "") -> Any:
             json.dumps(value, allow_nan=False)
             is_name = re.match(_NAMED, key) and type(value) in (int, float) and str(value) != text.strip()
             return text.strip() if is_name or text.strip().startswith("0x") else value  # 0x3 is a shape
-    return text.strip()
+    if key == "generate.prompt" and re.fullmatch(r"\d+(,\d+)+", text):
+        raise BadInput(f"""{key}: write [{text}] for token ids, or '"{text}"' for text""", "ambiguous")
+    return text if key == "generate.prompt" else text.strip()  # a space is a part of a token
 
 
 def parse_values(text: str, key: str = "") -> list[Any]:
-    """Parses values that have commas between them. A comma within brackets or quotes belongs to its value."""
+    """Parses values that have commas between them. For several keys, each is a row in brackets: `[1,a],[2,b]`."""
+    keys = swept_keys(key)
+    return [_parse_row(value, keys) if keys[1:] else parse_value(value, key) for value in _split_values(text)]
+
+
+def _parse_row(text: str, keys: list[str]) -> Any:
+    if not re.fullmatch(r"(?s)\[.*\]", text):
+        return text
+    return [parse_value(value, key) for value, key in zip(_split_values(text[1:-1]), [*keys, ""], strict=False)]
+
+
+def _split_values(text: str) -> list[str]:
+    """Splits at commas. One within brackets or quotes belongs to its value. An apostrophe in a word is no quote."""
     values = []
     depth = start = 0
-    for token in re.finditer(rf'{_QUOTED}|\\"|[][{{}},]', text):
+    for token in re.finditer(rf'(?<!\w)(?:{_QUOTED})|\\"|[][{{}},]', text):
         depth += (token[0] in ("[", "{")) - (token[0] in ("]", "}"))
         if token[0] == "," and not depth:
             values.append(text[start : token.start()])
             start = token.end()
     values.append(text[start:])
-    return [parse_value(value, key) for value in values if value.strip()]
+    return [value.strip() for value in values if value.strip()]
 
 
 def assign(table: dict[str, Any], changes: Iterable[tuple[Key, Any]]) -> dict[str, Any]:

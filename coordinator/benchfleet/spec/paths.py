@@ -10,7 +10,7 @@ from benchfleet_protocol.errors import BadInput
 
 from ..engines import registry
 from ..engines.setup import path_keys
-from .keys import Key, split_key
+from .keys import Key, split_key, swept_keys
 
 Table = dict[str, Any]
 
@@ -47,8 +47,14 @@ def _map_texts(value: Any, change: Callable[[Key, str], Any], key: Key = ()) -> 
     if isinstance(value, list):
         return [_map_texts(item, change, () if key == ("case",) else key) for item in value]
     if isinstance(value, dict):
-        swept = key == ("sweep",)
-        return {
-            name: _map_texts(item, change, split_key(name) if swept else (*key, name)) for name, item in value.items()
-        }
+        if key == ("sweep",):
+            return {name: _map_steps(name, steps, change) for name, steps in value.items()}
+        return {name: _map_texts(item, change, (*key, name)) for name, item in value.items()}
     return change(key, value) if key and isinstance(value, str) else value
+
+
+def _map_steps(name: str, steps: Any, change: Callable[[Key, str], Any]) -> Any:
+    first, *others = keys = list(map(split_key, swept_keys(name)))
+    if not others:
+        return _map_texts(steps, change, first)
+    return [[_map_texts(value, change, key) for value, key in zip(row, keys, strict=True)] for row in steps]

@@ -175,6 +175,16 @@ class PowerChanged:
     status: PowerStatus
 
 
+@dataclass(frozen=True)
+class Audited:
+    """An entry of the audit log, for the changes that it is committed with."""
+
+    by: str
+    action: str
+    subject: str
+    detail: str = ""
+
+
 Change = (
     JobSubmitted
     | RunsAdded
@@ -187,4 +197,5 @@ Change = (
     | AgentChanged
     | DeviceChanged
     | PowerChanged
+    | Audited
 )

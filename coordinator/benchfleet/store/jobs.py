@@ -5,15 +5,14 @@ import re
 from collections import defaultdict
 from typing import Any
 
-from benchfleet_protocol import serde
 from benchfleet_protocol.errors import BadInput
 from benchfleet_protocol.messages import DeviceId
-from benchfleet_protocol.requests import ListJobs, ResolvedId
+from benchfleet_protocol.requests import ResolvedId
 from benchfleet_protocol.util.units import timestamp
 
-from ..results import RunError, job_state
-from ..results.status import SLOWER
-from .database import Store, from_json, to_json
+from ..results import job_state
+from . import audit
+from .database import Store, from_json
 
 Json = dict[str, Any]
 
@@ -46,7 +45,9 @@ def is_attached(store: Store, job: str) -> bool:
 
 
 def is_imported(store: Store, job: str) -> bool:
-    return "imported" in from_json(store.row("SELECT spec FROM jobs WHERE id = ?", job)[0])
+    """Tells whether a job came from another tool's files, or from a bundle."""
+    row = store.row("SELECT spec, source FROM jobs WHERE id = ?", job)
+    return bool(row["source"]) or "imported" in from_json(row["spec"])
 
 
 def changes_environment(store: Store, job: str) -> bool:
@@ -81,6 +82,7 @@ def head(store: Store, job: str) -> Json:
     """Returns a job without its runs."""
     by_state = counts(store, job)
     row = store.row("SELECT * FROM jobs WHERE id = ?", job)
+    searches = dict(map(tuple, store.rows("SELECT id, kind FROM searches WHERE job = ?", job)))
     return {
         "id": job,
         "name": row["name"],
@@ -92,42 +94,10 @@ def head(store: Store, job: str) -> Json:
         "counts": by_state,
         "gate": from_json(row["gate"]),
         "aliases": [alias for (alias,) in store.rows("SELECT alias FROM aliases WHERE job = ?", job)],
-        "explanations": [id for (id,) in store.rows("SELECT id FROM searches WHERE job = ? AND kind = 'explain'", job)],
+        "explanations": [id for id, kind in searches.items() if kind == "explain"],
+        "searches": searches,
+        "imported_from": from_json(row["source"]),
     }
-
-
-def recent(store: Store, wanted: ListJobs) -> list[Json]:
-    """Returns the newest jobs that match the filters, without their runs."""
-    tagged = "EXISTS (SELECT 1 FROM json_each(tags) WHERE key = ? AND (value = ? OR value GLOB ?))"
-    terms: list[tuple[Any, ...]] = [
-        ("name = ?", wanted.name),
-        ("(name = ? OR name GLOB ?)", wanted.name_like, wanted.name_like),
-        ("owner = ?", wanted.owner),
-        ("created >= ?", wanted.since),
-        ("created < ?", wanted.until),
-        *((tagged, key, value, value) for key, value in wanted.tags.items()),
-    ]
-    terms = [term for term in terms if term[1] is not None]
-    where = " AND ".join(term[0] for term in terms) or "1"
-    values = [value for term in terms for value in term[1:]]
-    with store.transaction(write=False):
-        rows = store.rows(f"SELECT id FROM jobs WHERE {where} ORDER BY number DESC LIMIT ?", *values, wanted.limit)
-        heads = [head(store, row["id"]) for row in rows]
-        return [{**job, "run_statuses": _run_statuses(store, job)} for job in heads]
-
-
-def _run_statuses(store: Store, job: Json) -> list[int]:
-    """Returns the exit statuses of a job's failed and over-budget runs. Results are read only if it has budgets."""
-    statuses = set()
-    if job["counts"].get("failed"):
-        errors = store.rows("SELECT DISTINCT error FROM runs WHERE job = ? AND state = 'failed'", job["id"])
-        statuses = {serde.load(RunError, from_json(row["error"])).exit_status for row in errors if row["error"]}
-    broken = (
-        "SELECT 1 FROM runs, json_each(result, '$.checks') WHERE job = ? AND NOT json_extract(value, '$.ok') LIMIT 1"
-    )
-    if '"expect' in str(to_json(job["spec"])) or not job["spec"]:  # a rebuilt job may have lost its spec
-        statuses |= {SLOWER} if store.row(broken, job["id"]) else set()
-    return sorted(statuses)
 
 
 def named(store: Store, name: str, limit: int) -> list[Json]:
@@ -174,7 +144,7 @@ def points_and_devices(store: Store, job: str, runs: list[str]) -> list[tuple[in
 
 def whole(store: Store, job: str) -> Json:
     """Returns a job with all its runs."""
-    with store.transaction(write=False):
+    with contextlib.nullcontext() if store.db.in_transaction else store.transaction(write=False):
         job_head = head(store, job)
         points = [
             from_json(row[0]) for row in store.rows("SELECT point FROM points WHERE job = ? ORDER BY number", job)
@@ -235,12 +205,17 @@ def newest_attempt(store: Store, run: str) -> Any:
     return store.row("SELECT * FROM attempts WHERE id = (SELECT attempt FROM runs WHERE id = ?)", run)
 
 
-def pin(store: Store, job: str, alias: str, remove: bool) -> None:
-    """Gives a job an alias, which keeps it from being collected, or takes the alias away."""
+def pin(store: Store, job: str, alias: str, remove: bool, by: str) -> str | None:
+    """Gives a job an alias, or takes it away. Returns the other job that had it, if the alias moved."""
     require(store, job)
     if alias == "last" or re.fullmatch("[0-9a-fA-F]{8,}", alias):
         raise BadInput(f"the alias {alias} could be taken for an id; choose another", "invalid_value")
-    if remove:
-        store.rows("DELETE FROM aliases WHERE alias = ? AND job = ?", alias, job)
-    else:
-        store.rows("INSERT OR REPLACE INTO aliases (alias, job) VALUES (?, ?)", alias, job)
+    holder: str | None = (store.row("SELECT job FROM aliases WHERE alias = ?", alias) or [None])[0]
+    if remove and holder == job:
+        store.rows("DELETE FROM aliases WHERE alias = ?", alias)
+        audit.record(store, by, "pin", alias, f"removed from job {job}")
+    if remove or holder == job:
+        return None
+    store.rows("INSERT OR REPLACE INTO aliases (alias, job) VALUES (?, ?)", alias, job)
+    audit.record(store, by, "pin", alias, f"job {job}" + (f", moved from job {holder}" if holder else ""))
+    return holder

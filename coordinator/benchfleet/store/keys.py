@@ -9,6 +9,7 @@ from benchfleet_protocol.util.suggest import suggest
 from benchfleet_protocol.util.units import timestamp
 
 from ..results.fleet import Key
+from . import audit
 from .database import Store, from_json
 
 
@@ -44,7 +45,10 @@ def invite(store: Store, request: Invite, by: str, now: float) -> None:
             )
     values = request.key, request.role, request.uses, now + request.seconds, request.replace, by
     insert = "INSERT OR IGNORE INTO invitations (key, role, uses, expires, replaces, by) VALUES (?, ?, ?, ?, ?, ?)"
-    store.rows(insert, *values)
+    if store.db.execute(insert, values).rowcount:
+        replacing = f", to replace {request.replace}" if request.replace else ""
+        detail = f"role {request.role}, uses {request.uses}, until {timestamp(now + request.seconds)}{replacing}"
+        audit.record(store, by, "invite", _invitation_name(request.key), detail)
 
 
 def enrol(store: Store, invitation_key: str, request: Enrol, owner: str, now: float) -> Welcome:
@@ -78,6 +82,8 @@ def enrol(store: Store, invitation_key: str, request: Enrol, owner: str, now: fl
     insert = "INSERT INTO keys (key, name, role, created) VALUES (?, ?, ?, ?)"
     store.rows(insert, request.key, name, invitation["role"], now)
     store.rows("UPDATE invitations SET uses = uses - 1 WHERE key = ?", invitation_key)
+    detail = f"role {invitation['role']}, invited by {invitation['by']}"
+    audit.record(store, name, "join" if request.agent else "login", _invitation_name(invitation_key), detail)
     return _welcome(store, name, invitation["role"], invitation["replaces"])
 
 
@@ -108,11 +114,14 @@ def listing(store: Store, now: float) -> list[Key]:
     ]
 
 
-def revoke(store: Store, name: str, now: float) -> None:
+def revoke(store: Store, name: str, by: str, now: float) -> None:
     """Revokes a key with the invitations that its holder made, or one invitation."""
     invitations = {_invitation_name(row["key"]): row["key"] for row in store.rows("SELECT key FROM invitations")}
     names = [row["name"] for row in store.rows("SELECT name FROM keys")]
     if name not in names and name not in invitations:
         raise BadInput(f"no key is called {name}; {suggest(name, dict.fromkeys(names))}", "not_found")
+    changes = store.db.total_changes
     store.rows("UPDATE keys SET revoked = ? WHERE name = ? AND revoked IS NULL", now, name)
-    store.rows("UPDATE invitations SET expires = 0 WHERE by = ? OR key = ?", name, invitations.get(name))
+    store.rows("UPDATE invitations SET expires = 0 WHERE expires AND (by = ? OR key = ?)", name, invitations.get(name))
+    if store.db.total_changes > changes:
+        audit.record(store, by, "revoke", name)

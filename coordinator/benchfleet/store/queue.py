@@ -10,7 +10,7 @@ from benchfleet_protocol.messages import Capabilities
 from benchfleet_protocol.requests import Point
 
 from ..results import RunError, State
-from . import changes
+from . import audit, changes
 from .changes import Change, DeviceStatus, OpenJob, OpenRun, Placed, PowerStatus
 from .database import Store, from_json, to_json
 from .origin import JobOrigin, if_small
@@ -52,6 +52,8 @@ def apply(store: Store, change: Change) -> None:
             store.rows("INSERT OR REPLACE INTO devices (name, standing) VALUES (?, ?)", name, to_json(status))
         case changes.PowerChanged(agent, power):
             store.rows("INSERT OR REPLACE INTO power (agent, status) VALUES (?, ?)", agent, to_json(power))
+        case changes.Audited(by, action, subject, detail):
+            audit.record(store, by, action, subject, detail)
 
 
 def _insert_job(store: Store, submitted: changes.JobSubmitted) -> None:

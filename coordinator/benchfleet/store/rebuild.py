@@ -207,7 +207,7 @@ def set_aside_if_damaged(home: Path) -> Path | None:
         if not is_corrupt(error):
             raise LabError(f"cannot open the store in {home}: {error}", error_code(error)) from None
     # First, so that a rebuild which is interrupted can be repeated.
-    keys = list(_readable_rows(home / INDEX, "keys"))
+    keys, audit = (list(_readable_rows(home / INDEX, table)) for table in ("keys", "audit"))
     for sha256, data in _readable_rows(home / INDEX, "small_journals"):
         if isinstance(data, bytes) and not journals.SmallJournal(sha256, data).damage():
             journals.write(home, [data])
@@ -219,6 +219,7 @@ def set_aside_if_damaged(home: Path) -> Path | None:
         store.db.executemany(
             "INSERT OR IGNORE INTO keys (key, name, role, created, revoked) VALUES (?, ?, ?, ?, ?)", keys
         )
+        store.db.executemany("INSERT OR IGNORE INTO audit VALUES (?, ?, ?, ?, ?, ?)", audit)
     return aside
 
 

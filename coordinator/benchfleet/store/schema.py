@@ -4,6 +4,9 @@ import sqlite3
 
 from benchfleet_protocol.errors import LabError
 
+_WORDS = """INSERT INTO job_words (rowid, words) SELECT number, name || ' ' || owner || ' ' || id || ' ' ||
+            coalesce((SELECT group_concat(key || ' ' || value, ' ') FROM json_each(tags)), '') FROM jobs"""
+
 MIGRATIONS = [
     [
         """CREATE TABLE jobs (
@@ -66,6 +69,20 @@ MIGRATIONS = [
     [
         "ALTER TABLE explanations RENAME TO searches",
         "ALTER TABLE searches ADD COLUMN kind TEXT NOT NULL DEFAULT 'explain'",
+    ],
+    [
+        """CREATE TABLE audit (
+            number INTEGER PRIMARY KEY, at REAL NOT NULL, by TEXT NOT NULL, action TEXT NOT NULL,
+            subject TEXT NOT NULL, detail TEXT NOT NULL)""",
+        "ALTER TABLE jobs ADD COLUMN source TEXT",
+        "CREATE INDEX runs_by_end ON runs (ended, job) WHERE ended IS NOT NULL",
+        "CREATE INDEX aliases_by_job ON aliases (job)",
+        "CREATE VIRTUAL TABLE job_words USING fts5 (words, prefix = '1 2 3')",
+        _WORDS,
+        f"CREATE TRIGGER job_added AFTER INSERT ON jobs BEGIN {_WORDS} WHERE number = new.number; END",
+        "CREATE TRIGGER job_deleted AFTER DELETE ON jobs BEGIN DELETE FROM job_words WHERE rowid = old.number; END",
+        f"""CREATE TRIGGER job_changed AFTER UPDATE ON jobs BEGIN
+            DELETE FROM job_words WHERE rowid = old.number; {_WORDS} WHERE number = new.number; END""",
     ],
 ]
 

@@ -50,8 +50,9 @@ class LlamaSession(command.ProgramSession):
         layers = 0 if self.device == "cpu" else options["gpu_layers"] or ALL_LAYERS
         flags = ["-m", self.settings["model"], "-o", "json", "-r", test["repetitions"], "-ngl", layers]
         flags += ["-t", options["threads"] or self.request["cores"]]
-        if options["flash_attention"] is not None:
-            flags += ["-fa", int(options["flash_attention"])]
+        flash = options["flash_attention"]
+        if flash is not None or options["cache_type"] in ("q8_0", "q4_0"):  # a quantised cache needs it
+            flags += ["-fa", int(flash is not False)]
         if options["cache_type"]:
             flags += ["-ctk", options["cache_type"], "-ctv", options["cache_type"]]
         return flags if test["warmup"] else [*flags, "--no-warmup"]

@@ -51,6 +51,8 @@ class LlamaCpp(Engine):
             raise BadInput(f"generate: {message}", "unsupported")
         if "warmup" in setup.timing.model_fields_set and setup.timing.warmup:
             raise BadInput("timing.warmup: llama-bench warms up once, and can only be told 0", "unsupported")
+        if options.cache_type in ("q8_0", "q4_0") and options.flash_attention is False:
+            raise BadInput("options.cache_type: llama.cpp quantises its cache only with flash_attention", "conflict")
         sizes = {"prompt_tokens": generate.prompt_tokens or DEFAULT_TOKENS, "new_tokens": generate.new_tokens}
         check_context(sizes["prompt_tokens"], generate.new_tokens, gguf.context_length(sources.locate(setup.model)))
         files = _files(setup.model, sources)

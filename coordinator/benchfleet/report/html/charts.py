@@ -58,8 +58,16 @@ def _rounded(values: Iterable[float]) -> list[float]:
 def _axis(title: str, values: Sequence[float] = (), **options: Any) -> Json:
     """Returns an axis, which is logarithmic if its values are far apart."""
     if values and min(values) > 0 and max(values) > 30 * min(values):
-        return {"title": {"text": f"{_label(title)} (log)"}, "type": "log", **options}
+        return {**_log_axis(f"{title} (log)", values), **options}
     return {"title": {"text": _label(title)}, **options}
+
+
+def _log_axis(title: str, values: Iterable[float]) -> Json:
+    """Returns an axis with few enough ticks for a phone. Plotly would label every digit, one over the other."""
+    exponents = [math.log10(value) for value in values if value > 0]
+    decades = max(exponents) - min(exponents)
+    step = "D2" if decades < 1.7 else math.ceil(decades / 5)  # D2 is 1, 2, 5, 10
+    return {"title": {"text": _label(title)}, "type": "log", "dtick": step}
 
 
 def _name_axis(names: Sequence[str]) -> Json:
@@ -314,14 +322,17 @@ def roofline(layers: Sequence[LayerBound], peaks: DevicePeaks) -> Chart | None:
         "mode": "markers",
         "name": "layers, sized by time",
     }
-    traces = [points]
+    traces: list[Json] = [points]
     for kind, rates, colour in ("matrix", peaks.matrix_gflops, ORANGE), ("vector", peaks.vector_gflops, GREY):
         peak = max(rates.values())
         knee = peak / peaks.bandwidth_gb_s
         x = [min(*intensities, knee) / 2, knee, max(*intensities, knee) * 2]
         y = [min(intensity * peaks.bandwidth_gb_s, peak) for intensity in x]
         traces.append(_line(_rounded(x), _rounded(y), f"{kind} roof", colour))
-    xaxis, yaxis = _axis("FLOP for each byte", type="log"), _axis("GFLOP/s", type="log")
+    xaxis, yaxis = (
+        _log_axis(title, (value for trace in traces for value in trace[name]))
+        for name, title in (("x", "FLOP for each byte"), ("y", "GFLOP/s"))
+    )
     return _chart("Roofline", traces, xaxis=xaxis, yaxis=yaxis, showlegend=True, height=360)
 
 
@@ -340,7 +351,7 @@ def intervals(comparison: Comparison, limit: int) -> Chart | None:
                 "symmetric": False,
             },
             "marker": {"color": VERDICT_COLOURS.get(cell.verdict, GREY), "size": 9},
-            "hovertext": _label(verdict_text(cell)),
+            "hovertext": _label(verdict_text(cell, comparison.state)),
             "hoverinfo": "text",
             "mode": "markers",
         }

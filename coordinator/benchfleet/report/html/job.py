@@ -1,12 +1,12 @@
 """Builds the HTML report of a job: the verdict first, then the evidence."""
 
+import re
 import shlex
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 import tomli_w
-
-from benchfleet_protocol import __version__
 
 from ...analysis.metrics import primary_metric, select_metric
 from ...graph.cost import NOMINAL
@@ -16,11 +16,12 @@ from .. import budgets, comparisons, jobs
 from .. import text as t
 from ..conditions import condition_rows
 from ..data import ReportData
-from ..problems import and_others, group_failures, group_warnings
+from ..problems import and_others, group_warnings
 from ..runs import STATS_HEADINGS, metric_rows, slowest_layers, time_rows, total_lines
-from ..tones import cell_tone, comparison_tone, job_tone
-from . import charts
-from .parts import Badge, Code, HtmlTable, Section, compress, render, table
+from ..tones import comparison_tone, job_tone
+from . import charts, frame
+from .comparison import comparison_sections
+from .parts import Badge, Code, HtmlTable, Section, compress, render, state_badge, table
 
 TABLE_ROWS = 2000
 CHART_ROWS = 40  # of a chart that has a row for each cell
@@ -43,23 +44,28 @@ def page(data: ReportData, root: str | None = None) -> str:
     """Returns the report as one self-contained file; or with `root`, as a page of the dashboard at that URL."""
     job, runs = data.job, data.detailed
     run_views = [render("sections.html", sections=list(_run_sections(data, run)), level=3) for run in runs]
-    return render(
-        "report.html",
-        root=root,
-        job=job,
-        version=__version__,
-        verdict=_verdict(data),
+    chosen = next((number for number, run in enumerate(runs) if run.id == data.chosen), 0)
+    sections = [
+        *waiting_sections(job),
+        *failure_sections(data, root),
+        *budget_sections(job),
+        _warnings_section(job),
+        *(comparison_sections(data.comparison, data.diff) if data.comparison else []),
+        *_cell_sections(data),
+        _searches_section(job, root),
+    ]
+    return frame.page(
+        f"{job.name}, run {job.runs[0].id[:8]}" if data.part_of else job.name,
+        job.id[:8],
+        frame.about(job),
+        verdict(data),
+        sections,
+        root,
         highlights=[] if job.gate else list(_highlights(job)),
-        sections_before_runs=[
-            *_failure_sections(data),
-            *_budget_sections(job),
-            _warnings_section(job),
-            *_comparison_sections(data),
-            *_cell_sections(data),
-        ],
-        runs=[f"{_where(run)} · {run.id[:8]}" for run in runs],
-        runs_left_out=job.counts.get("succeeded", 0) - len(runs),
-        first_view=run_views[0] if run_views else "",
+        runs=[(run.id[:8], f"{_where(run)} · {run.id[:8]}") for run in runs],
+        chosen=runs[chosen].id[:8] if runs else None,
+        runs_left_out=job.counts.get("succeeded", 0) - sum(run.state == "succeeded" for run in runs),
+        first_view=run_views[chosen] if run_views else "",
         run_views=compress(run_views) if len(run_views) > 1 else "",
         sections_after_runs=[
             Section("Conditions", [_shared_conditions_table(runs)], "What all the runs share.", folded=True),
@@ -73,13 +79,40 @@ def _where(subject: Run | Cell) -> str:
     return t.join(" ", t.point(subject.case, subject.params), subject.device)
 
 
-def _verdict(data: ReportData) -> Badge:
-    if comparison := data.comparison:
-        return Badge(comparisons.headline(comparison), comparison_tone(comparison))
+def verdict(data: ReportData) -> Badge:
     job = data.job
-    counts = ", ".join(f"{t.count(count, 'run')} {state}" for state, count in job.counts.items())
-    has_checks = any(cell.checks for cell in job.cells)
-    return Badge(f"{budgets.headline(job.cells)}. {counts}" if has_checks else counts, job_tone(job))
+    if comparison := data.comparison:
+        counts = "" if job.state == "succeeded" else f". {_counts_text(job)}"
+        return Badge(comparisons.headline(comparison) + counts, comparison_tone(comparison))
+    checks = budgets.headline(job.cells) if any(cell.checks for cell in job.cells) else None
+    if not (whole := data.part_of):
+        return Badge(t.join(". ", checks, _counts_text(job)), job_tone(job))
+    checks_of_all = budgets.headline(whole.cells) if any(cell.checks for cell in whole.cells) else None
+    this = t.join(": ", f"This is 1 run of {len(whole.runs):,}", checks or job.state)
+    tone = "warn" if job_tone(job) == "good" and job_tone(whole) != "good" else job_tone(job)
+    return Badge(f"{this}. In the whole job: {t.join(', ', checks_of_all, _counts_text(whole))}", tone)
+
+
+def _counts_text(job: Job) -> str:
+    return ", ".join(f"{t.count(count, 'run')} {state}" for state, count in job.counts.items())
+
+
+def waiting_sections(job: Job) -> Iterator[Section]:
+    """Yields why the job's queued runs wait, with a row for the runs of each device."""
+    queued: dict[str | None, list[Run]] = defaultdict(list)
+    for run in job.runs:
+        if run.state == "queued":
+            queued[run.device].append(run)
+    rows = [(device or "any", t.count(len(runs), "run"), runs[0].waiting) for device, runs in queued.items()]
+    yield Section("Waiting", [table(["Device", "Queued", "Why the first waits"], rows[:TABLE_ROWS], wraps=True)])
+
+
+def _searches_section(job: Job, root: str | None) -> Section:
+    """Returns the searches that are kept with the job, or that it was a round of."""
+    tagged = job.tags.get("search", "")
+    searches = ({tagged: "this is one of its rounds"} if re.fullmatch("[0-9a-f]{16}", tagged) else {}) | job.searches
+    rows = [(Badge(id[:8], href=f"{root}jobs/{id}" if root else ""), kind) for id, kind in searches.items()]
+    return Section("Searches", [table(["", ""], rows)])
 
 
 def _primary_values(job: Job) -> tuple[str, list[tuple[Cell, Spread]]]:
@@ -127,20 +160,26 @@ def _token_highlights(cells: list[Cell]) -> Iterator[Highlight]:
             yield Highlight(f"{title}, at best" if values[1:] else title, t.number(value), unit, where)
 
 
-def _failure_sections(data: ReportData) -> Iterator[Section]:
+def failure_sections(data: ReportData, root: str | None) -> Iterator[Section]:
+    """Yields each failed run with its cause, and the logs that were fetched. The dashboard links to every log."""
     runs = data.job.runs
-    failures = [
-        (Badge(f"{error.fault} fault", "bad"), _where(group[0]) + and_others(group), error.message)
-        for error, group in group_failures(runs).items()
-    ]
-    failures += [(Badge("attempt", "warn"), _where(run), attempt) for run in runs for attempt in lost_attempts(run)]
-    yield Section("Failures", [table(["", "Where", "Cause"], failures[:TABLE_ROWS])])
+
+    def row(run: Run, what: Badge, cause: str) -> tuple[object, ...]:
+        log = Badge("log", href=f"{root}jobs/{run.id}/log") if root and run.attempts else None
+        return run.id[:8], what, _where(run), cause, log
+
+    failures = [row(run, Badge(f"{run.error.fault} fault", "bad"), run.error.message) for run in runs if run.error]
+    failures += [row(run, Badge("attempt", "warn"), attempt) for run in runs for attempt in lost_attempts(run)]
+    logs = [Code(text, f"The end of run {id[:8]}'s log") for id, text in data.logs.items() if text.strip()]
+    note = f"The first {TABLE_ROWS:,} of {len(failures):,}." if failures[TABLE_ROWS:] else ""
+    listed = table(["Run", "", "Where", "Cause", "Log"], failures[:TABLE_ROWS], wraps=True)
+    yield Section("Failures", [listed, *logs], note)
     damaged = [(_where(run), data.damaged[run.id]) for run in runs if run.id in data.damaged]
     note = "Their figures are shown, from the index. Their charts may be missing."
     yield Section("Damaged journals", [table(["Where", "Cause"], damaged[:TABLE_ROWS])], note)
 
 
-def _budget_sections(job: Job) -> Iterator[Section]:
+def budget_sections(job: Job) -> Iterator[Section]:
     """Yields the checks that failed with the few that passed most narrowly, and then the others, folded."""
     checks = budgets.ranked_checks(job.cells)[:TABLE_ROWS]
     rows = [
@@ -166,35 +205,6 @@ def _warnings_section(job: Job) -> Section:
     return Section("Warnings", [table(["", ""], rows)])
 
 
-def _comparison_sections(data: ReportData) -> Iterator[Section]:
-    """Yields the verdict of each cell and the conditions that differ; then the layers and errors of the worst cell."""
-    if not (comparison := data.comparison):
-        return
-    rows = [
-        (
-            Badge(comparisons.verdict_text(cell), cell_tone(comparison, cell)),
-            comparisons.where(cell),
-            comparisons.evidence(cell),
-            cell.note,
-        )
-        for cell in comparison.cells[:TABLE_ROWS]
-    ]
-    parts = [charts.intervals(comparison, CHART_ROWS), table(["Change", "Where", "Evidence", "Note"], rows)]
-    yield Section("Intervals against the margin", parts, "A cell passes if its whole interval is under the margin.")
-    yield Section("What differs", [table(["Condition", "A", "B", "On"], comparisons.changed_conditions(comparison))])
-    worst = comparison.cells[0]
-    if worst.layers:
-        chart = charts.layer_changes(worst.layers[:LAYERS_SHOWN])
-        note = f"On {comparisons.where(worst)}. A grey bar's interval over the pairs includes 0, so it may be noise."
-        yield Section("Layer time changes", [chart, table(*comparisons.layer_table(worst.layers, LAYERS_SHOWN))], note)
-    if (diff := data.diff) and len(diff.values) > 1 and diff.first_changed:
-        note = (
-            f"From one pair on {comparisons.where(worst)}. Red is out of tolerance. Errors add up, so the first such "
-            "tensor need not be the cause: `benchfleet explain` finds that."
-        )
-        yield Section("Error by depth", [charts.error_by_depth(diff.values)], note)
-
-
 def _cell_sections(data: ReportData) -> Iterator[Section]:
     """Yields the charts and the table that set a job's cells side by side."""
     job = data.job
@@ -206,7 +216,7 @@ def _cell_sections(data: ReportData) -> Iterator[Section]:
         yield Section("Devices by points", [charts.heat_map(values, metric.unit, metric.higher_is_better)], note)
     if len(job.cells) > 1 or len(job.runs) > 1:
         limit = f", for the first {TABLE_ROWS:,} cells" if len(job.cells) > TABLE_ROWS else ""
-        yield Section("Results", [_results_table(job)], f"Medians over each cell's runs{limit}.")
+        yield Section("Results", [results_table(job)], f"Medians over each cell's runs{limit}.")
     if len(boxes := list(_median_run_boxes(data))) > 1:
         note = "Each cell's middle run. The box holds half, the whisker ends at p99, and the dot is the slowest."
         if len(boxes) > CHART_ROWS:
@@ -228,7 +238,7 @@ def _median_run_boxes(data: ReportData) -> Iterator[charts.Box]:
             yield charts.Box(_where(cell), summaries[id].latency_ms, data.traces[id].quartiles_ms)
 
 
-def _results_table(job: Job) -> HtmlTable | None:
+def results_table(job: Job) -> HtmlTable | None:
     metrics = [name for name in [*jobs.metric_columns(job.cells), "top1_percent"] if name != "samples_per_s"]
     is_one_success_each = job.counts.get("succeeded") == len(job.cells) == len(job.runs)
 
@@ -252,6 +262,10 @@ def _results_table(job: Job) -> HtmlTable | None:
 
 def _run_sections(data: ReportData, run: Run) -> Iterator[Section]:
     """Yields the sections that show one run in detail."""
+    if run.state != "succeeded":
+        cause = run.error.message if run.error else run.waiting
+        yield Section("Summary", [state_badge(run.state), cause, Code(data.logs.get(run.id) or "It printed nothing.")])
+        return
     yield Section("Summary", [table(["ms", *STATS_HEADINGS], time_rows(run))], "; ".join(total_lines(run)))
     if trace := data.traces.get(run.id):
         if trace.by_token:
@@ -286,6 +300,7 @@ def _first_depth(run: Run) -> int:
 
 
 def _shared_conditions_table(runs: list[Run]) -> HtmlTable | None:
+    runs = [run for run in runs if run.state == "succeeded"]
     first = runs[0].conditions if runs else {}
     shared = {key: value for key, value in first.items() if all(run.conditions.get(key) == value for run in runs)}
     return table(["", ""], condition_rows(shared))
@@ -297,6 +312,8 @@ def _repeat_section(job: Job) -> Section:
     if "imported" in job.spec:
         return Section(title, [Code(shlex.join(["benchfleet", "import", *job.spec["imported"]]))])
     if not (config := job.gate):
+        if "a" in job.spec:  # one run of a comparison
+            return Section(title)
         note = f"Save job.toml, or fetch it with: benchfleet export {job.id[:8]} --format spec"
         return Section(title, [Code("benchfleet run job.toml"), Code(tomli_w.dumps(job.spec), "job.toml")], note)
     command = ["benchfleet", "compare", "a.toml", "b.toml", "--metric", config.metric]

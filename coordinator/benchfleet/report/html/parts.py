@@ -27,6 +27,7 @@ class Badge:
     tone: str = ""
     href: str = ""
     share: float | None = None
+    checkbox: str = ""  # the value of one that stands before the text, and is sent with the form `compare`
 
 
 def state_badge(state: str) -> Badge:
@@ -37,6 +38,7 @@ def state_badge(state: str) -> Badge:
 class HtmlTable:
     headings: list[str]  # a heading that starts with ">" marks a column of numbers
     rows: list[list[Badge]]
+    wraps: bool = False  # on a phone each row flows over several lines, so that nothing is off the screen
 
 
 @dataclass(frozen=True)
@@ -53,7 +55,25 @@ class Code:
     folded_as: str = ""
 
 
-Part = str | Badge | HtmlTable | Chart | Code
+@dataclass(frozen=True)
+class Field:
+    """A line of text in a form; or, if its value is a bool, a checkbox."""
+
+    name: str
+    label: str
+    value: str | bool = ""
+
+
+@dataclass(frozen=True)
+class Form:
+    """Asks for the page at `action`. Its id is that without the slash."""
+
+    action: str
+    button: str
+    fields: Sequence[Field] = ()
+
+
+Part = str | Badge | HtmlTable | Chart | Code | Form
 
 
 @dataclass
@@ -66,12 +86,12 @@ class Section:
     folded: bool = False
 
 
-def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> HtmlTable | None:
+def table(headings: Sequence[str], rows: Iterable[Sequence[object]], wraps: bool = False) -> HtmlTable | None:
     """Builds an HTML table, without its empty columns. Returns None if there are no rows."""
     cells = [
         [cell if isinstance(cell, Badge) else Badge("" if cell is None else str(cell)) for cell in row] for row in rows
     ]
-    return HtmlTable(*drop_empty_columns(headings, cells, lambda cell: cell.text)) if cells else None
+    return HtmlTable(*drop_empty_columns(headings, cells, lambda cell: cell.text), wraps) if cells else None
 
 
 @functools.cache

@@ -1,7 +1,5 @@
 """Builds the HTML reports of searches."""
 
-from benchfleet_protocol import __version__
-
 from ...results import Job
 from ...results.bisection import Bisection
 from ...results.conditions import Difference
@@ -14,16 +12,16 @@ from .. import text as t
 from ..comparisons import layer_table
 from ..conditions import difference_row
 from ..tones import status_tone
-from . import charts
-from .parts import Badge, Code, Section, render, table
+from . import charts, frame
+from .parts import Badge, Code, Section, table
 
 LAYERS_SHOWN = 15
 TABLE_ROWS = 500
 HEADINGS = ["Layer", "Type", ">Impact", ">Own error", "Nodes"]
 
 
-def explanation_page(explanation: Explanation, job: Job, changes: list[Difference]) -> str:
-    """Returns the report as one self-contained file. `job` is the job of B's run."""
+def explanation_page(explanation: Explanation, job: Job, changes: list[Difference], root: str | None) -> str:
+    """Returns the report as a file, or as a page at `root`. `job` is the job of B's run."""
     layers, repair = explanation.layers, explanation.repair
     notes = [Badge(note, "warn") for note in explanation.notes]
     chart = charts.impacts(layers[:LAYERS_SHOWN]) if layers else None
@@ -35,18 +33,18 @@ def explanation_page(explanation: Explanation, job: Job, changes: list[Differenc
         Section("All layers with an impact", [table(HEADINGS, rows)], folded=len(layers) > LAYERS_SHOWN),
         Section("What differs", [table(["Condition", "A", "B"], map(difference_row, changes))]),
     ]
-    return _page(explanation, job, explanations.headline(explanation), sections)
+    return _page(explanation, job, explanations.headline(explanation), sections, root)
 
 
-def page(result: Bisection | Reduction | Outliers, job: Job) -> str:
-    """Returns the report as one self-contained file. `job` is the one that the result is kept with."""
+def page(result: Bisection | Reduction | Outliers, job: Job, root: str | None) -> str:
+    """Returns the report as a file, or as a page at `root`. `job` is the one that the result is kept with."""
     if isinstance(result, Bisection):
-        return _page(result, job, bisections.headline(result), _bisection_sections(result))
+        return _page(result, job, bisections.headline(result), _bisection_sections(result), root)
     if isinstance(result, Reduction):
-        return _page(result, job, reductions.headline(result), _reduction_sections(result))
+        return _page(result, job, reductions.headline(result), _reduction_sections(result), root)
     confirmed = [outlier.device for outlier in result.outliers if outlier.confirmed]
     headline = f"slower than others of their kind: {', '.join(confirmed)}" if confirmed else "no outlier is confirmed"
-    return _page(result, job, headline, _outliers_sections(result))
+    return _page(result, job, headline, _outliers_sections(result), root)
 
 
 def _bisection_sections(bisection: Bisection) -> list[Section]:
@@ -92,15 +90,7 @@ def _outliers_sections(result: Outliers) -> list[Section]:
     ]
 
 
-def _page(result: SearchResult, job: Job, headline: str, sections: list[Section]) -> str:
-    return render(
-        "report.html",
-        root=None,
-        job=job,
-        version=__version__,
-        verdict=Badge(headline, status_tone(result.exit_status)),
-        highlights=[],
-        sections_before_runs=[*sections, Section("To see it again", [Code(f"benchfleet show {str(result.id)[:8]}")])],
-        runs=[],
-        sections_after_runs=[],
-    )
+def _page(result: SearchResult, job: Job, headline: str, sections: list[Section], root: str | None) -> str:
+    id = str(result.id)[:8]
+    sections.append(Section("To see it again", [Code(f"benchfleet show {id}")]))
+    return frame.page(job.name, id, frame.about(job), Badge(headline, status_tone(result.exit_status)), sections, root)

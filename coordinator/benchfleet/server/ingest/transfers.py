@@ -1,5 +1,6 @@
 """The coordinator's end of file transfer. None of it runs on the bus loop."""
 
+import re
 import time
 from collections.abc import Callable
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
@@ -22,6 +23,7 @@ THREADS = 4  # of each kind
 MAX_ARRIVING = 10_000  # unfinished uploads that are remembered
 SLOW_TO_HASH = 64 << 20  # a file of this size is hashed in another thread
 REFUSAL_S = 30.0  # for how long a journal that had no room is taken to be waiting
+MODEL_FILE = r"(encoder/|prefill/|decode/)?model/"  # how the name of one begins, among a task's files
 
 
 def _thread_number(id: str) -> int:
@@ -206,7 +208,7 @@ class Transfers:
                 raise AccessRefused("the blob belongs to no open attempt of this agent")
         elif caller.role == "operator" and get.kind == "blob":
             inputs = input_files(self._store, queue.attempt(self._store, get.attempt or ""))
-            if not any(name.startswith("model/") and blob == get.id for name, blob in inputs.items()):
+            if not any(re.match(MODEL_FILE, name) and blob == get.id for name, blob in inputs.items()):
                 raise AccessRefused("of a run's files, an operator may fetch only its model")
         self.last_read[caller.name] = time.monotonic()
         if get.kind == "parked":

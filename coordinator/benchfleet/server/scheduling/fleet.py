@@ -6,9 +6,10 @@ from dataclasses import replace
 from benchfleet_protocol.errors import AccessRefused
 from benchfleet_protocol.messages import DeviceId
 from benchfleet_protocol.requests import ChangeHold
+from benchfleet_protocol.util.units import timestamp
 
 from ...results import Device
-from ...store.changes import Change, DeviceChanged, DeviceStatus, OpenJob, StoredHold
+from ...store.changes import Audited, Change, DeviceChanged, DeviceStatus, OpenJob, StoredHold
 from .state import AgentState
 
 _GOOD = DeviceStatus()
@@ -106,9 +107,7 @@ class Fleet:
             return f"{reason} (power: {problem})"
         return f"{reason}, and its power command was run" if self.status_of(device).awaits_doctor else reason
 
-    def change_holds(
-        self, devices: list[str], request: ChangeHold, by: str, admin: bool, now: float
-    ) -> list[DeviceChanged]:
+    def change_holds(self, devices: list[str], request: ChangeHold, by: str, admin: bool, now: float) -> list[Change]:
         """Drains, resumes, reserves or releases all the devices, or none if one is reserved by somebody else."""
         affected = {"reserve": [name for device in devices for name in self._same_cores(device)], "release": devices}
         for device in affected.get(request.action, []):
@@ -120,7 +119,8 @@ class Fleet:
                 and not (admin and request.action == "release")
             ):
                 raise AccessRefused(f"{device} is reserved by {reserved.by}; only they or an admin can release it")
-        changes = []
+        changes: list[Change] = []
+        until = f"until {timestamp(now + request.seconds)}" if request.action == "reserve" else ""
         for device in devices:
             status = self.status_of(device)
             if request.action in ("drain", "resume"):
@@ -128,7 +128,9 @@ class Fleet:
             else:
                 hold = StoredHold(by, request.reason, now + request.seconds)
                 status = replace(status, reserved=hold if request.action == "reserve" else None)
-            changes += self.set_status(device, status)
+            if changed := self.set_status(device, status):
+                detail = ": ".join(filter(None, [until, request.reason]))
+                changes += [*changed, Audited(by, request.action, device, detail)]
         return changes
 
     def devices(self, now: float, embedded: bool = False) -> list[Device]:

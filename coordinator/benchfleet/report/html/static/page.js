@@ -44,27 +44,69 @@ function replace(element, html) {
 }
 
 // Lets the reader choose a run. The views of all runs come compressed, and only the chosen one is drawn.
+// The address has the choice, so that Back and a link bring the same run, with its own figures.
 function offerRuns(chooser) {
   const bytes = Uint8Array.from(atob(chooser.dataset.views), (letter) => letter.charCodeAt(0));
   const views = new Response(new Blob([bytes]).stream().pipeThrough(new DecompressionStream("gzip"))).json();
-  chooser.selectedIndex = 0;
-  chooser.onchange = async () => replace(document.getElementById("view"), (await views)[chooser.selectedIndex]);
+  const first = [...chooser.options].findIndex((option) => option.defaultSelected);
+  let shown = first;
+  async function showAddressed() {
+    const all = await views;
+    const addressed = [...chooser.options].findIndex((option) => `#${option.value}` === location.hash);
+    chooser.selectedIndex = addressed < 0 ? first : addressed;
+    if (shown !== chooser.selectedIndex) replace(document.getElementById("view"), all[(shown = chooser.selectedIndex)]);
+  }
+  chooser.onchange = () => location.replace(`#${chooser.value}`);
+  for (const event of ["pageshow", "hashchange"]) addEventListener(event, showAddressed);
 }
 
-// Fetches the live part of the dashboard every second, and keeps its tables scrolled as they were.
+// Makes a node like a fresh one, and touches only what differs, so that focus, selection and scrolling stay.
+// A child with a data-key is known by that wherever it has moved, and any other by its place.
+function update(node, fresh) {
+  if (node.nodeType === Node.TEXT_NODE) {
+    const isSelected = !getSelection().isCollapsed && getSelection().containsNode(node, true);
+    if (node.data !== fresh.data && !isSelected) node.data = fresh.data;
+    return;
+  }
+  for (const { name } of [...node.attributes]) if (name !== "open" && !fresh.hasAttribute(name)) node.removeAttribute(name);
+  for (const { name, value } of fresh.attributes) if (node.getAttribute(name) !== value) node.setAttribute(name, value);
+  const isSame = (one, other) => one.nodeName === other.nodeName && one.dataset?.key === other.dataset?.key;
+  let next = node.firstChild;
+  const removeUpTo = (end) => {
+    for (let gone = next; gone !== end; gone = next) {
+      next = gone.nextSibling;
+      gone.remove();
+    }
+  };
+  for (const child of [...fresh.childNodes]) {
+    let old = next;
+    while (old && child.dataset?.key !== undefined && !isSame(old, child)) old = old.nextSibling;
+    if (old && isSame(old, child)) {
+      removeUpTo(old);
+      update(old, child);
+      next = old.nextSibling;
+    } else node.insertBefore(child, next);
+  }
+  removeUpTo(null);
+}
+
+// Fetches the live part of a page every second. Once there is nothing more to follow, it loads the page anew.
 async function follow(live) {
-  for (let shown = ""; ; ) {
+  for (;;) {
     await new Promise((wake) => setTimeout(wake, 1000));
     if (document.hidden) continue;
-    let html = '<p class="answer bad">The dashboard does not answer. Trying again.</p>';
+    const fresh = live.cloneNode();
+    fresh.innerHTML = '<p class="answer bad">The dashboard does not answer. Trying again.</p>';
     try {
       const response = await fetch(live.dataset.source, { signal: AbortSignal.timeout(20000) });
-      if (response.ok) html = await response.text();
+      if (response.status === 204) return location.reload();
+      if (response.ok) fresh.innerHTML = await response.text();
     } catch {}
-    if (html === shown) continue;
-    const scrolled = [...live.querySelectorAll(".scroll")].map((table) => [table.scrollLeft, table.scrollTop]);
-    replace(live, (shown = html));
-    live.querySelectorAll(".scroll").forEach((table, index) => table.scrollTo(...(scrolled[index] ?? [0, 0])));
+    const focused = document.activeElement;
+    const link = focused.getAttribute("href");
+    update(live, fresh);
+    // A job's link moves from the queue to the finished jobs.
+    if (!focused.isConnected) [...live.querySelectorAll("a")].find((other) => other.getAttribute("href") === link)?.focus({ preventScroll: true });
   }
 }
 
