@@ -15,10 +15,11 @@ import measuring
 import model_files
 import scale
 import sharing
+import stored
 import tokens
 from common import ROOT
 
-MODULES = measuring, intel, litert, tokens, fleet, sharing, scale, model_files
+MODULES = measuring, intel, litert, tokens, fleet, sharing, scale, stored, model_files
 BENCHMARKS = {each.__name__: each for module in MODULES for each in module.BENCHMARKS}
 
 

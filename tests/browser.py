@@ -2,11 +2,14 @@
 
 import re
 import shutil
+import urllib.error
+import urllib.request
 
 import pytest
 
 import models
-from helpers import QUICK, needed_package
+from helpers import BIN, QUICK, needed_package
+from lab import Daemon
 
 HOSTILE = ["</script><img src=x onerror=alert(1)>", "=1+1", "[red]", "\x1b[31m<b>x</b>"]
 ESCAPED = [name.replace("\x1b", "\\x1b") for name in HOSTILE]
@@ -45,3 +48,21 @@ def run_hostile_job(lab):
     return lab.admin.run(
         spec, {**QUICK, "collect.profile": True, "expect.p99.max": 0, "tags": {HOSTILE[0]: HOSTILE[3]}}
     )
+
+
+def start_dashboard(lab, *flags, **variables):
+    daemon = Daemon(
+        lab.folder / "home", [BIN / "benchfleet", "dashboard", "--listen", "127.0.0.1:0", *flags], **variables
+    )
+    daemon.log = lab.folder / "dashboard.log"
+    lab.daemons.append(daemon)
+    return daemon.start("serving").events("serving")[-1]["url"]
+
+
+def fetch(url, method="GET", **headers):
+    try:
+        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+        with opener.open(urllib.request.Request(url, headers=headers, method=method)) as response:
+            return response.status, response.read().decode()
+    except urllib.error.HTTPError as error:
+        return error.code, error.read().decode()

@@ -195,6 +195,7 @@ def record(folder):
         ["graph", "dense.onnx", "--dim", "batch=1", "-s", "auto"],
         ["devices"],
         ["doctor"],
+        ["audit"],
     ]
     derived += [
         ["run", "dense.onnx", "--dry-run"],
@@ -203,6 +204,8 @@ def record(folder):
         ["show", "nothing"],
     ]
     folder.mkdir()
+    answer("export", "float", "--format", "bundle", "--models", "-o", "float.bundle")
+    (folder / "float.bundle").write_bytes(Path("float.bundle").read_bytes())
     journal = max(Path("home/journals").iterdir(), key=lambda path: path.stat().st_size)  # of "long"
     (folder / "journal").write_bytes(journal.read_bytes())
     with tarfile.open(folder / "home.tar.gz", "w:gz") as archive:

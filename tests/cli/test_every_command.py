@@ -18,6 +18,7 @@ EVERYTHING = {**QUICK, "collect": {"profile": True, "layers": True}, "dims.batch
 ON_STORED_JOBS = {
     "jobs": ("--name night*", lambda client: client.jobs(name="night*")),
     "show": ("old --group-by arch --best p99", lambda client: client.show("old", group_by="arch", best="p99")),
+    "audit": ("--action pin", lambda client: client.audit(action="pin")),
     "logs": ("broken", lambda client: client.job_logs("broken")),
     "watch": ("broken", lambda client: client.watch("broken")),
     "cancel": ("old", lambda client: client.cancel("old") or client.job("old")),

@@ -1,8 +1,6 @@
 """The dashboard as a process, fetched by a real browser and by plain requests."""
 
 import re
-import urllib.error
-import urllib.request
 from pathlib import Path
 
 import pytest
@@ -10,29 +8,10 @@ import pytest
 import browser
 import models
 from benchfleet.report.text import number
-from browser import ESCAPED, HOSTILE
-from helpers import BIN, QUICK, until
-from lab import Daemon
+from browser import ESCAPED, HOSTILE, fetch, start_dashboard
+from helpers import QUICK, until
 
 page = browser.page
-
-
-def start_dashboard(lab, *flags, **variables):
-    daemon = Daemon(
-        lab.folder / "home", [BIN / "benchfleet", "dashboard", "--listen", "127.0.0.1:0", *flags], **variables
-    )
-    daemon.log = lab.folder / "dashboard.log"
-    lab.daemons.append(daemon)
-    return daemon.start("serving").events("serving")[-1]["url"]
-
-
-def fetch(url, method="GET", **headers):
-    try:
-        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        with opener.open(urllib.request.Request(url, headers=headers, method=method)) as response:
-            return response.status, response.read().decode()
-    except urllib.error.HTTPError as error:
-        return error.code, error.read().decode()
 
 
 @pytest.mark.extended

@@ -77,6 +77,19 @@ def test_a_released_store_opens_whole(release, client):
     assert cli_json("store", "check")["problems"] == []
 
 
+@pytest.mark.parametrize(
+    "folder", [each for each in RELEASES if (each / "float.bundle").exists()], ids=lambda f: f.name
+)
+def test_a_released_bundle_imports_whole(folder, client):
+    job = client.import_results(folder / "float.bundle")
+    old = next(each["json"] for each in recorded(folder / "stored.jsonl") if each["words"] == ["show", "float"])
+    assert lost(old["runs"], serde.dump(job.runs), values=True) == []
+    np.testing.assert_allclose(
+        client.tensors(job)["product"], client.inputs(job)["x"] @ models.dense_weights(), atol=1e-6
+    )
+    assert client.store_check().blobs
+
+
 def test_a_released_journal_gives_the_same_result(release):
     (run,) = next(each for each in recorded(release / "stored.jsonl") if each["words"] == ["show", "long"])["json"][
         "runs"

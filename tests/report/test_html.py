@@ -1,20 +1,30 @@
 """The HTML report in a real browser, and hostile names in everything that we write."""
 
 import csv
+import itertools
 import json
+import os
 import re
 from pathlib import Path
 from xml.etree import ElementTree
 
+import pynvml
 import pytest
 
+import benchfleet
 import browser
+import gpus
 import models
+from benchfleet.analysis.telemetry import READINGS
+from benchfleet.report.html import charts, frame
+from benchfleet.report.html.parts import Badge, Section
 from benchfleet.report.listings import devices_view
 from benchfleet.report.show import show_view
 from benchfleet.report.text import number, render
+from benchfleet_agent.sensors import nvml, sampler
+from benchfleet_agent.sensors.board import Board
 from browser import ESCAPED, HOSTILE
-from helpers import QUICK, until
+from helpers import QUICK, ROOT, until
 
 page = browser.page
 
@@ -82,6 +92,72 @@ def test_a_report_plots_the_sensors(page, client, monkeypatch):
         ("clock MHz", {1500}),
         ("temperature C", {61}),
     ]
+
+
+def stand_in_for_nvml(monkeypatch):
+    def unsupported(*_):
+        raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
+
+    answers = {"Init": None, "Shutdown": None, "DeviceGetHandleByUUID": "handle", "DeviceGetPowerUsage": 250_500}
+    answers |= {"DeviceGetClockInfo": 1410, "DeviceGetTemperature": 66}
+    for name in set(re.findall(r"pynvml\.nvml([A-Z]\w+)", Path(nvml.__file__).read_text())):
+        if callable(getattr(pynvml, f"nvml{name}")):
+            monkeypatch.setattr(
+                pynvml, f"nvml{name}", (lambda *_, n=name: answers[n]) if name in answers else unsupported
+            )
+
+
+def stand_in_for_a_jetson(monkeypatch):
+    files = {"hwmon/hwmon1/name": "ina3221", "hwmon/hwmon1/in1_label": "VDD_IN", "hwmon/hwmon1/in1_input": 5000}
+    files |= {"hwmon/hwmon1/curr1_input": 3000, "devfreq/17000000.ga10b/cur_freq": 612_000_000}
+    files |= {"thermal/thermal_zone1/type": "GPU-therm", "thermal/thermal_zone1/temp": 72500}
+    for name, value in files.items():
+        (path := Path("sys/class", name)).parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(f"{value}\n")
+    monkeypatch.setattr(sampler, "Board", lambda: Board(Path.cwd()))
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize(
+    ("stand_in", "values"), [(stand_in_for_nvml, [1410, 66, 250.5]), (stand_in_for_a_jetson, [612, 72.5, 15])]
+)
+def test_a_report_plots_the_sensors_of_a_gpu_and_of_a_board(page, monkeypatch, stand_in, values):
+    stand_in(monkeypatch)
+    standins = os.pathsep.join([str(ROOT / "tests/standins/ort_gpu"), gpus.STANDINS])
+    gpus.configure("[environments.default.env]", f'PYTHONPATH = "{standins}"')
+    with benchfleet.connect() as client:
+        client.run(models.relu(), {"options.provider": "cuda", "timing.duration": "1200ms", "timing.rate": 50})
+        open_report(page, client)
+    charted = {trace["name"]: set(trace["y"]) for trace in plotted(page, "Over time")[2:]}
+    assert charted == {name: {value} for name, value in zip(READINGS, values, strict=True)}
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("width", [390, 1200])
+def test_no_labels_overlap_on_logarithmic_axes(page, width):
+    figures = [
+        charts._chart("log", [{"x": ends, "y": ends}], xaxis=charts._axis("ms", ends), yaxis=charts._axis("ms", ends))
+        for ends in ([low, low * span] for low in (0.0011, 7) for span in (31, 49, 400, 1e5, 1e12))
+    ]
+    Path("page.html").write_text(frame.page("", "", [], Badge(""), [Section("Charts", figures)], None))
+    page.set_viewport_size({"width": width, "height": 800})
+    page.goto(Path("page.html").absolute().as_uri())
+    for chart in page.locator(".chart").all():
+        for ticks, start, end in (".xtick text", "left", "right"), (".ytick text", "top", "bottom"):
+            boxes = chart.locator(ticks).evaluate_all("all => all.map(each => each.getBoundingClientRect().toJSON())")
+            spans = sorted((box[start], box[end]) for box in boxes)
+            assert spans[1:] and all(before[1] <= after[0] for before, after in itertools.pairwise(spans))
+
+
+@pytest.mark.extended
+def test_the_report_of_one_run_says_what_became_of_its_job(page, client):
+    job = client.run(
+        {"case": [{"model": models.relu()}, {"model": models.swelling()}]}, QUICK | {"expect.p99.max": 1e6}
+    )
+    client.report(job.runs[0])
+    page.goto(Path("report.html").absolute().as_uri())
+    text = page.locator(".answer.warn").inner_text()
+    assert text.startswith("This is 1 run of 2") and text.endswith("1 run failed, 1 run succeeded")
 
 
 @pytest.mark.extended

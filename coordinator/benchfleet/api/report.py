@@ -1,6 +1,7 @@
 """Fetches what an HTML report shows, and writes the report."""
 
 import contextlib
+import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -61,7 +62,7 @@ def load(connection: Connection, job: Job, chosen: Run | None = None) -> ReportD
         data.chosen = chosen.id
         data.detailed += [] if any(run.id == chosen.id for run in data.detailed) else [chosen]
         logged += [] if chosen.state == "succeeded" else [chosen]
-    data.logs = {run.id: runner_output(connection, run.id)[-LOG_LENGTH:] for run in logged if run.attempts}
+    data.logs = {run.id: plain_log(connection, run.id)[-LOG_LENGTH:] for run in logged if run.attempts}
     points = min(TRACE_POINTS // max(len(data.detailed), 1), 500)
     for run in data.detailed:
         if not run.summary:
@@ -79,6 +80,11 @@ def load(connection: Connection, job: Job, chosen: Run | None = None) -> ReportD
         data.comparison = verdicts.paired_verdict(connection, job)
         data.diff = _diff_of_worst_cell(connection, job, data.comparison)
     return data
+
+
+def plain_log(connection: Connection, run: str) -> str:
+    """Returns what a run printed, without a terminal's colour codes."""
+    return re.sub(r"\x1b\[[\d;]*m", "", runner_output(connection, run))
 
 
 def _differences(connection: Connection, a: str, b: str) -> list[Difference]:

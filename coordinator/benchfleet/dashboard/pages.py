@@ -14,9 +14,8 @@ from ..api import arguments, verdicts
 from ..api.fleet import overview
 from ..api.history import history
 from ..api.jobs import get_job, get_job_and_run, get_selection, resolve, search_jobs, single_run_id
-from ..api.journals import runner_output
 from ..api.outcomes import with_outcomes
-from ..api.report import load, search_page
+from ..api.report import load, plain_log, search_page
 from ..report.data import ReportData
 from ..report.html import comparison as comparison_report
 from ..report.html import frame
@@ -146,7 +145,7 @@ def _open_job_content(connection: Connection, job: Job) -> Content:
 @routes.get("/jobs/<id>/log")
 def log_page(id: str) -> str:
     with _connected() as connection:
-        text = runner_output(connection, run := single_run_id(connection, id))
+        text = plain_log(connection, run := single_run_id(connection, id))
     parts = [Code(text) if text.strip() else "It printed nothing.", Badge("Its job", href=f"/jobs/{run}")]
     return _page(f"Run {run[:8]}", [Section("Log", parts)])
 
