@@ -18,7 +18,7 @@ PAGES = {
     "the first page of jobs": "/jobs",
     "a page near the end": f"/jobs?before={f'{100:016x}'[::-1]}",
     "a search that matches every job": "/jobs?q=detector",
-    "a search for one tag": "/jobs?q=commit%3Dc999",
+    "a search for one tag": "/jobs?q=commit%3Dc999e",
     "a search that matches none": "/jobs?q=resnet",
     "the fleet's page": "/live",
 }

@@ -7,11 +7,11 @@ from benchfleet.store.database import Store
 
 
 def copy_job(home, job, count):
-    """Adds jobs called `detector-N`, each with one run and the tag `commit=cN`. Nothing may be serving the home."""
+    """Adds jobs called `detector-N`, each with one run and the tag `commit=cNe`. Nothing may be serving the home."""
     with contextlib.closing(Store(home)) as store, store.transaction():
         for number in range(count):
             values = {"job": job, "id": f"{number:016x}"[::-1], "name": f"detector-{number}"}
-            values["tags"] = json.dumps({"commit": f"c{number}"})
+            values["tags"] = json.dumps({"commit": f"c{number}e"})
             for statement in (
                 """INSERT INTO jobs (id, name, tags, owner, created, spec, priority, health_check, attached)
                    SELECT :id, :name, :tags, owner, created, spec, 0, 0, 1 FROM jobs WHERE id = :job""",

@@ -23,7 +23,8 @@ def job(members, gate=None):
 
 
 def compare(a, b, allow_unlike=False):
-    return verdicts.unpaired_verdict(None, a, b, ComparisonConfig(), None, allow_unlike, False).cells[0]
+    how = verdicts.Matching(allow_unlike=allow_unlike)
+    return verdicts.unpaired_verdict(None, None, job(a), job(b), ComparisonConfig(), how).cells[0]
 
 
 @pytest.mark.parametrize("alone", [0, None])  # an older agent records no count

@@ -145,7 +145,7 @@ def test_every_job_can_be_reached_and_found(page, lab, own_home):
     for text, count in {
         "detector": 120,
         "DETECTOR-11": 11,
-        "commit=c77": 1,
+        "commit=c77e": 1,
         "zur": 1,
         "release": 1,
         '" OR *': 0,

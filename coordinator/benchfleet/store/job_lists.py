@@ -13,6 +13,8 @@ from .database import Store, from_json, to_json
 from .jobs import Json, head
 from .queue import OPEN
 
+_OPEN_JOBS = f"SELECT job FROM runs INDEXED BY open_runs WHERE {OPEN}"
+
 
 def recent(store: Store, wanted: ListJobs) -> list[Json]:
     """Returns the newest jobs that match the filters, without their runs."""
@@ -36,7 +38,7 @@ def recent(store: Store, wanted: ListJobs) -> list[Json]:
 def search(store: Store, wanted: SearchJobs) -> list[Json]:
     """Returns a page of jobs. It goes by indexes alone, so its time does not grow with the store."""
     words = " ".join('"{}"*'.format(word.replace('"', '""')) for word in wanted.text.replace("\0", " ").split())
-    is_open = f"id IN (SELECT job FROM runs WHERE {OPEN})" if wanted.only_open else "1"
+    is_open = f"id IN ({_OPEN_JOBS})" if wanted.only_open else "1"
     queries = [f"SELECT number, id FROM jobs WHERE {is_open} AND number < :before ORDER BY number DESC"]
     if words:
         queries = [
@@ -56,7 +58,7 @@ def search(store: Store, wanted: SearchJobs) -> list[Json]:
 
 def ended_last(store: Store, limit: int) -> list[Json]:
     """Returns the jobs that ended last. An import counts as having ended when it was made."""
-    has_ended = f"job NOT IN (SELECT job FROM runs WHERE {OPEN})"
+    has_ended = f"job NOT IN ({_OPEN_JOBS})"
     with store.transaction(write=False):
         newest = f"SELECT id AS job, created FROM jobs WHERE {has_ended} ORDER BY number DESC LIMIT ?"
         ended: dict[str, float] = {}
