@@ -13,11 +13,11 @@ rm -f verdict.md verdict.xml # an earlier run's
 
 case $baseline in
   *.bundle)
-    benchfleet import "$baseline" > /dev/null || exit
-    baseline=last
+    job=$(benchfleet import "$baseline") || exit
+    baseline=$(echo "$job" | awk 'NR == 1 { print $2 }') # not "last", which another job of this runner may change
     ;;
   hf://*) set -- --on all --pick one-per:class "$@" ;;
-  *) [ -e "$baseline" ] && set -- --on all --pick one-per:class "$@" ;;
+  *) [ -f "$baseline" ] && set -- --on all --pick one-per:class "$@" ;;
 esac
 
 benchfleet compare "$baseline" "$candidate" --check-outputs \

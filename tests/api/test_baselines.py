@@ -4,6 +4,7 @@ import json
 import os
 import re
 import subprocess
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -11,7 +12,7 @@ import pytest
 import benchfleet
 import models
 from benchfleet.analysis import conditions, unpaired
-from benchfleet.results import ComparisonConfig, Metric, Run
+from benchfleet.results import ComparisonConfig, Metric, Run, RunError
 from helpers import BIN, QUICK, ROOT, cli, cli_json, needed_package, raises
 
 BASELINE = QUICK | {"repeats": 3, "name": "release", "tags.commit": "old", "timing.iterations": 20}
@@ -36,6 +37,8 @@ def test_a_bundle_gates_a_heavier_model_in_another_home(client):
     home = {"BENCHFLEET_HOME": variables["BENCHFLEET_HOME"]}
     again = cli_json("compare", job.id, "last", status=3, **home)
     candidate = cli_json("show", again["jobs"][1], **home)
+    assert cli_json("watch", "last", status=4, **home) == candidate["comparison"]
+    assert cli_json("jobs", **home)[0]["outcome"] == "outputs differ"
     assert (candidate["name"], candidate["spec"]["timing"]) == ("heavy against release", job.spec["timing"])
     assert candidate["tags"]["commit"] != "old" and len(candidate["runs"]) == 3
 
@@ -66,6 +69,10 @@ def test_other_units_of_the_class_stand_in(lab):
     admin.pin(admin.run(light(), BASELINE | {"on": "old"}), "release")
     (same,) = admin.compare("release", heavy()).cells
     assert (same.device, same.verdict, same.note) == ("old/cpu", "slower", None)
+
+    Path("release").mkdir()
+    lenient = admin.submit_comparison("release", heavy(), {"tags.a": "b"}, margin="10000000%")
+    assert (admin.watch(lenient).verdict, admin.jobs()[1].outcome) == ("pass", "slower")
 
     admin.drain("old")
     found = admin.compare("release", heavy(), check_outputs=True)
@@ -112,6 +119,17 @@ def test_the_spread_of_units_is_not_taken_for_a_change(b, verdict):
     a = runs_of(a=90, b=100, c=110)
     found = unpaired.compare_unpaired(a, runs_of(**b), ComparisonConfig("cost"), class_of=conditions.labelled_hardware)
     assert [cell.verdict for cell in found.cells] == [verdict]
+
+
+@pytest.mark.parametrize("labels", [{}, {"class": "relabelled"}])
+@pytest.mark.parametrize("name", ["b", "stand-in"])
+def test_a_device_whose_runs_never_started_fails_the_verdict(labels, name):
+    a = runs_of(a=100) + [replace(run, labels={"class": "agx"}) for run in runs_of(b=100)]
+    lost = {"state": "failed", "error": RunError("lab", "offline"), "conditions": {}, "metrics": {}, "labels": labels}
+    b = runs_of(a=100.1) + [replace(run, **lost) for run in runs_of(**{name: 1})]
+    found = unpaired.compare_unpaired(a, b, ComparisonConfig("cost"), class_of=conditions.labelled_hardware)
+    assert (found.verdict, found.unmatched) == ("inconclusive", [])
+    assert [cell.device for cell in found.cells if cell.failed] == [f"{name}/cpu"]
 
 
 @pytest.mark.extended

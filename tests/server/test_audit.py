@@ -45,6 +45,7 @@ def test_who_did_what(lab):
     ]
     assert admin.audit(1, action="pin")[0].detail == f"job {new}, moved from job {old.id}"
     assert acts(admin, by="vic", since="1h") == [("vic", "login", admin.audit(by="vic")[0].subject)]
+    assert acts(admin, subject=new[:8]) == [("ada", "cancel", new)]
     assert acts(admin, until="1h") == []
     lab.server.stop()
     text = json.dumps(cli_json("audit"))

@@ -56,7 +56,8 @@ def with_values_and_conditions(
 ) -> CellComparison:
     """Returns the cell with each side's geometric mean, and the conditions in which the sides differ."""
     typical = [selector.value(fmean(values)) if (values := selector.log_costs(side)) else None for side in (a, b)]
-    changed = differences(typical_conditions(a), typical_conditions(b)) if a and b else []
+    before, after = typical_conditions(a), typical_conditions(b)
+    changed = differences(before, after) if before and after else []
     return replace(cell, a=typical[0], b=typical[1], unit=selector.unit, conditions=changed)
 
 

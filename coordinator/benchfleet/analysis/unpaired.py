@@ -50,7 +50,14 @@ def sides_by_cell(a: Sequence[Run], b: Sequence[Run], class_of: ClassOf | None =
     ids_b = {run.id for run in b}
     cells: dict[tuple[str, str], Sides] = {}
     for (point, name), sides in _grouped(a, b, lambda run: classes[run.id in ids_b][run.device]).items():
-        cells |= {(point, f"class {name}"): sides} if all(sides) and _units_differ(sides) else by_device(*sides)
+        if all(sides) and _units_differ(sides):
+            cells[point, f"class {name}"] = sides
+            continue
+        for key, own in by_device(*sides).items():
+            # One device may be in two classes, if its runs failed or its label changed.
+            earlier = cells.get(key, ([], []))
+            joined = earlier[0] + own[0], earlier[1] + own[1]
+            cells |= {(point, f"{key[1]}, {name}"): own} if all(joined) and _units_differ(joined) else {key: joined}
     return cells
 
 
@@ -91,6 +98,9 @@ def compare_unpaired(
             compared.append(
                 replace(_unjudged_cell([sides], selector), note="B has no run of it; if that is meant, --allow-missing")
             )
+        elif not sides[0] and any(run.error for run in sides[1]):
+            cell = _unjudged_cell([(sides[1], [])], selector)
+            compared.append(replace(cell, a=None, note="B's runs failed, and A has none of it", failed=True))
         elif not all(sides):
             lone.append((sides[0] or sides[1])[0])
     names = [" ".join(str(word) for word in (run.device, run.case, run.params or None) if word) for run in lone]
@@ -167,7 +177,8 @@ def _compare_runs(sides: Sides, selector: MetricSelector, config: ComparisonConf
     cell, change = _unjudged_cell([sides], selector), _change(sides, selector)
     if change is None:
         failed = any(run.error for side in sides if not selector.log_costs(side) for run in side)
-        return replace(cell, note=f"one side has no run that succeeded and has {config.metric}", failed=failed)
+        cause = next((f": {run.error.message}" for side in sides[::-1] for run in side if run.error and failed), "")
+        return replace(cell, note=f"one side has no run that succeeded and has {config.metric}{cause}", failed=failed)
     cell = with_verdict(cell, change, CONFIDENCE, config.margin)
     values = [selector.log_costs(side) for side in sides]
     have = min(map(len, values))

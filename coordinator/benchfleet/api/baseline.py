@@ -22,14 +22,14 @@ from ..transport.connection import Connection
 from . import jobs, submission
 from .arguments import Values
 from .fleet import list_devices
-from .verdicts import BASELINE_TAG, like_by
+from .verdicts import like_by
 
 _NOT_INHERITED = "name", "tags", "on", "pick"  # and so `history` does not count a candidate among its baseline's jobs
 
 
 @contextlib.contextmanager
 def prepared(
-    connection: Connection, baseline: Job, model: Source, values: Values, allow_unlike: bool
+    connection: Connection, baseline: Job, model: Source, values: Values, allow_unlike: bool, tags: dict[str, str]
 ) -> Iterator[tuple[Plan, FileResolver]]:
     """Yields the plan of the baseline's points, with another model or spec, on its devices or their like."""
     runs: dict[str, list[Run]] = defaultdict(list)
@@ -49,7 +49,8 @@ def prepared(
         ]
         if not points:
             raise BadInput(f"B has none of the cases and sweep points of job {baseline.id[:8]}", "not_comparable")
-        yield replace(plan, points=points, tags={**plan.tags, BASELINE_TAG: baseline.id}), files
+        submission.notify_of_budgets(connection, points)
+        yield replace(plan, points=points, tags=plan.tags | tags), files
 
 
 def _measured(connection: Connection, baseline: Job) -> list[Run]:

@@ -24,7 +24,7 @@ from benchfleet_protocol.util.files import default_home, new_id
 from ..results import Answer, ComparisonConfig, Device, Job, Run, Trace
 from ..results.base import ResultList
 from ..results.fleet import AuditEntry, Environment, EnvironmentChange, Invitation, Key, Login, PowerCycle, Revocation
-from ..results.jobs import DryRun, JobList
+from ..results.jobs import DryRun, JobList, has_verdict
 from ..transport.connection import SLOW_S, Connection, Need
 from ..transport.home import Home
 from . import arguments, fleet, jobs, journals, outcomes
@@ -177,11 +177,11 @@ class Client:
             return self._job_or_verdict(connection, self._waiter(connection, on_progress).wait(id_of(id)))
 
     def _job_or_verdict(self, connection: Connection, job: Job) -> Job | Comparison:
-        if not job.gate:
+        if not has_verdict(job):
             return job
-        from .verdicts import paired_verdict
+        from .verdicts import verdict_of
 
-        return paired_verdict(connection, job, check_metric=True, waiter=Waiter(connection))
+        return verdict_of(connection, job, Waiter(connection))
 
     def cancel(self, id: Id) -> None:
         """Stops a job's open runs. Those that have finished are kept. An unfinished search is given up."""

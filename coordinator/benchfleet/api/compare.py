@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
+from pathlib import Path
 from typing import Any
 
 from benchfleet_protocol import serde
@@ -17,10 +18,11 @@ from ..analysis.metrics import SUMMARY_METRICS, TOKEN_TIMES
 from ..engines import registry
 from ..engines.prepared import METRICS
 from ..engines.sources import FileResolver
+from ..formats import bundle
 from ..journal.settings import TaskSettings
 from ..results import ComparisonConfig
 from ..results.comparison import Comparison
-from ..results.jobs import DryRun
+from ..results.jobs import DryRun, has_verdict
 from ..spec.document import Source, Spec
 from ..transport.connection import Connection
 from . import arguments, baseline, pairing, submission, verdicts
@@ -51,17 +53,18 @@ class Request:
     match: str | None = None
 
     @property
-    def _has_settings(self) -> bool:
-        return bool(self.values or self.set_a or self.set_b or self.sweep)
+    def _generates(self) -> bool:
+        keys = (key for table in (self.values, self.set_a, self.set_b, self.sweep) for key in table or {})
+        return any("generate" in str(key) for key in keys)
 
     @property
     def is_of_stored_jobs(self) -> bool:
-        return not self.has_baseline and pairing.are_stored(self.a, self.b, self._has_settings)
+        return not self.has_baseline and pairing.are_stored(self.a, self.b, self._generates)
 
     @property
     def has_baseline(self) -> bool:
         """Whether A is a stored job, and B is to be measured."""
-        sides = [pairing.is_stored(side, self._has_settings) for side in (self.a, self.b) if side is not None]
+        sides = [pairing.is_stored(side, self._generates) for side in (self.a, self.b) if side is not None]
         return sides == [True, False]
 
     def matching(self) -> verdicts.Matching:
@@ -86,12 +89,7 @@ def compare(waiter: Waiter, request: Request) -> Comparison:
     connection = waiter.connection
     if request.is_of_stored_jobs:
         return _compare_stored(waiter, request)
-    baseline_id = resolve(connection, str(request.a)) if request.has_baseline else None  # "last" is about to change
-    job = waiter.wait_or_cancel(submit(connection, request))
-    if baseline_id:
-        stored = get_selection(connection, baseline_id.run or baseline_id.job)
-        return verdicts.unpaired_verdict(connection, waiter, stored, job, request.config(), request.matching())
-    return verdicts.paired_verdict(connection, job, check_metric=True, waiter=waiter)
+    return verdicts.verdict_of(connection, waiter.wait_or_cancel(submit(connection, request)), waiter)
 
 
 def submit(connection: Connection, request: Request) -> str:
@@ -119,10 +117,10 @@ def _compare_stored(waiter: Waiter, request: Request) -> Comparison:
         job = get_job(connection, str(request.a))
         has_settings = request.metric or request.inconclusive or request.check_outputs or request.controls
         has_settings = has_settings or request.match
-        if not job.gate or has_settings or request.margin is not None:
+        if not has_verdict(job) or has_settings or request.margin is not None:
             message = "name two jobs; one alone must be a comparison, and keeps the settings that it ran with"
             raise BadInput(message, "missing_argument")
-        return verdicts.paired_verdict(connection, job, check_metric=True, waiter=waiter)
+        return verdicts.verdict_of(connection, job, waiter)
     a, b = (get_selection(connection, str(id)) for id in (request.a, request.b))
     return verdicts.unpaired_verdict(connection, waiter, a, b, config, request.matching())
 
@@ -131,6 +129,8 @@ def _prepared_request(
     connection: Connection, request: Request
 ) -> contextlib.AbstractContextManager[tuple[Plan, FileResolver]]:
     config = request.config()
+    if isinstance(request.a, str | Path) and bundle.recognises(Path(request.a)):
+        raise BadInput(f"{request.a} is a bundle; `benchfleet import` it, and compare with its job", "unsupported")
     if request.is_of_stored_jobs:
         raise _nothing_to_measure(request)
     if request.has_baseline:
@@ -148,10 +148,12 @@ def _against_baseline(
     if request.set_a or request.sweep or request.pairs or request.rebuild or request.controls or request.match:
         message = "A is a stored job, and B is measured as that was"
         raise BadInput(f"{message}, without `set_a`, `sweep`, `pairs`, `rebuild`, `controls` or `match`", "no_effect")
-    stored = get_selection(connection, str(request.a))
+    id = resolve(connection, str(request.a))
+    stored = get_selection(connection, id.run or id.job)
+    tags = verdicts.baseline_tags(id.run or id.job, request.config(), request.matching())
     choose_metric(request.metric, stored.runs)
     values = {**(request.values or {}), **(request.set_b or {})}
-    return baseline.prepared(connection, stored, request.b or {}, values, request.allow_unlike)
+    return baseline.prepared(connection, stored, request.b or {}, values, request.allow_unlike, tags)
 
 
 @contextlib.contextmanager
@@ -182,8 +184,7 @@ def prepared(
         points = [point for pair in pairs for point in _as_sides(*pair, rebuild, allow_unlike)]
         if rebuild and not any(map(_rebuild_settings, points)):
             raise BadInput("`rebuild` would have no effect: neither side builds an engine", "no_effect")
-        if any(_settings(point).analysis.budgets for point in points):
-            connection.notify("[expect] has no part in a comparison's verdict; `benchfleet show` has its checks.")
+        submission.notify_of_budgets(connection, points)
         name = plan_a.name if plan_a.name == plan_b.name else f"{plan_a.name} vs {plan_b.name}"[:200]
         spec = {"a": plan_a.spec, "b": plan_b.spec}
         yield Plan(name, points, spec, plan_a.tags | plan_b.tags, plan_a.priority, gate=serde.dump(config)), files

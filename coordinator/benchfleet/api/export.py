@@ -17,6 +17,7 @@ from ..report.text import point
 from ..results import OPEN_STATES, Job
 from ..results.comparison import Comparison
 from ..results.details import Export
+from ..results.jobs import has_verdict
 from ..transport.connection import Connection
 from . import job_bundles, jobs, journals, run_data
 from .arguments import Id, id_of
@@ -51,7 +52,7 @@ def export(
 
 def _text(connection: Connection, source: Id, format: str) -> Iterable[str]:
     is_at_hand = isinstance(source, Comparison) or (
-        isinstance(source, Job) and source.runs and not source.gate and source.state not in OPEN_STATES
+        isinstance(source, Job) and source.runs and not has_verdict(source) and source.state not in OPEN_STATES
     )
     if format in _DOCUMENTS and is_at_hand:  # a comparison of two stored jobs has no id to fetch it by
         assert isinstance(source, Comparison | Job)
@@ -147,11 +148,11 @@ def _spec(connection: Connection, id: str) -> Iterable[str]:
 
 def _document(format: str, connection: Connection, id: str) -> Iterable[str]:
     job = jobs.get_selection(connection, id)
-    if not job.gate:
+    if not has_verdict(job):
         return [_DOCUMENTS[format](job)]
-    from .verdicts import paired_verdict
+    from .verdicts import verdict_of
 
-    return [_DOCUMENTS[format](paired_verdict(connection, job))]
+    return [_DOCUMENTS[format](verdict_of(connection, job))]
 
 
 def _trtexec(kind: str, connection: Connection, id: str) -> Iterable[str]:

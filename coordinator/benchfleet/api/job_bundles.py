@@ -12,7 +12,7 @@ from pathlib import Path
 from benchfleet_protocol import serde
 from benchfleet_protocol.errors import AccessRefused, BadInput
 from benchfleet_protocol.messages import Blob, Get
-from benchfleet_protocol.requests import GetJobRecord, ImportBundle, ResolveId
+from benchfleet_protocol.requests import GetJobRecord, ImportBundle
 from benchfleet_protocol.util.units import timestamp
 
 from ..formats import bundle
@@ -70,8 +70,10 @@ def import_bundles(connection: Connection, paths: list[Path]) -> Job:
         readers = [stack.enter_context(contextlib.closing(bundle.Reader(path))) for path in paths]
         records = [_checked(path, reader) for path, reader in zip(paths, readers, strict=True)]
         for path, reader, record in zip(paths, readers, records, strict=True):
-            if _is_stored(connection, record.job.id):
+            if stored := _stored(connection, record.job.id):
                 connection.notify(f"Job {record.job.id[:8]} of {path.name} is here already, so nothing was added.")
+                if stored.attempts != record.attempts or set(record.files) - set(stored.files):
+                    connection.notify("warning: the bundle has other attempts or more files than the job that is here")
             else:
                 _send(connection, path, reader, record)
     connection.home.remember(records[-1].job.id, connection.runs_locally)
@@ -88,10 +90,13 @@ def _checked(path: Path, reader: bundle.Reader) -> JobRecord:
     return record
 
 
-def _is_stored(connection: Connection, job: str) -> bool:
-    with contextlib.suppress(BadInput):
-        return bool(connection.call(ResolveId(job))["job"] == job)
-    return False
+def _stored(connection: Connection, job: str) -> JobRecord | None:
+    try:
+        return connection.fetch(GetJobRecord(job), JobRecord, timeout_s=SLOW_S)
+    except BadInput as error:
+        if error.code != "not_found":
+            raise
+    return None
 
 
 def _send(connection: Connection, path: Path, reader: bundle.Reader, record: JobRecord) -> None:

@@ -11,7 +11,7 @@ from benchfleet_protocol.requests import ResolvedId
 
 from ..analysis.cells import cells
 from ..results import OPEN_STATES, Job, Progress, Run
-from ..results.jobs import JobList
+from ..results.jobs import BASELINE_TAG, JobList
 from ..transport.connection import SLOW_S, Connection, Need
 
 if TYPE_CHECKING:
@@ -60,7 +60,8 @@ def only(job: Job, run: Run | None) -> Job:
     """Returns a job of one of its runs alone, or without a run the whole job."""
     if run is None:
         return job
-    return replace(job, state=run.state, counts={run.state: 1}, runs=[run], cells=cells([run]), gate=None)
+    tags = {key: value for key, value in job.tags.items() if key != BASELINE_TAG}  # one run has no verdict
+    return replace(job, state=run.state, counts={run.state: 1}, runs=[run], cells=cells([run]), gate=None, tags=tags)
 
 
 def get_single_run(connection: Connection, id: str) -> tuple[Job, Run]:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from benchfleet_protocol.errors import BadInput
 
 from ..results import Job
-from ..results.jobs import JobList
+from ..results.jobs import JobList, has_verdict
 from ..results.status import INCONCLUSIVE, SLOWER
 from ..transport.connection import Connection
 from . import outcome_cache
@@ -17,7 +17,7 @@ def with_outcomes(connection: Connection, jobs: list[Job]) -> JobList:
 
 
 def _outcome(connection: Connection, job: Job) -> str:
-    if job.gate and job.state in ("succeeded", "failed"):
+    if has_verdict(job) and job.state in ("succeeded", "failed"):
         return outcome_cache.read(connection.home, job) or _verdict(connection, job)
     if job.state != "succeeded":
         return job.state
@@ -25,9 +25,9 @@ def _outcome(connection: Connection, job: Job) -> str:
 
 
 def _verdict(connection: Connection, job: Job) -> str:
-    from .verdicts import paired_verdict
+    from .verdicts import verdict_of
 
     try:
-        return paired_verdict(connection, get_job(connection, job.id)).outcome
+        return verdict_of(connection, get_job(connection, job.id)).outcome
     except BadInput:  # it was collected meanwhile
         return "inconclusive"

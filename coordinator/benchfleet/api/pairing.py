@@ -20,25 +20,25 @@ from .arguments import Sweep, Values
 from .inspection import inspect_model
 
 
-def is_stored(source: Source, has_settings: bool) -> bool:
+def is_stored(source: Source, generates: bool) -> bool:
     """Tells an id or alias from a file. It has no folder, and no suffix of a model or spec.
 
-    A folder may share its name with an alias, and is a model only where there are settings to run it with.
+    A folder may share its name with an alias, and is a model only for a workload that `generates` tokens.
     """
     if not isinstance(source, str):
         return False
     is_file = (
         "/" in source
-        or (os.path.exists(source) and (has_settings or not os.path.isdir(source)))
+        or (os.path.exists(source) and (generates or not os.path.isdir(source)))
         or source.endswith(".toml")
     )
     return not (is_file or registry.built_in_for(Path(source)))
 
 
-def are_stored(a: Source, b: Source | None, has_settings: bool = False) -> bool:
+def are_stored(a: Source, b: Source | None, generates: bool = False) -> bool:
     """Tells whether both sides are ids, rather than models or specs. One of each is refused."""
-    stored = is_stored(a, has_settings)
-    if b is not None and is_stored(b, has_settings) != stored:
+    stored = is_stored(a, generates)
+    if b is not None and is_stored(b, generates) != stored:
         file, id = (b, a) if stored else (a, b)
         message = f"{id}: no such file; and {file} is a model or spec, which cannot be paired with a stored job"
         raise BadInput(message, "not_found")

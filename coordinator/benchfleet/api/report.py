@@ -22,6 +22,7 @@ from ..results.conditions import Difference
 from ..results.details import Export
 from ..results.diff import Diff
 from ..results.explanation import Explanation
+from ..results.jobs import has_verdict
 from ..transport.connection import Connection
 from . import diff, jobs, roofline, verdicts
 from .files import write_file
@@ -76,9 +77,9 @@ def load(connection: Connection, job: Job, chosen: Run | None = None) -> ReportD
     for run in [run for run in data.detailed if roofline.is_possible(run) and not run.repeat][:ROOFLINES]:
         with contextlib.suppress(BenchfleetError, OSError):  # the model may be on another machine
             data.rooflines[run.id] = roofline.roofline(connection, job, run)
-    if job.gate:
-        data.comparison = verdicts.paired_verdict(connection, job)
-        data.diff = _diff_of_worst_cell(connection, job, data.comparison)
+    if has_verdict(job):
+        data.comparison = verdicts.verdict_of(connection, job)
+        data.diff = _diff_of_worst_cell(connection, job, data.comparison) if job.gate else None
     return data
 
 
@@ -95,7 +96,7 @@ def _differences(connection: Connection, a: str, b: str) -> list[Difference]:
 
 
 def _diff_of_worst_cell(connection: Connection, job: Job, comparison: Comparison) -> Diff | None:
-    if pairs := valid_pairs([run for run in job.runs if run.id in comparison.cells[0].runs]):
+    if comparison.cells and (pairs := valid_pairs([run for run in job.runs if run.id in comparison.cells[0].runs])):
         with contextlib.suppress(BadInput, DamagedJournal, DamagedRecord):  # they may have no tensors in common
             return diff.diff(connection, pairs[0][0].id, pairs[0][1].id, {}, {})
     return None

@@ -12,6 +12,7 @@ from ..analysis.metrics import GENERATION_METRICS, SUMMARY_METRICS, TOKEN_TIMES,
 from ..results import Cell, Job, Run
 from ..results.base import ResultList
 from ..results.details import BestConfig, GroupCell, JobDetails, RunLog
+from ..results.jobs import has_verdict
 from ..results.runs import group_name, lost_attempts
 from ..results.searches import SearchResult
 from ..transport.connection import Connection
@@ -44,10 +45,10 @@ def show_job_or_run(
         details = replace(details, groups=groups)
     if best:
         return replace(details, best=_best_configs(job, candidates, best, where))
-    if job.gate:
-        from .verdicts import paired_verdict
+    if has_verdict(job):
+        from .verdicts import verdict_of
 
-        return replace(details, comparison=paired_verdict(connection, job))
+        return replace(details, comparison=verdict_of(connection, job))
     return details
 
 

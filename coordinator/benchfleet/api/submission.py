@@ -84,6 +84,12 @@ def submit_spec(connection: Connection, spec: Source, values: Values | None, swe
         return submit(connection, plan, files)
 
 
+def notify_of_budgets(connection: Connection, points: list[Point]) -> None:
+    """Says that budgets do not count in a comparison, if these points of one have any."""
+    if any(TaskSettings.from_wire(point.task.settings).analysis.budgets for point in points):
+        connection.notify("[expect] has no part in a comparison's verdict; `benchfleet show` has its checks.")
+
+
 def dry_run(connection: Connection, plan: Plan, files: FileResolver) -> DryRun:
     """Returns the runs that a plan comes to, and the least time that they take on idle devices."""
     runs = []

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+from benchfleet_protocol import serde
 from benchfleet_protocol.errors import BadInput, LabError
 from benchfleet_protocol.journal import DamagedRecord
 from benchfleet_protocol.util.suggest import suggest
@@ -13,17 +14,63 @@ from benchfleet_protocol.util.suggest import suggest
 from ..analysis import compare, conditions, diff_times, unpaired
 from ..analysis.agreement import UNMATCHED
 from ..analysis.selector import select
-from ..results import ComparisonConfig, Device, Job, Run
+from ..results import OPEN_STATES, ComparisonConfig, Device, Job, Run
 from ..results.comparison import CellComparison, Comparison
 from ..results.diff import TokenAgreement
+from ..results.jobs import BASELINE_TAG
 from ..transport.connection import Connection
 from . import outcome_cache, outputs, token_check
-from .jobs import Waiter
+from .jobs import Waiter, get_selection
 from .journals import DamagedJournal
 from .metrics import choose_metric
 from .tensors import Side, load_side
 
-BASELINE_TAG = "baseline"  # of a job that was measured to be held against another
+SETTINGS_TAG = "baseline_settings"  # those of its comparison that are not the defaults, as JSON
+
+
+@dataclass(frozen=True)
+class Matching:
+    """Which runs of two stored jobs are held against each other. The fields are `Client.compare`'s arguments."""
+
+    match: str | None = None
+    controls: str | None = None
+    allow_unlike: bool = False
+    allow_missing: bool = False
+
+
+def verdict_of(connection: Connection, job: Job, waiter: Waiter | None = None) -> Comparison:
+    """Judges a job that has a verdict, and keeps the outcome for lists of jobs.
+
+    Without a `waiter` it only looks: it runs nothing, and where there can be no verdict its `caveat` says why.
+    """
+    try:
+        if job.gate:
+            comparison = paired_verdict(connection, job, check_metric=bool(waiter), waiter=waiter)
+        else:
+            baseline = get_selection(connection, job.tags[BASELINE_TAG])
+            comparison = unpaired_verdict(connection, waiter, baseline, job, *_baseline_settings(job))
+    except BadInput as error:
+        if waiter:
+            raise
+        return replace(compare.build_comparison(None, job.gate or ComparisonConfig(), []), caveat=str(error))
+    if job.state in ("succeeded", "failed"):
+        outcome_cache.write(connection.home, job, comparison)
+    return comparison
+
+
+def baseline_tags(baseline: str, config: ComparisonConfig, how: Matching) -> dict[str, str]:
+    """Returns the tags by which a job keeps what it is to be held against, and how."""
+    defaults = serde.dump(ComparisonConfig()) | serde.dump(Matching())
+    given = {key: value for key, value in (serde.dump(config) | serde.dump(how)).items() if value != defaults[key]}
+    return {BASELINE_TAG: baseline} | ({SETTINGS_TAG: json.dumps(given)} if given else {})
+
+
+def _baseline_settings(job: Job) -> tuple[ComparisonConfig, Matching]:
+    try:
+        given = json.loads(job.tags.get(SETTINGS_TAG, "{}"))
+        return serde.load(ComparisonConfig, given), serde.load(Matching, given)
+    except ValueError as error:
+        raise BadInput(f"the tag {SETTINGS_TAG} of job {job.id[:8]} is malformed: {error}", "invalid_value") from None
 
 
 def paired_verdict(
@@ -41,20 +88,7 @@ def paired_verdict(
     comparison = _with_details(
         connection, waiter, comparison, job.gate, job.runs, lambda run: run.params[compare.SIDE] == "A"
     )
-    comparison = replace(comparison, state=job.state)
-    if job.state in ("succeeded", "failed"):
-        outcome_cache.write(connection.home, job, comparison)
-    return comparison
-
-
-@dataclass(frozen=True)
-class Matching:
-    """Which runs of two stored jobs are held against each other. The fields are `Client.compare`'s arguments."""
-
-    match: str | None = None
-    controls: str | None = None
-    allow_unlike: bool = False
-    allow_missing: bool = False
+    return replace(comparison, state=job.state)
 
 
 def unpaired_verdict(
@@ -79,7 +113,8 @@ def unpaired_verdict(
     comparison = unpaired.compare_unpaired(a, b, config, controls, how.allow_missing, class_of)
     ids_a = {run.id for run in a}
     comparison = _with_details(connection, waiter, comparison, config, a + b, lambda run: run.id in ids_a)
-    return replace(comparison, jobs=[job_a.id, job_b.id])
+    state = next((job.state for job in (job_b, job_a) if job.state in (*OPEN_STATES, "cancelled")), None)
+    return replace(comparison, jobs=[job_a.id, job_b.id], state=state)
 
 
 def _class_of(a: Job, b: Job, how: Matching) -> unpaired.ClassOf | None:
@@ -93,7 +128,7 @@ def _class_of(a: Job, b: Job, how: Matching) -> unpaired.ClassOf | None:
                 message = f"no run of {side} has a label or condition called {how.match}"
                 raise BadInput(f"`match`: {message}; {suggest(how.match, keys)}", "unknown_name")
         return partial(conditions.labelled_hardware, by=how.match)
-    if b.tags.get(BASELINE_TAG) != a.id or how.controls:
+    if b.tags.get(BASELINE_TAG) not in (a.id, a.runs[0].id) or how.controls:
         return None
     class_of = like_by(a.runs + b.runs)
     is_alike = {class_of(run) for run in a.runs} & {class_of(run) for run in b.runs}

@@ -172,7 +172,8 @@ def _comparison(connection: Connection, given: dict[str, str], root: str | None)
     a, b = (get_selection(connection, given[side].strip()) for side in "ab")
     margin = arguments.margin(given.get("margin"))
     config = ComparisonConfig(given.get("metric", "").strip(), margin, check_outputs="check_outputs" in given)
-    result = verdicts.unpaired_verdict(connection, None, a, b, config, verdicts.Matching(given.get("match")))
+    how = verdicts.Matching(given.get("match"), None, "allow_unlike" in given, "allow_missing" in given)
+    result = verdicts.unpaired_verdict(connection, None, a, b, config, how)
     form = [views.comparison_form(given)] if root else []
     return comparison_report.page(result, a, b, root, form, "/compare?" + urlencode({**given, "file": 1}))
 

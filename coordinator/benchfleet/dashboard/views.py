@@ -18,6 +18,7 @@ from ..report.listings import owner_text
 from ..report.progress import activity_row, finished_runs
 from ..results import OPEN_STATES, Device, Job, Overview
 from ..results.history import Series, Step
+from ..results.jobs import has_verdict
 
 DEVICES_SHOWN = 500
 SMALL_FLEET = 50  # with more devices than this, the most urgent are listed first
@@ -112,7 +113,7 @@ def jobs_table(jobs: Sequence[Job], to_choose: bool = False) -> HtmlTable | None
 
 
 def _has_history(job: Job) -> bool:
-    is_measurement = not job.gate and "requirements" not in job.spec  # which a change of environment has
+    is_measurement = not has_verdict(job) and "requirements" not in job.spec  # which a change of environment has
     return is_measurement and bool(job.counts.get("succeeded"))
 
 
@@ -133,7 +134,8 @@ def job_list_sections(request: SearchJobs, jobs: Sequence[Job], has_more: bool) 
 def comparison_form(given: Mapping[str, str]) -> Section:
     labels = {"a": "A, the older job", "b": "B", "metric": "Metric", "margin": "Margin", "match": "Match by label"}
     fields = [Field(name, label, given.get(name, "")) for name, label in labels.items()]
-    fields.append(Field("check_outputs", "Check the outputs", "check_outputs" in given))
+    switches = {"check_outputs": "Check the outputs", "allow_unlike": "Allow unlike", "allow_missing": "Allow missing"}
+    fields += [Field(name, label, name in given) for name, label in switches.items()]
     return Section("Two stored jobs", [Form("/compare", "Compare", fields)], "Give ids or aliases.")
 
 

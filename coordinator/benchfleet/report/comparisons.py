@@ -96,7 +96,7 @@ def comparison_view(comparison: Comparison) -> Lines:
     if rows := changed_conditions(comparison):
         yield t.table(["what differs", "A", "B", "on"], rows)
         yield ""
-    elif not comparison.id:
+    elif not comparison.id and any(cell.ratio for cell in comparison.cells):
         yield from ("No recorded condition differs.", "")
     for cell in comparison.cells:
         colour = TERMINAL_COLOURS[cell_tone(comparison, cell)]

@@ -84,7 +84,7 @@ def keys_view(keys: list[Key]) -> Lines:
 
 def audit_view(entries: list[AuditEntry]) -> Lines:
     rows = [(t.timestamp(entry.at), entry.by, entry.action, entry.subject, entry.detail) for entry in entries]
-    yield t.table(["UTC", "by", "action", "subject", ""], rows) if rows else "Nothing is recorded."
+    yield t.table(["UTC", "by", "action", "subject", ""], rows) if rows else "There is no such entry."
 
 
 def logs_text(logs: list[RunLog]) -> str:

@@ -78,7 +78,7 @@ class Comparison(Result):
     cells: list[CellComparison]  # the worst first
     unmatched: list[str] = field(default_factory=list)
     inconclusive: str | None = None  # pass or fail, if such a verdict is to count as one of those
-    state: str | None = None  # of its job, if it was measured in pairs
+    state: str | None = None  # of its job; or of one of its two, if that did not run to its end
     jobs: list[str] = field(default_factory=list)  # A's and B's, if it was not
     caveat: str | None = None
 
@@ -95,7 +95,7 @@ class Comparison(Result):
             return "outputs differ"
         if self.verdict == "slower":
             return self.verdict
-        if self.state in ("queued", "running", "cancelled"):
+        if self.state in ("queued", "running", "cancelled") and (self.id or self.verdict != "pass"):
             return self.state
         if any(cell.errors for cell in self.cells):
             return "failed"

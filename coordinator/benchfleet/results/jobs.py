@@ -14,6 +14,8 @@ from .runs import OPEN_STATES, Check, Run, State
 from .status import CANCELLED, INCONCLUSIVE, JOB_FAULT, OK, worst
 from .tables import COLUMNS, TABLES, TableName
 
+BASELINE_TAG = "baseline_id"  # of a job that was measured to be held against that job or run
+
 # The columns that Jupyter leaves out of a job.
 _DETAIL = (
     r"job$|environment$|warmup_iterations$|total_compute_s$|cores\.|(?!(latency|ttft|itl)_ms\.(median|p99)$)\w+_ms\."
@@ -112,7 +114,7 @@ class Job(Result):
 
     @property
     def exit_status(self) -> int:
-        if self.gate and self.state == "succeeded":
+        if has_verdict(self) and self.state == "succeeded":
             return INCONCLUSIVE
         statuses = [run.exit_status for run in self.runs] or self.run_statuses
         if statuses is None and '"expect' in json.dumps(self.spec):  # an older coordinator's list does not tell
@@ -143,6 +145,11 @@ class Job(Result):
             return JobList([self])._repr_html_()
         shown = [{name: value for name, value in row.items() if not re.match(_DETAIL, name)} for row in self._rows()]
         return html_table(repr(self), shown)
+
+
+def has_verdict(job: Job) -> bool:
+    """Tells whether a job is a comparison: in pairs, or against a baseline."""
+    return bool(job.gate) or BASELINE_TAG in job.tags
 
 
 class JobList(ResultList[Job]):

@@ -16,10 +16,11 @@ def record(store: Store, by: str, action: str, subject: str, detail: str = "") -
 
 
 def newest(store: Store, wanted: ListAudit) -> list[AuditEntry]:
+    is_start_of_id = "length(:subject) >= 8 AND NOT subject GLOB '*[^0-9a-f]*' AND instr(subject, :subject) = 1"
     terms = {
         "by = :by": wanted.by,
         "action GLOB :action": wanted.action,
-        "(subject = :subject OR subject GLOB :subject)": wanted.subject,
+        f"(subject = :subject OR subject GLOB :subject OR {is_start_of_id})": wanted.subject,
         "at >= :since": wanted.since,
         "at < :until": wanted.until,
     }

@@ -57,7 +57,7 @@ def page(data: ReportData, root: str | None = None) -> str:
     return frame.page(
         f"{job.name}, run {job.runs[0].id[:8]}" if data.part_of else job.name,
         job.id[:8],
-        frame.about(job),
+        frame.about(job) + ([data.comparison.caveat] if data.comparison and data.comparison.caveat else []),
         verdict(data),
         sections,
         root,
