@@ -144,7 +144,7 @@ class _Model:
         start = prompts.start_tokens(self._config) if encoder else []
         starts_bare = bool(encoder) and (reads_text or not (generate.prompt or generate.prompt_tokens))
         if starts_bare and not start:
-            raise BadInput(f"{setup.model} needs its config.json beside it, for the decoder's first token", "not_found")
+            raise BadInput(f"{setup.model} needs a config.json with a decoder_start_token_id, as an int", "not_found")
         if starts_bare and not reads_text:
             generate = generate.model_copy(update={"prompt": start})
         self._is_random = generate.prompt is None
