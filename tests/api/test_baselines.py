@@ -26,6 +26,7 @@ def heavy():
     return models.loop("heavy.onnx", trips=2000)
 
 
+@pytest.mark.extended
 def test_a_bundle_gates_a_heavier_model_in_another_home(client):
     job = client.run(light(), BASELINE)
     client.export(job, "bundle", "release.bundle")

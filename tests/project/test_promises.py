@@ -19,7 +19,7 @@ from benchfleet_protocol.journal import Journal
 from helpers import cli_json
 
 RELEASES = sorted((promises.HERE / "released").iterdir())
-FREE_FORM = "conditions", "facts", "engines", "spec", "metrics"  # their keys depend on the machine or the job
+FREE_FORM = "conditions", "facts", "engines", "spec_keys", "spec", "metrics"  # their keys go by the machine or job
 
 
 @pytest.fixture(params=RELEASES, ids=lambda folder: folder.name)
