@@ -14,6 +14,8 @@ import small_decoder as small
 from benchfleet.analysis.generation import summarise
 from benchfleet.analysis.token_agreement import judge
 from benchfleet.spec import document, keys
+from benchfleet_agent.sensors import sampler
+from benchfleet_agent.sensors.board import Board
 from gpus import codes, succeeded
 from helpers import QUICK, cli, cli_json, needed_package, raises
 from small_decoder import decoder, encoder_decoder, greedy
@@ -263,3 +265,14 @@ def test_parquet_has_each_tokens_time(client):
     table = pyarrow.parquet.read_table("tables/tokens.parquet").to_pydict()
     assert table["token"] == list(range(12)) * 3
     assert table["time_ms"] == pytest.approx(client.trace(job.runs[0].id).token_ns.ravel() / 1e6)
+
+
+@pytest.mark.extended
+def test_energy_is_shared_among_all_tokens_of_a_request(client, monkeypatch):
+    (sensor := Path("sys/class/hwmon/hwmon0")).mkdir(parents=True)
+    (sensor / "name").write_text("ina238\n")
+    (sensor / "power1_input").write_text("40000000\n")
+    monkeypatch.setattr(sampler, "Board", lambda: Board(Path.cwd()))
+    run = succeeded(client.run(decoder(), GENERATE | {"timing.duration": "1500ms", "generate.batch": 2}))
+    tokens_per_s = 2 * 12 * run.summary.throughput_qps
+    assert run.metrics["energy_per_token_mj"].value == pytest.approx(40_000 / tokens_per_s)
