@@ -31,6 +31,7 @@ from benchfleet_protocol.util.retry import retrying
 from benchfleet_runner.faults import Fault, NoRoom
 
 from . import cpus, environments, resources
+from .config import Environment
 from .context import AgentContext, CapabilitiesChanged, Delivered
 from .disk import MIN_FREE_BYTES, format_mebibytes
 from .neighbours import Neighbours
@@ -178,17 +179,20 @@ class AttemptWorker:
         if environment is None:  # an admin may have removed it
             message = f"{device.name} no longer has {task.engine} in the environment asked for"
             raise Fault(message, "lab", device_at_fault=False)
+        if self._cpus or task.shares_host:  # a standby runner is not pinned, and its loading would be a neighbour
+            context.standby.close()
         self._pin()
         with context.cache.using(set(task.files.values()), functools.partial(self._wait_in, "cache")):
             self._report("fetch", {})
             self._stage(task)
             is_shared = task.shares_host and device.resources
             self._journal.measure_room(resources.most_at_once(context.inventory.capabilities) if is_shared else 1)
-            self._run_runner(task, device, environment, neighbours)
+            self._run_runner(assignment, device, context.inventory.environments[environment], neighbours)
 
     def _change_environment(self, task: EnvironmentTask, timeout_s: float) -> None:
         """Does an admin's task while the host is locked. It ends only once the coordinator knows what has changed."""
         context = self._context
+        context.standby.close()
         with context.host_lock.hold(functools.partial(self._wait_in, "lock")) as lock:
             self._report("environment", {})
             deadline = time.monotonic() + timeout_s
@@ -229,8 +233,10 @@ class AttemptWorker:
             raise Fault(f"cannot fetch the run's files: {error}", "lab", device_at_fault=False) from None
         self._staged = True
 
-    def _run_runner(self, task: Task, device: DeviceCapabilities, environment: str, neighbours: Neighbours) -> None:
-        context = self._context
+    def _run_runner(
+        self, assignment: Assignment, device: DeviceCapabilities, environment: Environment, neighbours: Neighbours
+    ) -> None:
+        context, task, work = self._context, assignment.task, self._journal.work
         host_request = {
             "device": "cpu" if DeviceId("", device.name).kind == "cpu" else device.name,  # a set is all that it sees
             "facts": device.facts,
@@ -243,12 +249,13 @@ class AttemptWorker:
         }
         with context.host_lock.hold(functools.partial(self._wait_in, "lock")) as lock, self._transfers.share_journal():
             self._check_stop()
-            spawn = functools.partial(
-                RunnerProcess, context.inventory.environments[environment], "run", self._journal.work, [lock.fileno()]
-            )
+            spawn = functools.partial(RunnerProcess, environment, "run", work, [lock.fileno()])
             supervisor = Supervisor(task, self._journal, self._transfers.gate, context.config.output_size, self._report)
+            if assignment.more_follow and not (self._cpus or task.shares_host):
+                supervisor.on_done = functools.partial(context.standby.start, environment, task.engine)
             try:
-                with contextlib.closing(spawn()) as process:
+                standby = context.standby.take(environment, task.engine, work, lock.fileno())
+                with contextlib.closing(standby or spawn()) as process:
                     self._log.info("runner started", pid=process.pid, device=device.name, engine=task.engine)
                     supervisor.supervise(process, host_request, self._cpus, self._check_stop)
             except Fault:
@@ -272,5 +279,6 @@ class AttemptWorker:
             self._log.info("device recovered", output=output[-1000:].decode(errors="replace"))
 
     def _wait_in(self, phase: str, seconds: float) -> None:
+        self._context.standby.close()  # it must not load while another agent measures
         self._report(phase, {})
         self._pause(seconds)

@@ -15,6 +15,7 @@ from .host_lock import HostLock
 from .inventory import Inventory
 from .neighbours import Occupancy
 from .spool import JournalWriter
+from .standby import Standby
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,7 @@ class AgentContext:
     closed: threading.Event  # the agent is exiting: what is undelivered stays in the spool
     notify: Callable[[Event], None]  # posts to the agent's loop
     log: Log
+    standby: Standby
     inbox: Path | None = None  # where a coordinator on the same disk receives journals
     host_lock: HostLock = field(default_factory=HostLock)
     occupancy: Occupancy = field(default_factory=Occupancy)

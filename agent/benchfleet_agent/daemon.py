@@ -26,6 +26,7 @@ from .config import Config
 from .context import AgentContext, CapabilitiesChanged, Event
 from .inventory import Inventory
 from .probe import time_limit_s
+from .standby import Standby
 from .state_machine import Action, AgentStateMachine, Reconnect, Start, Stop
 
 LEAVE_S = 5.0  # how long a shutdown tries to deliver
@@ -44,6 +45,7 @@ class Agent:
         notifier: Notifier | None = None,
         idle_s: float = math.inf,
         inbox: Path | None = None,
+        standby: Standby | None = None,
     ) -> None:
         """Probes the host.
 
@@ -74,6 +76,7 @@ class Agent:
             closed=threading.Event(),
             notify=self._events.put,
             log=log,
+            standby=standby or Standby(),
             inbox=inbox,
         )
         self._attempts: dict[str, AttemptWorker] = {}
@@ -106,11 +109,13 @@ class Agent:
             self._context.closed.set()
             for thread in self._threads:
                 thread.join(LEAVE_S)
+            self._context.standby.close()
             self._events.close()
             self._log.info("stopped")
 
     def _housekeep(self) -> float:
         """Feeds the watchdog and checks the idle limit, connected or not. Returns how long the loop may wait."""
+        self._context.standby.expire()
         idle_left_s = math.inf
         if not (self._machine.held or self._stopping.is_set()):  # an attempt is held until its result is delivered
             idle_left_s = self._idle_since + self._idle_s - time.monotonic()

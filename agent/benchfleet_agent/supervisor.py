@@ -48,6 +48,7 @@ class Supervisor:
         self._sampler: Sampler | None = None
         self._releases = False  # whether killing the runner would leave something on its device
         self.wants_recovery = False  # whether the device needs cleaning if the run fails
+        self.on_done: Callable[[], None] = lambda: None  # called when the runner has succeeded, and has only to exit
 
     def supervise(
         self, process: RunnerProcess, host_request: dict[str, Any], cpus: Cpus | None, check_stop: Callable[[], None]
@@ -138,6 +139,9 @@ class Supervisor:
         elif header["kind"] in ("done", "error"):
             self._outcome = header
             self._deadline = time.monotonic() + EXIT_S
+            if header["kind"] == "done":
+                self._measuring.close()  # first, so that the sensors count nothing of what follows
+                self.on_done()
         elif header["kind"] == "pass":
             self._measuring.close()
             self._pass = header["name"]

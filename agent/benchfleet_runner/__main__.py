@@ -2,6 +2,7 @@
 
     python __main__.py probe FD [OPTIONS]    writes what this interpreter can run to the descriptor FD
     python __main__.py run FD                reads a request, one JSON line, from stdin and writes records to FD
+    python __main__.py standby FD OPTIONS    imports an engine, reads a line that names its folder, and goes on as `run`
 
 Records have a descriptor of their own because vendor libraries print to stdout.
 """
@@ -44,7 +45,7 @@ def freeze_gc() -> None:
 
 
 def main(action: str, descriptor: int, options: str = "{}") -> int:
-    """Carries out `probe` or `run`, and returns the exit status. `options` is JSON, for `probing.probe`."""
+    """Carries out an action, and returns the exit status. `options` is JSON, for `probing.probe` or `stand_by`."""
     from benchfleet_runner.recorder import Recorder
 
     os.set_inheritable(descriptor, False)
@@ -55,7 +56,7 @@ def main(action: str, descriptor: int, options: str = "{}") -> int:
         reports = probe(**json.loads(options))
         recorder.write("probe", python=platform.python_version(), path=sys.path, **reports)
         return 0
-    error = serve_request(recorder)
+    error = serve_request(recorder, json.loads(options)["engine"] if action == "standby" else None)
     if recorder.releases:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         gc.collect()  # only now: an exception holds all that its frames do
@@ -66,11 +67,29 @@ def main(action: str, descriptor: int, options: str = "{}") -> int:
     return 0
 
 
-def serve_request(recorder: "Recorder") -> Optional[Dict[str, Any]]:
+def stand_by(engine: str) -> None:
+    """Imports a built-in engine, waits for the attempt, and moves to its folder.
+
+    A plug-in is not imported early, since it may open its device as it loads, and the host is not yet locked.
+    """
+    from benchfleet_runner import engines
+
+    if engine in engines.OLDEST_PYTHON:
+        engines.load(engine)
+    attempt = json.loads(sys.stdin.buffer.readline().decode("utf-8"))
+    os.chdir(attempt["folder"])
+    os.environ["TMPDIR"] = attempt["temporary_folder"]
+    if "tempfile" in sys.modules:  # which remembers the first folder that it used
+        sys.modules["tempfile"].tempdir = None  # type: ignore[attr-defined]
+
+
+def serve_request(recorder: "Recorder", standby_engine: Optional[str]) -> Optional[Dict[str, Any]]:
     """Serves the request on stdin. Returns the fields of the `error` record, or None if it succeeded."""
     from benchfleet_runner.faults import BadData, Fault, NoRoom
 
     try:
+        if standby_engine:
+            stand_by(standby_engine)
         request = json.loads(sys.stdin.buffer.readline().decode("utf-8"))  # type: Request
         carry_out(request, recorder)
     except Fault as error:

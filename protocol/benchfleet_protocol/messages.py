@@ -167,6 +167,7 @@ class Assignment:
     device: DeviceName
     task: Task
     origin: dict[str, Any] | None = None  # its job and run, for the journal, from which a lost index is rebuilt
+    more_follow: bool = False  # a run of the same engine and environment is probably next, so its runner may be started
 
 
 @dataclass(frozen=True)

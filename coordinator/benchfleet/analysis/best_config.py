@@ -8,6 +8,7 @@ from statistics import median
 
 from ..results import Cell, Run
 from ..results.details import BestConfig
+from .cells import pareto_group
 from .metrics import select_metric
 
 OPERATORS = {"<=": operator.le, ">=": operator.ge, "<": operator.lt, ">": operator.gt, "==": operator.eq}
@@ -29,14 +30,6 @@ class Where:
                 f"expected a metric, a comparison and a bare number, as in latency_ms.p99<=20, got {text!r}"
             )
         return Where(match[1], OPERATORS.get(match[2], operator.eq), float(match[3]))
-
-
-def pareto_group(cell: Cell) -> tuple[str | None, str | None]:
-    """Returns a key that is equal for cells that compete with each other on one device.
-
-    A case with a sweep is a model, whose points compete. Cases without a sweep compete with each other.
-    """
-    return cell.device, cell.case if cell.params else None
 
 
 def best(cells: Sequence[Cell], runs: Sequence[Run], metric: str, conditions: Sequence[Where]) -> list[BestConfig]:

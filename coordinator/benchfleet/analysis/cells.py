@@ -7,9 +7,16 @@ from statistics import median
 from typing import Any, Protocol
 
 from ..results import Cell, Run, Spread
-from .best_config import pareto_group
 from .budgets import worst_checks
 from .metrics import TOKEN_RATES, TOKEN_TIMES, rate, select_metric
+
+
+def pareto_group(cell: Cell) -> tuple[str | None, str | None]:
+    """Returns a key that is equal for cells that compete with each other on one device.
+
+    A case with a sweep is a model, whose points compete. Cases without a sweep compete with each other.
+    """
+    return cell.device, cell.case if cell.params else None
 
 
 def spread(values: list[float | None]) -> Spread | None:

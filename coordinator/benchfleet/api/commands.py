@@ -66,7 +66,7 @@ class CommandClient(Client):
 @contextlib.contextmanager
 def connect_command(local: bool, notify: Callable[[str], None], arguments: list[str]) -> Iterator[CommandClient]:
     """Yields a client that keeps an embedded coordinator for as long as the command lasts."""
-    client = CommandClient(connection := Connection(Home(default_home()), local, notify), arguments)
+    client = CommandClient(connection := Connection(Home(default_home()), local, notify, may_fork=True), arguments)
     with client, connection.in_use():
         yield client
 

@@ -51,6 +51,8 @@ def prepared(connection: Connection, spec: Spec) -> Iterator[tuple[Plan, FileRes
 
 def send(connection: Connection, job: str, plan: Plan, files: FileResolver, dry_run: bool = False) -> Submitted:
     """Uploads the blobs that the coordinator lacks, and submits the plan under the id `job`."""
+    if not dry_run:
+        connection.expect_to_run(plan.points[0].task)
     plan_blob = files.blob_of(json.dumps(serde.dump(plan)).encode())
     inputs = {} if dry_run else {blob: None for point in plan.points for blob in point.task.files.values()}
     blobs = [*inputs, plan_blob]

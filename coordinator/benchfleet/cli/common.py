@@ -1,6 +1,6 @@
 """What the commands share: options, the client, progress and printing.
 
-The views are imported late, so that they load while the first runner starts, and not at all for `--json`.
+The views are imported late, since `--json` needs none.
 """
 
 import contextlib
@@ -43,14 +43,14 @@ def connected(local: bool = False, arguments: list[str] | None = None) -> Iterat
 
 @contextlib.contextmanager
 def progress_display() -> Iterator[Callable[[Progress], None]]:
-    """Yields an `on_progress` that shows each job on stderr until it ends. It loads while the first runner starts."""
+    """Yields an `on_progress` that shows each job on stderr until it ends."""
+    from ..report.progress import open_display  # now, and not during a timing pass on this machine
+
     with contextlib.ExitStack() as display:
         show: Callable[[Progress], None] | None = None
 
         def on_progress(progress: Progress) -> None:
             nonlocal show
-            from ..report.progress import open_display
-
             show = show or display.enter_context(open_display())
             show(progress)
             if progress.state not in OPEN_STATES:

@@ -1,10 +1,14 @@
 """Describes budgets and best configurations in words, and shows them on the terminal."""
 
+from typing import TYPE_CHECKING
+
 from ..analysis.budgets import excess
 from ..results import Cell, Check
-from ..results.details import BestConfig
 from . import text as t
 from .text import Lines
+
+if TYPE_CHECKING:
+    from ..results.details import BestConfig
 
 PASSED_SHOWN = 5
 FAILED_SHOWN = 40
@@ -73,10 +77,10 @@ def checks_view(cells: list[Cell]) -> Lines:
         yield f"... and {len(checks) - len(rows)} more, with more room; --json has them all."
 
 
-def best_view(configs: list[BestConfig], metric: str, group_by: str | None) -> Lines:
+def best_view(configs: "list[BestConfig]", metric: str, group_by: str | None) -> Lines:
     """Shows the best sweep point of each device, or of each group of devices."""
 
-    def best_point(config: BestConfig) -> object:
+    def best_point(config: "BestConfig") -> object:
         if config.cell:
             return t.point(config.cell.case, config.cell.params) or "the only one"
         return t.text(t.join(" ", config.case, "none"), "red")

@@ -2,7 +2,7 @@
 
 import json
 import time
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from benchfleet_protocol import requests, serde
 from benchfleet_protocol.errors import BadInput, LabError
@@ -10,7 +10,6 @@ from benchfleet_protocol.messages import Blob, Message
 
 from ..analysis.selector import select
 from ..results import OPEN_STATES, Device
-from ..results.searches import SearchResult, result_type
 from ..store import garbage, jobs, keys, searches
 from ..store.changes import Audited
 from . import progress, queries, submissions
@@ -20,6 +19,9 @@ from .ingest.imports import import_runs
 from .maintenance import Maintenance
 from .replies import PublicAddress
 from .services import Services
+
+if TYPE_CHECKING:
+    from ..results.searches import SearchResult
 
 MAX_RESULT = 64 << 20
 YEAR_S = 365 * 86400
@@ -103,7 +105,9 @@ class RequestHandler:
         raise BadInput(f"{type(request).__name__} is not a request", "unsupported")
 
 
-def _read_result(services: Services, blob: Blob, kind: str) -> SearchResult:
+def _read_result(services: Services, blob: Blob, kind: str) -> "SearchResult":
+    from ..results.searches import result_type  # late, since every command's own coordinator loads this module
+
     path = services.store.blobs / blob.sha256
     if not path.exists() or path.stat().st_size > MAX_RESULT:
         raise BadInput("the search's result was not uploaded, or is past the limit of 64 MiB", "too_large")

@@ -16,7 +16,7 @@ from benchfleet_protocol import serde
 from benchfleet_protocol.errors import BadInput, BenchfleetError, LabError, Unreachable, WaitTimeout
 from benchfleet_protocol.keys import Credential
 from benchfleet_protocol.link import ANSWER_S, Link
-from benchfleet_protocol.messages import Blob, CommitUpload, Get, Message, Put, UploadAck
+from benchfleet_protocol.messages import Blob, CommitUpload, Get, Message, Put, Task, UploadAck
 from benchfleet_protocol.requests import Reply
 from benchfleet_protocol.transfer import DamagedInTransfer, Delivery, download
 from benchfleet_protocol.util import scratch
@@ -29,6 +29,7 @@ from .home import Home
 
 if TYPE_CHECKING:
     from .direct import DirectReader
+    from .embedded import Standby
 
 T = TypeVar("T")
 
@@ -49,8 +50,15 @@ class Need(enum.IntEnum):
 class Connection:
     """A client's way to a fleet's coordinator, to an embedded one, or straight to the store."""
 
-    def __init__(self, home: Home, local: bool, notify: Callable[[str], None], patience_s: float | None = None) -> None:
-        """`patience_s` is how long a lost coordinator is waited for."""
+    def __init__(
+        self,
+        home: Home,
+        local: bool,
+        notify: Callable[[str], None],
+        patience_s: float | None = None,
+        may_fork: bool = False,
+    ) -> None:
+        """`patience_s` is how long a lost coordinator is waited for. `may_fork` is for a process that is ours alone."""
         self.home, self.local, self.notify = home, local, notify
         self.served = False  # by `benchfleet serve` on this home: once seen, there is no falling back from it
         self._login = None if local else home.login()
@@ -62,7 +70,9 @@ class Connection:
         self._reached = False
         self._waiting_since: float | None = None
         self._embedded = contextlib.ExitStack()
+        self._may_fork = may_fork
         self._worker = WorkerProcess()  # for the next embedded coordinator
+        self._standby: Standby | None = None  # for the next embedded agent
         self._lock = threading.RLock()  # held during each operation, to keep the idle timer away
         self._depth = 0
         self._needed_at = 0.0  # when a request last needed more than the store
@@ -110,8 +120,16 @@ class Connection:
 
     def expect_to_measure(self) -> None:
         """Lets an embedded coordinator's worker load while the spec is prepared, not while it is measured."""
-        if self._need != Need.MEASURE and self.runs_locally and not self.served:
-            self._worker.start()
+        if self._will_embed():
+            self._worker.start(self._may_fork)
+
+    def expect_to_run(self, task: Task) -> None:
+        """Lets the runner of a job's first task load while the embedded coordinator and agent do."""
+        if self._will_embed() and not (self._standby or task.shares_host):
+            self._standby = embedded.standby(self.home, task)
+
+    def _will_embed(self) -> bool:
+        return self._need != Need.MEASURE and self.runs_locally and not self.served
 
     def use_saved_login(self) -> None:
         """Sends later requests to the fleet that the home has just logged in to."""
@@ -125,6 +143,8 @@ class Connection:
             self._close_reader()
             self._worker.close()
             self._worker = WorkerProcess()
+            if self._standby:
+                self._standby.close()
 
     def _disconnect(self) -> None:
         self._drop_link()
@@ -182,13 +202,15 @@ class Connection:
                 self._borrowed = True
                 return serving.endpoint
             elif lock := self.home.lock():
-                endpoint = self._embedded.enter_context(embedded.coordinator(self.home, lock, self._worker))
-                self._worker = WorkerProcess()
+                worker, self._worker = self._worker, WorkerProcess()
+                coordinator = embedded.coordinator(self.home, lock, worker, measures=need == Need.MEASURE)
+                endpoint = self._embedded.enter_context(coordinator)
             else:
                 self._wait_for_machine()
                 continue
             if not self.served or (self.local and need == Need.MEASURE):
-                self._embedded.enter_context(embedded.agent(self.home, endpoint, self._wait_for_machine))
+                self._embedded.enter_context(embedded.agent(self.home, endpoint, self._standby, self._wait_for_machine))
+                self._standby = None
                 self._embedded.callback((closed := threading.Event()).set)
                 threading.Thread(target=self._release_when_idle, args=(closed,), daemon=True).start()
             return endpoint

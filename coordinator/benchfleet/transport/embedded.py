@@ -1,7 +1,6 @@
 """Runs a coordinator and an agent in the client's own process. They are a fleet's code, in threads, over ipc://."""
 
 import contextlib
-import os
 import threading
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -9,34 +8,19 @@ from typing import IO, TYPE_CHECKING, Any
 
 from benchfleet_protocol.errors import LabError
 from benchfleet_protocol.keys import Credential
+from benchfleet_protocol.messages import Task
 from benchfleet_protocol.util import scratch
 from benchfleet_protocol.util.files import try_lock
 
 from ..server.ingest.worker_process import WorkerProcess
+from .embedded_log import EmbeddedLog
 from .home import Home, Serving
 
 if TYPE_CHECKING:
-    from benchfleet_protocol.util.logs import Log
+    from benchfleet_agent.standby import Standby as Standby
 
 AGENT_FOLDER = "embedded-agent"
 JOIN_S = 30.0
-MAX_LOG = 4 << 20
-
-
-@contextlib.contextmanager
-def _log(home: Home) -> Iterator["Log"]:
-    from benchfleet_protocol.util.logs import logger
-
-    path = home.path / "embedded.log"
-    try:
-        stream = path.open("w" if path.exists() and path.stat().st_size > MAX_LOG else "a")
-    except OSError:  # a home that is read-only or full can still be read
-        stream = Path(os.devnull).open("w")  # noqa: SIM115
-    try:
-        yield logger(stream)
-    finally:
-        with contextlib.suppress(OSError):
-            stream.close()
 
 
 @contextlib.contextmanager
@@ -51,20 +35,23 @@ def _in_thread(serve: Callable[[], None], stop: Callable[[], None]) -> Iterator[
 
 
 @contextlib.contextmanager
-def coordinator(home: Home, lock: IO[bytes] | None, worker: WorkerProcess) -> Iterator[str]:
+def coordinator(home: Home, lock: IO[bytes] | None, worker: WorkerProcess, measures: bool = False) -> Iterator[str]:
     """Runs a coordinator, and yields its endpoint. Without the home's lock it can only read."""
     with contextlib.ExitStack() as stack:
         stack.callback(worker.close)
         if lock:
             stack.enter_context(lock)
+        if measures:
             worker.start()
+            import benchfleet_agent.daemon  # noqa: F401  while the worker loads
         from ..server.coordinator import Coordinator
         from ..server.maintenance import tidy
         from ..store.queue import cancel_attached
 
-        server = stack.enter_context(
-            contextlib.closing(Coordinator(home.path, stack.enter_context(_log(home)), worker))
-        )
+        if measures:  # or its loading would compete with the first timing pass
+            with contextlib.suppress(OSError):  # the coordinator deals with a worker that fails
+                worker.wait_until_loaded()
+        server = stack.enter_context(contextlib.closing(Coordinator(home.path, EmbeddedLog.open(home.path), worker)))
         if lock:
             cancel_attached(server.store)
             tidy(server.store)
@@ -86,6 +73,17 @@ def probes(home: Path) -> dict[str, Any]:
         }
 
 
+def standby(home: Home, task: Task) -> "Standby":
+    """Starts the runner that a task will probably get from this machine's agent."""
+    from benchfleet_agent.config import read_config
+    from benchfleet_agent.standby import Standby
+
+    started = Standby()
+    if environment := read_config(home.path).environments.get(task.environment or "default"):
+        started.start(environment, task.engine)
+    return started
+
+
 def forget_probes(home: Path) -> None:
     """Has this machine's agent probe its engines anew when it next starts."""
     from benchfleet_agent import probe
@@ -94,7 +92,7 @@ def forget_probes(home: Path) -> None:
 
 
 @contextlib.contextmanager
-def agent(home: Home, endpoint: str, wait: Callable[[], None]) -> Iterator[None]:
+def agent(home: Home, endpoint: str, standby: "Standby | None", wait: Callable[[], None]) -> Iterator[None]:
     """Runs this machine's agent. It calls `wait` for as long as another client has that."""
     from benchfleet_agent.config import read_config
     from benchfleet_agent.daemon import Agent
@@ -102,9 +100,16 @@ def agent(home: Home, endpoint: str, wait: Callable[[], None]) -> Iterator[None]
     folder = home.path / AGENT_FOLDER
     while not (lock := try_lock(folder / "lock")):
         wait()
-    with lock, _log(home) as log:
+    with lock:
+        log = EmbeddedLog.open(home.path)
         daemon = Agent(
-            folder, read_config(home.path), Credential(endpoint), log, embedded=True, inbox=home.path / "incoming"
+            folder,
+            read_config(home.path),
+            Credential(endpoint),
+            log,
+            embedded=True,
+            inbox=home.path / "incoming",
+            standby=standby,
         )
         with _in_thread(daemon.run, daemon.stop):
             if not daemon.joined.wait(JOIN_S):

@@ -1,11 +1,17 @@
 """Logging through structlog, without touching the global configuration of a program that embeds us."""
 
 import contextlib
-from typing import IO, Any
+from typing import IO, Any, Protocol
 
-import structlog
 
-Log = structlog.typing.FilteringBoundLogger
+class Log(Protocol):
+    """The methods of a structlog logger that the daemons use."""
+
+    def bind(self, **values: Any) -> "Log": ...
+    def info(self, event: str, **values: Any) -> Any: ...
+    def warning(self, event: str, **values: Any) -> Any: ...
+    def error(self, event: str, **values: Any) -> Any: ...
+    def exception(self, event: str, **values: Any) -> Any: ...
 
 
 class _Sink:
@@ -24,6 +30,8 @@ class _Sink:
 
 def logger(stream: IO[str]) -> Log:
     """Makes a logger that writes readable lines to a terminal, and JSON lines anywhere else."""
+    import structlog  # late, since a command's embedded daemons do without it
+
     processors: list[Any] = [
         structlog.processors.add_log_level,
         structlog.processors.TimeStamper(fmt="iso"),

@@ -6,16 +6,22 @@ import os
 import select
 import subprocess
 import sys
+import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Union
 
+from .fork import Fork
 from .parsed import ParsedJournal
 
 if TYPE_CHECKING:  # a command starts its worker before it imports the store
     from ...store.journals import StoredJournal
 
+Process = Union["subprocess.Popen[bytes]", Fork]
+
 POLL_MS = 100
+LOAD_S = 60.0
+_VARIABLES = {"OPENBLAS_NUM_THREADS": "1"}
 STDERR_TAIL = 4000  # bytes
 
 
@@ -23,35 +29,53 @@ class WorkerDied(Exception):
     """The worker ended, or could not be started."""
 
 
+def _spawn() -> Process:
+    return subprocess.Popen(
+        [sys.executable, "-m", "benchfleet.server.ingest.worker"],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        cwd="/",
+        env={**os.environ, **_VARIABLES, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path[1:]))},
+        start_new_session=True,
+    )
+
+
+def _main() -> None:
+    os.environ.update(_VARIABLES)
+    from .worker import main
+
+    main()
+
+
 class WorkerProcess:
     """A worker process, started on demand. Only one thread may use it, but any may call `kill`."""
 
     def __init__(self) -> None:
-        self._process: subprocess.Popen[bytes] | None = None
+        self._process: Process | None = None
         self._closed = self._ready = False
         self._stdout = self._stderr = b""
 
-    def start(self) -> "subprocess.Popen[bytes]":
-        """Starts the process unless it is running. Call it early to overlap the worker's imports with other work."""
+    def start(self, may_fork: bool = False) -> Process:
+        """Starts the process unless it is running. Call it early to overlap the worker's imports with other work.
+
+        A fork need not import what this process has, which is most of what the worker needs.
+        """
         if self._closed:
             raise OSError("the coordinator is shutting down")
         if self._process is None or self._process.poll() is not None:
             self._end()
             # Its own session keeps Ctrl-C away. It ends when its stdin closes, however we do.
-            self._process = subprocess.Popen(
-                [sys.executable, "-m", "benchfleet.server.ingest.worker"],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.PIPE,
-                cwd="/",
-                env={
-                    **os.environ,
-                    "OPENBLAS_NUM_THREADS": "1",
-                    "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path[1:])),
-                },
-                start_new_session=True,
-            )
+            self._process = Fork(_main) if may_fork and threading.active_count() == 1 else _spawn()
         return self._process
+
+    def wait_until_loaded(self, timeout_s: float = LOAD_S) -> Process:
+        """Starts the process if need be, and waits until it has imported all that it needs."""
+        process = self.start()
+        if not self._ready:
+            self._read_line(process, lambda seconds: seconds > timeout_s)
+            self._ready = True
+        return process
 
     def parse(
         self, journals: Sequence[tuple["StoredJournal", str]], timeout_s: float, give_up: Callable[[float], bool]
@@ -61,11 +85,8 @@ class WorkerProcess:
         Raises TimeoutError if one takes `timeout_s`, or once `give_up` returns true for the seconds that it has taken.
         """
         try:
-            process = self.start()
+            process = self.wait_until_loaded(max(timeout_s, LOAD_S))
             assert process.stdin
-            if not self._ready:
-                self._read_line(process, lambda seconds: seconds > max(timeout_s, 60))
-                self._ready = True
             listed, bodies = [], []
             for journal, attempt in journals:
                 path_or_length, body = journal.for_worker()
@@ -84,7 +105,7 @@ class WorkerProcess:
             self._end()
             raise WorkerDied(str(error)) from None
 
-    def _read_line(self, process: "subprocess.Popen[bytes]", too_late: Callable[[float], bool]) -> bytes:
+    def _read_line(self, process: Process, too_late: Callable[[float], bool]) -> bytes:
         assert process.stdout and process.stderr
         started = time.monotonic()
         stdout = process.stdout.fileno()

@@ -51,6 +51,13 @@ def _origin(lease: Lease, agent: AgentState) -> dict[str, Any] | None:
     return serde.dump(Origin(job, run, lease.device, lease.started, agent.capabilities.labels)) if job and run else None
 
 
+def _assignment(lease: Lease, agent: AgentState) -> Assignment:
+    run, task = lease.run, lease.run.task
+    following = queue.runs[0].task if (queue := run.job.queues.get((run.pool, run.wait_s))) else None
+    more_follow = following is not None and (following.engine, following.environment) == (task.engine, task.environment)
+    return Assignment(lease.attempt, DeviceId.parse(lease.device).name, task, _origin(lease, agent), more_follow)
+
+
 class Scheduler:
     """The open jobs, the leases and the fleet. Each event returns the changes to commit and the messages to send."""
 
@@ -325,10 +332,7 @@ class Scheduler:
         """
         if agent.session_id and agent.online:
             offered = [lease for lease in agent.leases.values() if lease.offered_to == agent.session_id]
-            start = [
-                Assignment(lease.attempt, DeviceId.parse(lease.device).name, lease.run.task, _origin(lease, agent))
-                for lease in offered[:1]
-            ]
+            start = [_assignment(lease, agent) for lease in offered[:1]]
             stop = [attempt for attempt in agent.held if attempt not in agent.leases]
             self._actions.append(
                 Send(agent.route, Assignments(agent.session_id, agent.seq, start, stop, self._settings.heartbeat_s))
