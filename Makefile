@@ -39,7 +39,8 @@ real: install
 	PYTHONPATH=$(CURDIR)/tests $(BIN)/python benchmarks/real.py $(ONLY)
 
 verdicts: install
-	$(BIN)/python benchmarks/verdicts.py
+	$(BIN)/python -m pip install --quiet torch==2.13.0 safetensors
+	PYTHONPATH=$(CURDIR)/tests $(BIN)/python benchmarks/verdicts.py $(TIMES)
 
 graphs: install
 	PYTHONPATH=tests $(BIN)/python benchmarks/graphs.py

@@ -1,4 +1,4 @@
-"""What benchfleet adds to a measurement, and to starting a command."""
+"""What benchfleet adds to a measurement."""
 
 import ctypes
 import functools
@@ -24,23 +24,9 @@ from benchfleet_protocol.journal import Journal
 from benchfleet_runner import timing
 from benchfleet_runner.engines.onnxruntime.calls import Call, open_session
 from benchfleet_runner.engines.onnxruntime.profiler import CPU
-from common import BIN, ROOT, Row, in_turns, launch_s, ratio, seconds
-from lab import Lab
+from common import BIN, ROOT, Row, in_turns, ratio, seconds
 
 SETTINGS = {"provider": CPU, "provider_options": {}, "threads": 1, "optimization": "all", "random": False}
-BARE_SCRIPT = """
-import sys, time, numpy as np, onnxruntime as ort
-session = ort.InferenceSession(sys.argv[1])
-binding = session.io_binding()
-binding.bind_cpu_input("x", x := np.ones((1, 16), np.float32))
-binding.bind_output("y")
-times = []
-for _ in range(100):
-    start = time.perf_counter_ns()
-    session.run_with_iobinding(binding)
-    times.append(time.perf_counter_ns() - start)
-print(np.median(times))
-"""
 
 
 def _ours_ms(step, calls: int) -> float:
@@ -114,34 +100,6 @@ def native_loop() -> Iterator[Row]:
     yield ratio("  process time / Polygraphy's", [(a[1], b[1]) for a, b in rounds], "s")
 
 
-def one_run() -> Iterator[Row]:
-    ours = functools.partial(
-        launch_s, BIN / "benchfleet", "run", model := models.relu(shape=(1, 16)), "--iterations", 100
-    )
-    bare = functools.partial(launch_s, sys.executable, "-c", BARE_SCRIPT, model)
-    yield ratio("whole run / bare script", in_turns(ours, bare, 17)[2:], "s", most=5)
-    yield ratio("the same with --warmup 0", in_turns(functools.partial(ours, "--warmup", 0), bare, 15), "s", most=5)
-
-
-def commands() -> Iterator[Row]:
-    numpy = functools.partial(launch_s, sys.executable, "-c", "import numpy")
-    with Lab(Path.cwd()) as lab:
-        lab.serve(heartbeat="2s")
-        lab.agent("a")
-        for word, most in ("--help", 2), ("devices", 3):
-            pairs = in_turns(functools.partial(launch_s, BIN / "benchfleet", word), numpy, 31)
-            yield ratio(f"benchfleet {word} / import numpy", pairs, "s", most=most)
-
-        model, seeds = models.relu(shape=(1, 16)), ",".join(map(str, range(50)))
-        flags = "--on", "a", "--iterations", 100, "--warmup", 0, "--sweep", f"seed={seeds}"
-        pairs = in_turns(
-            lambda: launch_s(BIN / "benchfleet", "run", model, *flags),
-            lambda: sum(launch_s(sys.executable, "-c", BARE_SCRIPT, model) for _ in range(50)),
-            5,
-        )
-        yield ratio("sweep of 50 runs / 50 bare scripts", pairs, "s", most=1.25)
-
-
 def summary() -> Iterator[Row]:
     """Real runs, whose journals are then interpreted as the coordinator's worker does it."""
     with benchfleet.connect() as client:
@@ -174,4 +132,4 @@ def driver_calls() -> Iterator[Row]:
             yield Row(name, ours, f"trtexec makes {theirs}", most=theirs if graph else None)
 
 
-BENCHMARKS = python_loop, native_loop, driver_calls, one_run, commands, summary
+BENCHMARKS = python_loop, native_loop, driver_calls, summary

@@ -14,6 +14,7 @@ from common import BIN, ROOT
 from helpers import until
 from lab import Lab
 
+AGENTS_PER_PROCESS = 5000  # each takes two descriptors
 SECRET = new_secret()
 EMPTY_RUN = {"on": "all", "pick": "any", "timing.iterations": 1}
 
@@ -33,18 +34,20 @@ def write_secrets(folder: Path, count: int) -> list[str]:
     return secrets
 
 
-def agents(folder: Path, address: str, server_key: str, iterations: int) -> contextlib.AbstractContextManager:
-    script = ROOT / "benchmarks/simulated.py"
-    return running(sys.executable, script, f"tcp://{address}", server_key, folder / "secrets", iterations)
+@contextlib.contextmanager
+def agents(folder: Path, address: str, server_key: str, iterations: int) -> Iterator[list[subprocess.Popen]]:
+    """Runs a simulated agent for each secret in the folder, and gives their processes."""
+    command = sys.executable, ROOT / "benchmarks/simulated.py", f"tcp://{address}", server_key, folder / "secrets"
+    with contextlib.ExitStack() as stack:
+        firsts = range(0, len((folder / "secrets").read_text().split()), AGENTS_PER_PROCESS)
+        yield [stack.enter_context(running(*command, iterations, first, AGENTS_PER_PROCESS)) for first in firsts]
 
 
 def online(lab: Lab) -> int:
     return sum(device.state != "offline" for device in lab.admin.devices())
 
 
-@contextlib.contextmanager
-def simulated_fleet(name: str, count: int, iterations: int = 0) -> Iterator[Lab]:
-    folder = Path(name).absolute()
+def enrol(folder: Path, count: int) -> None:
     with contextlib.closing(Store(folder / "home")) as store, store.transaction():
         for number, secret in enumerate(write_secrets(folder, count)):
             store.rows(
@@ -52,10 +55,17 @@ def simulated_fleet(name: str, count: int, iterations: int = 0) -> Iterator[Lab]
                 public_key(secret),
                 f"agent-{number}",
             )
+
+
+@contextlib.contextmanager
+def simulated_fleet(name: str, count: int, iterations: int = 0) -> Iterator[Lab]:
+    enrol(folder := Path(name).absolute(), count)
     with Lab(folder) as lab:
-        lab.serve(heartbeat="2s")
-        with agents(folder, lab.address, public_key((folder / "home/coordinator.key").read_text()), iterations):
-            until(lambda: online(lab) == count, 180, every_s=0.5)
+        lab.serve(heartbeat=None, lease=None)
+        with agents(
+            folder, lab.address, public_key((folder / "home/coordinator.key").read_text()), iterations
+        ) as lab.simulators:
+            until(lambda: online(lab) == count, 300, every_s=max(count / 2000, 0.5))
             yield lab
 
 

@@ -8,6 +8,7 @@ import tempfile
 
 os.environ.update(ORT_DISABLE_TELEMETRY="1", OPENVINO_TELEMETRY_OPTOUT="1")
 
+import commands
 import fleet
 import intel
 import litert
@@ -19,7 +20,7 @@ import stored
 import tokens
 from common import ROOT
 
-MODULES = measuring, intel, litert, tokens, fleet, sharing, scale, stored, model_files
+MODULES = commands, measuring, intel, litert, tokens, fleet, sharing, scale, stored, model_files
 BENCHMARKS = {each.__name__: each for module in MODULES for each in module.BENCHMARKS}
 
 

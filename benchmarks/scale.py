@@ -6,48 +6,83 @@ import functools
 import gzip
 import json
 import re
+import resource
+import signal
 import time
 from collections.abc import Iterator
 from pathlib import Path
 
+import zmq
+
 import models
 import rig
+from benchfleet.server.scheduling.heartbeat import Heartbeat
+from benchfleet.server.scheduling.settings import Settings
 from benchfleet_protocol.keys import public_key
 from benchfleet_protocol.requests import ChangeHold
 from common import BIN, Row, cores, in_turns, launch_s, mebibytes, ratio, seconds
 from helpers import until
 from lab import Lab
-from simulated import SPIKE_MS
+from simulated import SPIKE_MS, Agent
 
-AGENTS = 5000
+AGENTS = 20_000
+SPARE_DESCRIPTORS = 150
+QUEUE_MESSAGES = 512  # after so many, libzmq has touched all the memory that it keeps for a connection's queues
 
 
 def many_agents() -> Iterator[Row]:
-    sizes, back_s = [], []
+    """Holds as many agents as the limit on open files allows, with the default heartbeat."""
+    count = min(AGENTS, resource.getrlimit(resource.RLIMIT_NOFILE)[1] - SPARE_DESCRIPTORS)
+    yield Row("simulated agents", count, "the limit on open files allows no more" * (count < AGENTS), least=AGENTS)
+    heartbeat_s = Heartbeat(Settings(), count, 0).interval_s
+    with rig.simulated_fleet("lab", count) as lab:
+        used = cores(lab.server.process.pid, 2 * heartbeat_s)
+        assert rig.online(lab) == count
+        yield Row("  the coordinator's CPU, cores", used, f"with a heartbeat of {heartbeat_s:.0f} s", most=1)
+        yield Row("  its peak memory so far, MiB", mebibytes(lab.server.process.pid), most=1024)
 
-    def ours() -> float:
-        with rig.simulated_fleet(f"lab{len(sizes)}", AGENTS) as lab:
-            time.sleep(5)
-            used = cores(lab.server.process.pid, 15)
-            sizes.append(mebibytes(lab.server.process.pid))
-            assert rig.online(lab) == AGENTS
-            lab.server.kill()
-            back_s.append(
-                seconds(
-                    lambda: lab.server.start("serving") and until(lambda: rig.online(lab) == AGENTS, 300, every_s=2)
-                )
-            )
-        return used
+        lab.server.kill()
+        back_s = seconds(
+            lambda: lab.server.start("serving") and until(lambda: rig.online(lab) == count, 300, every_s=10)
+        )
+        yield Row("  all back after a restart, s", back_s, most=60)
 
-    def bare() -> float:
-        with rig.bare("heartbeats") as (pid, address), rig.agents(Path("lab0"), address, public_key(rig.SECRET), 0):
-            until(lambda: len(list(Path(f"/proc/{pid}/fd").iterdir())) > AGENTS, 180, every_s=0.5)
-            time.sleep(10)  # for the last handshakes
-            return cores(pid, 15)
+        # It is stopped, so its connections stay open, as those of a hung board do.
+        lab.simulators[-1].send_signal(signal.SIGSTOP)
+        stopped = (count - 1) % rig.AGENTS_PER_PROCESS + 1
+        noticed_s = seconds(lambda: until(lambda: rig.online(lab) == count - stopped, 300, every_s=5))
+        yield Row(f"  {stopped:,} hung agents are all offline after, s", noticed_s, most=120)
 
-    yield ratio(f"{AGENTS:,} agents' CPU / bare heartbeat loop", in_turns(ours, bare, 3, first=1), "cores", most=2)
-    yield Row("  the coordinator's peak memory, MiB", max(sizes), most=400)
-    yield Row("  all back after a restart, s", max(back_s), most=60)
+    with rig.bare("heartbeats") as (pid, address), rig.agents(Path("lab"), address, public_key(rig.SECRET), 0):
+        until(lambda: len(list(Path(f"/proc/{pid}/fd").iterdir())) > count, 180, every_s=0.5)
+        time.sleep(10)  # for the last handshakes
+        yield ratio("  CPU / bare heartbeat loop", [(used, cores(pid, 2 * heartbeat_s))], "cores", most=2)
+
+
+def long_lived_agents() -> Iterator[Row]:
+    """Finds what an agent costs after hours, by sending as many heartbeats without waiting between them."""
+    count = 300
+    rig.enrol(folder := Path("lab").absolute(), count)
+    with Lab(folder) as lab, zmq.Context() as context:
+        lab.serve(heartbeat=None, lease=None)
+        pid, key = lab.server.process.pid, public_key((folder / "home/coordinator.key").read_text())
+        empty = mebibytes(pid, "VmRSS")
+        secrets = (folder / "secrets").read_text().split()
+        agents = [Agent(context, f"tcp://{lab.address}", key, secret, 0) for secret in secrets]
+        for agent in agents:
+            agent.socket.poll(flags=zmq.POLLOUT)
+        for _ in range(QUEUE_MESSAGES + 16):
+            for agent in agents:
+                agent.beat()
+            for agent in agents:
+                agent.socket.poll()
+                agent.listen()
+        each = (mebibytes(pid, "VmRSS") - empty) / count
+        context.destroy(linger=0)
+    detail = f"worked out from {1024 * each:.0f} KiB each"
+    yield Row(
+        f"memory for {AGENTS:,} agents after {QUEUE_MESSAGES} heartbeats, MiB", empty + AGENTS * each, detail, most=1024
+    )
 
 
 def _command_s(lab: Lab, *words: object) -> float:
@@ -110,4 +145,4 @@ def reports() -> Iterator[Row]:
     )
 
 
-BENCHMARKS = many_agents, many_runs, reports
+BENCHMARKS = many_agents, long_lived_agents, many_runs, reports

@@ -1,8 +1,8 @@
 """Many agents in one process. Each has its own key, connection and state machine, and runs nothing.
 
-    python simulated.py ADDRESS SERVER_KEY SECRETS_FILE [ITERATIONS]
+    python simulated.py ADDRESS SERVER_KEY SECRETS_FILE ITERATIONS FIRST COUNT
 
-Without iterations they only keep their heartbeat. With them, each assignment gets a journal with so long a trace.
+With 0 iterations they only keep their heartbeat. Otherwise each assignment gets a journal with so long a trace.
 """
 
 import contextlib
@@ -78,6 +78,9 @@ class Agent:
                     self._send(Put("journal", self._attempt, 0, data))
                 self._send(commit if len(data) > SMALL else replace(commit, data=data))
 
+    def beat(self) -> None:
+        self._send(self.machine._status(time.monotonic()))
+
     def listen(self) -> None:
         while self.socket.getsockopt(zmq.EVENTS) & zmq.POLLIN:
             message, now = messages.decode(self.socket.recv())[0], time.monotonic()
@@ -89,24 +92,24 @@ class Agent:
                 self.act(self.machine.delivered(self._attempt, now))
 
 
-def main(address: str, server_key: str, secrets: str, iterations: str = "0") -> None:
+def main(address: str, server_key: str, secrets: str, iterations: str, first: str, count: str) -> None:
     context = zmq.Context()
     context.set(zmq.MAX_SOCKETS, 20_000)
-    agents = [
-        Agent(context, address, server_key, secret, int(iterations)) for secret in Path(secrets).read_text().split()
-    ]
+    own = Path(secrets).read_text().split()[int(first) :][: int(count)]
+    agents = [Agent(context, address, server_key, secret, int(iterations)) for secret in own]
     poller, by_socket = zmq.Poller(), {agent.socket: agent for agent in agents}
     for agent in agents if int(iterations) else []:  # polling thousands would take a core
         poller.register(agent.socket, zmq.POLLIN)
     due = time.monotonic()
     while True:
-        for agent in agents:  # evenly spread over a heartbeat of 2 s
+        for agent in agents:  # each gets a turn every 2 s, the shortest heartbeat
             due = max(due + 2 / len(agents), time.monotonic() - 0.1)
             while (left := due - time.monotonic()) > 0:
                 for socket, _ in poller.poll(1000 * left + 1) if poller.sockets else time.sleep(left) or []:
                     by_socket[socket].listen()
             agent.listen()
-            agent.act([agent.machine._status(time.monotonic())])
+            if time.monotonic() + 1 >= agent.machine.next_heartbeat:
+                agent.beat()
 
 
 if __name__ == "__main__":

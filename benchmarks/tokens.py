@@ -1,7 +1,6 @@
 """The loop that generates tokens, beside a bare one and onnxruntime-genai's; its memory; and a large model."""
 
 import json
-import os
 import subprocess
 import time
 from collections.abc import Iterator
@@ -12,11 +11,10 @@ import numpy as np
 import onnxruntime as ort
 
 import benchfleet
-import models
 from benchfleet_runner.engines.onnxruntime.graph import OrtGraph
 from benchfleet_runner.recorder import Tensor
 from benchfleet_runner.workloads.generate import Generator
-from common import Row, in_turns, ratio, seconds
+from common import Row, in_turns, ratio
 from corpus import decoders
 from helpers import journal_of
 
@@ -109,20 +107,4 @@ def token_memory() -> Iterator[Row]:
     yield ratio("peak memory of 200 requests / of 3", [peaks], "MiB", most=1.02)
 
 
-def large_model() -> Iterator[Row]:
-    """Repeats a run of 2 GB, with the remembered hashes and without. The file is in the page cache."""
-    model, home = models.dense(width=22_400, external=True), Path(os.environ["BENCHFLEET_HOME"])
-    values = {"timing.warmup": "0", "timing.iterations": 1, "options.optimization": "none"}
-    with benchfleet.connect() as client:
-
-        def run_s(forget: bool) -> float:
-            for note in [*home.glob("cache/hashes/*"), *home.rglob("*.verified")] if forget else []:
-                note.unlink()
-            return seconds(lambda: client.run(model, values).runs[0].summary.iterations)
-
-        run_s(forget=False)
-        pairs = in_turns(lambda: run_s(forget=False), lambda: run_s(forget=True), 5)
-    yield ratio("a repeat run of 2 GB / one that hashes it twice", pairs, "s", most=0.8)
-
-
-BENCHMARKS = token_loop, token_memory, large_model
+BENCHMARKS = token_loop, token_memory

@@ -99,7 +99,8 @@ class Lab(contextlib.ExitStack):
         """Starts the coordinator, and returns its admin's client."""
         self.server = Daemon(self.folder / "home", [BIN / "benchfleet", "serve", "--listen", "127.0.0.1:0"])
         self.daemons.append(self.server)
-        (self.server.home / "coordinator.toml").write_text(f'heartbeat = "{heartbeat}"\nlease = "{lease}"\n{settings}')
+        times = [f'{key} = "{value}"\n' for key, value in (("heartbeat", heartbeat), ("lease", lease)) if value]
+        (self.server.home / "coordinator.toml").write_text("".join(times) + settings)
         self.address = self.server.start("serving").events("serving")[0]["address"]
         self.server.command[-1] = self.address
         self.admin = self.enter_context(benchfleet.connect(self.server.home))

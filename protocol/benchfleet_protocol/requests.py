@@ -33,6 +33,8 @@ class Point:
     kinds: list[str] = field(default_factory=list)  # all that the task can run on; empty means any
     edit: str | None = None  # what is changed in a file of the user's, as a diff
     strict: bool = False  # whether a device that matches but cannot run it is an error
+    open_length: bool = False  # whether a comparison may choose how long its runs measure
+    open_pairs: bool = False  # whether it may then run more pairs than its gate says, if they are short
 
 
 @dataclass(frozen=True)

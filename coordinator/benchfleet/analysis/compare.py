@@ -11,6 +11,7 @@ from ..results.comparison import CellComparison, Comparison, Verdict
 from .cells import point_key
 from .conditions import differences, typical_conditions
 from .intervals import LARGEST_EXPONENT, Estimate
+from .launch_length import PAIR_LIMIT
 from .metrics import MetricSelector, select_metric
 
 SIDE = "side"  # the key in a run's params that says A or B
@@ -104,7 +105,14 @@ def valid_pairs(runs: Sequence[Run]) -> list[tuple[Run, Run]]:
     return [(pair["A"], pair["B"]) for _, pair in sorted(pairs.items()) if len(pair) == 2]
 
 
+def cell_config(runs: Sequence[Run], config: ComparisonConfig) -> ComparisonConfig:
+    """Returns the settings of one cell, whose pilots may have raised its limit on pairs."""
+    stated = next((run.conditions[PAIR_LIMIT] for run in runs if PAIR_LIMIT in run.conditions), None)
+    return replace(config, pairs=stated) if type(stated) is int and stated > config.pairs else config
+
+
 def _compare_cell(runs: Sequence[Run], config: ComparisonConfig) -> CellComparison:
+    config = cell_config(runs, config)
     pairs = valid_pairs(runs)
     selector = select_metric(config.metric, runs)
     values = [(selector.log_cost(a), selector.log_cost(b)) for a, b in pairs]
@@ -141,7 +149,7 @@ def more_pairs(runs: Sequence[Run], config: ComparisonConfig) -> int:
     """Returns how many more pairs a cell needs: those up to its next interim analysis, and any that a fault broke."""
     if any(run.state != "succeeded" for run in runs):  # some are still to run, or one has failed
         return 0
-    cell = _compare_cell(runs, config)
+    cell = _compare_cell(runs, config := cell_config(runs, config))
     counted = cell.pairs or 0
     if cell.verdict != "inconclusive" or counted >= config.pairs or counted < len(valid_pairs(runs)):
         return 0

@@ -62,6 +62,7 @@ KNOWN_KEYS = {
     "power_shared": ConditionKey("incidental"),
     "cooling_s": ConditionKey("incidental", "s"),
     "profile_iterations": ConditionKey("incidental"),
+    "pair_limit": ConditionKey("incidental"),
     "engine_cached": ConditionKey("incidental"),
     "network_file": ConditionKey("incidental"),
     "parameters_file": ConditionKey("incidental"),

@@ -108,6 +108,15 @@ def _by_core(trace: Trace, walltime_s: float) -> dict[str, CoreSummary] | None:
     return summaries
 
 
+def jitter_percent(latency_ms: NDArray[np.float64]) -> float:
+    """Returns the standard deviation of iterations, estimated from the steps between neighbours.
+
+    So it leaves out spikes and slow drift, neither of which a longer launch would take out of a median.
+    """
+    steps = np.abs(np.diff(np.log(np.maximum(latency_ms, 1e-9))))
+    return 100 * 1.048 * middle(np.sort(steps)) if len(steps) else 0.0  # the factor is that of normal noise
+
+
 def histogram(trace: Trace, latency: Stats) -> Histogram:
     """Returns the histogram of the latencies, from the least to p99."""
     values = trace.latency_ms

@@ -44,6 +44,7 @@ class Request:
     last: str | None
     with_packages: list[str]
     config: ComparisonConfig
+    default_pairs: bool = False
 
 
 def find_version(waiter: Waiter, request: Request) -> Bisection:
@@ -56,7 +57,7 @@ def find_version(waiter: Waiter, request: Request) -> Bisection:
             if request.over
             else Releases(search, source, request.values, *_requirements(request))
         )
-        judge = _OutputJudge(search, versions) if config.check_outputs else _TimeJudge(search, versions, config)
+        judge = _OutputJudge(search, versions) if config.check_outputs else _TimeJudge(search, versions, request)
         try:
             outcome = bisect(len(versions.labels), judge.compare, judge.confirm)
         except (BadInput, RunFailed):  # which end the search for good
@@ -140,9 +141,9 @@ class _Judge:
 class _TimeJudge(_Judge):
     """Makes each step a paired comparison."""
 
-    def __init__(self, search: Search, versions: Versions, config: ComparisonConfig) -> None:
+    def __init__(self, search: Search, versions: Versions, request: Request) -> None:
         super().__init__(search, versions)
-        self._config = config
+        self._config, self._default_pairs = request.config, request.default_pairs
 
     def compare(self, a: int, b: int) -> Change:
         return self._judge(a, b, self._measure(a, b, again=False))
@@ -166,10 +167,8 @@ class _TimeJudge(_Judge):
             replace(spec, table=collecting(spec.table, profile=profile)) for spec in map(self._versions.spec, (a, b))
         )
         title = self._title(a, b, again)
-        with compare.prepared(self._search.connection, spec_a, spec_b, self._config, allow_unlike=True) as (
-            plan,
-            files,
-        ):
+        options = {"allow_unlike": True, "default_pairs": self._default_pairs}
+        with compare.prepared(self._search.connection, spec_a, spec_b, self._config, **options) as (plan, files):
             return self._search.run(title, _named(plan, spec_a, title), files, until_failure=True)
 
     def _judge(self, a: int, b: int, job: Job) -> Change:

@@ -254,13 +254,15 @@ class Client:
         """Tells whether B is slower than A. Both are models or specs, to measure in pairs, or both are stored jobs.
 
         `values` sets dotted keys for both sides, and `set_a` and `set_b` for one; without `b`, B is A with those.
-        `metric` defaults to the median latency, `margin` to 0.05, and `pairs`, the most to run, to 40. `inconclusive`
-        makes such a verdict pass or fail. `check_outputs` also requires the outputs to agree, and `rebuild` builds
-        the engine anew for each pair. For stored jobs, `controls` selects the devices that were left unchanged, and
-        `allow_missing` lets B lack some of A's. `allow_unlike` compares runs that measure different things. A stored
-        comparison, alone, gives its verdict again. `match` names the label by which different units count as alike.
+        `metric` defaults to the median latency, `margin` to 0.05, and `pairs`, the most to run, to 40. Unless the
+        timing has a duration or iterations, pilot runs choose the launches' length, and short ones get more pairs.
+        `inconclusive` makes such a verdict pass or fail. `check_outputs` also requires the outputs to agree, and
+        `rebuild` builds the engine again for each pair. `allow_unlike` compares runs that measure different things.
 
-        If A is a stored job and B a model, B is measured with A's spec, on A's devices or their like.
+        For stored jobs, `controls` selects the devices that were left unchanged, `allow_missing` lets B lack some of
+        A's runs, and `match` names the label by which different units count as the same. A stored comparison, alone,
+        gives its verdict again. If A is a stored job and B a model, B is measured with A's spec, on A's devices or on
+        others of their class.
         """
         from . import compare
 
@@ -393,7 +395,9 @@ class Client:
                 "`check_outputs` times nothing, so `metric`, `margin` and `pairs` have no effect", "no_effect"
             )
         config = compare.Request({}, metric=metric, margin=margin, pairs=pairs, check_outputs=check_outputs).config()
-        request = bisect.Request(spec, values or {}, over, package, first, last, listed(with_packages), config)
+        request = bisect.Request(
+            spec, values or {}, over, package, first, last, listed(with_packages), config, pairs is None
+        )
         with self._using(timeout=timeout) as connection:
             return bisect.find_version(Waiter(connection, on_progress), request)
 

@@ -138,7 +138,7 @@ def _prepared_request(
     if request.controls or request.allow_missing or request.match:
         raise BadInput("`controls`, `allow_missing` and `match` are for stored jobs", "no_effect")
     a, b = pairing.read_sides(request.a, request.b, request.values, request.set_a, request.set_b, request.sweep)
-    return prepared(connection, a, b, config, request.rebuild, request.allow_unlike)
+    return prepared(connection, a, b, config, request.rebuild, request.allow_unlike, request.pairs is None)
 
 
 def _against_baseline(
@@ -164,6 +164,7 @@ def prepared(
     config: ComparisonConfig,
     rebuild: bool = False,
     allow_unlike: bool = False,
+    default_pairs: bool = False,
 ) -> Iterator[tuple[Plan, FileResolver]]:
     """Yields one plan whose points are A's and B's in turn. Without a metric, it takes A's primary one."""
     with pairing.prepared(connection, a, b) as (plan_a, plan_b, files):
@@ -182,6 +183,7 @@ def prepared(
         if config.check_outputs:
             pairs = [pairing.with_same_inputs(*pair, files) for pair in pairs]
         points = [point for pair in pairs for point in _as_sides(*pair, rebuild, allow_unlike)]
+        points = [replace(point, open_pairs=default_pairs) for point in points]
         if rebuild and not any(map(_rebuild_settings, points)):
             raise BadInput("`rebuild` would have no effect: neither side builds an engine", "no_effect")
         submission.notify_of_budgets(connection, points)

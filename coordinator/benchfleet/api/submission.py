@@ -14,9 +14,10 @@ from benchfleet_protocol.requests import Cancel, Plan, Point, Submit
 from benchfleet_protocol.util import scratch
 from benchfleet_protocol.util.files import new_id
 
+from ..analysis import launch_length
 from ..engines.sources import FileResolver
 from ..journal.settings import TaskSettings
-from ..results.jobs import DryRun, PlannedRun
+from ..results.jobs import ComparisonConfig, DryRun, PlannedRun
 from ..server.replies import Submitted
 from ..spec import document
 from ..spec.document import Source, Spec
@@ -100,13 +101,19 @@ def dry_run(connection: Connection, plan: Plan, files: FileResolver) -> DryRun:
         point = plan.points[run.point]
         runs.append(PlannedRun(point.case, point.params, point.task.engine, run.devices, run.repeat, point.edit))
         held = run.devices if point.task.shares_host else [DeviceId.parse(device).agent for device in run.devices]
-        busy_ms[min(held, key=lambda name: busy_ms[name])] += _least_ms(point)
+        busy_ms[min(held, key=lambda name: busy_ms[name])] += _least_ms(point, _has_pilot(plan, run.point))
     return DryRun(plan.name, runs, estimate_s=max(busy_ms.values()) / 1000)
 
 
-def _least_ms(point: Point) -> int:
+def _has_pilot(plan: Plan, point: int) -> bool:
+    sides = plan.points[point // 2 * 2 :][:2]
+    return bool(plan.gate) and launch_length.needs_pilots(sides, serde.load(ComparisonConfig, plan.gate))
+
+
+def _least_ms(point: Point, has_pilot: bool) -> int:
     settings = TaskSettings.from_wire(point.task.settings)
     timing = settings.timing
-    measured_s = max(timing.duration_s, timing.iterations * (1 / timing.rate if timing.rate else timing.idle_s))
+    duration_s = launch_length.SHORTEST_S if has_pilot else timing.duration_s
+    measured_s = max(duration_s, timing.iterations * (1 / timing.rate if timing.rate else timing.idle_s))
     profiled_s = STARTUP_S + min(measured_s, 1) if settings.collect.profile else 0
     return round(1000 * (STARTUP_S + timing.warmup_s + measured_s + profiled_s))

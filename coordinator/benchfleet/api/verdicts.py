@@ -230,7 +230,10 @@ def _with_layers(
     if not (a and b and all(run.profile for run in a + b)) or len({run.device for run in a + b}) > 1:
         return cell
     profiles = [run.profile or [] for run in a], [run.profile or [] for run in b]
-    return replace(cell, layers=diff_times.changes(*profiles, is_paired, compare.interim_confidence(config)))
+    return replace(
+        cell,
+        layers=diff_times.changes(*profiles, is_paired, compare.interim_confidence(compare.cell_config(a, config))),
+    )
 
 
 def _with_outputs(

@@ -41,7 +41,7 @@ def compare(
     set_b: flags.Side = None,
     margin: flags.Margin = None,
     metric: flags.Metric = None,
-    pairs: Annotated[int | None, option("N", "The most to run. Default: 40.")] = None,
+    pairs: Annotated[int | None, option("N", "The most to run. Default: 40, or more if they are short.")] = None,
     inconclusive: Annotated[Literal["pass", "fail"] | None, typer.Option(help="Exit 0 or 3 for it, not 5.")] = None,
     rebuild: Annotated[bool, switch("Build the engine anew for each pair.", "--rebuild")] = False,
     check_outputs: Annotated[bool, switch("Exit 4 unless the outputs agree.", "--check-outputs")] = False,

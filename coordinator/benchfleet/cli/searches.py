@@ -32,7 +32,7 @@ def bisect(
     check_outputs: Annotated[bool, switch("Look for other outputs, not for a slowdown.", "--check-outputs")] = False,
     margin: flags.Margin = None,
     metric: flags.Metric = None,
-    pairs: Annotated[int | None, option("N", "The most in each comparison. Default: 40.")] = None,
+    pairs: Annotated[int | None, option("N", "The most in each comparison. Default: as for compare.")] = None,
     engine: flags.Engine = None,
     on: flags.On = None,
     local: Local = False,

@@ -151,6 +151,10 @@ class Timing(SpecModel):
             **fixed_rate,
         }
 
+    def leaves_length_open(self) -> bool:
+        """Tells whether a comparison may shorten the timing pass. Queues and heat build up over a whole one."""
+        return all(value is None for value in (self.duration, self.iterations, self.rate, self.cool_to))
+
     def cuda(self, driver: str | None = None) -> dict[str, Any]:
         """Returns the settings that only the CUDA loop reads."""
         if driver == "pycuda" and self.cuda_graph:

@@ -9,8 +9,9 @@ from benchfleet_protocol.messages import DeviceId
 from benchfleet_protocol.util.units import shared_batch
 
 from ..analysis import drift, generation, telemetry
+from ..analysis.launch_length import JITTER
 from ..analysis.samples import accuracy, shifted_labels
-from ..analysis.summary import histogram, layer_times, summarise
+from ..analysis.summary import histogram, jitter_percent, layer_times, summarise
 from ..analysis.warnings import (
     UNSTABLE_ON_ACCELERATOR,
     UNSTABLE_ON_CPU,
@@ -80,6 +81,8 @@ def interpret(journal: Journal) -> RunResult:
     if analysis.known_outputs:
         sensed.conditions["known_output"] = True
     run_metrics = metrics(journal)
+    if analysis.pilot:
+        run_metrics[JITTER] = Metric(jitter_percent(trace.latency_ms), "%", "lower")
     run_warnings = [*warnings(journal), *check_outputs(outputs), *sensed.warnings]
     unstable_above = analysis.unstable_above
     if unstable_above is None:

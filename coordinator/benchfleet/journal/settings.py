@@ -45,6 +45,7 @@ class AnalysisSettings:
     # The names or patterns of its metrics, unless they are the usual ones; and for a program, the one to compare.
     metrics: list[str] | None = field(default=None, metadata=_OPTIONAL)
     primary_metric: str | None = field(default=None, metadata=serde.key("lead", omit_none=True))
+    pilot: bool | None = field(default=None, metadata=_OPTIONAL)  # whether it only serves to choose a length
 
 
 _CORE_KEYS = {"seed", "timing", *map(serde.key_of, fields(CollectSettings) + fields(AnalysisSettings))}

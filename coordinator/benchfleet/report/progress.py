@@ -15,6 +15,7 @@ PHASES = {
     "lock": "waiting for another process on the host",
     "build_wait": "waiting for another run's build",
     "environment": "installing or removing packages",
+    "pilot": "pilot run",
     "upload": "sending results",
 }
 

@@ -11,6 +11,7 @@ from benchfleet_protocol.util.nested import leaves
 from benchfleet_protocol.util.suggest import suggest
 from benchfleet_protocol.util.units import parse_duration
 
+from .scheduling import heartbeat
 from .scheduling.settings import Settings
 
 FILE = "coordinator.toml"
@@ -36,6 +37,7 @@ def _validate(table: dict[str, Any]) -> Settings:
         int: Annotated[int, Field(strict=True, gt=0, lt=2**63)],
         float: Annotated[float, Field(strict=True, gt=0, allow_inf_nan=False)],
     }
+    types[float | None] = types[float]
     by_key = {field.name.removesuffix("_s"): field for field in fields(Settings)}
     values: dict[str, Any] = {}
     for key, value in table.items():
@@ -54,7 +56,8 @@ def _validate(table: dict[str, Any]) -> Settings:
         except ValueError as error:
             raise BadInput(f"{key}: {error}", "invalid_value") from None
     settings = Settings(**values)
-    if settings.lease_s < 4 * settings.heartbeat_s:
+    heartbeat_s = settings.heartbeat_s or heartbeat.SHORTEST_S
+    if settings.lease_s and settings.lease_s < heartbeat.BEATS_PER_LEASE * heartbeat_s:
         raise BadInput("lease must be at least four times heartbeat", "conflict")
     return settings
 

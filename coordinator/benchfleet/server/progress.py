@@ -8,6 +8,7 @@ from benchfleet_protocol.messages import AttemptStatus
 
 from ..results import OPEN_STATES, Activity, Job, Overview, Progress, job_state
 from ..store import jobs
+from ..store.changes import PILOT
 from ..store.database import Store
 from .scheduling.scheduler import Scheduler
 from .scheduling.state import Lease
@@ -88,6 +89,8 @@ def _activities(store: Store, active: _Active) -> list[Activity]:
         run = lease.run
         point = jobs.point_of(store, run.id)
         phase, progress = (held.phase, held.progress) if held else ("start", {})
+        if phase == "timing" and run.origin and run.origin.repeat == PILOT:
+            phase = "pilot"
         activities.append(
             Activity(run.id, lease.device, point["case"], point["params"], phase, progress, run.job.info.id)
         )

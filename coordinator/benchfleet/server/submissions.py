@@ -12,10 +12,11 @@ from benchfleet_protocol.requests import Plan
 from benchfleet_protocol.util.files import new_id
 
 from ..store import audit, files, jobs, queue
-from ..store.changes import Audited, JobSubmitted, OpenJob, OpenRun, Placed
+from ..store.changes import PILOT, Audited, JobSubmitted, OpenJob, OpenRun, Placed
 from ..store.origin import JobOrigin, if_small
 from .access import Caller
 from .replies import PlacedRun, Submitted
+from .scheduling import pilots
 from .scheduling.environments import plan_task
 from .scheduling.paired_runs import place_pairs
 from .scheduling.placement import place
@@ -34,7 +35,9 @@ def submit(services: Services, caller: Caller, request: requests.Submit) -> Subm
         raise AccessRefused("a job cannot change an environment; an admin does that with `benchfleet env`")
     placed, notes = (place_pairs if plan.gate else place)(plan, services.devices(request.local), new_id)
     if request.dry_run:
-        return Submitted(notes, [PlacedRun(run.point, sorted(run.pool), run.repeat) for run in placed])
+        return Submitted(
+            notes, [PlacedRun(run.point, sorted(run.pool), run.repeat) for run in placed if run.repeat != PILOT]
+        )
     for blob in {blob.sha256 for point in plan.points for blob in point.task.files.values()}:
         if not (services.store.blobs / blob).exists():
             raise LabError(f"the coordinator lacks blob {blob[:12]}; submit again", "not_found")
@@ -99,7 +102,7 @@ def retry(services: Services, caller: Caller, request: requests.Retry) -> int:
         if recovered and not request.resume and "failed" not in jobs.counts(services.store, job):
             return recovered
         _check_repeatable(services, caller, job)
-        failed, (info, runs) = services.durable.write(lambda: (requeue(), queue.open_job(services.store, job)))
+        failed, (info, runs) = services.durable.write(lambda: (requeue(), pilots.open_job(services.store, job)))
         services.durable.apply(
             lambda scheduler, now: scheduler.add(info, [run for run in runs if run.id in failed], now)
         ).result()
@@ -128,13 +131,13 @@ def _read_plan(services: Services, request: requests.Submit) -> Plan:
 
 
 def _enqueue(services: Services, job: OpenJob, plan: Plan, placed: list[Placed], *entries: Audited) -> None:
-    queued = [OpenRun.new(run, plan.points[run.point]) for run in placed]
+    queued = pilots.shortened(OpenRun.new(run, plan.points[run.point]) for run in placed)
     origin = JobOrigin(
         id=job.id,
         name=plan.name,
         owner=job.owner,
         created=time.time(),
-        runs=len(placed),
+        runs=sum(run.repeat != PILOT for run in placed),
         tags=if_small(plan.tags),
         spec=if_small(plan.spec),
         gate=plan.gate,

@@ -10,6 +10,8 @@ from benchfleet_protocol.util.units import timestamp
 from ..results import Hold, RunError, State
 from .origin import JobOrigin, RunOrigin
 
+PILOT = -1  # the `repeat` of a comparison's pilot run, which clients never see
+
 
 @dataclass(frozen=True)
 class OpenJob:

@@ -10,7 +10,7 @@ from benchfleet_protocol.requests import ListJobs, SearchJobs
 from ..results import RunError
 from ..results.status import SLOWER
 from .database import Store, from_json, to_json
-from .jobs import Json, head
+from .jobs import NO_PILOTS, Json, head
 from .queue import OPEN
 
 _OPEN_JOBS = f"SELECT job FROM runs INDEXED BY open_runs WHERE {OPEN}"
@@ -79,7 +79,9 @@ def _run_statuses(store: Store, job: Json) -> list[int]:
     """Returns the exit statuses of a job's failed and over-budget runs. Results are read only if it has budgets."""
     statuses = set()
     if job["counts"].get("failed"):
-        errors = store.rows("SELECT DISTINCT error FROM runs WHERE job = ? AND state = 'failed'", job["id"])
+        errors = store.rows(
+            f"SELECT DISTINCT error FROM runs WHERE job = ? AND state = 'failed' AND {NO_PILOTS}", job["id"]
+        )
         statuses = {serde.load(RunError, from_json(row["error"])).exit_status for row in errors if row["error"]}
     broken = (
         "SELECT 1 FROM runs, json_each(result, '$.checks') WHERE job = ? AND NOT json_extract(value, '$.ok') LIMIT 1"

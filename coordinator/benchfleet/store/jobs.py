@@ -12,10 +12,12 @@ from benchfleet_protocol.util.units import timestamp
 
 from ..results import job_state
 from . import audit
+from .changes import PILOT
 from .database import Store, from_json
 
 Json = dict[str, Any]
 
+NO_PILOTS = f"repeat != {PILOT}"
 NOT_SERVED = "no coordinator is serving this home; start `benchfleet serve`"
 
 
@@ -23,8 +25,8 @@ def find(store: Store, wanted: str) -> ResolvedId:
     """Resolves an alias, or the start of an id."""
     if pinned := store.row("SELECT job FROM aliases WHERE alias = ?", wanted):
         return ResolvedId(pinned["job"])
-    query = """SELECT id AS job, NULL AS run, NULL AS search, NULL FROM jobs WHERE id >= ? AND id < ? || 'g'
-               UNION ALL SELECT job, id, NULL, NULL FROM runs WHERE id >= ? AND id < ? || 'g'
+    query = f"""SELECT id AS job, NULL AS run, NULL AS search, NULL FROM jobs WHERE id >= ? AND id < ? || 'g'
+               UNION ALL SELECT job, id, NULL, NULL FROM runs WHERE id >= ? AND id < ? || 'g' AND {NO_PILOTS}
                UNION ALL SELECT job, NULL, id, kind FROM searches WHERE id >= ? AND id < ? || 'g' LIMIT 4"""
     matches = store.rows(query, *[wanted.lower()] * 6) if re.fullmatch("[0-9a-f]+", wanted.lower()) else []
     if not matches:
@@ -65,7 +67,10 @@ def uses_blob(store: Store, blob: str) -> bool:
 
 def counts(store: Store, job: str) -> dict[str, int]:
     """Counts a job's runs by state. Raises an error if there is no such job."""
-    by_state = dict(map(tuple, store.rows("SELECT state, count(*) FROM runs WHERE job = ? GROUP BY state", job)))
+    is_comparison = store.row("SELECT 1 FROM jobs WHERE id = ? AND gate IS NOT NULL", job)
+    counted = NO_PILOTS if is_comparison else "1"  # any other job is counted from the index alone
+    query = f"SELECT state, count(*) FROM runs WHERE job = ? AND {counted} GROUP BY state"
+    by_state = dict(map(tuple, store.rows(query, job)))
     if not by_state:
         raise BadInput(
             f"the coordinator has no job {job}; it may have been collected, or the store restored", "not_found"
@@ -122,7 +127,7 @@ def paired_runs(store: Store, attempt: str) -> tuple[str, int, list[Json]]:
     """Returns, for a comparison's attempt, its run's id, its point A, and both sides' runs on its device."""
     this_run = store.row("SELECT runs.* FROM runs JOIN attempts ON run = runs.id WHERE attempts.id = ?", attempt)
     first = this_run["point"] // 2 * 2
-    query = "SELECT * FROM runs WHERE job = ? AND pool = ? AND point IN (?, ?) ORDER BY number"
+    query = f"SELECT * FROM runs WHERE job = ? AND pool = ? AND point IN (?, ?) AND {NO_PILOTS} ORDER BY number"
     runs = store.rows(query, this_run["job"], this_run["pool"], first, first + 1)
     points = {number: point_of(store, run) for number, run in {run["point"]: run["id"] for run in runs}.items()}
     attempts = "SELECT * FROM attempts WHERE run = ? ORDER BY number"
@@ -131,6 +136,13 @@ def paired_runs(store: Store, attempt: str) -> tuple[str, int, list[Json]]:
         first,
         [_run_json(run, points[run["point"]], store.rows(attempts, run["id"]), {}) for run in runs],
     )
+
+
+def pilot_results(store: Store, job: str, first_point: int, device: str) -> list[Json]:
+    """Returns the results of the pilots that have succeeded on a device, for a comparison's point A and its B."""
+    query = """SELECT result FROM runs
+               WHERE job = ? AND state = 'succeeded' AND repeat = ? AND point IN (?, ?) AND device = ?"""
+    return [from_json(row[0]) for row in store.rows(query, job, PILOT, first_point, first_point + 1, device)]
 
 
 def points_and_devices(store: Store, job: str, runs: list[str]) -> list[tuple[int, str]]:
@@ -149,7 +161,7 @@ def whole(store: Store, job: str) -> Json:
         points = [
             from_json(row[0]) for row in store.rows("SELECT point FROM points WHERE job = ? ORDER BY number", job)
         ]
-        runs = store.rows("SELECT * FROM runs WHERE job = ? ORDER BY point, pool, repeat", job)
+        runs = store.rows(f"SELECT * FROM runs WHERE job = ? AND {NO_PILOTS} ORDER BY point, pool, repeat", job)
         attempts = defaultdict(list)
         for row in store.rows(
             "SELECT attempts.* FROM attempts JOIN runs ON runs.id = run WHERE job = ? ORDER BY 1", job

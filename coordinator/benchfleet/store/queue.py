@@ -13,6 +13,7 @@ from ..results import RunError, State
 from . import audit, changes
 from .changes import Change, DeviceStatus, OpenJob, OpenRun, Placed, PowerStatus
 from .database import Store, from_json, to_json
+from .jobs import NO_PILOTS
 from .origin import JobOrigin, if_small
 
 OPEN = "state IN ('queued', 'running')"
@@ -121,7 +122,7 @@ def job_and_points(store: Store, job: str) -> tuple[OpenJob, list[Point]]:
         name=row["name"],
         owner=row["owner"],
         created=row["created"],
-        runs=store.row("SELECT count(*) FROM runs WHERE job = ?", job)[0],
+        runs=store.row(f"SELECT count(*) FROM runs WHERE job = ? AND {NO_PILOTS}", job)[0],
         tags=if_small(from_json(row["tags"])),
         spec=if_small(from_json(row["spec"])),
         gate=from_json(row["gate"]),
@@ -151,8 +152,8 @@ def open_job(store: Store, job: str) -> tuple[OpenJob, list[OpenRun]]:
 def requeue(store: Store, job: str, resume: bool) -> set[str]:
     """Queues a job's failed runs again, or to `resume` it those that it was not to blame for. Returns their ids."""
     which = "state = 'cancelled' OR json_extract(error, '$.fault') = 'lab'" if resume else "state = 'failed'"
-    # A run that was lost with the index has no devices.
-    chosen = f"""FROM runs WHERE job = ? AND ({which})
+    # A failed pilot stays so, or its cell's length would change. A run that was lost with the index has no devices.
+    chosen = f"""FROM runs WHERE job = ? AND ({which}) AND ({NO_PILOTS} OR state = 'cancelled')
                  AND pool NOT IN (SELECT number FROM pools WHERE pools.job = runs.job AND devices = '[]')"""
     ids = {row["id"] for row in store.rows(f"SELECT id {chosen}", job)}
     store.rows(f"UPDATE attempts SET state = 'retried' WHERE state = 'counted' AND run IN (SELECT id {chosen})", job)
@@ -202,8 +203,9 @@ def power_statuses(store: Store) -> dict[str, PowerStatus]:
 
 
 def attempt(store: Store, attempt: str) -> dict[str, Any]:
-    """Returns an attempt's device, job and run, and its journal's hash if that is committed."""
-    query = "SELECT attempts.device, journal, job, run FROM attempts JOIN runs ON runs.id = run WHERE attempts.id = ?"
+    """Returns an attempt's device, job, run, point and repeat, and its journal's hash if that is committed."""
+    query = """SELECT attempts.device, journal, job, run, point, repeat
+               FROM attempts JOIN runs ON runs.id = run WHERE attempts.id = ?"""
     if not (row := store.row(query, attempt)):
         raise BadInput(f"the coordinator knows no attempt {attempt}", "not_found")
     return dict(row)

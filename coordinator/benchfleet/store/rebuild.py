@@ -20,7 +20,9 @@ from benchfleet_protocol.util.files import new_id
 
 from ..results import RunError
 from . import journals
+from .changes import PILOT
 from .database import INDEX, Store, error_code, from_json, is_corrupt, to_json
+from .jobs import NO_PILOTS
 from .origin import JobOrigin, Origin, RunOrigin
 
 RECOVERED = "recovered"  # the job of journals that name none, and the tag of every job that was rebuilt
@@ -65,7 +67,8 @@ def add(store: Store, unknown: list[UnknownJournal], owner: str) -> dict[str, in
     for origin, journal in [*named, *zip(_invent_origins(store, nameless, owner), nameless, strict=True)]:
         _add_job(store, origin.job)
         _add_attempt(store, origin, journal)
-        runs.add((origin.job.id, origin.run.id))
+        if origin.run.repeat != PILOT:
+            runs.add((origin.job.id, origin.run.id))
         submitted[origin.job.id] = origin.job.runs
     for job, count in submitted.items():
         _mark_lost_runs(store, job, count)
@@ -170,7 +173,7 @@ def _mark_lost_runs(store: Store, job: str, submitted: int) -> None:
         return
     nowhere = "SELECT number FROM pools WHERE job = ? AND devices = '[]'"
     store.rows(f"DELETE FROM runs WHERE job = ? AND pool IN ({nowhere})", job, job)
-    count = store.row("SELECT count(*) FROM runs WHERE job = ?", job)[0]
+    count = store.row(f"SELECT count(*) FROM runs WHERE job = ? AND {NO_PILOTS}", job)[0]
     tags[RECOVERED] = f"{count} of {max(count, submitted)} runs"
     store.rows("UPDATE jobs SET tags = ? WHERE id = ?", to_json(tags), job)
     if count < submitted:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import tomli_w
 
+from ...analysis.launch_length import PAIR_LIMIT
 from ...analysis.metrics import primary_metric, select_metric
 from ...graph.cost import NOMINAL
 from ...results import Cell, Job, Run, Spread
@@ -317,7 +318,9 @@ def _repeat_section(job: Job) -> Section:
         note = f"Save job.toml, or fetch it with: benchfleet export {job.id[:8]} --format spec"
         return Section(title, [Code("benchfleet run job.toml"), Code(tomli_w.dumps(job.spec), "job.toml")], note)
     command = ["benchfleet", "compare", "a.toml", "b.toml", "--metric", config.metric]
-    command += ["--margin", f"{100 * config.margin:g}%", "--pairs", str(config.pairs)]
+    command += ["--margin", f"{100 * config.margin:g}%"]
+    if not any(PAIR_LIMIT in run.conditions for run in job.runs):
+        command += ["--pairs", str(config.pairs)]
     if config.check_outputs:
         command.append("--check-outputs")
     if config.inconclusive:

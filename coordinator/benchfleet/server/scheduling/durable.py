@@ -27,6 +27,7 @@ from ...store.changes import (
     RunChanged,
 )
 from ...store.database import Store, error_code, explain
+from . import pilots
 from .scheduler import Action, Scheduler
 from .settings import Settings
 from .state import Send
@@ -85,7 +86,7 @@ class DurableScheduler:
         statuses, power = stored.device_statuses(store), stored.power_statuses(store)
         self._scheduler = Scheduler(settings, new_id, agents, statuses, self.now(), power, platform.node())
         for job in stored.open_job_ids(store, attached=False) if fleet else []:
-            self._scheduler.add(*stored.open_job(store, job), self.now())
+            self._scheduler.add(*pilots.open_job(store, job), self.now())
         self._lock = threading.Lock()
         self._queue: queue.SimpleQueue[_Work | None] = queue.SimpleQueue()
         self.unwritten = 0  # events and direct writes that wait for the writer

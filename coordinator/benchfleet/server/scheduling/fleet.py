@@ -10,17 +10,18 @@ from benchfleet_protocol.util.units import timestamp
 
 from ...results import Device
 from ...store.changes import Audited, Change, DeviceChanged, DeviceStatus, OpenJob, StoredHold
+from .heartbeat import Heartbeat
 from .state import AgentState
 
 _GOOD = DeviceStatus()
 
 
 class Fleet:
-    def __init__(self, statuses: dict[str, DeviceStatus], quarantine_after: int, lease_s: float) -> None:
+    def __init__(self, statuses: dict[str, DeviceStatus], quarantine_after: int, heartbeat: Heartbeat) -> None:
         self.agents: dict[str, AgentState] = {}
         self.statuses = statuses
         self._quarantine_after = quarantine_after
-        self._lease_s = lease_s
+        self.heartbeat = heartbeat
         self.power_problems: Callable[[AgentState, float], Iterable[str]] = lambda agent, now: ()
 
     def status_of(self, device: str) -> DeviceStatus:
@@ -87,7 +88,7 @@ class Fleet:
             state, hold = held
             return f"{state} by {hold.by}" + (f" ({hold.reason})" if hold.reason else "")
         # After our own restart an agent has one lease's time to come back.
-        expected = agent.session_id is None and now - agent.heard <= self._lease_s
+        expected = agent.session_id is None and now - agent.heard <= self.heartbeat.lease_s
         return None if agent.present or expected else "offline"
 
     def blocked_reason(self, pool: frozenset[str], job: OpenJob, now: float) -> str | None:
@@ -142,7 +143,7 @@ class Fleet:
     def _describe(self, agent: AgentState, now: float) -> list[Device]:
         host = agent.capabilities
         problems = [*host.problems, *(f"power: {problem}" for problem in self.power_problems(agent, now))]
-        if agent.duplicate_seen is not None and now - agent.duplicate_seen < self._lease_s:
+        if agent.duplicate_seen is not None and now - agent.duplicate_seen < self.heartbeat.lease_s:
             problems.append(
                 "two hosts use this agent's key, and the second gets no work; join it anew with --join and --name"
             )

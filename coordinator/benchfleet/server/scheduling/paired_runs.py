@@ -1,4 +1,4 @@
-"""Makes a comparison's runs: its first pairs, and those that its results call for. Its points are A, B, A, B, ..."""
+"""Makes a comparison's runs: its pilots, its first pairs, and further pairs. Its points are A, B, A, B, ..."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -9,15 +9,18 @@ from benchfleet_protocol.errors import BadInput, LabError
 from benchfleet_protocol.requests import MAX_RUNS, Plan
 from benchfleet_protocol.util.logs import Log
 
-from ...results import ComparisonConfig, Device, Run
+from ...analysis.launch_length import needs_pilots
+from ...results import ComparisonConfig, Device, Run, RunResult
 from ...store import jobs, queue
-from ...store.changes import OpenRun, Placed, RunChanged, RunsAdded
+from ...store.changes import PILOT, OpenRun, Placed, RunChanged, RunsAdded
 from ...store.database import Store
+from . import pilots
 from .placement import place
 from .scheduler import Action, Scheduler
 from .state import FinishedAttempt
 
 NewId = Callable[[], str]
+Event = Callable[[Scheduler, float], list[Action]]
 
 
 def _pairs(point: int, device: str, numbers: range, new_id: NewId) -> Iterator[Placed]:
@@ -64,44 +67,57 @@ def place_pairs(plan: Plan, devices: list[Device], new_id: NewId) -> tuple[list[
         states = {device.name: device.state for device in able_to_run_b}
         for pool in (run.pool for run in pools):
             device = min(pool, key=lambda name: (states[name] != "idle", states[name] != "busy", name))
+            if needs_pilots(sides, config):
+                runs += [Placed(new_id(), number + side, frozenset([device]), PILOT) for side in (0, 1)]
             runs += _pairs(number, device, range(interim_sample_sizes(config.pairs)[0]), new_id)
-    if (most := len(runs) // interim_sample_sizes(config.pairs)[0] * config.pairs) > MAX_RUNS:
+    if (most := sum(run.repeat == 0 for run in runs) * config.pairs) > MAX_RUNS:
         raise BadInput(
             f"the comparison could come to {most:,} runs, and the limit is {MAX_RUNS:,}; split it", "too_large"
         )
     return sorted(runs, key=lambda run: run.repeat), list(notes)
 
 
-def on_run_finished(
-    store: Store, finished: FinishedAttempt, new_id: NewId, log: Log
-) -> Callable[[Scheduler, float], list[Action]]:
+def on_run_finished(store: Store, finished: FinishedAttempt, new_id: NewId, log: Log) -> Event:
     """Returns the scheduler's event for a finished attempt.
 
-    Any further pairs are added in the same event, so that a comparison never looks finished too soon.
+    What a comparison makes of the result happens in the same event. So it never looks finished too soon, and no pair
+    starts before its length is set.
     """
     try:
-        added = None if finished.error else next_pairs(store, finished, new_id)
+        follow_up = None if finished.error else _follow_up(store, finished, new_id)
     except (ArithmeticError, ValueError, LookupError, TypeError):  # the result counts, whatever statistics make of it
         log.exception("no further pairs", job=finished.job)
-        added = None
-    if not added:
-        return lambda scheduler, now: scheduler.finish(finished, now)
-    job, points = queue.job_and_points(store, finished.job)
-    queued = [OpenRun.new(run, points[run.point]) for run in added]
+        follow_up = None
 
     def event(scheduler: Scheduler, now: float) -> list[Action]:
         actions = scheduler.finish(finished, now)
-        if any(isinstance(action, RunChanged) and action.state == "succeeded" for action in actions):
-            actions += [RunsAdded(job.id, added), *scheduler.add(job, queued, now)]
+        if follow_up and any(isinstance(action, RunChanged) and action.state == "succeeded" for action in actions):
+            actions += follow_up(scheduler, now)
         return actions
 
     return event
 
 
-def next_pairs(store: Store, finished: FinishedAttempt, new_id: NewId) -> list[Placed]:
+def _follow_up(store: Store, finished: FinishedAttempt, new_id: NewId) -> Event | None:
+    """Returns the event that sets a cell's length after its pilots, or that adds pairs after an interim analysis."""
+    if not (gate := jobs.gate(store, finished.job)):
+        return None
+    run = queue.attempt(store, finished.attempt)
+    is_pilot = run["repeat"] == PILOT
+    added = [] if is_pilot else next_pairs(store, finished, serde.load(ComparisonConfig, gate), new_id)
+    if not (is_pilot or added):
+        return None
+    job, points = queue.job_and_points(store, finished.job)
+    latest = serde.load(RunResult, finished.result) if is_pilot else None
+    tasks = pilots.cell_tasks(store, job.id, points, run["point"], finished.device, latest)
+    if is_pilot:
+        return lambda scheduler, now: scheduler.replace_tasks(job.id, frozenset([finished.device]), tasks)
+    queued = [replace(OpenRun.new(run, points[run.point]), task=tasks[run.point]) for run in added]
+    return lambda scheduler, now: [RunsAdded(job.id, added), *scheduler.add(job, queued, now)]
+
+
+def next_pairs(store: Store, finished: FinishedAttempt, config: ComparisonConfig, new_id: NewId) -> list[Placed]:
     """Returns the runs to add if this attempt completes a comparison's runs on its device, and they decide nothing."""
-    if not (config := jobs.gate(store, finished.job)):
-        return []
     from ...analysis.compare import more_pairs
 
     run_id, point, stored = jobs.paired_runs(store, finished.attempt)
@@ -110,5 +126,5 @@ def next_pairs(store: Store, finished: FinishedAttempt, new_id: NewId) -> list[P
     ended: dict[str, Any] = {**(finished.result or {}), "state": "succeeded"}
     runs = [serde.load(Run, {**run, **ended} if run["id"] == run_id else run) for run in stored]
     start = 1 + max(run.repeat for run in runs)
-    count = more_pairs(runs, serde.load(ComparisonConfig, config))
+    count = more_pairs(runs, config)
     return list(_pairs(point, finished.device, range(start, start + count), new_id))

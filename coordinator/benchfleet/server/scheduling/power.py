@@ -175,7 +175,7 @@ class PowerPolicy:
     def _is_wanted_back(self, agent: AgentState, now: float) -> bool:
         is_held = any(self._fleet.user_hold(device, now) for device in agent.device_names())
         # After our own restart it may be backing off. Otherwise, by now we know whether others fell silent too.
-        grace_s = self._settings.lease_s if agent.session_id is None else 4 * self._settings.heartbeat_s
+        grace_s = self._fleet.heartbeat.lease_s if agent.session_id is None else 4 * self._fleet.heartbeat.interval_s
         return self._is_expected(agent) and now - agent.heard > grace_s and not (agent.online or is_held)
 
     def _offline_since(self, agent: AgentState) -> float:
@@ -186,7 +186,7 @@ class PowerPolicy:
 
         An agent on the coordinator's own host says nothing about the network to the others.
         """
-        heartbeat_s, is_remote = self._settings.heartbeat_s, self._is_remote(agent)
+        heartbeat_s, is_remote = self._fleet.heartbeat.interval_s, self._is_remote(agent)
         others = [
             other
             for other in self._fleet.agents.values()
@@ -194,7 +194,7 @@ class PowerPolicy:
         ]
         ours, theirs = self._last_heard(agent), max(map(self._last_heard, others), default=-math.inf)
         one_is_heard = theirs > max(ours + 2 * heartbeat_s, now - 3 * heartbeat_s)
-        all_went_earlier = theirs < ours - self._settings.lease_s
+        all_went_earlier = theirs < ours - self._fleet.heartbeat.lease_s
         return not (one_is_heard or all_went_earlier)
 
     def _last_heard(self, agent: AgentState) -> float:

@@ -14,11 +14,21 @@ from dataclasses import replace
 from typing import Any
 
 from benchfleet_protocol import serde
-from benchfleet_protocol.messages import Assignment, Assignments, AttemptStatus, Capabilities, DeviceId, Refused, Status
+from benchfleet_protocol.messages import (
+    Assignment,
+    Assignments,
+    AttemptStatus,
+    Capabilities,
+    DeviceId,
+    Refused,
+    Status,
+    Task,
+)
 from benchfleet_protocol.requests import ChangeHold
 
 from ...results import RunError, State
 from ...store.changes import (
+    PILOT,
     AgentChanged,
     AttemptChanged,
     AttemptStarted,
@@ -33,6 +43,7 @@ from ...store.changes import (
 from ...store.origin import Origin
 from . import dispatch
 from .fleet import Fleet
+from .heartbeat import Heartbeat
 from .power import PowerPolicy
 from .settings import Settings
 from .state import AgentState, FinishedAttempt, Lease, RunQueue, RunQueues, ScheduledJob, ScheduledRun, Send
@@ -43,6 +54,7 @@ Action = Change | Send
 MAX_REBOOTED_HOSTS = 2  # a job under which this many hosts reboot is stopped
 QUEUES_EXPLAINED = 64  # of a job's progress, which is asked for twice a second
 PROBE_S = 0.5  # how often a silent agent's connection is tested
+WATCHES_PER_HEARTBEAT = 25  # of all agents, so in a large fleet not at every tick
 
 
 def _origin(lease: Lease, agent: AgentState) -> dict[str, Any] | None:
@@ -71,7 +83,8 @@ class Scheduler:
         power: dict[str, PowerStatus] | None = None,
         hostname: str = "",
     ) -> None:
-        self.fleet = Fleet(statuses, settings.quarantine_after, settings.lease_s)
+        self._heartbeat = Heartbeat(settings, len(agents), now)
+        self.fleet = Fleet(statuses, settings.quarantine_after, self._heartbeat)
         self.fleet.agents.update({name: AgentState(name, capabilities, now) for name, capabilities in agents.items()})
         self.power = PowerPolicy(self.fleet, settings, power or {}, hostname)
         self.fleet.power_problems = self.power.problems
@@ -82,7 +95,7 @@ class Scheduler:
         self._queues = RunQueues()
         self._by_route: weakref.WeakValueDictionary[object, AgentState] = weakref.WeakValueDictionary()
         self._turn = 0  # counts leases, so that jobs can take turns
-        self._ticked = self._queues_watched = now
+        self._ticked = self._queues_watched = self._agents_watched = now
         self._actions: list[Action] = []
 
     # Events
@@ -111,6 +124,14 @@ class Scheduler:
         self._dispatch_all(now)
         return self._flush()
 
+    def replace_tasks(self, job_id: str, pool: frozenset[str], tasks: dict[int, Task]) -> list[Action]:
+        """Gives a job's runs that are queued for a pool other tasks, by the numbers of their points. Pilots stay."""
+        for queue in self._jobs[job_id].queues.values() if job_id in self._jobs else []:
+            for run in queue.runs if queue.pool == pool else ():
+                if run.origin and run.origin.point in tasks and run.origin.repeat != PILOT:
+                    run.task = tasks[run.origin.point]
+        return []
+
     def cancel(self, job_id: str, now: float) -> list[Action]:
         self._cancel(job_id, now)
         self._dispatch_all(now)  # a host may have been kept free for it
@@ -122,7 +143,7 @@ class Scheduler:
         if agent and agent.session_id == status.session_id:
             if status.seq <= agent.seq:
                 return []
-        elif agent and agent.present and now - agent.heard < 3 * self._settings.heartbeat_s:
+        elif agent and agent.present and now - agent.heard < 3 * self._heartbeat.interval_s:
             return self._refuse_other_session(agent, route, status.session_id, now)
         elif status.capabilities is None:
             return [Send(route, Refused("stranger", "the coordinator has restarted"))]
@@ -219,18 +240,21 @@ class Scheduler:
         Call it several times a heartbeat.
         """
         stalled, self._ticked = now - self._ticked, now
-        if stalled > 2 * self._settings.heartbeat_s:  # the coordinator itself was paused, so nobody's time has run
+        if stalled > 2 * self._heartbeat.interval_s:  # the coordinator itself was paused, so nobody's time has run
             for agent in self.fleet.agents.values():
                 agent.heard = min(agent.heard + stalled, now)
             for queue in self._all_queues():
                 queue.blocked_since = None
-        # An agent that keeps its heartbeat is given work when it speaks, so only the silent need a look.
-        overdue = now - 1.5 * self._settings.heartbeat_s
-        for agent in [agent for agent in self.fleet.agents.values() if agent.heard < overdue]:
-            self._watch_agent(agent, now)
+        self._heartbeat.follow(len(self.fleet.agents), now)
+        if now - self._agents_watched >= self._heartbeat.interval_s / WATCHES_PER_HEARTBEAT:
+            self._agents_watched = now
+            # An agent that keeps its heartbeat is given work when it speaks, so only the silent need a look.
+            overdue = now - 1.5 * self._heartbeat.interval_s
+            for agent in [agent for agent in self.fleet.agents.values() if agent.heard < overdue]:
+                self._watch_agent(agent, now)
         if any(isinstance(action, RunChanged) for action in self._actions):  # a lost run is queued again
             self._dispatch_all(now)
-        if now - self._queues_watched >= min(PROBE_S, self._settings.heartbeat_s / 4):
+        if now - self._queues_watched >= min(PROBE_S, self._heartbeat.interval_s / 4):
             self._queues_watched = now
             for queue in self._all_queues():
                 self._watch_queue(queue, now)
@@ -305,7 +329,7 @@ class Scheduler:
     def _watch_agent(self, agent: AgentState, now: float) -> None:
         """Tests a silent agent's connection, and gives up its attempts once the lease is over."""
         silent_s = now - agent.heard
-        if silent_s > self._settings.lease_s:
+        if silent_s > self._heartbeat.lease_s:
             agent.online = False
             self._actions += self.power.fell_silent(agent)
             if agent.embedded:
@@ -315,13 +339,13 @@ class Scheduler:
             for lease in list(agent.leases.values()):
                 self._lose(
                     lease,
-                    f"{agent.name} was not heard from for {self._settings.lease_s:g} s",
+                    f"{agent.name} was not heard from for {self._heartbeat.lease_s:g} s",
                     now,
                     device_at_fault=vanished,
                 )
             if agent.embedded or agent.capabilities.transient:
                 del self.fleet.agents[agent.name]
-        elif agent.online and silent_s < 3 * self._settings.heartbeat_s and now - agent.probed >= PROBE_S:
+        elif agent.online and silent_s < 3 * self._heartbeat.interval_s and now - agent.probed >= PROBE_S:
             agent.probed = now
             self._send(agent)  # fails at once if its connection has closed
 
@@ -335,7 +359,7 @@ class Scheduler:
             start = [_assignment(lease, agent) for lease in offered[:1]]
             stop = [attempt for attempt in agent.held if attempt not in agent.leases]
             self._actions.append(
-                Send(agent.route, Assignments(agent.session_id, agent.seq, start, stop, self._settings.heartbeat_s))
+                Send(agent.route, Assignments(agent.session_id, agent.seq, start, stop, self._heartbeat.interval_s))
             )
 
     # Leases

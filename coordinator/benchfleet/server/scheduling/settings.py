@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 class Settings:
     """The keys of `coordinator.toml`. A field that ends in `_s` is a time, and its key lacks that ending."""
 
-    heartbeat_s: float = 2.0
-    lease_s: float = 30.0
+    heartbeat_s: float | None = None  # by default these two follow the size of the fleet
+    lease_s: float | None = None
     attempts: int = 3
     quarantine_after: int = 3
     interpret_timeout_s: float = 300.0
