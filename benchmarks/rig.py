@@ -1,6 +1,7 @@
 """A real coordinator with simulated agents, and the bare loops and Dask to hold it against."""
 
 import contextlib
+import os
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -43,6 +44,16 @@ def agents(folder: Path, address: str, server_key: str, iterations: int) -> Iter
         yield [stack.enter_context(running(*command, iterations, first, AGENTS_PER_PROCESS)) for first in firsts]
 
 
+def connections(pid: int) -> int:
+    """Returns about how many peers a process has. This is far cheaper for it than listing thousands of devices."""
+    return len(os.listdir(f"/proc/{pid}/fd"))
+
+
+def wait_until_online(lab: Lab, count: int) -> None:
+    until(lambda: connections(lab.server.process.pid) > count, 180, every_s=0.5)
+    until(lambda: online(lab) == count, 60, every_s=max(count / 5000, 0.5))
+
+
 def online(lab: Lab) -> int:
     return sum(device.state != "offline" for device in lab.admin.devices())
 
@@ -65,7 +76,7 @@ def simulated_fleet(name: str, count: int, iterations: int = 0) -> Iterator[Lab]
         with agents(
             folder, lab.address, public_key((folder / "home/coordinator.key").read_text()), iterations
         ) as lab.simulators:
-            until(lambda: online(lab) == count, 300, every_s=max(count / 2000, 0.5))
+            wait_until_online(lab, count)
             yield lab
 
 

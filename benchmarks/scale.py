@@ -42,9 +42,7 @@ def many_agents() -> Iterator[Row]:
         yield Row("  its peak memory so far, MiB", mebibytes(lab.server.process.pid), most=1024)
 
         lab.server.kill()
-        back_s = seconds(
-            lambda: lab.server.start("serving") and until(lambda: rig.online(lab) == count, 300, every_s=10)
-        )
+        back_s = seconds(lambda: lab.server.start("serving") and rig.wait_until_online(lab, count))
         yield Row("  all back after a restart, s", back_s, most=60)
 
         # It is stopped, so its connections stay open, as those of a hung board do.
@@ -54,7 +52,7 @@ def many_agents() -> Iterator[Row]:
         yield Row(f"  {stopped:,} hung agents are all offline after, s", noticed_s, most=120)
 
     with rig.bare("heartbeats") as (pid, address), rig.agents(Path("lab"), address, public_key(rig.SECRET), 0):
-        until(lambda: len(list(Path(f"/proc/{pid}/fd").iterdir())) > count, 180, every_s=0.5)
+        until(lambda: rig.connections(pid) > count, 180, every_s=0.5)
         time.sleep(10)  # for the last handshakes
         yield ratio("  CPU / bare heartbeat loop", [(used, cores(pid, 2 * heartbeat_s))], "cores", most=2)
 

@@ -36,6 +36,7 @@ CAPABILITIES = Capabilities(
     [DeviceCapabilities("cpu", {"onnxruntime": {"default": "0"}}, FACTS)], {"class": "simulated"}
 )
 SPIKE_MS = 50
+EVENTS, POLLIN, POLLOUT = int(zmq.EVENTS), int(zmq.POLLIN), int(zmq.POLLOUT)  # pyzmq's own are slow to combine
 
 
 def records(assignment: messages.Assignment, iterations: int) -> bytes:
@@ -61,6 +62,7 @@ class Agent:
         self.machine = AgentStateMachine(new_id(), "simulated", CAPABILITIES, [])
         self._iterations = iterations
         self._attempt = ""
+        self._connected = False
 
     def _send(self, message: messages.Message) -> None:
         with contextlib.suppress(zmq.Again):
@@ -81,8 +83,19 @@ class Agent:
     def beat(self) -> None:
         self._send(self.machine._status(time.monotonic()))
 
+    def take_turn(self) -> None:
+        """Reads what has come, and sends a status if the connection is new or a heartbeat is due."""
+        events, now = self.socket.getsockopt(EVENTS), time.monotonic()
+        was_connected, self._connected = self._connected, bool(events & POLLOUT)
+        if events & POLLIN:
+            self.listen()
+        if self._connected and not was_connected:
+            self.act(self.machine.connected(now))
+        elif self._connected and now + 1 >= self.machine.next_heartbeat:
+            self.beat()
+
     def listen(self) -> None:
-        while self.socket.getsockopt(zmq.EVENTS) & zmq.POLLIN:
+        while self.socket.getsockopt(EVENTS) & POLLIN:
             message, now = messages.decode(self.socket.recv())[0], time.monotonic()
             if isinstance(message, Assignments):
                 self.act(self.machine.ordered(message, now))
@@ -96,7 +109,10 @@ def main(address: str, server_key: str, secrets: str, iterations: str, first: st
     context = zmq.Context()
     context.set(zmq.MAX_SOCKETS, 20_000)
     own = Path(secrets).read_text().split()[int(first) :][: int(count)]
-    agents = [Agent(context, address, server_key, secret, int(iterations)) for secret in own]
+    agents = []
+    for secret in own:  # a lab's hosts are not all switched on in one second
+        agents.append(Agent(context, address, server_key, secret, int(iterations)))
+        time.sleep(0.002)
     poller, by_socket = zmq.Poller(), {agent.socket: agent for agent in agents}
     for agent in agents if int(iterations) else []:  # polling thousands would take a core
         poller.register(agent.socket, zmq.POLLIN)
@@ -104,12 +120,10 @@ def main(address: str, server_key: str, secrets: str, iterations: str, first: st
     while True:
         for agent in agents:  # each gets a turn every 2 s, the shortest heartbeat
             due = max(due + 2 / len(agents), time.monotonic() - 0.1)
-            while (left := due - time.monotonic()) > 0:
-                for socket, _ in poller.poll(1000 * left + 1) if poller.sockets else time.sleep(left) or []:
+            while (left := due - time.monotonic()) > 0.02:
+                for socket, _ in poller.poll(1000 * left) if poller.sockets else time.sleep(left) or []:
                     by_socket[socket].listen()
-            agent.listen()
-            if time.monotonic() + 1 >= agent.machine.next_heartbeat:
-                agent.beat()
+            agent.take_turn()
 
 
 if __name__ == "__main__":

@@ -15,6 +15,7 @@ from benchfleet_protocol.messages import Message, Refused
 from benchfleet_protocol.util.mailbox import Mailbox
 
 TICK_S = 0.1
+HANDSHAKES_PER_TURN = 256
 _NOW, _FIRST_FRAME = int(zmq.DONTWAIT), int(zmq.DONTWAIT | zmq.SNDMORE)  # pyzmq's own flags are slow to combine
 
 
@@ -56,7 +57,9 @@ class Bus:
         tcp.zap_domain = b"benchfleet"
         tcp.backlog = 4096
         tcp.ipv6 = "[" in address
-        tcp.heartbeat_ivl, tcp.heartbeat_timeout = 30_000, 180_000  # only to free the descriptors of vanished peers
+        # This frees the descriptors of vanished peers. ZMTP heartbeats would too, but libzmq searches all its timers
+        # to cancel one, which takes most of a core with thousands of peers.
+        tcp.tcp_keepalive, tcp.tcp_keepalive_idle, tcp.tcp_keepalive_intvl, tcp.tcp_keepalive_cnt = 1, 90, 30, 4
         try:
             tcp.bind(f"tcp://{address}")
         except zmq.ZMQError as error:
@@ -105,10 +108,16 @@ class Bus:
                 self._write(route, data, unreachable)
 
     def _authenticate(self, admits: Callable[[str], bool]) -> None:
+        """Answers the waiting handshakes. They go before messages, or a fleet that returns at once would time out."""
         assert self._zap
-        version, request, _, _, _, mechanism, *credentials = self._zap.recv_multipart()
-        key = z85.encode(credentials[0]) if mechanism == b"CURVE" else b""
-        self._zap.send_multipart([version, request, b"200" if key and admits(key.decode()) else b"400", b"", key, b""])
+        for _turn in range(HANDSHAKES_PER_TURN):
+            try:
+                version, request, _, _, _, mechanism, *credentials = self._zap.recv_multipart(_NOW)
+            except zmq.Again:
+                return
+            key = z85.encode(credentials[0]) if mechanism == b"CURVE" else b""
+            status = b"200" if key and admits(key.decode()) else b"400"
+            self._zap.send_multipart([version, request, status, b"", key, b""])
 
     def _read(self, socket: "zmq.Socket[bytes]", receive: Callable[[Route, Message, int], None]) -> None:
         for _ in range(64):  # then the other sockets get a turn
