@@ -143,7 +143,7 @@ class ChildProcess:
 
 
 class RunnerProcess(ChildProcess):
-    """A runner in an environment's Python. Its `action` is `probe`, `run` or `standby`."""
+    """A runner in an environment's Python. Its `action` is `probe` or `run`."""
 
     def __init__(
         self,

@@ -22,7 +22,7 @@ class StandbyRunner(RunnerProcess):
         self._locks, runner_end = socket.socketpair()
         with runner_end, contextlib.ExitStack() as on_failure:
             on_failure.enter_context(self._locks)
-            super().__init__(environment, "standby", Path("/"), [runner_end.fileno()], [json.dumps({"engine": engine})])
+            super().__init__(environment, "run", Path("/"), [runner_end.fileno()], [json.dumps({"standby": engine})])
             self._resources.enter_context(on_failure.pop_all())
 
     def assign(self, folder: Path, lock: int) -> None:

@@ -1,9 +1,9 @@
 """The runner's entry point. Runs on Python 3.5 with the standard library alone.
 
     python __main__.py probe FD [OPTIONS]    writes what this interpreter can run to the descriptor FD
-    python __main__.py run FD                reads a request, one JSON line, from stdin and writes records to FD
-    python __main__.py standby FD OPTIONS    imports an engine, reads a line that names its folder, and goes on as `run`
+    python __main__.py run FD [OPTIONS]      reads a request, one JSON line, from stdin and writes records to FD
 
+With the option `standby`, `run` first imports that engine and reads a line that names its folder.
 Records have a descriptor of their own because vendor libraries print to stdout.
 """
 
@@ -45,7 +45,7 @@ def freeze_gc() -> None:
 
 
 def main(action: str, descriptor: int, options: str = "{}") -> int:
-    """Carries out an action, and returns the exit status. `options` is JSON, for `probing.probe` or `stand_by`."""
+    """Carries out `probe` or `run`, and returns the exit status. `options` is JSON."""
     from benchfleet_runner.recorder import Recorder
 
     os.set_inheritable(descriptor, False)
@@ -56,7 +56,7 @@ def main(action: str, descriptor: int, options: str = "{}") -> int:
         reports = probe(**json.loads(options))
         recorder.write("probe", python=platform.python_version(), path=sys.path, **reports)
         return 0
-    error = serve_request(recorder, json.loads(options)["engine"] if action == "standby" else None)
+    error = serve_request(recorder, json.loads(options).get("standby"))
     if recorder.releases:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         gc.collect()  # only now: an exception holds all that its frames do

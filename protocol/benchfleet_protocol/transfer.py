@@ -9,17 +9,18 @@ from pathlib import Path
 
 from .errors import LabError
 from .link import ANSWER_S, Link
-from .messages import Chunk, CommitUpload, Get, Put, UploadAck
+from .messages import MAX_MESSAGE, Chunk, CommitUpload, Get, Put, UploadAck
 from .util.files import hash_file, sync
 
 WINDOW = 16  # chunks in flight
 SMALL = 32 << 10  # on the slowest link that works, this still arrives before its reply times out
 MIN_CHUNK = 8 << 10
-MAX_CHUNK = 512 << 10
+MAX_CHUNK = 512 << 10  # of a download, for which the coordinator sets the limit
+MAX_UPLOAD_CHUNK = MAX_MESSAGE - (4 << 10)
 
 
 # Once it has freed a block this large, glibc keeps smaller ones for reuse. Else every chunk is mapped and zeroed anew.
-bytes(WINDOW * MAX_CHUNK)
+bytes(WINDOW * MAX_UPLOAD_CHUNK)
 
 
 class DamagedInTransfer(LabError):
@@ -31,8 +32,8 @@ class DamagedInTransfer(LabError):
 class _Window:
     """The requests in flight. Chunks shrink on a slow link, so that heartbeats behind them still get through."""
 
-    def __init__(self, link: Link) -> None:
-        self.link = link
+    def __init__(self, link: Link, max_chunk: int) -> None:
+        self.link, self._max_chunk = link, max_chunk
         self.chunk = 2 * MIN_CHUNK
         self.in_flight: deque[tuple[int, int, float]] = deque()
 
@@ -42,9 +43,8 @@ class _Window:
     def pop_oldest(self) -> tuple[int, int]:
         """Returns the oldest request's ref and the offset at which its chunk ends, and adapts the chunk size."""
         ref, end, sent = self.in_flight.popleft()
-        self.chunk = (
-            min(self.chunk * 2, MAX_CHUNK) if time.monotonic() - sent < 0.2 else max(self.chunk // 2, MIN_CHUNK)
-        )
+        is_quick = time.monotonic() - sent < 0.2
+        self.chunk = min(self.chunk * 2, self._max_chunk) if is_quick else max(self.chunk // 2, MIN_CHUNK)
         return ref, end
 
 
@@ -54,7 +54,7 @@ def _never() -> bool:
 
 def upload(link: Link, put: Put, path: Path, size: int, interrupted: Callable[[], bool] = _never) -> int:
     """Sends `path` from `put.offset` towards `size`, and returns the offset that the receiver has reached."""
-    window = _Window(link)
+    window = _Window(link, MAX_UPLOAD_CHUNK)
     sent = acknowledged = put.offset
     with path.open("rb") as file:
         while True:
@@ -104,7 +104,7 @@ class Delivery:
 
 def download(link: Link, get: Get, interrupted: Callable[[], bool] = _never) -> Iterator[bytes]:
     """Yields the bytes that `get` describes, however many, in chunks."""
-    window = _Window(link)
+    window = _Window(link, MAX_CHUNK)
     requested = received = get.offset
     last = get.offset + get.length
     while True:
@@ -130,6 +130,7 @@ class Partial:
     def __init__(self, path: Path) -> None:
         self.path = path
         self._folder_synced = False
+        self._appends = self._synced_appends = self._synced_size = 0
 
     @property
     def size(self) -> int:
@@ -138,13 +139,22 @@ class Partial:
         except FileNotFoundError:
             return 0
 
-    def append(self, offset: int, data: bytes) -> None:
-        """Keeps what is new in `data`, and nothing if it would leave a hole."""
+    def append(self, offset: int, data: bytes) -> int:
+        """Keeps what is new in `data`, and nothing if it would leave a hole. Returns the number of this append."""
         if 0 <= offset <= (size := self.size):
             if not size:
                 self.path.parent.mkdir(exist_ok=True)  # whoever needs room may delete the folder
             with self.path.open("ab") as file:
                 file.write(memoryview(data)[size - offset :])
+        self._appends += 1
+        return self._appends
+
+    def size_after(self, append: int) -> int:
+        """Returns how many bytes are durable once that append is. One sync serves all the appends before it."""
+        if append > self._synced_appends:
+            appends = self._appends
+            self._synced_size, self._synced_appends = self.synced_size(), appends
+        return self._synced_size
 
     def synced_size(self) -> int:
         """Syncs the file, and returns how many bytes are sure to be durable. Another thread may append meanwhile."""

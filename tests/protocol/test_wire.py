@@ -153,3 +153,11 @@ def test_damage_that_leaves_no_trace_in_a_files_size_or_time_still_fails_its_com
 def test_a_client_takes_states_and_faults_of_a_later_release():
     assert serde.load(Progress, {"state": "paused", "counts": {}, "active": [], "waiting": []}).state == "paused"
     assert serde.load(RunError, {"fault": "network", "message": ""}).fault == "network"
+
+
+def test_a_sync_acknowledges_the_appends_before_it_and_no_later_one():
+    partial = Partial(Path("arriving"))
+    first, second = partial.append(0, b"ab"), partial.append(2, b"cd")
+    assert partial.size_after(first) == 4
+    third = partial.append(4, b"ef")
+    assert (partial.size_after(second), partial.size_after(third)) == (4, 6)

@@ -107,12 +107,12 @@ class Transfers:
             return UploadAck(put.offset + len(put.data), committed=True)
         if put.data:
             self._need_room(put.kind, len(put.data))
-        partial.append(put.offset, put.data)
+        append = partial.append(put.offset, put.data)
         self._moved[_thread_number(put.id)]["in"] += len(put.data)
         if len(self._arriving) < MAX_ARRIVING:
             self._arriving[put.id] = partial
         # In another thread, so that one sync covers the chunks that come meanwhile.
-        return self._syncers[_thread_number(put.id)].submit(lambda: UploadAck(partial.synced_size()))
+        return self._syncers[_thread_number(put.id)].submit(lambda: UploadAck(partial.size_after(append)))
 
     def _need_room(self, kind: str, size: int) -> None:
         self._store.require_writable()

@@ -1,0 +1,54 @@
+"""The heartbeat and the lease follow the size of the fleet."""
+
+import pytest
+
+from benchfleet.server.scheduling.heartbeat import Heartbeat
+from benchfleet.server.scheduling.scheduler import Scheduler
+from benchfleet.server.scheduling.settings import Settings
+from benchfleet_protocol.messages import Capabilities, DeviceCapabilities, Status
+from benchfleet_protocol.util.files import new_id
+
+OFFER = Capabilities([DeviceCapabilities("cpu", {})])
+
+
+@pytest.mark.parametrize(
+    ("settings", "agents", "interval_s", "lease_s"),
+    [
+        ({}, 0, 2, 30),
+        ({}, 2000, 2, 30),
+        ({}, 5000, 5, 30),
+        ({}, 20_000, 20, 80),
+        ({}, 10**6, 25, 100),
+        ({"heartbeat_s": 2}, 20_000, 2, 30),
+        ({"heartbeat_s": 10}, 1, 10, 40),
+        ({"lease_s": 30}, 20_000, 7.5, 30),
+        ({"lease_s": 600}, 1, 2, 600),
+    ],
+)
+def test_they_stretch_unless_they_are_configured(settings, agents, interval_s, lease_s):
+    heartbeat = Heartbeat(Settings(**settings), agents, 0)
+    assert (heartbeat.interval_s, heartbeat.lease_s) == (interval_s, lease_s)
+
+
+def test_a_shrinking_lease_still_covers_three_of_the_heartbeats_that_agents_were_told():
+    heartbeat = Heartbeat(Settings(), 20_000, 0)
+    for now in range(1000):
+        told_s = heartbeat.interval_s
+        heartbeat.follow(10, now)
+        assert heartbeat.lease_s >= 3 * told_s
+    assert (heartbeat.interval_s, heartbeat.lease_s) == (2, 30)
+
+
+def test_in_a_large_fleet_a_slow_heartbeat_is_kept_and_a_lost_agent_is_noticed_within_two_minutes():
+    scheduler = Scheduler(Settings(), new_id, {f"agent-{at}": OFFER for at in range(30_000)}, {}, 0)
+
+    def beat(name, now):
+        return scheduler.status(name, name, Status("0" * 16, now + 1, [], OFFER), now)[-1].message.heartbeat_s
+
+    assert beat("agent-0", 0) == beat("agent-1", 0) == 25
+    alive, lost = (scheduler.fleet.agents[name] for name in ("agent-0", "agent-1"))
+    for now in range(5, 120, 5):
+        scheduler.tick(now)
+        assert alive.online and lost.online == (now <= 100)
+        if now % 25 == 0:
+            beat("agent-0", now)
