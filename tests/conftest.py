@@ -1,5 +1,6 @@
 import contextlib
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -12,6 +13,30 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True, scope="session")
+def quick_embedded_daemons(tmp_path_factory):
+    """Saves a third of the time of the tests that measure in this process. Commands and daemons are not affected.
+
+    The worker is a fork, as a command's is, and this Python is probed once instead of once for each home.
+    """
+    from benchfleet.engines import registry
+    from benchfleet.server.ingest import fork, worker, worker_process
+    from benchfleet_agent import config, inventory, probe
+
+    for name in registry.BUILT_IN:  # so that a fork imports nothing, which another thread may be importing
+        registry.built_in(name)
+    shared = tmp_path_factory.mktemp("probe") / "probe.json"
+
+    def cached_probe(environment, path, timeout_s):
+        is_plain = environment == config.Environment(sys.executable) and not os.environ.get("PYTHONPATH")
+        return probe.cached_probe(environment, shared if is_plain else path, timeout_s)
+
+    with pytest.MonkeyPatch.context() as patches:
+        patches.setattr(worker_process, "_spawn", lambda: fork.Fork(worker.main))
+        patches.setattr(inventory, "cached_probe", cached_probe)
+        yield
 
 
 @pytest.fixture(autouse=True)

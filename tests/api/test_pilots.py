@@ -80,5 +80,5 @@ def test_a_detached_comparison_keeps_its_length_through_a_restart(lab):
     os.kill(second, signal.SIGCONT)
     job = admin.wait(id)
     ((duration_s, _),) = lengths(job)
-    assert duration_s < 3 and job.ok
+    assert duration_s < 3 and job.state == "succeeded"
     assert {run.conditions["pair_limit"] > 40 for run in job.runs} == {True}
