@@ -1,4 +1,4 @@
-"""Holds `explain`, the output check and layer times against published models. docs/compare.md has the method.
+"""Holds `explain`, the output check and layer times against published models. docs/explain.md has the method.
 
 Runs the parts that are named, or all: faults, repairs, times, speed, reductions. Exits 1 if a target is missed.
 """

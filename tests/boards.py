@@ -2,12 +2,13 @@
 
 import json
 import os
+import shutil
 import struct
 import sys
 from pathlib import Path
 
 from benchfleet.formats.tidl.network import TYPES
-from helpers import ROOT
+from helpers import QUICK, ROOT
 
 STANDIN = ROOT / "tests/standins/am57x"
 
@@ -76,3 +77,14 @@ def am57x(environment="default", python=sys.executable, **variables):
 def layer_bytes(frame, id, size):
     """As the stand-in computes them, with history off."""
     return bytes((sum(frame) + 7 * id + index) % 256 for index in range(size))
+
+
+def c7x_artifacts(*layers, allowed="3", subgraph="subgraph_0", **network):
+    shutil.rmtree("artifacts", ignore_errors=True)
+    Path("artifacts/tempDir").mkdir(parents=True)
+    for name in "subgraph_0_tidl_io_1.bin", "onnxrtMetaData.txt":
+        Path("artifacts", name).write_text(name)
+    Path("artifacts/subgraph_0_tidl_net.bin").write_text(json.dumps({"layers": layers, **network}))
+    Path("artifacts/allowedNode.txt").write_text(allowed)
+    Path(f"artifacts/tempDir/{subgraph}_tidl_net.bin.layer_info.txt").write_text("0 0 x\n1 1 active \n2 2 product\n")
+    return {**QUICK, "options.artifacts": "artifacts", "timing.iterations": 12}

@@ -58,10 +58,13 @@ def cli(*arguments, status=0, **variables):
     """Runs a command in this process, which saves its imports. Environment variables need a process of its own."""
     if variables:
         return cli_process(*arguments, status=status, **variables)
+    return _checked(run_cli(*arguments), status)
+
+
+def run_cli(*arguments):
     words, stdout, stderr = list(map(str, arguments)), io.StringIO(), io.StringIO()
     with contextlib.redirect_stdout(stdout), contextlib.redirect_stderr(stderr):
-        done = subprocess.CompletedProcess(words, run_command(words), stdout.getvalue(), stderr.getvalue())
-    return _checked(done, status)
+        return subprocess.CompletedProcess(words, run_command(words), stdout.getvalue(), stderr.getvalue())
 
 
 @contextlib.contextmanager

@@ -1,7 +1,6 @@
 """TI's provider for ONNX Runtime, on the stand-in for a C7x board."""
 
 import fcntl
-import json
 import shutil
 import subprocess
 from pathlib import Path
@@ -12,8 +11,9 @@ import pytest
 import benchfleet
 import gpus
 import models
+from boards import c7x_artifacts as artifacts
 from gpus import codes, failure, succeeded
-from helpers import QUICK, ROOT, raises, until
+from helpers import ROOT, raises, until
 
 ACTIVE = {"id": 1, "dtype": "uint8", "shape": [1, 1, 1, 2, 4, 3]}
 HALVES = np.arange(24, dtype=np.float32) / 2
@@ -25,17 +25,6 @@ def board(**variables):
     env |= {name if name.isupper() else f"STANDIN_{name.upper()}": value for name, value in variables.items()}
     gpus.configure("[environments.default.env]", *(f'{name} = "{value}"' for name, value in env.items()))
     return benchfleet.connect()
-
-
-def artifacts(*layers, allowed="3", subgraph="subgraph_0", **network):
-    shutil.rmtree("artifacts", ignore_errors=True)
-    Path("artifacts/tempDir").mkdir(parents=True)
-    for name in "subgraph_0_tidl_io_1.bin", "onnxrtMetaData.txt":
-        Path("artifacts", name).write_text(name)
-    Path("artifacts/subgraph_0_tidl_net.bin").write_text(json.dumps({"layers": layers, **network}))
-    Path("artifacts/allowedNode.txt").write_text(allowed)
-    Path(f"artifacts/tempDir/{subgraph}_tidl_net.bin.layer_info.txt").write_text("0 0 x\n1 1 active \n2 2 product\n")
-    return {**QUICK, "options.artifacts": "artifacts", "timing.iterations": 12}
 
 
 def firmware():

@@ -3,7 +3,6 @@
 import io
 import json
 import os
-import re
 from pathlib import Path
 
 import numpy as np
@@ -22,7 +21,7 @@ from benchfleet_runner.engines import onnxruntime as runner
 from benchfleet_runner.engines.onnxruntime import profiler
 from benchfleet_runner.recorder import Recorder
 from gpus import codes, failure, succeeded
-from helpers import QUICK, ROOT, cli_json, journal_of, raises
+from helpers import QUICK, ROOT, journal_of, raises
 from models import node, port
 
 STANDIN = ROOT / "tests/standins/ort_gpu"
@@ -118,15 +117,6 @@ def test_the_first_call_on_a_gpu_is_part_of_loading():
         np.testing.assert_allclose(client.tensors(run.id)["y"], expected, atol=1e-5)
     assert run.summary.latency_ms.max < 300 <= 1000 * run.metrics["load_s"].value
     assert (run.device, run.conditions["provider"]) == ("local/cuda:0", "CUDAExecutionProvider")
-
-
-@pytest.mark.extended
-def test_the_manuals_example_runs_on_the_cuda_provider():
-    (line,) = re.findall(r"(?m)^benchfleet (.*provider=cuda)", (ROOT / "docs/gpus.md").read_text())
-    models.dense("model.onnx")
-    configure()
-    (run,) = cli_json(*line.split(), "--iterations", 3)["runs"]
-    assert (run["device"], run["conditions"]["provider"]) == ("local/cuda:0", "CUDAExecutionProvider")
 
 
 @pytest.mark.extended

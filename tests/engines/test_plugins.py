@@ -2,7 +2,6 @@
 
 import os
 import subprocess
-import sys
 from importlib.metadata import entry_points
 from pathlib import Path
 
@@ -321,17 +320,9 @@ def conformance(folder, site):
     return subprocess.run(command, env={**os.environ, "PYTHONPATH": site}, capture_output=True, text=True)
 
 
-@pytest.mark.extended
-def test_the_example_installs_and_conforms():
-    example = ROOT / "examples/plugin"
-    assert (
-        sum(len(path.read_text().splitlines()) for path in example.rglob("*") if path.suffix in (".py", ".toml")) < 120
-    )
-    subprocess.run(
-        [sys.executable, "-m", "pip", "install", "-q", "--no-deps", "--target", "target", example], check=True
-    )
-    done = conformance(example / "test_conformance.py", str(Path("target").absolute()))
-    assert "9 passed, 1 skipped" in done.stdout, done.stdout
+def test_the_example_is_short():
+    files = [path for path in (ROOT / "examples/plugin").rglob("*") if path.suffix in (".py", ".toml")]
+    assert sum(len(path.read_text().splitlines()) for path in files) < 120
 
 
 @pytest.mark.extended

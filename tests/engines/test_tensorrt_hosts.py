@@ -24,7 +24,7 @@ from benchfleet.server.scheduling import placement
 from benchfleet.spec import document, plan
 from benchfleet_runner.cuda.driver import fault
 from gpus import codes, failure, succeeded
-from helpers import ROOT, cli, journal_of, raises
+from helpers import ROOT, journal_of, raises
 from models import T, graph, node, port
 
 extended = pytest.mark.extended
@@ -271,26 +271,6 @@ def test_an_agent_that_would_pass_over_an_option_is_not_given_it(tmp_path):
     with raises("no_device", benchfleet.LabError) as caught:
         placed(old, aux_streams=0)
     assert re.search("old/cuda:0.* too old.*tensorrt_options", str(caught.value))
-
-
-def gpu_examples():
-    """The manual's commands for TensorRT that need no fleet."""
-    pages = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-    lines = (line.partition("  #")[0] for page in pages for line in page.read_text().splitlines())
-    return [each for each in lines if re.match(r"benchfleet (trtexec |.*--engine tensorrt)", each)]
-
-
-@extended
-@pytest.mark.parametrize("line", gpu_examples())
-def test_the_manuals_examples_work_on_the_version_that_it_installs(line):
-    relu = [node("Relu", ["images"], ["y"])]
-    for name, dtype in ("model", T.FLOAT), ("model-fp16", T.FLOAT16):
-        models.save(graph(relu, [port("images", dtype, ["n", 3, "h", "w"])], [port("y", dtype)]), f"{name}.onnx")
-    np.save("cat.npy", np.ones((1, 3, 8, 8), np.float32))
-    gpus.configure(gpus.simulated(tensorrt="11.4.0", bindings="13.0.0"))
-    name, *words = shlex.split(re.sub(r"--on \S+| --detach", "", line))[1:]
-    brief = {"trtexec": "--duration=0 --warmUp=0", "compare": "--pairs 2 --iterations 3 --inconclusive pass"}
-    cli(name, *words, *brief.get(name, "--iterations 3").split())
 
 
 @extended

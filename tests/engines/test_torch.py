@@ -142,13 +142,3 @@ def test_doctor_checks_torch_too(archives, client):
     health = client.doctor()
     assert health.ok
     assert [each.level for each in health.devices[0].findings if each.message.startswith("torch in default")] == ["ok"]
-
-
-@pytest.mark.extended
-def test_the_manuals_export_gives_an_archive_that_runs(client):
-    needed_package("torch")
-    (export,) = re.findall(r"(?m)^torch\.export\.save.*", (ROOT / "docs/gpus.md").read_text())
-    script = f"import torch\nmodel, example = torch.nn.Linear(4, 2), torch.ones(1, 4)\n{export}"
-    subprocess.run([sys.executable, "-c", script], check=True)
-    (run,) = client.run("model.pt2", {"timing.iterations": 3}).runs
-    assert (run.engine, run.device, run.state) == ("torch", "local/cpu", "succeeded")

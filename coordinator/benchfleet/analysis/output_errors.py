@@ -1,6 +1,6 @@
 """Measures how far one of B's outputs is from A's, in the ways that matter for its kind.
 
-The limits are for 8 bits, and a finer precision gets a share of them. docs/compare.md has the models that they fit.
+The limits are for 8 bits, and a finer precision gets a share of them. docs/explain.md has the models that they fit.
 """
 
 import math
