@@ -18,7 +18,7 @@ Answer = Callable[[bytes], bytes]
 def heartbeats() -> Answer:
     def answer(data: bytes) -> bytes:
         status = msgpack.unpackb(data)
-        orders = {"life": status["life"], "seen": status["seq"], "start": [], "stop": [], "heartbeat_s": 20.0}
+        orders = {"life": status["life"], "seen": status["seq"], "start": [], "stop": [], "heartbeat_s": 11.0}
         return msgpack.packb({"v": 1, "type": "Orders", "ref": 0, **orders})
 
     return answer

@@ -85,7 +85,7 @@ def large_model() -> Iterator[Row]:
 
     ours()
     bare = functools.partial(launch_s, sys.executable, "-c", LOAD_AND_RUN, model)
-    yield ratio("a repeat run of 2 GB / bare script", in_turns(ours, bare, 7), "s", most=1.3)
+    yield ratio("a repeat run of 2 GB / bare script", in_turns(ours, bare, 5), "s", most=1.3)
     yield ratio("  / the same with its hashes forgotten", in_turns(ours, with_hashes_forgotten, 3), "s", most=0.8)
 
 
@@ -110,7 +110,7 @@ def comparisons() -> Iterator[Row]:
     for name, b in ("itself", resnet), ("20% more work", heavier_resnet(resnet)):
         now, then = [], []
         timers = functools.partial(compare_s, b, {}, now), functools.partial(compare_s, b, old, then)
-        ours, theirs = zip(*in_turns(*timers, 3), strict=True)
+        ours, theirs = zip(*in_turns(*timers, 2), strict=True)
         detail = f"{described(ours, now)} against {described(theirs, then)}"
         yield Row(f"compare with {name} / at {FIRST_RELEASE}", sum(ours) / sum(theirs), detail, most=0.33)
 

@@ -71,7 +71,9 @@ def dumps() -> Iterator[Row]:
                     lambda: rig.send_all(address, itertools.chain(read_range(path, 0, GIB), [b""]), 8)
                 )
 
-        yield ratio("1 GiB of dumps / bare CURVE, SHA-256, fsync", in_turns(ours, bare, 5, first=1), "MiB/s", least=0.7)
+        yield ratio(
+            "1 GiB of dumps / bare CURVE, SHA-256, fsync", in_turns(ours, bare, 5, first=1), "MiB/s", least=0.85
+        )
         for name, daemon in ("coordinator", lab.server), ("agent", agent):
             yield Row(f"  the {name}'s peak memory, MiB", mebibytes(daemon.process.pid), most=150)
 

@@ -80,11 +80,11 @@ class Device:
         return ms * np.exp(drift + noise + random.normal(0, 0.02)) * spikes * host
 
 
-def pilot_of(latencies_ms, load_s=0.25):
+def pilot_of(latencies_ms, overhead_s=0.65):
     run, count = run_of(float(np.median(latencies_ms))), len(latencies_ms)
     summary = replace(run.summary, iterations=count, walltime_s=float(np.sum(latencies_ms)) / 1000)
     trace = SimpleNamespace(latency_ms=latencies_ms, pace=None)
-    metrics = {"load_s": load_s, launch_length.JITTER: jitter_percent(latencies_ms)}
+    metrics = {launch_length.OVERHEAD: overhead_s, launch_length.JITTER: jitter_percent(latencies_ms)}
     return replace(
         run,
         summary=summary,
@@ -98,8 +98,8 @@ def timed_experiment(device, with_pilots, config=ComparisonConfig()):  # noqa: B
     length, conditions = launch_length.FULL, {}
     if with_pilots:
         pilots = [pilot_of(device.latencies_ms(side, launch_length.PILOT)) for side in "AB"]
-        length = launch_length.choose(pilots, config, 0.2)
-        conditions = {launch_length.PAIR_LIMIT: launch_length.pair_limit(pilots, length, config, 0.2)}
+        length = launch_length.choose(pilots, config)
+        conditions = {launch_length.PAIR_LIMIT: launch_length.pair_limit(pilots, length, config)}
     runs, wanted = [], compare.FIRST_SAMPLE_SIZE
     while wanted:
         for _ in range(wanted):

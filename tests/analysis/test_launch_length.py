@@ -20,7 +20,7 @@ def steady(ms, **options):
 
 
 def chosen(*pilots, metric="median", timeout_s=None):
-    return launch_length.choose(pilots, ComparisonConfig(metric), 0.2, timeout_s)
+    return launch_length.choose(pilots, ComparisonConfig(metric), timeout_s)
 
 
 @pytest.mark.parametrize(
@@ -30,10 +30,10 @@ def chosen(*pilots, metric="median", timeout_s=None):
         (20, "compute_ms.median", Length(0.25, 10)),
         (20, "mean", Length(1, 10)),
         (20, "throughput", Length(1, 10)),
-        (20, "p90", Length(2, 29)),
+        (20, "p90", Length(3, 29)),
         (20, "p95", Length(3, 59)),
         (20, "p99", Length(3, 299)),
-        (2, "p99", Length(2, 299)),
+        (1.5, "p99", Length(1.5, 299)),
         (0.1, "latency_ms.p99", Length(1, 299)),
     ],
 )
@@ -67,10 +67,11 @@ def test_a_time_limit_of_the_spec_is_kept():
 
 def test_only_launches_that_save_time_get_more_pairs():
     def limit(pilot, metric="median"):
-        return launch_length.pair_limit([pilot] * 2, chosen(pilot, metric=metric), ComparisonConfig(metric), 0.2)
+        return launch_length.pair_limit([pilot] * 2, chosen(pilot, metric=metric), ComparisonConfig(metric))
 
     assert [limit(steady(20)), limit(steady(20), "mean"), limit(steady(20), "p99")] == [160, 80, 40]
-    assert [limit(steady(1000)), limit(steady(20, load_s=30))] == [40, 40]
+    assert [limit(steady(1000)), limit(steady(20, overhead_s=30))] == [40, 40]
+    assert chosen(steady(20, overhead_s=30)) == FULL
 
 
 def outcome(slowdown, noisy, with_pilots, trials):

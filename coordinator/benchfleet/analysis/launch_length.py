@@ -22,13 +22,13 @@ PILOT = Length(0.5, 3)
 FULL = Length(3.0, 10)  # that of any other run
 SHORTEST_S = 0.25
 SHORTEST_IF_UNEVEN_S = 1.0  # where a rare slow iteration counts, or the pilot was still speeding up
-PROCESS_START_S = 0.2
 LAUNCH_NOISE = 0.4  # the assumed standard deviation between launches, as a share of the margin
 MEDIAN_ERROR = math.sqrt(math.pi / 2)  # the standard error of a median, against that of a mean
+MOST_HALVINGS = 2
 TAIL_SAMPLES = 10  # wanted above a percentile, if they fit in a full launch
 PERCENTILES = {"p90": 0.9, "p95": 0.95, "p99": 0.99}
 PAIR_LIMIT = "pair_limit"  # the condition by which a run states the limit of its cell
-JITTER = "jitter_percent"  # the metric that only a pilot has
+JITTER, OVERHEAD = "jitter_percent", "overhead_s"  # the metrics that only a pilot has
 
 
 def statistic_of(metric: str) -> tuple[str, str] | None:
@@ -46,28 +46,34 @@ def needs_pilots(sides: Sequence[Point], config: ComparisonConfig) -> bool:
     return all(point.open_length for point in sides) and statistic_of(config.metric) is not None
 
 
-def choose(
-    pilots: Sequence[RunResult], config: ComparisonConfig, warmup_s: float, timeout_s: float | None = None
-) -> Length:
+def choose(pilots: Sequence[RunResult], config: ComparisonConfig, timeout_s: float | None = None) -> Length:
     """Returns one length that is enough for both sides. Added iterations take at most half of `timeout_s`."""
-    lengths = [_needed(pilot, config, warmup_s) for pilot in pilots]
+    if not all(_iteration_s(pilot) and {JITTER, OVERHEAD} <= pilot.metrics.keys() for pilot in pilots):
+        return FULL
+    lengths = [_needed(pilot, config) for pilot in pilots]
     iterations = max(length.iterations for length in lengths)
-    if timeout_s and (slowest_s := max(map(_iteration_s, pilots))):
-        iterations = min(iterations, max(int(timeout_s / 2 / slowest_s), FULL.iterations))
-    return Length(max(length.duration_s for length in lengths), iterations)
+    if timeout_s:
+        iterations = min(iterations, max(int(timeout_s / 2 / max(map(_iteration_s, pilots))), FULL.iterations))
+    length = Length(max(length.duration_s for length in lengths), iterations)
+    return length if _halvings(pilots, length) else Length(FULL.duration_s, iterations)  # it would save too little
 
 
-def pair_limit(pilots: Sequence[RunResult], length: Length, config: ComparisonConfig, warmup_s: float) -> int:
-    """Returns the most pairs for a cell: as many as fit in the time of the usual number of full launches.
+def pair_limit(pilots: Sequence[RunResult], length: Length, config: ComparisonConfig) -> int:
+    """Returns the most pairs for a cell: about as many as fit in the time of the usual number of full launches.
 
     Short launches are noisier, and the added pairs make up for that. The limit doubles, as the interim analyses do.
     """
+    return config.pairs if length == FULL else config.pairs << _halvings(pilots, length)
+
+
+def _halvings(pilots: Sequence[RunResult], length: Length) -> int:
+    """Returns how many times a length halves the time of a pair, to the nearest whole number."""
 
     def pair_s(length: Length) -> float:
         measured_s = (max(length.duration_s, length.iterations * _iteration_s(pilot)) for pilot in pilots)
-        return sum(measured_s) + sum(_start_s(pilot, warmup_s) for pilot in pilots)
+        return sum(measured_s) + sum(pilot.metrics[OVERHEAD].value for pilot in pilots)
 
-    return config.pairs << max(round(math.log2(pair_s(FULL) / pair_s(length))), 0)
+    return min(max(round(math.log2(pair_s(FULL) / pair_s(length))), 0), MOST_HALVINGS)
 
 
 def _iteration_s(pilot: RunResult) -> float:
@@ -75,18 +81,12 @@ def _iteration_s(pilot: RunResult) -> float:
     return summary.walltime_s / summary.iterations if summary and summary.walltime_s and summary.iterations else 0
 
 
-def _start_s(pilot: RunResult, warmup_s: float) -> float:
-    """Returns what a launch takes before it measures."""
-    return PROCESS_START_S + warmup_s + (pilot.metrics["load_s"].value if "load_s" in pilot.metrics else 0)
-
-
-def _needed(pilot: RunResult, config: ComparisonConfig, warmup_s: float) -> Length:
+def _needed(pilot: RunResult, config: ComparisonConfig) -> Length:
     time, name = statistic_of(config.metric) or ("", "")
-    if JITTER not in pilot.metrics or not (iteration_s := _iteration_s(pilot)):
-        return FULL
+    iteration_s = _iteration_s(pilot)
     # The split of time between launches and iterations that gives the narrowest interval (Kalibera and Jones, 2013).
     noise_ratio = MEDIAN_ERROR * pilot.metrics[JITTER].value / 100 / max(LAUNCH_NOISE * config.margin, 1e-6)
-    duration_s = noise_ratio * math.sqrt(_start_s(pilot, warmup_s) * iteration_s)
+    duration_s = noise_ratio * math.sqrt(pilot.metrics[OVERHEAD].value * iteration_s)
     is_uneven = name != "median" or any(warning.code == "warming_up" for warning in pilot.warnings)
     duration_s = max(duration_s, SHORTEST_IF_UNEVEN_S if is_uneven else SHORTEST_S)
     iterations = FULL.iterations

@@ -183,7 +183,9 @@ def prepared(
         if config.check_outputs:
             pairs = [pairing.with_same_inputs(*pair, files) for pair in pairs]
         points = [point for pair in pairs for point in _as_sides(*pair, rebuild, allow_unlike)]
-        points = [replace(point, open_pairs=default_pairs) for point in points]
+        points = [
+            replace(point, open_length=point.open_length and not rebuild, open_pairs=default_pairs) for point in points
+        ]
         if rebuild and not any(map(_rebuild_settings, points)):
             raise BadInput("`rebuild` would have no effect: neither side builds an engine", "no_effect")
         submission.notify_of_budgets(connection, points)

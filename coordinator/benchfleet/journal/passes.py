@@ -9,7 +9,7 @@ from benchfleet_protocol.messages import DeviceId
 from benchfleet_protocol.util.units import shared_batch
 
 from ..analysis import drift, generation, telemetry
-from ..analysis.launch_length import JITTER
+from ..analysis.launch_length import JITTER, OVERHEAD
 from ..analysis.samples import accuracy, shifted_labels
 from ..analysis.summary import histogram, jitter_percent, layer_times, summarise
 from ..analysis.warnings import (
@@ -59,6 +59,13 @@ def warnings(journal: Journal) -> list[RunWarning]:
     return run_warnings
 
 
+def _overhead_s(journal: Journal, measured_s: float, run_metrics: dict[str, Metric]) -> float:
+    """Returns what an attempt took besides measuring and building, since later ones find the engine in the cache."""
+    load_s, build_s = (run_metrics[name].value if name in run_metrics else 0 for name in ("load_s", "build_s"))
+    elapsed_s = journal.entries[-1].header.get("elapsed_s", 0)  # which an older agent does not tell
+    return float(max(elapsed_s - measured_s - build_s, read_settings(journal).timing.warmup_s + load_s, 0))
+
+
 def interpret(journal: Journal) -> RunResult:
     """Builds a run's result from the records of its timing, data and profile passes."""
     trace = read_trace(journal)
@@ -83,6 +90,7 @@ def interpret(journal: Journal) -> RunResult:
     run_metrics = metrics(journal)
     if analysis.pilot:
         run_metrics[JITTER] = Metric(jitter_percent(trace.latency_ms), "%", "lower")
+        run_metrics[OVERHEAD] = Metric(_overhead_s(journal, summary.walltime_s or 0, run_metrics), "s", "lower")
     run_warnings = [*warnings(journal), *check_outputs(outputs), *sensed.warnings]
     unstable_above = analysis.unstable_above
     if unstable_above is None:

@@ -57,7 +57,7 @@ def _validate(table: dict[str, Any]) -> Settings:
             raise BadInput(f"{key}: {error}", "invalid_value") from None
     settings = Settings(**values)
     heartbeat_s = settings.heartbeat_s or heartbeat.SHORTEST_S
-    if settings.lease_s and settings.lease_s < heartbeat.BEATS_PER_LEASE * heartbeat_s:
+    if settings.lease_s and settings.lease_s < heartbeat.LEAST_BEATS_PER_LEASE * heartbeat_s:
         raise BadInput("lease must be at least four times heartbeat", "conflict")
     return settings
 

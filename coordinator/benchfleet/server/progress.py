@@ -35,7 +35,10 @@ def watch(services: Services, job: str) -> Progress:
     )
     waiting = [*_disk_problems(services, [lease for lease, _ in active]), *waiting]
     counts = jobs.counts(store, job)
-    return Progress(job_state(counts), counts, _activities(store, active[:32]), waiting[:32])
+    state = job_state(counts)
+    return Progress(
+        "running" if active and state == "queued" else state, counts, _activities(store, active[:32]), waiting[:32]
+    )
 
 
 def with_reasons(services: Services, job: jobs.Json) -> jobs.Json:

@@ -104,7 +104,7 @@ def _point(case: str | None, params: dict[str, Any], keys: PointKeys, sources: F
         kinds=prepared.kinds,
         edit=prepared.template_diff,
         strict=bool(settings.analysis.budgets),  # or a pass on some devices would read as a pass on all
-        open_length=prepared.has_timing_loop and keys.timing.leaves_length_open(),
+        open_length=prepared.has_timing_loop and keys.timing.leaves_length_open() and not settings.analysis.budgets,
     )
     return point, prepared
 

@@ -119,7 +119,10 @@ def _add_run(store: Store, origin: Origin, journal: UnknownJournal) -> None:
         ((job, number, _GAP) for number in range(point_count, run.point + 1)),
     )
     point = to_json(Point(journal.task, [device], "", case=run.case, params=run.params))
-    store.rows("UPDATE points SET point = ? WHERE job = ? AND number = ? AND point = ?", point, job, run.point, _GAP)
+    is_unknown = "point = ? OR json_extract(point, '$.task.settings.pilot')"  # a pilot's task only stands in
+    store.rows(
+        f"UPDATE points SET point = ? WHERE job = ? AND number = ? AND ({is_unknown})", point, job, run.point, _GAP
+    )
 
     pool = _number(store, "pools", "devices", job, to_json([device]))
     insert = "INSERT INTO runs (id, job, point, pool, repeat, follows, state) VALUES (?, ?, ?, ?, ?, ?, 'failed')"
@@ -155,7 +158,7 @@ def _add_attempt(store: Store, origin: Origin, journal: UnknownJournal) -> None:
         journal.blob.sha256,
         journal.blob.size,
     )
-    if journal.unread:
+    if journal.unread and origin.run.repeat != PILOT:
         store.rows("INSERT INTO unread (attempt) VALUES (?)", attempt)
 
 

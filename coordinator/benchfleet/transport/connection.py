@@ -125,7 +125,7 @@ class Connection:
 
     def expect_to_run(self, task: Task) -> None:
         """Lets the runner of a job's first task load while the embedded coordinator and agent do."""
-        if self._will_embed() and not (self._standby or task.shares_host):
+        if self._will_embed() and not (self._standby or task.shares_host or self.home.announced()):
             self._standby = embedded.standby(self.home, task)
 
     def _will_embed(self) -> bool:
@@ -169,6 +169,8 @@ class Connection:
 
     def _wait_for_machine(self) -> None:
         """Pauses while another client has this machine. An idle one lets go before the user is told."""
+        if self._standby:
+            self._standby.close()
         self.check_deadline("another benchfleet command that is measuring on this machine")
         if self._waiting_since is None:
             self._waiting_since = time.monotonic()

@@ -11,7 +11,7 @@ from benchfleet_protocol.util.logs import Log
 
 from ...results import RunError
 from ...store import files, jobs, journals, queue
-from ...store.changes import JournalUnread, SmallJournalAdded
+from ...store.changes import PILOT, JournalUnread, SmallJournalAdded
 from ...store.database import Store
 from ..scheduling.durable import DurableScheduler
 from ..scheduling.paired_runs import on_run_finished
@@ -105,7 +105,7 @@ class ResultIngester:
         changes: list[Action] = []
         if data:
             changes.append(SmallJournalAdded(journal.sha256, data))
-        if parsed.unread:
+        if parsed.unread and row["repeat"] != PILOT:  # a pilot's late result would change its cell's length
             changes.append(JournalUnread(attempt))
         return self._durable.apply(lambda scheduler, now: changes + event(scheduler, now))
 

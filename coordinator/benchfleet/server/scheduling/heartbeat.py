@@ -3,10 +3,11 @@
 from .settings import Settings
 
 SHORTEST_S = 2.0
-LONGEST_S = 25.0  # with its lease of 100 s, a lost agent is still noticed within two minutes
-PER_SECOND = 1000  # the heartbeats of the whole fleet, which take about a third of a core
+LONGEST_S = 11.0  # with its lease of 110 s, a lost agent is still noticed within two minutes
+PER_SECOND = 1000  # the heartbeats of the whole fleet, up to `LONGEST_S`
 SHORTEST_LEASE_S = 30.0
-BEATS_PER_LEASE = 4
+LEAST_BEATS_PER_LEASE = 4
+BEATS_PER_LEASE = 10  # an agent reconnects after eight unanswered ones, and must have time for that
 SHRINK = 0.75  # the most in one lease, since an agent keeps the old interval until it hears of the new
 
 
@@ -20,7 +21,8 @@ class Heartbeat:
 
     @property
     def lease_s(self) -> float:
-        return self._settings.lease_s or max(SHORTEST_LEASE_S, BEATS_PER_LEASE * self.interval_s)
+        beats = LEAST_BEATS_PER_LEASE if self._settings.heartbeat_s else BEATS_PER_LEASE
+        return self._settings.lease_s or max(SHORTEST_LEASE_S, beats * self.interval_s)
 
     def follow(self, agents: int, now: float) -> None:
         """Stretches the interval at once if the fleet has grown, and shortens it in steps if it has shrunk."""
@@ -30,4 +32,4 @@ class Heartbeat:
 
     def _interval_for(self, agents: int) -> float:
         longest_s = min(LONGEST_S, (self._settings.lease_s or float("inf")) / BEATS_PER_LEASE)
-        return self._settings.heartbeat_s or min(max(agents / PER_SECOND, SHORTEST_S), longest_s)
+        return self._settings.heartbeat_s or max(min(agents / PER_SECOND, longest_s), SHORTEST_S)

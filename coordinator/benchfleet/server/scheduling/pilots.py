@@ -30,22 +30,19 @@ def _with_length(task: Task, length: Length, **conditions: Any) -> Task:
 
 
 def shortened(runs: Iterable[OpenRun]) -> list[OpenRun]:
-    """Returns the runs, of which each pilot has a short timing pass and no other pass."""
+    """Returns the runs, of which each pilot has a short timing pass. Its other passes stay, to count in its time."""
 
     def pilot(task: Task) -> Task:
-        settings = {key: value for key, value in task.settings.items() if key not in ("data", "dump")}
-        settings |= {"pilot": True, "profile": False, "expect": []}
-        return _with_length(replace(task, settings=settings), launch_length.PILOT)
+        return _with_length(replace(task, settings=task.settings | {"pilot": True}), launch_length.PILOT)
 
     return [replace(run, task=pilot(run.task)) if run.origin and run.origin.repeat == PILOT else run for run in runs]
 
 
 def _tasks_after(pilots: list[RunResult], sides: list[Point], config: ComparisonConfig) -> list[Task]:
     tasks = [point.task for point in sides]
-    warmup_s = max(task.settings["timing"]["warmup_s"] for task in tasks)
     time_limits = [task.timeout_s for task in tasks if not task.progress_renews]  # those that the spec sets
-    length = launch_length.choose(pilots, config, warmup_s, min(time_limits, default=None))
-    limit = {PAIR_LIMIT: launch_length.pair_limit(pilots, length, config, warmup_s)} if sides[0].open_pairs else {}
+    length = launch_length.choose(pilots, config, min(time_limits, default=None))
+    limit = {PAIR_LIMIT: launch_length.pair_limit(pilots, length, config)} if sides[0].open_pairs else {}
     return [_with_length(task, length, **limit) for task in tasks]
 
 
@@ -62,7 +59,7 @@ def cell_tasks(
     pilots += filter(None, [latest])
     tasks = [side.task for side in sides]
     if len(pilots) == len(sides):
-        with contextlib.suppress(ArithmeticError, ValueError):  # a plug-in may report any figures
+        with contextlib.suppress(ArithmeticError, ValueError, LookupError):  # a plug-in may report any figures
             tasks = _tasks_after(pilots, sides, serde.load(ComparisonConfig, jobs.gate(store, job)))
     return dict(enumerate(tasks, first))
 
