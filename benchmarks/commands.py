@@ -11,9 +11,10 @@ from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
+import benchfleet
 import corpus
 import models
-from common import BIN, ROOT, Row, in_turns, launch_s, ratio
+from common import BIN, ROOT, Row, in_turns, launch_s, ratio, seconds
 from lab import Lab
 from verdicts import heavier_resnet
 
@@ -74,19 +75,28 @@ def sweep() -> Iterator[Row]:
 
 def large_model() -> Iterator[Row]:
     """Repeats a run of 2 GB. The file is in the page cache."""
-    model, home = models.dense(width=22_400, external=True), Path(os.environ["BENCHFLEET_HOME"])
+    model = models.dense(width=22_400, external=True)
     flags = "--warmup", 0, "--iterations", 1, "--set", "options.optimization=none"
     ours = functools.partial(launch_s, BIN / "benchfleet", "run", model, *flags)
-
-    def with_hashes_forgotten() -> float:
-        for note in [*home.glob("cache/hashes/*"), *home.rglob("*.verified")]:
-            note.unlink()
-        return ours()
-
     ours()
     bare = functools.partial(launch_s, sys.executable, "-c", LOAD_AND_RUN, model)
     yield ratio("a repeat run of 2 GB / bare script", in_turns(ours, bare, 5), "s", most=1.3)
-    yield ratio("  / the same with its hashes forgotten", in_turns(ours, with_hashes_forgotten, 3), "s", most=0.8)
+
+
+def remembered_hashes() -> Iterator[Row]:
+    """Repeats a run of 2 GB through the API, with the remembered hashes and without."""
+    model, home = models.dense(width=22_400, external=True), Path(os.environ["BENCHFLEET_HOME"])
+    values = {"timing.warmup": "0", "timing.iterations": 1, "options.optimization": "none"}
+    with benchfleet.connect() as client:
+
+        def run_s(forget: bool) -> float:
+            for note in [*home.glob("cache/hashes/*"), *home.rglob("*.verified")] if forget else []:
+                note.unlink()
+            return seconds(lambda: client.run(model, values).runs[0].summary.iterations)
+
+        run_s(forget=False)
+        pairs = in_turns(lambda: run_s(forget=False), lambda: run_s(forget=True), 5)
+    yield ratio("a repeat run of 2 GB / one that hashes it twice", pairs, "s", most=0.8)
 
 
 def comparisons() -> Iterator[Row]:
@@ -99,7 +109,11 @@ def comparisons() -> Iterator[Row]:
     def compare_s(b: Path, variables: dict[str, str], cells: list[dict]) -> float:
         command, started = [sys.executable, "-m", "benchfleet", "compare", resnet, b, "--json"], time.perf_counter()
         cells += json.loads(subprocess.run(command, env=os.environ | variables, capture_output=True).stdout)["cells"]
-        return time.perf_counter() - started
+        print(
+            f"  {FIRST_RELEASE if variables else 'now'}: {cells[-1]['verdict']} in {cells[-1]['pairs']} pairs,", end=" "
+        )
+        print(f"{(taken_s := time.perf_counter() - started):.0f} s", flush=True)
+        return taken_s
 
     def described(times: tuple[float, ...], cells: list[dict]) -> str:
         verdicts = ", ".join(f"{count} {name}" for name, count in Counter(cell["verdict"] for cell in cells).items())
@@ -115,4 +129,4 @@ def comparisons() -> Iterator[Row]:
         yield Row(f"compare with {name} / at {FIRST_RELEASE}", sum(ours) / sum(theirs), detail, most=0.33)
 
 
-BENCHMARKS = one_run, short_commands, sweep, large_model, comparisons
+BENCHMARKS = one_run, short_commands, sweep, large_model, remembered_hashes, comparisons

@@ -16,7 +16,7 @@ import zmq
 
 import models
 import rig
-from benchfleet.server.scheduling.heartbeat import Heartbeat
+from benchfleet.server.scheduling.heartbeat import LONGEST_S, Heartbeat
 from benchfleet.server.scheduling.settings import Settings
 from benchfleet_protocol.keys import public_key
 from benchfleet_protocol.requests import ChangeHold
@@ -45,16 +45,24 @@ def many_agents() -> Iterator[Row]:
         back_s = seconds(lambda: lab.server.start("serving") and rig.wait_until_online(lab, count))
         yield Row("  all back after a restart, s", back_s, most=60)
 
-        # It is stopped, so its connections stay open, as those of a hung board do.
-        lab.simulators[-1].send_signal(signal.SIGSTOP)
-        stopped = (count - 1) % rig.AGENTS_PER_PROCESS + 1
-        noticed_s = seconds(lambda: until(lambda: rig.online(lab) == count - stopped, 300, every_s=5))
-        yield Row(f"  {stopped:,} hung agents are all offline after, s", noticed_s, most=120)
-
     with rig.bare("heartbeats") as (pid, address), rig.agents(Path("lab"), address, public_key(rig.SECRET), 0):
         until(lambda: rig.connections(pid) > count, 180, every_s=0.5)
         time.sleep(10)  # for the last handshakes
         yield ratio("  CPU / bare heartbeat loop", [(used, cores(pid, 2 * heartbeat_s))], "cores", most=2)
+
+
+def hung_agents() -> Iterator[Row]:
+    """Stops 1,000 agents of a fleet that has the longest heartbeat. Their connections stay open, as a hung board's do."""
+    with rig.simulated_fleet("lab", 11_000) as lab:
+        time.sleep(2 * LONGEST_S)  # until all have heard of it
+        lab.simulators[-1].send_signal(signal.SIGSTOP)
+
+        def are_offline() -> bool:
+            return [device.state for device in lab.admin.devices("agent-10???")] == ["offline"] * 1000
+
+        yield Row(
+            "1,000 hung agents of 11,000 are offline after, s", seconds(lambda: until(are_offline, 300, 1)), most=120
+        )
 
 
 def long_lived_agents() -> Iterator[Row]:
@@ -143,4 +151,4 @@ def reports() -> Iterator[Row]:
     )
 
 
-BENCHMARKS = many_agents, long_lived_agents, many_runs, reports
+BENCHMARKS = many_agents, hung_agents, long_lived_agents, many_runs, reports
