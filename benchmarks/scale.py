@@ -52,7 +52,7 @@ def many_agents() -> Iterator[Row]:
 
 
 def hung_agents() -> Iterator[Row]:
-    """Stops 1,000 agents of a fleet that has the longest heartbeat. Their connections stay open, as a hung board's do."""
+    """Stops 1,000 agents of a fleet with the longest heartbeat. Their connections stay open, as on a hung board."""
     with rig.simulated_fleet("lab", 11_000) as lab:
         time.sleep(2 * LONGEST_S)  # until all have heard of it
         lab.simulators[-1].send_signal(signal.SIGSTOP)

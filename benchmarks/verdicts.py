@@ -5,6 +5,7 @@ Exits 1 if either happens. docs/compare.md has the results.
 
 import contextlib
 import multiprocessing
+import os
 import random
 import sys
 import time
@@ -59,7 +60,7 @@ def noisy_neighbour() -> Iterator[None]:
 def tally(title: str, a: Path, b: Path, times: int) -> Counter[str]:
     started = time.perf_counter()
     with benchfleet.connect() as client:
-        cells = [client.compare(a, b).cells[0] for _ in range(times)]
+        cells = [client.compare(a, b, {"options.threads": 1}).cells[0] for _ in range(times)]
     verdicts, ratios = Counter(cell.verdict for cell in cells), [cell.ratio for cell in cells]
     pairs, seconds = sum(cell.pairs for cell in cells) / times, (time.perf_counter() - started) / times
     print(f"{title}: {dict(verdicts)}; ratios {min(ratios):.3f} to {max(ratios):.3f};", end=" ")
@@ -68,6 +69,7 @@ def tally(title: str, a: Path, b: Path, times: int) -> Counter[str]:
 
 
 def main(times: int = 10) -> bool:
+    os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})  # one core, so that the neighbour takes time from the runs
     wrong = 0
     with in_a_new_home():
         heavier = heavier_resnet(resnet := corpus.model("resnet18"))
